@@ -1,0 +1,1 @@
+"""LoRA and GRPO fine-tuning over a frozen FP8 base."""
