@@ -1,0 +1,65 @@
+"""What a trainer needs from whatever samples its policy. Token ids travel end to end."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+__all__ = ["Completion", "Rollout", "Sampling"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The distribution to sample from: temperature first, then top-k, then top-p.
+
+    A temperature of 0 is greedy decoding, and a `top_k` of 0 keeps every token.
+    """
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1:
+            raise ValueError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}")
+        if not self.temperature >= 0:
+            raise ValueError(f"temperature must be 0 (greedy) or more, not {self.temperature}")
+        if not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}")
+        if self.top_k < 0:
+            raise ValueError(f"top_k must be 0 (off) or more, not {self.top_k}")
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One sampled continuation.
+
+    `token_ids` includes the stop token, unless the length limit came first (`truncated`).
+    `logprobs` has one entry a token, under the distribution that the token was drawn from, that is
+    after temperature, top-k and top-p. Under greedy decoding its values are unspecified.
+    """
+
+    token_ids: list[int]
+    logprobs: list[float]
+    truncated: bool
+
+
+class Rollout(Protocol):
+    """A sampler. Each step the trainer calls `publish`, `generate` and `release`, in that order."""
+
+    def publish(self) -> None:
+        """Makes the model's current adapter the policy that `generate` samples from."""
+
+    def generate(
+        self, prompts: list[list[int]], num_generations: int, sampling: Sampling, seed: int
+    ) -> list[Completion]:
+        """Returns `num_generations` completions of the first prompt, then of the second, and so on.
+
+        All randomness comes from `seed`; torch's global generator is left as it was.
+        """
+
+    def release(self) -> None:
+        """Frees the KV cache for the update. The next `generate` restores it."""
+
+    def close(self) -> None:
+        """Frees everything that the sampler owns. The model's weights stay."""
