@@ -1,0 +1,70 @@
+"""Chooses between the compiled SM90 kernels and the plain-PyTorch reference."""
+
+import functools
+import importlib
+import logging
+from types import ModuleType
+
+import torch
+
+logger = logging.getLogger("fp8lora")
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    logger.warning("fp8lora: %s", message)
+
+
+def extension() -> ModuleType:
+    """The compiled module. Importing it registers the launchers, `torch.ops._fp8lora.*`."""
+    try:
+        return importlib.import_module("fp8lora._C")
+    except ImportError as error:
+        raise RuntimeError(
+            f"fp8lora's CUDA extension cannot be loaded ({error}). Put nvcc 12.8 or later on PATH, "
+            "then reinstall from the source folder: pip install --force-reinstall --no-deps "
+            "--no-cache-dir ."
+        ) from error
+
+
+@functools.cache
+def has_kernels(device: torch.device) -> bool:
+    """Whether ops on `device` run the kernels. On Hopper, a missing extension raises."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0):
+        extension()
+        return True
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    say_once(f"{name} is not a Hopper GPU, so FP8 ops run their slower plain-PyTorch reference.")
+    return False
+
+
+def use_kernel(device: torch.device, tuned: bool, case: str) -> bool:
+    """Whether to launch a kernel, given that one is `tuned` for these arguments or not."""
+    if not has_kernels(device):
+        return False
+    if not tuned:
+        say_once(f"{case} takes the slower general path.")
+    return tuned
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def is_aligned(matrix: torch.Tensor) -> bool:
+    """Whether TMA and 16-byte loads can address every row."""
+    pitch = matrix.stride(0) * matrix.element_size()
+    is_row_major = matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1]
+    return is_row_major and (matrix.data_ptr() | pitch) % 16 == 0
+
+
+def aligned(matrix: torch.Tensor) -> torch.Tensor:
+    return matrix if is_aligned(matrix) else matrix.new_empty(matrix.shape).copy_(matrix)
+
+
+def packed(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, contiguous and on a 16-byte boundary."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,184 @@
+"""The forward and backward GEMMs over one stored FP8 weight."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import reference
+from .backend import aligned, is_aligned, multiprocessors, packed, use_kernel
+from .checks import FLOATS, FP8, check_pair, check_row_major, check_tensor, check_weight
+from .registry import op
+from .tiles import Tile, choose_tile
+
+RANK_MULTIPLE = 8  # TMA's row pitch is a multiple of 16 bytes
+
+
+def _check_operands(
+    name: str,
+    x: Tensor,
+    x_scale: Tensor | None,
+    groups: int,
+    weight: Tensor,
+    low: Tensor | None,
+    up: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> torch.dtype:
+    """Checks `x @ weight.T + low @ up.T`, and returns its dtype."""
+    features, depth = weight.shape
+    if x.dtype == FP8 and x_scale is None:
+        raise ValueError(f"{name}_scale is needed, since {name} is FP8")
+    check_tensor(name, x, FLOATS if x_scale is None else (FP8,), (None, depth), weight.device)
+    check_row_major(name, x)
+    if x_scale is not None:
+        check_tensor(f"{name}_scale", x_scale, (torch.float32,), (x.shape[0], groups), x.device)
+    check_pair("low", low, "up", up)
+    if low is not None and up is not None:
+        check_tensor("low", low, FLOATS, (x.shape[0], None), x.device)
+        check_tensor("up", up, FLOATS, (features, low.shape[1]), x.device)
+    if out_dtype is None:
+        return x.dtype if x_scale is None else torch.bfloat16
+    if out_dtype not in FLOATS:
+        raise TypeError(f"out_dtype must be one of {FLOATS}, got {out_dtype}")
+    return out_dtype
+
+
+def has_kernel(qdata: Tensor, block_size: Sequence[int], fp8_input: bool, backward: bool) -> bool:
+    """Whether this weight's GEMM runs on a kernel; says so once if not."""
+    (n, k), (bn, bk) = qdata.shape, block_size
+    if bk >= k:
+        blocks_fit = True
+    elif not fp8_input:
+        blocks_fit = bk % 128 == 0
+    elif backward:
+        blocks_fit = bk % 128 == 0 and bn == 128
+    else:
+        blocks_fit = bk == 128 and (bn % 128 == 0 or bn >= n)
+    tuned = blocks_fit and n * k > 0 and n % 16 == 0 and k % 16 == 0 and is_aligned(qdata)
+    return use_kernel(qdata.device, tuned, f"a {n} x {k} weight in blocks of {bn} x {bk}")
+
+
+def _adapter_operand(matrix: Tensor | None) -> Tensor | None:
+    if matrix is None or matrix.shape[1] == 0:
+        return None
+    padding = -matrix.shape[1] % RANK_MULTIPLE
+    return aligned((F.pad(matrix, (0, padding)) if padding else matrix).bfloat16())
+
+
+def launch(
+    x: Tensor,
+    x_scale: Tensor | None,
+    qdata: Tensor,
+    scale: Tensor,
+    block_size: Sequence[int],
+    bias: Tensor | None = None,
+    low: Tensor | None = None,
+    up: Tensor | None = None,
+    *,
+    backward: bool = False,
+    low_factors: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+    tile: Tile | None = None,
+) -> Tensor:
+    """Runs the kernel on checked arguments, and returns bf16.
+
+    With `low_factors = (input, down)`, `low` is an output: `input @ down.T` is written to it
+    while the GEMM streams the weight.
+    """
+    (tokens, depth), features = x.shape, qdata.shape[backward]
+    out = x.new_empty((tokens, features), dtype=torch.bfloat16)
+    if tokens > 0:
+        torch.ops._fp8lora.gemm(
+            out,
+            aligned(x.bfloat16() if x_scale is None else x),
+            x_scale,
+            qdata,
+            scale,
+            min(block_size[0], qdata.shape[0]),
+            min(block_size[1], qdata.shape[1]),
+            backward,
+            None if bias is None else packed(bias.bfloat16()),
+            _adapter_operand(low),
+            _adapter_operand(up),
+            *low_factors,
+            *(tile or choose_tile(tokens, features, depth, multiprocessors(x.device))),
+        )
+    return out
+
+
+def _check_gemm(
+    x: Tensor,
+    x_scale: Tensor | None,
+    qdata: Tensor,
+    scale: Tensor,
+    block_size: Sequence[int],
+    bias: Tensor | None = None,
+    low: Tensor | None = None,
+    up: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.dtype:
+    check_weight(qdata, scale, block_size)
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS, (qdata.shape[0],), qdata.device)
+    return _check_operands("x", x, x_scale, scale.shape[1], qdata, low, up, out_dtype)
+
+
+@op(fake=lambda x, s, w, *a: x.new_empty((x.shape[0], w.shape[0]), dtype=_check_gemm(x, s, w, *a)))
+def gemm(
+    x: Tensor,
+    x_scale: Tensor | None,
+    qdata: Tensor,
+    scale: Tensor,
+    block_size: Sequence[int],
+    bias: Tensor | None = None,
+    low: Tensor | None = None,
+    up: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x [M, K] @ W.T + bias + low [M, R] @ up [N, R].T`. With no `x_scale`, it is weight-only."""
+    operands = (x, x_scale, qdata, scale, block_size, bias, low, up)
+    dtype = _check_gemm(*operands, out_dtype)
+    if has_kernel(qdata, block_size, x_scale is not None, backward=False):
+        return launch(*operands).to(dtype)
+    return reference.gemm(*operands).to(dtype)
+
+
+def _check_backward(
+    dy: Tensor,
+    dy_scale: Tensor | None,
+    qdata: Tensor,
+    scale: Tensor,
+    block_size: Sequence[int],
+    low: Tensor | None = None,
+    up: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.dtype:
+    check_weight(qdata, scale, block_size)
+    groups = 1 if scale.shape[1] == 1 else scale.shape[0]
+    return _check_operands("dy", dy, dy_scale, groups, qdata.t(), low, up, out_dtype)
+
+
+@op(
+    fake=lambda dy, s, w, *a: dy.new_empty(
+        (dy.shape[0], w.shape[1]), dtype=_check_backward(dy, s, w, *a)
+    )
+)
+def gemm_backward(
+    dy: Tensor,
+    dy_scale: Tensor | None,
+    qdata: Tensor,
+    scale: Tensor,
+    block_size: Sequence[int],
+    low: Tensor | None = None,
+    up: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`dy [M, N] @ W + low [M, R] @ up [K, R].T`, reading `W` as it is stored.
+
+    An FP8 `dy` must be quantized as `linear.backward_quantization` says.
+    """
+    operands = (dy, dy_scale, qdata, scale, block_size)
+    dtype = _check_backward(*operands, low, up, out_dtype)
+    if has_kernel(qdata, block_size, dy_scale is not None, backward=True):
+        return launch(*operands, None, low, up, backward=True).to(dtype)
+    return reference.gemm_backward(*operands, low, up).to(dtype)
