@@ -1,1 +1,47 @@
 """LoRA and GRPO fine-tuning over a frozen FP8 base."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import ops
+from .tensor import FP8Tensor, quantize
+
+if TYPE_CHECKING:
+    from .checkpoint import from_pretrained, save_merged
+    from .float8 import FP8Config, apply_fp8_to_model, verify_fp8_conversion
+    from .nn import FP8Linear, FP8LoRALinear, get_peft_model, quantize_model
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FP8Config",
+    "FP8Linear",
+    "FP8LoRALinear",
+    "FP8Tensor",
+    "apply_fp8_to_model",
+    "from_pretrained",
+    "get_peft_model",
+    "ops",
+    "quantize",
+    "quantize_model",
+    "save_merged",
+    "verify_fp8_conversion",
+]
+
+# Loaded on first use: they import transformers and PEFT, which `torch.ops` users can do without.
+_LAZY = {
+    "checkpoint": ("from_pretrained", "save_merged"),
+    "float8": ("FP8Config", "apply_fp8_to_model", "verify_fp8_conversion"),
+    "nn": ("FP8Linear", "FP8LoRALinear", "get_peft_model", "quantize_model"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module 'fp8lora' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -291,8 +291,7 @@ def logprobs(
     if use_kernel(logits.device, tuned, "a vocabulary of this dtype or size"):
         torch.ops._fp8lora.logprobs(packed(logits), packed(targets), temperature, chosen, gradient)
     else:
-        reference_chosen, reference_gradient = reference.logprobs(logits, targets, temperature)
-        chosen.copy_(reference_chosen)
+        chosen.copy_(reference.chosen_logprobs(logits, targets, temperature))
         if with_gradient:
-            gradient.copy_(reference_gradient)
+            gradient.copy_(reference.logprobs_gradient(logits, targets, temperature))
     return chosen, gradient

@@ -51,9 +51,12 @@ def norm_rotary_backward(
     return dx if weight is None else rms_norm_backward(dx, x, weight, eps)
 
 
-def logprobs(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Each target's log-prob, and its gradient with respect to its own row of logits."""
-    log_softmax = (logits.float() / temperature).log_softmax(-1)
-    chosen = log_softmax.gather(1, targets[:, None])
-    gradient = (-log_softmax.exp()).scatter_(1, targets[:, None], -chosen.expm1())
-    return chosen[:, 0], gradient / temperature
+def chosen_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return -F.cross_entropy(logits.float() / temperature, targets, reduction="none")
+
+
+def logprobs_gradient(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """The gradient of each target's log-prob with respect to its own row of logits."""
+    gradient = -(logits.float() / temperature).softmax(-1)
+    gradient.scatter_add_(1, targets[:, None], torch.ones_like(gradient[:, :1]))
+    return gradient / temperature

@@ -1,0 +1,92 @@
+"""Puts FP8 layers, adapters and fused blocks into a model."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any, TypeVar
+
+import peft
+from torch import nn
+
+from ..ops.checks import check_modes
+from . import decoder, loss
+from .linear import FP8Linear, FP8LoRALinear
+from .storage import pack_projections
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize_model(
+    model: Model,
+    scaling: str = "row",
+    *,
+    block_size: Sequence[int] = (128, 128),
+    activations: str = "fp8",
+    backward: str = "exact",
+    skip: Sequence[str] = (),
+) -> Model:
+    """Replaces the model's `nn.Linear` layers by frozen `FP8Linear` ones, in place.
+
+    The output head stays as it is, as do layers whose name contains an entry of `skip`.
+    """
+    check_modes(activations, backward)
+    if isinstance(model, nn.Linear):
+        raise TypeError("model is a single layer; use FP8Linear.from_linear")
+    if any(isinstance(module, peft.tuners.lora.LoraLayer) for module in model.modules()):
+        raise ValueError("model already has adapters; quantize it first, then call get_peft_model")
+    skip = (skip,) if isinstance(skip, str) else tuple(skip)
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    places: dict[int, list[str]] = {}  # names, not modules: each old weight is freed in its turn
+    for name, module in model.named_modules(remove_duplicate=False):
+        is_head = module is head or name.rpartition(".")[2] == "lm_head"
+        if type(module) is nn.Linear and not is_head and not any(part in name for part in skip):
+            places.setdefault(id(module), []).append(name)
+    if not places and not any(isinstance(module, FP8Linear) for module in model.modules()):
+        raise ValueError(f"{type(model).__name__} has no nn.Linear layer to quantize")
+    for names in places.values():
+        linear: Any = model.get_submodule(names[0])
+        layer = FP8Linear.from_linear(
+            linear, scaling, block_size=block_size, activations=activations, backward=backward
+        )
+        for name in names:
+            model.set_submodule(name, layer)
+    pack_projections(model)
+    return model
+
+
+def _replace_forward(module: nn.Module, replacement: Callable[..., Any]) -> None:
+    if "forward" in vars(module):  # someone else got here first, such as accelerate's offloading
+        return
+
+    # Trainers and `generate` read the signature to learn which inputs the model takes.
+    @functools.wraps(type(module).forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return replacement(self, *args, **kwargs)
+
+    module.forward = MethodType(forward, module)
+
+
+def get_peft_model(
+    model: nn.Module, config: peft.LoraConfig, adapter_name: str = "default", **kwargs: Any
+) -> peft.PeftModel:
+    """`peft.get_peft_model`, with `FP8LoRALinear` layers and, where it can, fused blocks."""
+    if not isinstance(config, peft.LoraConfig):
+        raise TypeError(f"config must be a peft.LoraConfig, got {type(config).__name__}")
+    model = peft.get_peft_model(model, copy.deepcopy(config), adapter_name, **kwargs)
+    fuse(model)
+    return model
+
+
+def fuse(model: nn.Module) -> None:
+    """Switches a PEFT model over an FP8 base to the fused layers, keeping every parameter."""
+    if not any(isinstance(module, FP8Linear) for module in model.modules()):
+        return
+    pack_projections(model)
+    for module in model.modules():
+        if type(module) is peft.tuners.lora.Linear and isinstance(module.base_layer, FP8Linear):
+            module.__class__ = FP8LoRALinear  # it adds no state
+        elif decoder.family(module, "DecoderLayer"):
+            _replace_forward(module, decoder.forward)
+        elif decoder.family(module, "ForCausalLM"):
+            _replace_forward(module, loss.forward)

@@ -1,0 +1,126 @@
+"""The frozen FP8 linear layer, and PEFT's LoRA layer fused onto it."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from peft import LoraConfig
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from ..tensor import FP8Tensor, quantize
+from .adapters import active_adapters, drops_out, is_observed, pack_adapters, why_not_packable
+
+
+def _autocast(x: Tensor) -> Tensor:
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+class FP8Linear(nn.Linear):
+    """An `nn.Linear` whose weight is a frozen `FP8Tensor`."""
+
+    weight: FP8Tensor  # type: ignore[assignment]
+
+    def __init__(self, weight: FP8Tensor, bias: Tensor | None = None) -> None:
+        if not isinstance(weight, FP8Tensor):
+            raise TypeError(f"weight must be an FP8Tensor, got {type(weight).__name__}")
+        nn.Module.__init__(self)  # nn.Linear's own would allocate a weight
+        self.out_features, self.in_features = weight.shape
+        self.register_parameter("weight", nn.Parameter(weight, requires_grad=False))
+        if bias is not None and not isinstance(bias, nn.Parameter):
+            bias = nn.Parameter(bias, requires_grad=False)
+        self.register_parameter("bias", bias)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        scaling: str = "row",
+        *,
+        block_size: Sequence[int] = (128, 128),
+        activations: str = "fp8",
+        backward: str = "exact",
+    ) -> Self:
+        """Quantizes `linear`, which is left as it is."""
+        weight = quantize(
+            linear.weight,
+            scaling,
+            block_size=block_size,
+            activations=activations,
+            backward=backward,
+        )
+        bias = None if linear.bias is None else linear.bias.detach().clone()
+        return cls(weight, bias).train(linear.training)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.forward_with_adapter(_autocast(input))
+
+    def forward_with_adapter(
+        self,
+        x: Tensor,
+        lora_a: Tensor | None = None,
+        lora_b: Tensor | None = None,
+        lora_input: Tensor | None = None,
+    ) -> Tensor:
+        w = self.weight
+        modes = (w.activations, w.backward, w.activation_bound)
+        return torch.ops.fp8lora.linear(
+            x, w.qdata, w.scale, w.block_size, self.bias, lora_a, lora_b, *modes, lora_input
+        )
+
+    def reset_parameters(self) -> None:
+        """A frozen weight has nothing to initialize."""
+
+    def extra_repr(self) -> str:
+        w = self.weight
+        modes = f"activations={w.activations}, backward={w.backward}"
+        return f"{super().extra_repr()}, block_size={w.block_size}, {modes}"
+
+
+class FP8LoRALinear(lora.Linear):
+    """A PEFT LoRA layer whose up-projection is added inside the FP8 GEMM, both ways."""
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        scaling: str = "row",
+        *,
+        block_size: Sequence[int] = (128, 128),
+        r: int = 8,
+        lora_alpha: float = 8,
+        activations: str = "fp8",
+        backward: str = "exact",
+        adapter_name: str = "default",
+        **lora_options: Any,
+    ) -> Self:
+        """Quantizes `linear` and adds an adapter. `lora_options` are `LoraConfig`'s fields."""
+        base = FP8Linear.from_linear(
+            linear, scaling, block_size=block_size, activations=activations, backward=backward
+        )
+        config = LoraConfig(r=r, lora_alpha=lora_alpha, **lora_options)
+        layer = cls(base, adapter_name, config=config, r=r, lora_alpha=lora_alpha)
+        return layer.train(linear.training)
+
+    def _can_fuse(self, names: list[str]) -> bool:
+        if type(self.base_layer).forward is not FP8Linear.forward or why_not_packable(self):
+            return False
+        if len(names) > 1 and any(drops_out(self, name) for name in names):
+            return False  # each adapter would need its own input
+        skipped = [part[name] for part in (self.lora_A, self.lora_B) for name in names]
+        return not any(is_observed(module) for module in (self.base_layer, *skipped))
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        names = active_adapters(self)
+        if args or kwargs or not names or not self._can_fuse(names):
+            return super().forward(x, *args, **kwargs)
+        x = _autocast(x)
+        dropped = self.lora_dropout[names[0]](x) if drops_out(self, names[0]) else None
+        return self.base_layer.forward_with_adapter(x, *pack_adapters([self], x.dtype), dropped)
+
+    def merge(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(
+            "Merging into an FP8 weight in place would round most of the adapter away. "
+            "Use fp8lora.save_merged(model, path, format='bf16')."
+        )

@@ -1,0 +1,65 @@
+"""Log-probs of chosen tokens, without ever holding `[tokens, vocabulary]` logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
+
+from ..ops import fused_reference
+from .adapters import is_observed
+
+CHUNK_LOGITS = 2**27  # 256 MiB in bf16, and as much again for their gradient
+
+
+class _FrozenHead(torch.autograd.Function):
+    """A log-prob depends on its own token's hidden state alone, so that gradient is taken while
+    the logits exist, and the backward only scales it. The logits are never computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, chunk: int
+    ) -> Tensor:
+        with_gradient = ctx.needs_input_grad[0]
+        chosen = hidden.new_empty(targets.shape, dtype=torch.float32)
+        jacobian = hidden.new_empty(hidden.shape) if with_gradient else None
+        for start in range(0, len(targets), chunk):
+            rows = slice(start, start + chunk)
+            chosen[rows], d_logits = torch.ops.fp8lora.logprobs(
+                hidden[rows] @ weight.t(), targets[rows], temperature, with_gradient
+            )
+            if jacobian is not None:
+                jacobian[rows] = d_logits @ weight
+            del d_logits
+        ctx.save_for_backward(jacobian)
+        return chosen
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_chosen: Tensor) -> tuple:
+        (jacobian,) = ctx.saved_tensors
+        return (jacobian * d_chosen[:, None]).to(jacobian.dtype), None, None, None, None
+
+
+def is_plain_frozen(head: nn.Module) -> bool:
+    if type(head) is not nn.Linear or is_observed(head):
+        return False
+    return head.bias is None and type(head.weight) is nn.Parameter and not head.weight.requires_grad
+
+
+def token_logprobs(
+    hidden: Tensor, head: nn.Module, targets: Tensor, temperature: float = 1.0
+) -> Tensor:
+    """fp32 `log_softmax(head(hidden) / temperature)[targets]`, for `hidden [tokens, width]`."""
+    weight: Any = head.weight
+    chunk = max(128, CHUNK_LOGITS // weight.shape[0] // 128 * 128)
+    if is_plain_frozen(head):
+        hidden = hidden if torch.is_grad_enabled() else hidden.detach()
+        return _FrozenHead.apply(hidden.to(weight.dtype), weight, targets, temperature, chunk)
+
+    def through_head(hidden: Tensor, targets: Tensor) -> Tensor:
+        return fused_reference.chosen_logprobs(head(hidden), targets, temperature)
+
+    pieces = zip(hidden.split(chunk), targets.split(chunk), strict=True)
+    return torch.cat([checkpoint(through_head, *piece, use_reentrant=False) for piece in pieces])
