@@ -125,11 +125,28 @@ class FP8Tensor(torch.Tensor):
         with torch.inference_mode(self.is_inference()):
             return self._with(qdata, scale, **changes)
 
+    def _flattened(self) -> torch.Tensor:
+        """`view(-1)`: the values, which DistributedDataParallel broadcasts when it starts."""
+        return self.dequantize().view(-1)
+
+    def _assign(self, source: torch.Tensor, non_blocking: bool) -> None:
+        """`copy_`. It never requantizes, since that would quietly undo most of a merge."""
+        if isinstance(source, FP8Tensor) and source.block_size == self.block_size:
+            if self._base is not None and self._base.numel() != self.numel():
+                raise unsupported("copy_", " into a slice, whose scales also serve its neighbours")
+            self.qdata.copy_(source.qdata, non_blocking)
+            self.scale.copy_(source.scale, non_blocking)
+            return
+        values = source.dequantize() if isinstance(source, FP8Tensor) else source
+        if not torch.equal(values.to(self.device), self.dequantize(values.dtype)):
+            raise TypeError(
+                f"copy_ into an FP8Tensor needs an FP8Tensor of block size {self.block_size}: call "
+                "fp8lora.quantize() on the values, or fp8lora.save_merged() to merge an adapter"
+            )
+
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Returns the value as an ordinary tensor, in `self.dtype` by default."""
-        return reference.dequantize(
-            self.qdata, self.scale, list(self.block_size), dtype or self.dtype
-        )
+        return reference.dequantize(self.qdata, self.scale, self.block_size, dtype or self.dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings().items())

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8lora.ops.linear import backward_quantization
 from fp8lora.tensor.core import FP8Tensor, handles, unsupported
 
 aten = torch.ops.aten
@@ -24,7 +25,7 @@ def _autocast(x: Tensor) -> Tensor:
 def _forward_product(x: Tensor, weight: FP8Tensor, bias: Tensor | None = None) -> Tensor:
     """`x [..., K] @ weight [N, K].t() + bias [N]`."""
     return torch.ops.fp8lora.linear(
-        x,
+        x.contiguous(),
         weight.qdata.contiguous(),
         weight.scale.contiguous(),
         list(weight.block_size),
@@ -35,9 +36,36 @@ def _forward_product(x: Tensor, weight: FP8Tensor, bias: Tensor | None = None) -
     )
 
 
+class _BackwardProduct(torch.autograd.Function):
+    """`grad [M, N] @ W [N, K]`, whose own gradient is a weight-only forward product."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, grad: Tensor, qdata: Tensor, scale: Tensor, block_size: list[int], mode: str
+    ) -> Tensor:
+        ctx.save_for_backward(qdata, scale)
+        ctx.block_size = block_size
+        operand = (grad, None)
+        if mode == "fp8":
+            quantization = backward_quantization(scale, block_size, qdata.shape[0])
+            operand = torch.ops.fp8lora.quantize_activations(grad, *quantization)
+        return torch.ops.fp8lora.gemm_backward(
+            *operand, qdata, scale, block_size, None, None, grad.dtype
+        )
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        weight = (*ctx.saved_tensors, ctx.block_size)
+        outgoing = torch.ops.fp8lora.linear(incoming.contiguous(), *weight, activations="bf16")
+        return outgoing, None, None, None, None
+
+
 def _backward_product(grad: Tensor, weight: FP8Tensor) -> Tensor:
     """`grad [..., N] @ weight [N, K]`."""
-    return grad @ weight.dequantize(grad.dtype)
+    rows = grad.reshape(-1, grad.shape[-1]).contiguous()
+    stored = (weight.qdata.contiguous(), weight.scale.contiguous(), list(weight.block_size))
+    product = _BackwardProduct.apply(rows, *stored, weight.backward)
+    return product.view(*grad.shape[:-1], product.shape[1])
 
 
 def _is_transposed(weight: FP8Tensor) -> bool:
@@ -98,6 +126,16 @@ def _addmm_(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: 
     if isinstance(input, FP8Tensor):
         raise unsupported("addmm_", " as the addend")
     return input.copy_(_addmm(input, mat1, mat2, beta=beta, alpha=alpha))
+
+
+@handles(aten.add.Tensor)
+def _add(left: Tensor, right: Tensor, *, alpha: Any = 1) -> Tensor:
+    """`weight + update` as an ordinary tensor, from which DoRA takes its norms."""
+    weight, update = (left, right) if isinstance(left, FP8Tensor) else (right, left)
+    if type(update) is FP8Tensor or getattr(update, "shape", None) != weight.shape:
+        raise unsupported("aten.add", " except with an ordinary tensor of its shape")
+    left, right = (t.dequantize() if isinstance(t, FP8Tensor) else t for t in (left, right))
+    return torch.add(left, right, alpha=alpha)
 
 
 @handles(F.linear)

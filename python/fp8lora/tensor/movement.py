@@ -42,16 +42,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
         return target.copy_(source.dequantize(target.dtype), non_blocking)
     if source.shape != target.shape:
         raise ValueError(f"cannot copy shape {tuple(source.shape)} to {tuple(target.shape)}")
-    if not isinstance(source, FP8Tensor) or source.block_size != target.block_size:
-        found = f"block size {source.block_size}" if isinstance(source, FP8Tensor) else source.dtype
-        raise TypeError(
-            f"copy_ into an FP8Tensor of block size {target.block_size} needs an FP8Tensor of "
-            f"that block size, got {found}: call fp8lora.quantize() on the values first"
-        )
-    if target._is_view() and target.shape != target._base.shape:  # type: ignore[union-attr]
-        raise unsupported("copy_", " into a slice, whose scales also serve its neighbours")
-    target.qdata.copy_(source.qdata, non_blocking)
-    target.scale.copy_(source.scale, non_blocking)
+    target._assign(source, non_blocking)
     return target
 
 

@@ -84,8 +84,12 @@ def _select(weight: FP8Tensor, dim: int, index: int) -> torch.Tensor:
 
 
 @handles(aten.view.default, aten._unsafe_view.default)
-def view(weight: FP8Tensor, shape: list[int]) -> FP8Tensor:
-    if torch.empty(weight.shape, device="meta").view(shape).shape != weight.shape:
+def _view(weight: FP8Tensor, shape: list[int]) -> torch.Tensor:
+    if list(shape) in ([-1], [weight.numel()]):
+        with torch.inference_mode(weight.is_inference()):
+            return weight._flattened()
+    rows, columns = weight.shape
+    if list(shape) not in ([rows, columns], [rows, -1], [-1, columns]):
         raise unsupported("aten.view", f" from {tuple(weight.shape)} to {tuple(shape)}")
     return alias(weight)
 

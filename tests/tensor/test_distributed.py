@@ -1,0 +1,74 @@
+"""Two real processes over gloo give the gradient of one."""
+
+import subprocess
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from fp8lora.tensor import FP8Tensor, quantize
+
+# Even and uneven shards; cuts on a block boundary and through a block.
+LAYERS = [(48, "row"), (64, "block"), (40, "block"), (45, "block"), (33, "row"), (24, "tensor")]
+
+
+class Layer(nn.Module):
+    def __init__(self, inputs, outputs, scaling):
+        super().__init__()
+        values = torch.randn(outputs, inputs) * torch.logspace(-2, -0.5, outputs)[:, None]
+        weight = quantize(values, scaling, block_size=(16, 32))
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self.adapter = nn.Parameter(torch.randn(outputs, inputs) / 10)
+        self.stored = (weight.qdata.view(torch.uint8).clone(), weight.scale, weight.block_size)
+
+    def forward(self, x):
+        assert type(self.weight) is FP8Tensor
+        qdata, scale, block_size = self.stored
+        assert torch.equal(self.weight.qdata.view(torch.uint8), qdata)
+        assert torch.equal(self.weight.scale, scale) and self.weight.block_size == block_size
+        return nn.functional.linear(x, self.weight) + x @ self.adapter.t()
+
+
+def build():
+    torch.manual_seed(0)
+    widths = [64] + [width for width, _ in LAYERS]
+    return nn.Sequential(*(Layer(k, *layer) for k, layer in zip(widths, LAYERS, strict=False)))
+
+
+def check_on_this_rank():
+    rank, alone, sharded, replicated = dist.get_rank(), build(), build(), build()
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for module in (*sharded, sharded):
+        fully_shard(module, mesh=mesh)
+    for layer, (rows, _) in zip(sharded, LAYERS, strict=True):
+        local = layer.weight.to_local().qdata
+        assert local.dtype == torch.float8_e4m3fn and len(local) == (rows + 1 - rank) // 2
+    wrapped = nn.parallel.DistributedDataParallel(replicated)
+
+    for batch in torch.randn(2, 8, 64):  # the second step gathers into the first one's buffers
+        alone(batch).square().mean().backward()
+        for model in (sharded, wrapped):
+            model(batch.chunk(2)[rank]).square().mean().backward()
+    for one, shard, replica in zip(alone, sharded, replicated, strict=True):
+        torch.testing.assert_close(shard.adapter.grad.full_tensor(), one.adapter.grad)
+        torch.testing.assert_close(replica.adapter.grad, one.adapter.grad)
+
+
+def test_fsdp_and_ddp_give_the_gradient_of_one_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    command = [sys.executable, __file__, str(tmp_path / "rendezvous")]
+    ranks = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
+    try:
+        assert [process.wait(timeout=240) for process in ranks] == [0, 0]
+    finally:
+        for process in ranks:
+            process.kill()
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
+    check_on_this_rank()
+    dist.barrier()
+    dist.destroy_process_group()
