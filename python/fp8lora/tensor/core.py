@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from fp8lora.ops import checks, reference
+from ..ops import checks, reference
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 

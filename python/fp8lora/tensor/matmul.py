@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8lora.ops.linear import backward_quantization
-from fp8lora.tensor.core import FP8Tensor, handles, unsupported
+from ..ops.linear import backward_quantization
+from .core import FP8Tensor, handles, unsupported
 
 aten = torch.ops.aten
 

@@ -1,0 +1,70 @@
+"""What transformers knows about a checkpoint's model: its class, its layers and their names."""
+
+import json
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+
+from .reader import Checkpoint
+from .source import CheckpointError
+
+
+def read_config(checkpoint: Checkpoint, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The transformers config with no quantization entry, and the `options` that it left."""
+    options = {"return_unused_kwargs": True, **options}
+    if options["trust_remote_code"]:  # its code lies beside the original file
+        config, unused = AutoConfig.from_pretrained(checkpoint.source.name, **options)
+    else:
+        if "auto_map" in checkpoint.config and not _is_built_in(checkpoint.config):
+            raise CheckpointError(
+                f"{checkpoint.source.name} has its own modelling code (auto_map in config.json); "
+                "pass trust_remote_code=True to run it"
+            )
+        with tempfile.TemporaryDirectory() as directory:
+            Path(directory, "config.json").write_text(json.dumps(checkpoint.config))
+            try:
+                config, unused = AutoConfig.from_pretrained(directory, **options)
+            except Exception as error:  # its validators raise many types
+                reason = str(error).replace(directory, checkpoint.source.name)
+                raise CheckpointError(f"config.json cannot be used: {reason}") from error
+    for section in (config, config.get_text_config()):
+        vars(section).pop("quantization_config", None)
+    config.name_or_path = checkpoint.source.name
+    for name in ("name_or_path", "_from_auto"):
+        unused.pop(name, None)
+    return config, unused
+
+
+def _is_built_in(config: dict[str, Any]) -> bool:
+    return str(config.get("model_type")) in CONFIG_MAPPING
+
+
+def build_skeleton(config: Any, **options: Any) -> Any:
+    """The model with no memory behind its tensors."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, **options)
+
+
+def quantizable(model: Any, modules: Iterable[tuple[str, nn.Module]]) -> list[str]:
+    """Names the linear layers, other than the head and those that the model wants in fp32."""
+    precise = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+    head = model.get_output_embeddings()
+    heads = {"lm_head", *(name for name, module in model.named_modules() if module is head)}
+    return [
+        name
+        for name, module in modules
+        if isinstance(module, nn.Linear)
+        and name not in heads
+        and not any(f".{part}." in f".{name}." for part in precise)
+    ]
+
+
+def with_stored_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes the renaming and stacking that transformers applies to some models as it loads."""
+    return revert_weight_conversion(model, tensors)

@@ -1,0 +1,176 @@
+"""From one checkpoint on disk to another: what `fp8lora quantize` and `fp8lora export` do."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import peft
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import AutoTokenizer
+
+from ..tensor import quantize, resolve_block_size
+from .architecture import build_skeleton, quantizable, read_config, with_stored_names
+from .export_format import ExportFormat
+from .load import adopt_fp8_weights, from_pretrained, load_as_stored, resolve_device
+from .reader import Checkpoint
+from .report import ErrorMeter, ExportReport
+from .save import save_merged
+from .source import CheckpointError, Source
+from .writer import (
+    SHARD_BYTES,
+    TOKENIZER_FILES,
+    check_destination,
+    copy_companions,
+    staged,
+    write_json,
+    write_report,
+    write_shards,
+)
+
+
+def quantize_checkpoint(
+    name_or_path: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    scaling: str = "block",
+    *,
+    block_size: Sequence[int] = (128, 128),
+    skip: Sequence[str] = (),
+    device: str | None = None,
+    shard_bytes: int = SHARD_BYTES,
+    trust_remote_code: bool = False,
+) -> ExportReport:
+    """Writes an FP8 copy of a checkpoint, holding one tensor and one output shard at a time.
+
+    The head and the embeddings stay as they are, as do layers whose name contains one of `skip`.
+    """
+    check_destination(path)
+    resolve_block_size((1, 1), scaling, block_size)
+    checkpoint = Checkpoint(Source(name_or_path))
+    if checkpoint.is_quantized:
+        raise CheckpointError(f"{name_or_path} is FP8 already; `fp8lora export` converts it")
+    shapes = _linear_shapes(
+        checkpoint, [skip] if isinstance(skip, str) else skip, trust_remote_code
+    )
+    stored = ExportFormat((s, resolve_block_size(s, scaling, block_size)) for s in shapes.values())
+    worker, meter = resolve_device(device), ErrorMeter()
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for name in tqdm(checkpoint.names, desc="Quantizing", unit="tensor", disable=None):
+            tensor = checkpoint.read(name)
+            checkpoint.shards.release()
+            if name in shapes:
+                exact = tensor.to(worker).float()
+                tensor = weight = quantize(exact, scaling, block_size=block_size)
+                meter.add(name, exact, weight.dequantize())
+            yield name, tensor
+
+    with staged(path) as directory:
+        write_shards(directory, stored.flatten(tensors()), shard_bytes)
+        config = checkpoint.config | {"quantization_config": stored.quantization_config()}
+        write_json(directory / "config.json", config)
+        if generation := checkpoint.source.read_json("generation_config.json"):
+            write_json(directory / "generation_config.json", generation)
+        copy_companions(checkpoint.source, directory, with_code="auto_map" in config)
+        report = meter.report("fp8")
+        write_report(directory, report)
+    return report
+
+
+def _linear_shapes(
+    checkpoint: Checkpoint, skip: Sequence[str], trust_remote_code: bool
+) -> dict[str, Any]:
+    """The weights to quantize, under the names that they have in the files."""
+    config, _ = read_config(checkpoint, trust_remote_code=trust_remote_code)
+    model = build_skeleton(config, trust_remote_code=trust_remote_code)
+    linears = quantizable(model, model.named_modules())
+    for part in skip:
+        if not any(part in name for name, _ in model.named_modules()):
+            raise ValueError(f"skip entry {part!r} matches no layer of {type(model).__name__}")
+    weights = {
+        f"{name}.weight": model.get_submodule(name).weight
+        for name in linears
+        if not any(part in name for part in skip)
+    }
+    if not weights:
+        raise CheckpointError(f"{type(model).__name__} has no nn.Linear layer left to quantize")
+    entries = checkpoint.shards.entries
+    if not weights.keys() <= entries.keys():
+        weights = with_stored_names(model, weights)
+    shapes = {}
+    for name, weight in weights.items():
+        key = name if name in entries else name.removeprefix(f"{model.base_model_prefix}.")
+        if key not in entries or entries[key].shape != weight.shape:
+            raise CheckpointError(
+                f"config.json implies {name} {list(weight.shape)}, which the files do not hold"
+            )
+        shapes[key] = entries[key].shape
+    return shapes
+
+
+def export_checkpoint(
+    name_or_path: str | os.PathLike[str] | None,
+    adapter: str | os.PathLike[str] | None,
+    path: str | os.PathLike[str],
+    format: str = "bf16",
+    *,
+    load_in_fp8: str | None = None,
+    trust_remote_code: bool = False,
+    **save_options: Any,
+) -> ExportReport:
+    """Merges an adapter, if one is given, into a checkpoint, on the CPU.
+
+    Args:
+        name_or_path: the base; by default, the one that the adapter names.
+        load_in_fp8: first round a bf16 base with this scaling, as it was during training.
+        save_options: passed to `save_merged`.
+    """
+    check_destination(path)
+    files = None if adapter is None else Source(adapter)
+    if files is not None:
+        adapter_config = files.read_json("adapter_config.json")
+        if adapter_config is None or files.find("adapter_model.safetensors") is None:
+            raise CheckpointError(
+                f"{adapter} lacks adapter_config.json or adapter_model.safetensors"
+            )
+        name_or_path = name_or_path or adapter_config.get("base_model_name_or_path")
+    if not name_or_path:
+        raise ValueError("no base model: name one, or give an adapter that does")
+
+    remote = {"trust_remote_code": trust_remote_code}
+    if load_in_fp8:
+        block_size = save_options.get("block_size", (128, 128))
+        options: dict[str, Any] = {"block_size": block_size, "device_map": "cpu", **remote}
+        model = from_pretrained(name_or_path, load_in_fp8, **options)
+    else:
+        model, _ = load_as_stored(name_or_path, {}, **remote)
+        adopt_fp8_weights(model, torch.device("cpu"))
+    Source(name_or_path).matching(TOKENIZER_FILES)  # into the cache, where `save_merged` looks
+    if files is not None and adapter_config is not None:
+        model = _with_adapter(model, files, adapter_config)
+        if files.find("tokenizer_config.json"):  # training may have added tokens or a template
+            save_options.setdefault(
+                "tokenizer", AutoTokenizer.from_pretrained(files.name, **remote)
+            )
+    return save_merged(model, path, format, **save_options)
+
+
+def _with_adapter(model: Any, files: Source, settings: dict[str, Any]) -> peft.PeftModel:
+    """Refuses an adapter that fits only in part, which PEFT would load with at most a warning."""
+    try:
+        config = peft.PeftConfig.from_peft_type(**settings)
+        adapted = peft.PeftModel.from_pretrained(
+            model, files.name, config=config, torch_device="cpu"
+        )
+    except (KeyError, RuntimeError, TypeError, ValueError, SafetensorError) as error:
+        reason = "\n".join(str(error).splitlines()[:2])
+        raise CheckpointError(f"{files.name} does not load on this model: {reason}") from error
+    with safe_open(files.find("adapter_model.safetensors"), framework="pt") as file:
+        stored = set(file.keys())
+    expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
+    strays = {name for name in stored - expected if "lora_" in name} | (expected - stored)
+    if strays:
+        raise CheckpointError(f"{files.name} was made for another model: see {min(strays)}")
+    return adapted

@@ -1,0 +1,30 @@
+"""One small reader for each producer's `quantization_config`."""
+
+from typing import Any
+
+from ..source import CheckpointError
+from . import compressed_tensors, fbgemm, finegrained, modelopt, torchao
+from .layout import Describe, Layout
+
+__all__ = ["Describe", "Layout", "read_format"]
+
+_READERS = {
+    "fp8": finegrained.read,
+    "fbgemm_fp8": fbgemm.read,
+    "compressed-tensors": compressed_tensors.read,
+    "torchao": torchao.read,
+    "modelopt": modelopt.read,
+}
+
+
+def read_format(config: Any) -> Describe:
+    """Refuses what the configuration alone rules out, before any weight is fetched."""
+    if not isinstance(config, dict):
+        raise CheckpointError(f"quantization_config must be a JSON object, got {config!r}")
+    method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
+    reader = _READERS.get(str(method).lower())
+    if reader is None:
+        raise CheckpointError(
+            f"quantization_config.quant_method is {method!r}; supported: {', '.join(_READERS)}"
+        )
+    return reader(config)

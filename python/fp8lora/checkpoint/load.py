@@ -1,0 +1,206 @@
+"""`from_pretrained`: transformers builds the model over memory-mapped files; then each linear
+layer in turn goes to the device and becomes FP8."""
+
+import copy
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationConfig
+
+from ..nn import FP8Linear
+from ..nn.storage import pack_projections
+from ..ops.checks import check_modes
+from ..save_guard import guard_save_pretrained
+from ..tensor import FP8Tensor, quantize, resolve_block_size
+from .architecture import build_skeleton, quantizable, read_config
+from .reader import Checkpoint, check_bytes
+from .source import HUB_OPTIONS, CheckpointError, Source
+
+_CONFLICTING_OPTIONS = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    load_in_fp8: bool | str = True,
+    *,
+    activations: str = "fp8",
+    backward: str = "exact",
+    block_size: Sequence[int] = (128, 128),
+    fast_inference: bool | None = None,
+    max_lora_rank: int | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Loads a causal language model with its linear layers frozen in FP8.
+
+    Args:
+        name_or_path: a directory or a Hub name, holding safetensors in bf16 or in FP8.
+        load_in_fp8: `True` or `"row"`, `"block"` or `"tensor"`. An FP8 checkpoint keeps its own
+            scaling. `False` gives an ordinary model, and dequantizes an FP8 checkpoint.
+        activations, backward, block_size: as for `quantize`.
+        fast_inference, max_lora_rank: kept for `GRPOTrainer`: whether to sample with vLLM, and
+            the largest adapter rank that it must hold.
+        kwargs: passed on to transformers. `device_map` must name one device; the default is the
+            current CUDA device if there is one.
+    """
+    scaling = "row" if load_in_fp8 is True else load_in_fp8
+    if scaling not in (False, "row", "block", "tensor"):
+        raise ValueError(
+            f"load_in_fp8 must be True, False, 'row', 'block' or 'tensor', got {load_in_fp8!r}"
+        )
+    check_modes(activations, backward)
+    resolve_block_size((1, 1), "block", block_size)
+    device = resolve_device(kwargs.pop("device_map", None))
+    wants_info = kwargs.pop("output_loading_info", False)
+    modes = {"activations": activations, "backward": backward}
+
+    model, info = load_as_stored(name_or_path, modes, **kwargs)
+    is_quantized = any(isinstance(parameter, FP8Tensor) for parameter in model.parameters())
+    if scaling and not is_quantized:
+        _quantize(model, device, str(scaling), block_size=block_size, **modes)
+    else:
+        adopt_fp8_weights(model, device, dequantize=not scaling)
+    model.to(device)
+    if scaling:
+        guard_save_pretrained(model)
+        pack_projections(model)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # a sampler sizes its KV cache by the memory that is free
+    model.fp8lora_rollout_options = {
+        "fast_inference": fast_inference,
+        "max_lora_rank": max_lora_rank,
+    }
+    return (model, info) if wants_info else model
+
+
+def resolve_device(device_map: Any) -> torch.device:
+    if isinstance(device_map, dict):
+        devices = set(device_map.values())
+        if len(devices) != 1 or "disk" in devices:
+            raise ValueError(
+                f"device_map must name one device, got {device_map}; FSDP2 spreads a model over GPUs"
+            )
+        (device_map,) = devices
+    if device_map in (None, "auto", "balanced", "sequential"):
+        device_map = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(device_map)
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def load_as_stored(
+    name_or_path: str | os.PathLike[str], modes: dict[str, str], **options: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The model on the CPU, its parameters still backed by the files; and transformers' report."""
+    for name in _CONFLICTING_OPTIONS:
+        if options.pop(name, None):
+            raise ValueError(f"{name} cannot be used here: load_in_fp8 chooses the quantization")
+    if options.pop("use_safetensors", None) is False:
+        raise ValueError("use_safetensors=False is not supported: pickled weights are never read")
+    hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
+    checkpoint = Checkpoint(Source(name_or_path, **hub), options.pop("variant", None))
+    remote = {"trust_remote_code": bool(options.pop("trust_remote_code", False))}
+    if remote["trust_remote_code"]:
+        remote |= hub | {"code_revision": options.pop("code_revision", None)}
+    dtype = options.pop("torch_dtype", None)
+    dtype = options.pop("dtype", None) or dtype or "auto"
+    generation_config = options.pop("generation_config", None) or _generation_config(checkpoint)
+
+    if "config" in options:
+        config = copy.deepcopy(options.pop("config"))
+        vars(config).pop("quantization_config", None)
+    else:
+        config, options = read_config(checkpoint, **remote, **options)
+    if dtype == "auto" and checkpoint.is_quantized:
+        stated = config.dtype or config.get_text_config().dtype
+        dtype = stated if stated in (torch.float16, torch.float32) else torch.bfloat16
+    skeleton_config = copy.deepcopy(config)
+    skeleton_config._attn_implementation, skeleton_config.dtype = "eager", None
+    skeleton = build_skeleton(skeleton_config, **remote)
+    if type(skeleton.config) is not type(config):  # the text model of a multimodal checkpoint
+        dtype = (config.dtype or dtype) if dtype == "auto" else dtype
+        config = config.get_text_config()
+
+    tolerates_mismatch = options.pop("ignore_mismatched_sizes", False)
+    model, info = type(skeleton).from_pretrained(
+        None,
+        config=config,
+        state_dict={name: checkpoint.read(name, **modes) for name in checkpoint.names},
+        dtype=dtype,
+        device_map="cpu",
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # reported below, by name
+        generation_config=generation_config,
+        **options,
+    )
+    _check_complete(checkpoint.source.name, info, tolerates_mismatch)
+    model.name_or_path = model.config.name_or_path = checkpoint.source.name
+    return model, info
+
+
+def _generation_config(checkpoint: Checkpoint) -> Any:
+    stored = checkpoint.source.read_json("generation_config.json")
+    if stored is None:
+        return GenerationConfig.from_model_config(dict(checkpoint.config))
+    return GenerationConfig.from_dict(stored)
+
+
+def _check_complete(origin: str, info: dict[str, Any], tolerates_mismatch: bool) -> None:
+    """transformers would fill these with random numbers."""
+    if missing := sorted(info["missing_keys"]):
+        raise CheckpointError(f"{origin} lacks {len(missing)} tensors: {', '.join(missing[:5])}")
+    for name, stored, expected in sorted(info["mismatched_keys"]):
+        if not tolerates_mismatch:
+            raise CheckpointError(
+                f"{name} has shape {list(stored)} in {origin}, but config.json implies "
+                f"{list(expected)}"
+            )
+
+
+def _install(model: nn.Module, name: str, weight: FP8Tensor) -> None:
+    layer: Any = model.get_submodule(name)
+    if type(layer) is nn.Linear:
+        model.set_submodule(name, FP8Linear(weight, layer.bias).train(layer.training))
+    else:  # a subclass keeps its own forward, which reaches the same op through the tensor
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+
+
+def _quantize(model: Any, device: torch.device, scaling: str, **options: Any) -> None:
+    total = sum(parameter.numel() for parameter in model.parameters())
+    embeddings = {model.get_input_embeddings(), model.get_output_embeddings()} - {None}
+    remaining = total - sum(p.numel() for p in {p for e in embeddings for p in e.parameters()})
+    quantized = 0
+    for name in quantizable(model, model.named_modules()):
+        weight = quantize(model.get_submodule(name).weight.detach().to(device), scaling, **options)
+        if not weight.scale.isfinite().all():
+            raise CheckpointError(f"{name}.weight holds a value that is not finite")
+        _install(model, name, weight)
+        quantized += weight.numel()
+    if quantized < remaining / 2:
+        warnings.warn(
+            f"only {quantized / total:.0%} of {type(model).__name__}'s parameters are now FP8: "
+            "stacked experts, and other weights outside nn.Linear layers, keep their dtype",
+            stacklevel=3,
+        )
+
+
+def adopt_fp8_weights(model: nn.Module, device: torch.device, dequantize: bool = False) -> None:
+    """Puts a checkpoint's FP8 weights in FP8 layers. Any that no linear layer owns is expanded."""
+    expanded: dict[nn.Parameter, nn.Parameter] = {}  # so that tied weights stay tied
+    for name, stored in list(model.named_parameters(remove_duplicate=False)):
+        if not isinstance(stored, FP8Tensor):
+            continue
+        owner, _, attribute = name.rpartition(".")
+        layer = model.get_submodule(owner)
+        if stored not in expanded:
+            weight: Any = stored.detach().to(device).contiguous()
+            check_bytes(name, weight)
+            if isinstance(layer, nn.Linear) and not dequantize:
+                _install(model, owner, weight)
+                continue
+            expanded[stored] = nn.Parameter(weight.dequantize())
+        setattr(layer, attribute, expanded[stored])

@@ -1,0 +1,206 @@
+"""Turns any supported checkpoint into named tensors, with FP8 weights as `FP8Tensor`s."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..ops.checks import FP8, scale_grid
+from ..tensor import FP8Tensor
+from .formats import Describe, Layout, read_format
+from .shards import Shards
+from .source import CheckpointError, Source
+
+_FLOATS = ("BF16", "F16", "F32", "F64")
+_EXPONENTS = ("F8_E8M0", "U8")  # ue8m0: the scale is 2^(byte - 127)
+
+_WEIGHTS = ("weight", "_weight_qdata")
+# Whatever its name says, every one of these is multiplied in.
+_SCALES = ("weight_scale_inv", "weight_scale", "_weight_scale", "scale")
+# Calibration for inference. Activations are scaled per token here, and the KV cache is not FP8.
+_CALIBRATION = ("activation_scale", "input_scale", "input_scale_ub", "output_scale")
+_CALIBRATION += ("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale")
+_ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+_PACKED = ("weight_packed", "qweight")
+_NO_EXPERTS = "quantized experts and stacked weights cannot be trained yet"
+
+
+@dataclass(frozen=True)
+class _StoredWeight:
+    qdata: str
+    scale: str
+    block_size: tuple[int, int]
+    layout: Layout
+
+
+def _fits(stored: tuple[int, ...], grid: tuple[int, int]) -> bool:
+    """Whether a scale's shape is one of the ways in which producers write this grid."""
+    rows, columns = grid
+    spellings = [grid, (rows, 1, columns, 1)] + ([(rows,)] if columns == 1 else [])
+    return stored in spellings or math.prod(stored) == rows * columns == 1
+
+
+def _coarsened(weight: FP8Tensor, block: tuple[int, int]) -> FP8Tensor:
+    """The weight in larger blocks, if its scales are merely repeated within them."""
+    (bn, bk), scale = weight.block_size, weight.scale
+    if block[0] % bn or block[1] % bk:
+        return weight
+    down, across = block[0] // bn, block[1] // bk
+    coarse = scale[::down, ::across].contiguous()
+    rows, columns = torch.arange(scale.shape[0]) // down, torch.arange(scale.shape[1]) // across
+    if not torch.equal(coarse[rows][:, columns], scale):
+        return weight
+    return weight._with(weight.qdata, coarse, block_size=block)
+
+
+def check_bytes(name: str, weight: FP8Tensor) -> None:
+    """Refuses e4m3's two NaN bytes, which the kernels would read as numbers."""
+    qdata = weight.qdata
+    if qdata.view(torch.int8).max() == 0x7F or qdata.view(torch.uint8).max() == 0xFF:
+        raise CheckpointError(f"{name} holds NaN")
+
+
+class Checkpoint:
+    """Opening one checks its structure from the file headers alone.
+
+    Attributes:
+        config: `config.json`, without its quantization entries.
+        names: the tensors as a bf16 checkpoint would name them; scales are part of their weights.
+    """
+
+    def __init__(self, source: Source, variant: str | None = None) -> None:
+        self.source = source
+        self.config = self._read_config()
+        describe = self._pop_format()
+        self.shards = Shards(source, variant)
+        self._fp8: dict[str, _StoredWeight] = {}
+        self._modules: dict[str, list[str]] = {}
+        for key in self.shards.entries:
+            module, _, leaf = key.rpartition(".")
+            self._modules.setdefault(module, []).append(leaf)
+        if describe is None and any(e.dtype == "F8_E4M3" for e in self.shards.entries.values()):
+            sidecar = source.read_json("hf_quant_config.json")  # older ModelOpt has only this
+            describe = read_format(sidecar.get("quantization")) if sidecar else None
+        self.names = [name for module in self._modules for name in self._scan(module, describe)]
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self._fp8)
+
+    def _read_config(self) -> dict[str, Any]:
+        config = self.source.read_json("config.json")
+        if config is not None:
+            return config
+        if self.source.find("adapter_config.json"):
+            raise CheckpointError(
+                f"{self.source.name} is an adapter: load its base model, then call "
+                "peft.PeftModel.from_pretrained(model, path)"
+            )
+        raise CheckpointError(
+            f"found no config.json for {self.source.name}, in a directory, the cache or the Hub"
+        )
+
+    def _pop_format(self) -> Describe | None:
+        sections = [self.config, self.config.get("text_config")]
+        entries = [
+            section.pop(key, None)
+            for section in sections
+            if isinstance(section, dict)
+            for key in ("quantization_config", "compression_config")
+        ]
+        return next((read_format(entry) for entry in entries if entry), None)
+
+    def _scan(self, module: str, describe: Describe | None) -> list[str]:
+        """Checks one module's tensors, and returns the names that stand for them."""
+        keys = {leaf: f"{module}.{leaf}" if module else leaf for leaf in self._modules[module]}
+        if describe is not None:
+            keys = {leaf: key for leaf, key in keys.items() if leaf not in _CALIBRATION}
+        weight = next((leaf for leaf in _WEIGHTS if leaf in keys), None)
+        if weight and self.shards.entries[keys[weight]].dtype == "F8_E4M3":
+            self._fp8[f"{module}.weight"] = self._pair(module, keys.pop(weight), keys, describe)
+            return [f"{module}.weight", *keys.values()]
+        for leaf, key in keys.items():
+            self._check_ordinary(leaf, key)
+        for leaf in _SCALES[:-1]:
+            if leaf in keys and weight == "weight":
+                self._check_scale_is_unused(keys["weight"], keys.pop(leaf))
+        return list(keys.values())
+
+    def _check_ordinary(self, leaf: str, key: str) -> None:
+        dtype = self.shards.entries[key].dtype
+        if dtype == "F8_E4M3" and leaf not in _SCALES:
+            raise CheckpointError(f"{key} is FP8 but no linear layer's weight; {_NO_EXPERTS}")
+        is_weight = leaf in _WEIGHTS or leaf in _PACKED
+        is_narrow = dtype.startswith(("F8", "F6", "F4")) and leaf not in _SCALES
+        if is_narrow or (is_weight and (dtype not in _FLOATS or leaf != "weight")):
+            raise CheckpointError(
+                f"{key} is stored as {dtype}; the only quantized type supported is F8_E4M3 "
+                "(float8_e4m3fn), not integers, e5m2 or fnuz"
+            )
+
+    def _check_scale_is_unused(self, weight: str, scale: str) -> None:
+        """A weight that is not FP8 stands as stored, unless it is FP8 data cast without scales."""
+        values = self.shards.read(weight)
+        if values.abs().max() > 32 and torch.equal(values.to(FP8).to(values.dtype), values):
+            raise CheckpointError(
+                f"{weight} holds FP8 values cast to {values.dtype}, with {scale} not applied"
+            )
+        warnings.warn(f"ignoring {scale}, since {weight} is not stored as FP8", stacklevel=2)
+
+    def _pair(
+        self, module: str, qdata: str, keys: dict[str, str], describe: Describe | None
+    ) -> _StoredWeight:
+        """Finds an FP8 weight's scale and block size, and removes what it uses from `keys`."""
+        shape = self.shards.entries[qdata].shape
+        if len(shape) != 2 or 0 in shape or "experts" in module.split("."):
+            raise CheckpointError(f"{qdata} is FP8 but no linear layer's weight; {_NO_EXPERTS}")
+        if describe is None:
+            raise CheckpointError(f"{qdata} is FP8, but config.json has no quantization_config")
+        layout = describe(f"{module}.weight", self.shards.metadata)
+        scales = [keys.pop(leaf) for leaf in _SCALES if leaf in keys]
+        if len(scales) != 1:
+            found = " and ".join(scales) or f"no {module}.weight_scale_inv or weight_scale"
+            raise CheckpointError(f"{qdata} is FP8 and needs one scale, but there is {found}")
+        for key in [keys.pop(leaf) for leaf in _ZERO_POINTS if leaf in keys]:
+            if self.shards.read(key).float().any():
+                raise CheckpointError(f"{key} is not zero; only symmetric FP8 is supported")
+        for leaf, key in keys.items():
+            if leaf != "bias":
+                raise CheckpointError(f"{key} is not understood, and may change what {qdata} means")
+            self._check_ordinary(leaf, key)
+        return _StoredWeight(qdata, scales[0], self._block_size(qdata, scales[0], layout), layout)
+
+    def _block_size(self, qdata: str, scale: str, layout: Layout) -> tuple[int, int]:
+        shape, stored = self.shards.entries[qdata].shape, self.shards.entries[scale]
+        if stored.dtype not in _FLOATS + _EXPONENTS:
+            raise CheckpointError(f"{scale} is {stored.dtype}; a scale must be a float or ue8m0")
+        declared = [(bn or shape[0], bk or shape[1]) for bn, bk in layout.blocks]
+        fitting = [block for block in declared if _fits(stored.shape, scale_grid(shape, block))]
+        if len({(min(bn, shape[0]), min(bk, shape[1])) for bn, bk in fitting}) > 1:
+            raise CheckpointError(f"{scale} fits blocks of {fitting}: name {qdata} in one group")
+        if not fitting:
+            wanted = " or ".join(
+                f"{list(scale_grid(shape, b))} for blocks of {b}" for b in declared
+            )
+            raise CheckpointError(
+                f"{scale} has shape {list(stored.shape)}, but {qdata} {list(shape)} needs "
+                f"{wanted or 'a weight scheme in quantization_config'}"
+            )
+        return fitting[0]
+
+    def read(self, name: str, **settings: Any) -> torch.Tensor:
+        """One of `names`, on the CPU. `settings` are `FP8Tensor`'s keywords."""
+        if name not in self._fp8:
+            return self.shards.read(name)
+        stored = self._fp8[name]
+        qdata, scale = self.shards.read(stored.qdata), self.shards.read(stored.scale)
+        if scale.dtype == torch.uint8:
+            scale = scale.view(torch.float8_e8m0fnu)
+        scale = scale.to(torch.float32, copy=True).view(scale_grid(qdata.shape, stored.block_size))
+        if not (scale.isfinite() & (scale >= 0)).all():
+            raise CheckpointError(f"{stored.scale} holds a value that is negative or not finite")
+        bound, coarse = stored.layout.activation_bound, stored.layout.coarse_block
+        weight = FP8Tensor(qdata, scale, stored.block_size, activation_bound=bound, **settings)
+        return _coarsened(weight, coarse) if coarse else weight

@@ -1,0 +1,165 @@
+"""`save_merged`: a model and its adapter, as one checkpoint for stock transformers and vLLM."""
+
+import copy
+import itertools
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..tensor import FP8Tensor, quantize, resolve_block_size
+from . import merge
+from .architecture import quantizable, with_stored_names
+from .export_format import ExportFormat, Shape
+from .report import ErrorMeter, ExportReport
+from .source import CheckpointError, Source
+from .writer import SHARD_BYTES, copy_companions, staged, write_report, write_shards
+
+
+def save_merged(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    format: str = "bf16",
+    *,
+    scaling: str | None = None,
+    block_size: Sequence[int] = (128, 128),
+    tokenizer: Any = None,
+    shard_bytes: int = SHARD_BYTES,
+) -> ExportReport:
+    """Writes the model, with its active adapters merged in, to a new directory.
+
+    Layers are merged one at a time in fp32, and the model is left as it was.
+
+    Args:
+        format: `"bf16"`, or `"fp8"`, which warns if rounding loses the adapter's change.
+        scaling, block_size: for `"fp8"`. By default an FP8 model keeps its own scaling, and any
+            other gets blocks.
+        tokenizer: saved with the model. By default, the files of the base model's are copied.
+    """
+    if format not in ("bf16", "fp8"):
+        raise ValueError(f"format must be 'bf16' or 'fp8', got {format!r}")
+    if scaling is not None and format != "fp8":
+        raise ValueError("scaling applies only to format='fp8'")
+    base = merge.base_model(model)
+    blocks = _plan_blocks(base, scaling, block_size) if format == "fp8" else {}
+    exporter = _Exporter(base, blocks, torch.bfloat16 if format == "bf16" else base.dtype)
+
+    with staged(path) as directory, torch.no_grad():
+        config = copy.deepcopy(base.config)
+        if blocks:
+            stored = ExportFormat(exporter.layouts(), exporter.activations())
+            write_shards(directory, stored.flatten(exporter.tensors()), shard_bytes)
+            config.quantization_config = stored.quantization_config()
+        else:
+            write_shards(directory, exporter.tensors(), shard_bytes)
+            vars(config).pop("quantization_config", None)
+        _write_configs(directory, base, config, exporter)
+        _write_tokenizer(directory, base, tokenizer)
+        report = exporter.meter.report(format)
+        write_report(directory, report)
+    if report.warning:
+        warnings.warn(report.warning, stacklevel=2)
+    return report
+
+
+def _plan_blocks(model: Any, scaling: str | None, block_size: Sequence[int]) -> dict[str, Shape]:
+    """The block size of each weight that will be written as FP8."""
+    plain = {name: merge.without_adapters(layer) for name, layer in merge.layers(model)}
+    weights = {f"{name}.weight": plain[name].weight for name in quantizable(model, plain.items())}
+    if not weights:
+        raise ValueError(f"{type(model).__name__} has no nn.Linear layer to write as FP8")
+    already = {name: w for name, w in weights.items() if isinstance(w, FP8Tensor)}
+    if already and scaling is None:
+        return {name: weight.block_size for name, weight in already.items()}
+    return {
+        name: resolve_block_size(weight.shape, scaling or "block", block_size)
+        for name, weight in (already or weights).items()
+    }
+
+
+class _Exporter:
+    """Yields the merged model's tensors, rounded for storage, and measures that rounding."""
+
+    def __init__(self, model: Any, blocks: dict[str, Shape], dtype: torch.dtype) -> None:
+        self.model, self.blocks, self.dtype = model, blocks, dtype
+        self.meter = ErrorMeter()
+        self.written: set[str] = set()
+
+    def _fp8_weights(self) -> Iterator[tuple[Any, Shape]]:
+        for name, layer in merge.layers(self.model):
+            if block := self.blocks.get(f"{name}.weight"):
+                yield merge.without_adapters(layer).weight, block
+
+    def layouts(self) -> list[tuple[Any, Shape]]:
+        return [(tuple(weight.shape), block) for weight, block in self._fp8_weights()]
+
+    def activations(self) -> str:
+        return getattr(next(self._fp8_weights())[0], "activations", "fp8")
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        def decoder_layer(item: tuple[str, Tensor]) -> str:
+            return re.split(r"(?<=\d)\.", item[0], maxsplit=1)[0]
+
+        # One stored tensor may be made of several of a decoder layer's, but never of two layers'.
+        for _, group in itertools.groupby(self._model_tensors(), decoder_layer):
+            yield from with_stored_names(self.model, dict(group)).items()
+
+    def _model_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        seen: set[Tensor] = set()  # a tied weight is stored once
+        for prefix, layer in merge.layers(self.model):
+            plain = merge.without_adapters(layer)
+            after = {} if plain is layer else merge.own_tensors(merge.merged(layer))
+            for key, tensor in merge.own_tensors(plain).items():
+                name = f"{prefix}.{key}" if prefix else key
+                is_changed = key in after and not torch.equal(after[key], merge.to_fp32(tensor))
+                if not is_changed:
+                    if tensor in seen:
+                        continue
+                    seen.add(tensor)
+                self.written.add(name)
+                yield name, self._round(name, tensor, after[key] if is_changed else None)
+
+    def _round(self, name: str, original: Tensor, changed: Tensor | None) -> Tensor:
+        block, is_fp8 = self.blocks.get(name), isinstance(original, FP8Tensor)
+        precise = self.model._keep_in_fp32_modules_strict or ()
+        dtype = torch.float32 if any(part in name for part in precise) else self.dtype
+        if changed is None:
+            is_stored_form = original.dtype == dtype and not is_fp8 and block is None
+            keeps_bytes = is_fp8 and block == original.block_size  # type: ignore[attr-defined]
+            if is_stored_form or keeps_bytes or not isinstance(original, nn.Parameter):
+                return original.detach()
+        base = merge.to_fp32(original)
+        exact = base if changed is None else changed
+        rounded = exact.to(dtype) if block is None else quantize(exact, "block", block_size=block)
+        self.meter.add(name, exact, merge.to_fp32(rounded), None if changed is None else base)
+        return rounded
+
+
+def _write_configs(directory: Path, model: Any, config: Any, exporter: _Exporter) -> None:
+    has_own_head = any(name in exporter.written for name in model.all_tied_weights_keys)
+    for section in (config, config.get_text_config()):
+        section.dtype = exporter.dtype
+        if has_own_head:  # an adapter changed one side of a tied pair
+            section.tie_word_embeddings = False
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(directory)
+    if model.can_generate():
+        # `save_pretrained` refuses harmless settings that published models really have.
+        model.generation_config.to_json_file(directory / "generation_config.json")
+
+
+def _write_tokenizer(directory: Path, model: Any, tokenizer: Any) -> None:
+    try:
+        source = Source(model.name_or_path, local_files_only=True)
+    except CheckpointError:  # the model was built in memory, or its directory is gone
+        pass
+    else:
+        has_code = hasattr(model.config, "auto_map")
+        copy_companions(source, directory, with_tokenizer=tokenizer is None, with_code=has_code)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(directory)
