@@ -81,7 +81,7 @@ def resolve_device(device_map: Any) -> torch.device:
         devices = set(device_map.values())
         if len(devices) != 1 or "disk" in devices:
             raise ValueError(
-                f"device_map must name one device, got {device_map}; FSDP2 spreads a model over GPUs"
+                f"device_map must name one device, got {device_map}; FSDP2 can use several"
             )
         (device_map,) = devices
     if device_map in (None, "auto", "balanced", "sequential"):
@@ -171,7 +171,8 @@ def _install(model: nn.Module, name: str, weight: FP8Tensor) -> None:
 
 def _quantize(model: Any, device: torch.device, scaling: str, **options: Any) -> None:
     total = sum(parameter.numel() for parameter in model.parameters())
-    embeddings = {model.get_input_embeddings(), model.get_output_embeddings()} - {None}
+    head = model.get_output_embeddings()
+    embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding) or m is head]
     remaining = total - sum(p.numel() for p in {p for e in embeddings for p in e.parameters()})
     quantized = 0
     for name in quantizable(model, model.named_modules()):

@@ -1,0 +1,42 @@
+"""Merge an adapter into its base, and write the result in bf16 or FP8."""
+
+import argparse
+
+from .quantize import add_output_arguments
+
+_SCALINGS = ("block", "row", "tensor")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--adapter", help="a PEFT adapter; without one, the model is converted")
+    parser.add_argument("--model", help="the base (default: the one that the adapter names)")
+    add_output_arguments(parser)
+    parser.add_argument(
+        "--format", choices=("bf16", "fp8"), default="bf16", help="(default: %(default)s)"
+    )
+    parser.add_argument(
+        "--scaling", choices=_SCALINGS, help="for fp8 (default: the base's own, or block)"
+    )
+    parser.add_argument(
+        "--load-in-fp8",
+        choices=_SCALINGS,
+        help="round a bf16 base to FP8 before merging, as it was during training",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from ..checkpoint import export_checkpoint
+
+    report = export_checkpoint(
+        args.model,
+        args.adapter,
+        args.output_dir,
+        args.format,
+        load_in_fp8=args.load_in_fp8,
+        trust_remote_code=args.trust_remote_code,
+        scaling=args.scaling,
+        block_size=args.block_size,
+        shard_bytes=args.shard_mib * 2**20,
+    )
+    print(f"{report}\nWrote {args.output_dir}")
+    return 0
