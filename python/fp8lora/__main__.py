@@ -1,0 +1,3 @@
+from fp8lora.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,88 @@
+"""`fp8lora sft`."""
+
+import argparse
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import fp8lora
+from fp8lora.commands.inputs import DataOptions, ModelOptions, print_summary, training_process
+from fp8lora.commands.settings import add_settings, build, given_settings
+from fp8lora.sft import SFTConfig, SFTTrainer
+from fp8lora.training.config import check_limits, option
+
+_FROZEN_BASE_ONLY = ("load_in_fp8", "activations", "backward", "adapter", "use_rslora", "lora_")
+_DEMO = {"max_steps": 20, "per_device_train_batch_size": 16, "eval_steps": 10}
+
+
+@dataclass(kw_only=True)
+class FullOptions:
+    full_finetuning: bool = option(False, "train every weight, with no adapter")
+    fp8_recipe: str = option(
+        "tensorwise",
+        "torchao's recipe for their matmuls; off: no FP8",
+        choices=("tensorwise", "rowwise", "rowwise_with_gw_hp", "off"),
+        switch={True: "tensorwise", False: "off"},
+    )
+    fp8_filter_fqns: list[str] = option(
+        ["lm_head"], "layers whose names hold these stay as they are"
+    )
+    fp8_emulate: bool = option(False, "emulate the FP8 matmuls, for a CPU or an older GPU")
+
+    def __post_init__(self) -> None:
+        check_limits(self)
+
+
+_SECTIONS = {
+    "data": DataOptions,
+    "model": ModelOptions,
+    "full fine-tuning": FullOptions,
+    "training": SFTConfig,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, _SECTIONS)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = given_settings(args, _SECTIONS)
+    data, full = build(DataOptions, settings), build(FullOptions, settings)
+    for name in settings:
+        if full.full_finetuning and name.startswith(_FROZEN_BASE_ONLY):
+            raise ValueError(f"{name} is for a frozen base, and full_finetuning trains all of it")
+        if not full.full_finetuning and name.startswith("fp8_"):
+            raise ValueError(f"{name} needs full_finetuning")
+    defaults: dict[str, Any] = {} if data.data else dict(_DEMO)
+    if full.full_finetuning:
+        defaults |= {"load_in_fp8": "off", "learning_rate": 2e-5}
+    options, config = (
+        build(ModelOptions, defaults | settings),
+        build(SFTConfig, defaults | settings),
+    )
+    train_rows, eval_rows = data.load()
+
+    with training_process(config, data) as world:
+        tokenizer = options.load_tokenizer()
+        if full.full_finetuning:
+            model = _trainable_model(options, full)
+        else:
+            model = options.load_with_adapter(config.seed)
+        trainer = SFTTrainer(model, config, train_rows, eval_rows, tokenizer)
+        history = trainer.train(data.resume_from)
+        if world.is_main:
+            print_summary(history, "loss", trainer.output_dir)
+    return 0
+
+
+def _trainable_model(options: ModelOptions, full: FullOptions) -> Any:
+    if full.fp8_recipe != "off" and not (full.fp8_emulate or torch.cuda.is_available()):
+        raise ValueError("FP8 matmuls need a GPU: add --fp8-emulate, or use --fp8-recipe off")
+    model = options.load_base().requires_grad_()
+    if full.fp8_recipe == "off":
+        return model
+    recipe = fp8lora.FP8Config(
+        recipe_name=full.fp8_recipe, filter_fqns=full.fp8_filter_fqns, emulate=full.fp8_emulate
+    )
+    return fp8lora.apply_fp8_to_model(model, config=recipe)

@@ -1,0 +1,108 @@
+"""Records of CSV or TSV text, as spreadsheets save it. Cells stay text, so "007" is not 7."""
+
+import ast
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from fp8lora.data.rows import KNOWN_COLUMNS, DataError, column_name
+
+MAX_CELL_CHARACTERS = 16 << 20
+MAX_TITLE_LINES = 50
+
+_SEPARATORS = ",;\t|"
+_CHAT_COLUMNS = ("prompt", "completion", "messages")
+_LOOKS_LIKE_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+def delimited_records(
+    text: str, source: str, rename: Mapping[str, str]
+) -> Iterator[tuple[str, Any]]:
+    """Yields each record with its place in `source`."""
+    lines = io.StringIO(text).readlines()
+    with _long_cells():
+        header_line, separator, header = _find_header(lines, source, rename)
+        records = list(_split(lines, header_line + 1, separator, source))
+    names = [column_name(cell, rename) for cell in header]
+    for name in names:
+        if name and names.count(name) > 1:
+            raise DataError(f"{source}, line {header_line + 1}: two columns are named {name!r}")
+    width = max(index for index, name in enumerate(names) if name) + 1
+    for origin, cells in records:
+        if not any(cell.strip() for cell in cells) or cells == header:
+            continue
+        if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+            raise DataError(
+                f"{origin}: {len(cells)} cells under a header of {width}. "
+                f"A cell that holds {separator!r} or a line break must be in double quotes"
+            )
+        # An unnamed column before the last named one is a margin, or pandas' index.
+        named = ((raw, n, cell) for raw, n, cell in zip(header, names, cells, strict=False) if n)
+        yield origin, {raw: _cell_value(name, cell, origin) for raw, name, cell in named}
+
+
+def _find_header(
+    lines: list[str], source: str, rename: Mapping[str, str]
+) -> tuple[int, str, list[str]]:
+    """The first line to name a known column, and the separator under which it does."""
+    for index, line in enumerate(lines[: MAX_TITLE_LINES + 1]):
+        readings = []
+        for separator in _SEPARATORS:
+            with suppress(csv.Error):
+                cells = next(_reader([line], separator, padded=True), [])
+                if any(column_name(cell, rename) in KNOWN_COLUMNS for cell in cells):
+                    readings.append((index, separator, cells))
+        if readings:
+            return max(readings, key=lambda reading: len(reading[2]))
+    first = next((line.strip() for line in lines if line.strip()), None)
+    if first is None:
+        raise DataError(f"{source} has no rows")
+    raise DataError(
+        f"{source}: no header names any of the columns {list(KNOWN_COLUMNS)}. The first line is "
+        f"{first[:80]!r}. Add a header, or rename a column, as in question=prompt"
+    )
+
+
+def _split(
+    lines: list[str], start: int, separator: str, source: str
+) -> Iterator[tuple[str, list[str]]]:
+    # A space after a separator is padding if the header has it too. Otherwise it is data:
+    # completions often begin with one.
+    reader = _reader(lines[start:], separator, padded=f"{separator} " in lines[start - 1])
+    while True:
+        origin = f"{source}, line {start + reader.line_num + 1}"
+        try:
+            yield origin, next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise DataError(
+                f'{origin}: {error}. A quoted cell must end with ", and write " inside it as ""'
+            ) from None
+
+
+def _reader(lines: list[str], separator: str, *, padded: bool) -> Any:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True)
+
+
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    previous = csv.field_size_limit(MAX_CELL_CHARACTERS)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(previous)
+
+
+def _cell_value(column: str, cell: str, origin: str) -> Any:
+    """Chat messages reach a cell as JSON or, from pandas, as a Python literal."""
+    if column not in _CHAT_COLUMNS or not _LOOKS_LIKE_CHAT.match(cell):
+        return cell
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(cell.strip())
+    raise DataError(f"{origin}: {column!r} begins like a list of chat messages, but is not JSON")

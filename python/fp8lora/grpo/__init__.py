@@ -1,0 +1,17 @@
+"""Group Relative Policy Optimization on token ids."""
+
+from fp8lora.grpo.advantages import group_advantages
+from fp8lora.grpo.config import GRPOConfig
+from fp8lora.grpo.gap import PolicyMismatchError
+from fp8lora.grpo.rewards import RewardError
+from fp8lora.grpo.trainer import GRPOTrainer
+from fp8lora.grpo.verifiers import accuracy
+
+__all__ = [
+    "GRPOConfig",
+    "GRPOTrainer",
+    "PolicyMismatchError",
+    "RewardError",
+    "accuracy",
+    "group_advantages",
+]

@@ -1,0 +1,68 @@
+"""GRPO's settings. A name that TRL also has means the same here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fp8lora.training.config import TrainingConfig, option
+
+
+@dataclass(kw_only=True)
+class GRPOConfig(TrainingConfig):
+    """`per_device_train_batch_size` counts completions, not prompts."""
+
+    num_generations: int = option(8, "completions for each prompt", at_least=2)
+    max_prompt_length: int | None = option(None, "longer prompts are left out", at_least=1)
+    max_completion_length: int = option(256, "tokens in a completion, at most", at_least=1)
+    temperature: float = option(1.0, "sampling temperature", above=0)
+    top_p: float = option(1.0, "nucleus sampling's mass", above=0, at_most=1)
+    top_k: int = option(0, "sample from this many tokens; 0: all", at_least=0)
+
+    loss_type: str = option(
+        "dapo", "how token losses are averaged", choices=("grpo", "dapo", "dr_grpo")
+    )
+    importance_sampling_level: str = option(
+        "token", "one ratio a token, or one a sequence (GSPO)", choices=("token", "sequence")
+    )
+    epsilon: float = option(0.2, "the ratio is clipped at 1 - epsilon", at_least=0)
+    epsilon_high: float | None = option(None, "and at 1 + this; none: epsilon", at_least=0)
+    num_iterations: int = option(1, "optimizer steps on each batch of completions", at_least=1)
+    beta: float = option(0.0, "weight of the KL to the starting policy", at_least=0)
+    use_bias_correction_kl: bool = option(True, "multiply the KL estimate by the token's ratio")
+    scale_rewards: str = option(
+        "group",
+        "whose deviation divides advantages",
+        choices=("group", "batch", "none"),
+        switch={True: "group", False: "none"},
+    )
+    reward_weights: list[float] | None = option(None, "one for each reward function")
+    mask_truncated_completions: bool = option(False, "leave unfinished completions out of the loss")
+
+    use_vllm: bool | None = option(None, "sample with vLLM; none: when it is installed and usable")
+    vllm_activations: str | None = option(
+        None, "the sampler's activations; none: its default", choices=("fp8", "bf16")
+    )
+    vllm_gpu_memory_utilization: float | None = option(
+        None, "vLLM's share of the GPU; none: what one step needs", above=0, at_most=1
+    )
+    vllm_engine_kwargs: dict[str, Any] | None = option(None, "passed on to vllm.LLM")
+    vllm_importance_sampling_correction: bool = option(
+        True, "weight each token by trainer over sampler probability, with any sampler"
+    )
+    vllm_importance_sampling_clip_max: float = option(3.0, "the largest such weight", above=0)
+    max_logprob_gap: float | None = option(
+        0.5, "stop when sampler and trainer differ by more on average; none: never", above=0
+    )
+
+    log_completions: bool = option(True, "record each step's first group in completions.jsonl")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.scale_rewards, bool):
+            self.scale_rewards = "group" if self.scale_rewards else "none"
+        self.top_k = self.top_k or 0
+        super().__post_init__()
+        if self.sequences_per_rank % self.num_generations:
+            raise ValueError(
+                f"per_device_train_batch_size x gradient_accumulation_steps = "
+                f"{self.sequences_per_rank} completions, which is not a whole number of groups "
+                f"of num_generations = {self.num_generations}"
+            )

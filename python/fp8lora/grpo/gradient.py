@@ -1,0 +1,122 @@
+"""A scored batch's policy gradient, with no forward pass that cannot change it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fp8lora.grpo.batch import Batch
+from fp8lora.grpo.config import GRPOConfig
+from fp8lora.grpo.losses import Completions, k3, policy_loss, token_weight
+from fp8lora.rollout.protocol import Sampling
+from fp8lora.training.passes import Sample, per_token, plan_passes, to_device
+from fp8lora.training.scorer import Scorer
+
+
+class Sums(NamedTuple):
+    """Sums over the tokens that went through the model, which add up across ranks."""
+
+    loss: float
+    kl: float
+    clipped: float
+    gap: float
+    sampler_kl: float
+    tokens: float
+
+
+@dataclass(frozen=True)
+class PolicyGradient:
+    scorer: Scorer
+    args: GRPOConfig
+    sampling: Sampling
+    weights: Mapping[str, nn.Parameter]
+    reference: Mapping[str, Tensor]  # The starting values of `weights`, if `beta` needs them.
+
+    def accumulate(self, batch: Batch) -> Tensor:
+        """Adds to each weight's `.grad` and returns `Sums`' fields, with no wait for the device."""
+        trained = [i for i in range(len(batch.completions)) if self._has_gradient(batch, i)]
+        # A wrong policy earns equal rewards everywhere, so the gap is measured even then.
+        passes = self._plan(batch, trained or list(range(self.args.num_generations)))
+        sums = torch.zeros(len(Sums._fields), device=self.scorer.device)
+        with self.scorer.scoring():
+            references = self._reference_logprobs(batch, passes if trained else [])
+            self.scorer.train()
+            with torch.set_grad_enabled(bool(trained)):
+                for number, members in enumerate(passes):
+                    sums += self._pass(batch, number, members, references.get(number))
+        return sums
+
+    def _has_gradient(self, batch: Batch, index: int) -> bool:
+        if self.args.mask_truncated_completions and batch.completions[index].truncated:
+            return False
+        return batch.advantages[index] != 0 or self.args.beta != 0
+
+    def _plan(self, batch: Batch, indices: list[int]) -> list[list[int]]:
+        limits = self.args.max_tokens_per_pass, self.args.per_device_train_batch_size
+        passes = plan_passes(_samples(batch, indices), *limits, packed=self.scorer.packs)
+        return [[indices[i] for i in members] for members in passes]
+
+    def _pass(
+        self, batch: Batch, number: int, members: list[int], reference: Tensor | None
+    ) -> Tensor:
+        device = self.scorer.device
+        is_first_update = number == len(batch.fixed)
+        scores = self.scorer(_samples(batch, members), self.sampling, as_sampled=is_first_update)
+        if is_first_update:
+            # The policy is still the one that was sampled, so these are the old log-probs too.
+            sampled = per_token(
+                (batch.completions[i].logprobs for i in members), device, torch.float32
+            )
+            batch.fixed.append((scores.logprobs.detach(), scores.as_sampled - sampled, reference))
+        old_logprobs, log_ratios, reference = batch.fixed[number]
+
+        lengths = [len(batch.completions[i].token_ids) for i in members]
+        weights = [
+            token_weight(self.args, length, batch.total_completions, batch.total_tokens)
+            if self._has_gradient(batch, i)
+            else 0.0
+            for i, length in zip(members, lengths, strict=True)
+        ]
+        columns = [lengths, [batch.advantages[i] for i in members], weights]
+        counts, advantages, token_weights = to_device(columns, device, torch.float32)
+        owners = to_device(np.repeat(np.arange(len(members)), lengths), device)
+        completions = Completions(
+            owners, counts, advantages, token_weights, old_logprobs, log_ratios, reference
+        )
+        loss = policy_loss(scores.logprobs, completions, self.args)
+        if loss.value.requires_grad:
+            loss.value.backward()
+        gap, sampler_kl = log_ratios.abs().sum(), k3(log_ratios).sum()
+        return torch.stack(
+            [loss.value.detach(), loss.kl, loss.clipped.float(), gap, sampler_kl, counts.sum()]
+        )
+
+    @torch.no_grad()
+    def _reference_logprobs(self, batch: Batch, passes: list[list[int]]) -> dict[int, Tensor]:
+        if not self.reference or not passes or batch.fixed:
+            return {}
+        self.scorer.eval()
+        with _swapped(self.weights, self.reference):
+            scores = (self.scorer(_samples(batch, members), self.sampling) for members in passes)
+            return {number: score.logprobs for number, score in enumerate(scores)}
+
+
+def _samples(batch: Batch, indices: list[int]) -> list[Sample]:
+    return [Sample(batch.prompts[i], batch.completions[i].token_ids) for i in indices]
+
+
+@contextmanager
+def _swapped(weights: Mapping[str, nn.Parameter], values: Mapping[str, Tensor]) -> Iterator[None]:
+    """The starting policy is the same model with the adapter's first values: no second model."""
+    live: list[Tensor] = list(weights.values())
+    current = [torch.empty_like(weight) for weight in live]
+    torch._foreach_copy_(current, live)
+    torch._foreach_copy_(live, [values[name] for name in weights])
+    try:
+        yield
+    finally:
+        torch._foreach_copy_(live, current)

@@ -1,0 +1,74 @@
+"""The clipped policy loss, on flat runs of tokens with no padding."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8lora.grpo.config import GRPOConfig
+
+
+@dataclass(frozen=True)
+class Completions:
+    """What the loss needs to know of one pass, apart from the policy's log-probs."""
+
+    owners: Tensor  # [tokens]: the completion that each belongs to
+    lengths: Tensor  # [completions]
+    advantages: Tensor  # [completions]
+    token_weights: Tensor  # [completions]: see `token_weight`
+    old_logprobs: Tensor  # [tokens]: under the policy that was sampled
+    sampler_log_ratios: Tensor  # [tokens]: that policy in the trainer, over the sampler's
+    reference_logprobs: Tensor | None = None  # [tokens]: under the starting policy
+
+
+class Loss(NamedTuple):
+    value: Tensor  # This pass's part of the step's loss.
+    kl: Tensor  # Summed over tokens.
+    clipped: Tensor  # A count of tokens.
+
+
+def token_weight(args: GRPOConfig, length: int, completions: int, tokens: int) -> float:
+    """The share of the step's loss that one token of a completion has.
+
+    `completions` and `tokens` are totals over the whole step and all ranks. That makes the loss a
+    plain sum, which comes out the same however the step is split.
+    """
+    if args.loss_type == "grpo":
+        return 1 / (completions * length)
+    if args.loss_type == "dr_grpo":
+        return 1 / (completions * args.max_completion_length)
+    return 1 / max(tokens, 1)
+
+
+def policy_loss(logprobs: Tensor, batch: Completions, args: GRPOConfig) -> Loss:
+    log_ratios = logprobs - batch.old_logprobs
+    if args.importance_sampling_level == "sequence":
+        sums = log_ratios.new_zeros(len(batch.lengths)).index_add(0, batch.owners, log_ratios)
+        ratios = (sums / batch.lengths).exp().index_select(0, batch.owners)
+    else:
+        ratios = log_ratios.exp()
+
+    advantages = batch.advantages[batch.owners]
+    high = args.epsilon if args.epsilon_high is None else args.epsilon_high
+    gains = ratios * advantages
+    clipped_gains = ratios.clamp(1 - args.epsilon, 1 + high) * advantages
+    losses = -torch.minimum(gains, clipped_gains)
+    if args.vllm_importance_sampling_correction:
+        cap = args.vllm_importance_sampling_clip_max
+        losses = losses * batch.sampler_log_ratios.exp().clamp(max=cap)
+
+    kl = torch.zeros_like(losses)
+    if batch.reference_logprobs is not None:
+        kl = k3(batch.reference_logprobs - logprobs)
+        if args.use_bias_correction_kl:
+            kl = kl * log_ratios.exp()
+        losses = losses + args.beta * kl
+
+    value = (losses * batch.token_weights[batch.owners]).sum()
+    return Loss(value, kl.detach().sum(), (clipped_gains < gains).sum())
+
+
+def k3(log_ratios: Tensor) -> Tensor:
+    """Estimates KL(q || p) from log(p / q) at tokens drawn from q. Never negative."""
+    return log_ratios.expm1() - log_ratios

@@ -1,0 +1,259 @@
+"""The GRPO step: publish, generate, score, update."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from peft import PeftModel
+
+from fp8lora.data.encoding import Encoder, is_token_ids
+from fp8lora.data.files import load_rows
+from fp8lora.data.rows import DataError, Row, rows_in_memory
+from fp8lora.grpo.advantages import group_advantages
+from fp8lora.grpo.batch import Batch, Outcome
+from fp8lora.grpo.config import GRPOConfig
+from fp8lora.grpo.gap import check_gap
+from fp8lora.grpo.gradient import PolicyGradient, Sums
+from fp8lora.grpo.rewards import RewardFunc, RewardFunctions
+from fp8lora.grpo.sampler import start_rollout
+from fp8lora.rollout.protocol import Rollout, Sampling
+from fp8lora.training.loop import Trainer
+from fp8lora.training.model import context_length, language_model, load_tokenizer, make_encoder
+from fp8lora.training.order import fingerprint
+from fp8lora.training.reports import Metrics
+
+logger = logging.getLogger(__name__)
+
+Prompt = tuple[Row, list[int]]
+
+
+class GRPOTrainer(Trainer[GRPOConfig]):
+    """Trains a PEFT model's adapter, over an FP8 base or any other.
+
+    A dataset is a list of rows, a `datasets.Dataset` or a file's path. A row's `prompt` is text,
+    chat messages or token ids, and its other columns go to the reward functions. The tokenizer,
+    `processing_class`, defaults to the model's. `rollout` replaces the sampler that `args` chooses.
+    """
+
+    _kind, _headline = "grpo", "reward"
+
+    def __init__(
+        self,
+        model: PeftModel,
+        reward_funcs: RewardFunc | Sequence[RewardFunc],
+        args: GRPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *,
+        rollout: Rollout | None = None,
+    ) -> None:
+        if not isinstance(model, PeftModel):
+            raise TypeError(
+                f"GRPO trains an adapter: pass the {type(model).__name__} to get_peft_model first"
+            )
+        args, inner = args or GRPOConfig(), language_model(model)
+        self._rewards = RewardFunctions(reward_funcs, args.reward_weights)
+        train_rows = load_rows(train_dataset, "train_dataset")
+        eval_rows = [] if eval_dataset is None else load_rows(eval_dataset, "eval_dataset")
+        has_text = not all(is_token_ids(row.require("prompt")) for row in train_rows + eval_rows)
+        if processing_class is None and has_text:
+            processing_class = load_tokenizer(inner.name_or_path)
+        self._encoder = make_encoder(inner, processing_class, args.chat_template_kwargs)
+        self._train = _prompts(train_rows, self._encoder, args.max_prompt_length)
+        self._eval = _prompts(eval_rows, self._encoder, args.max_prompt_length)
+
+        row, ids = max(self._train + self._eval, key=lambda prompt: len(prompt[1]))
+        new_tokens = _room_after(row, len(ids), args.max_completion_length, context_length(inner))
+        stops = self._encoder.stop_token_ids
+        self._sampling = Sampling(new_tokens, args.temperature, args.top_p, args.top_k, stops)
+        self._longest = len(ids) + new_tokens
+        super().__init__(
+            model,
+            args,
+            processing_class,
+            rows=len(self._train),
+            rows_per_rank=args.sequences_per_rank // args.num_generations,
+            data_fingerprint=fingerprint(ids for _, ids in self._train),
+            longest=self._longest,
+            steps_per_batch=args.num_iterations,
+        )
+        reference = {n: w.detach().clone() for n, w in self._weights.items()} if args.beta else {}
+        self._extra_state = {f"reference/{name}": value for name, value in reference.items()}
+        self._identity["use_of_beta"] = bool(args.beta)
+        self._gradient = PolicyGradient(
+            self._scorer, args, self._sampling, self._weights, reference
+        )
+        self._rollout = rollout
+        self._batch: Batch | None = None
+
+    @property
+    def rollout(self) -> Rollout:
+        """The sampler. It starts on first use, after everything that could refuse the run."""
+        if self._rollout is None:
+            self._rollout = start_rollout(self.model, self.args, self._longest)
+        return self._rollout
+
+    def close(self) -> None:
+        """Shuts the sampler down."""
+        if self._rollout is not None:
+            self._rollout.close()
+
+    def _step(self) -> tuple[Metrics, list[dict[str, Any]]]:
+        if self._batch and self.state.global_step % self.args.num_iterations:
+            kept = {k: v for k, v in self._batch.metrics.items() if not k.startswith("time/")}
+            return kept | self.update(self._batch), []
+        published = self.publish()
+        self._seed("step")  # Starting vLLM reseeds torch.
+        self._batch = batch = self.generate()
+        self.score(batch)
+        samples = batch.samples(self.args.num_generations if self.args.log_completions else 0)
+        return self.update(batch) | batch.metrics | published, samples
+
+    def publish(self) -> Metrics:
+        """Hands the current adapter to the sampler."""
+        rollout, metrics = self.rollout, Metrics()
+        with self._timed("publish", metrics):
+            rollout.publish()
+        return metrics
+
+    def generate(self, rows: Any = None) -> Batch:
+        """Samples a group for each of `rows`, by default this rank's for this step."""
+        if rows is None:
+            prompts = [self._train[i] for i in self._world.share(self._next_indices())]
+        else:
+            prompts = [(row, self._encoder.prompt(row)) for row in rows_in_memory(rows, "rows")]
+        return self._sample(prompts, self.args.num_generations, self._sampling)
+
+    def score(self, batch: Batch) -> None:
+        """Gives the batch its rewards and advantages."""
+        args = self.args
+        with self._timed("score", batch.metrics):
+            outcomes = self._reward(batch)
+            everything = Outcome.join(outcomes)
+            rewards = torch.tensor(everything.total, dtype=torch.float64)
+            advantages = group_advantages(rewards, args.num_generations, args.scale_rewards)
+            start = sum(len(outcome.total) for outcome in outcomes[: self._world.rank])
+            batch.advantages = advantages[start : start + len(batch.completions)].tolist()
+            batch.total_completions = len(everything.lengths)
+            batch.total_tokens = sum(
+                length
+                for length, truncated in zip(everything.lengths, everything.truncated, strict=True)
+                if not (truncated and args.mask_truncated_completions)
+            )
+            is_flat = (advantages.view(-1, args.num_generations) == 0).all(-1)
+            batch.metrics |= everything.metrics() | {
+                "frac_reward_zero_std": is_flat.float().mean().item()
+            }
+        step = self.state.global_step + 1
+        if batch.total_tokens == 0:
+            logger.warning(
+                "Step %d has nothing to learn from: every completion was truncated and is masked. "
+                "Raise max_completion_length.",
+                step,
+            )
+        if all(map(math.isnan, everything.total)):
+            logger.warning("Step %d has nothing to learn from: every reward is None.", step)
+
+    def update(self, batch: Batch) -> Metrics:
+        """Takes one optimizer step on a scored batch."""
+        if not batch.advantages:
+            raise ValueError("the batch has no advantages yet: call score(batch) first")
+        metrics = Metrics()
+        with self._timed("update", metrics):
+            self._optimizer.zero_grad()
+            sums = Sums(*self._world.sum_(self._gradient.accumulate(batch)).tolist())
+            gap, step = sums.gap / sums.tokens, self.state.global_step + 1
+            sampler = type(self.rollout).__name__
+            check_gap(gap, int(sums.tokens), self.args.max_logprob_gap, step=step, sampler=sampler)
+            metrics |= {"loss": sums.loss, **self._apply_gradient(), "logprob_gap": gap}
+            metrics["sampler_kl"] = sums.sampler_kl / sums.tokens
+            metrics["clip_ratio"] = sums.clipped / max(batch.total_tokens, 1)
+            if self.args.beta:
+                metrics["kl"] = sums.kl / sums.tokens
+        return metrics
+
+    def evaluate(self) -> Metrics:
+        """The rewards of one greedy completion for each held-out prompt."""
+        if not self._eval:
+            return {}
+        self.publish()
+        self._seed("evaluation")
+        greedy = replace(self._sampling, temperature=0.0, top_p=1.0, top_k=0)
+        batch = self._sample(self._world.share(self._eval), 1, greedy)
+        metrics = Outcome.join(self._reward(batch)).metrics()
+        return {f"eval_{name}": value for name, value in metrics.items()}
+
+    def _sample(self, prompts: list[Prompt], copies: int, sampling: Sampling) -> Batch:
+        batch = Batch(
+            rows=[row for row, _ in prompts for _ in range(copies)],
+            prompts=[ids for _, ids in prompts for _ in range(copies)],
+            completions=[],
+        )
+        if prompts:
+            with self._timed("generate", batch.metrics):
+                seed = self._seed_for("sampling")
+                batch.completions = self.rollout.generate(
+                    [ids for _, ids in prompts], copies, sampling, seed
+                )
+                self.rollout.release()
+        if len(batch.completions) != len(batch.rows) or not all(
+            0 < len(c.token_ids) == len(c.logprobs) for c in batch.completions
+        ):
+            raise RuntimeError(
+                f"{type(self.rollout).__name__} must return {len(batch.rows)} completions, each "
+                "with at least one token and a log-prob for every token"
+            )
+        return batch
+
+    def _reward(self, batch: Batch) -> list[Outcome]:
+        """Rewards this rank's completions, and returns every rank's outcome."""
+        ids = [completion.token_ids for completion in batch.completions]
+        if self.processing_class is None:
+            batch.texts = list(ids)
+        elif ids:
+            texts = self.processing_class.batch_decode(ids, skip_special_tokens=True)
+            batch.texts = [
+                [{"role": "assistant", "content": text}] if _is_chat(row["prompt"]) else text
+                for row, text in zip(batch.rows, texts, strict=True)
+            ]
+        if ids:
+            batch.rewards = self._rewards(batch.rows, batch.texts, ids, self.state)
+        return self._world.gather(Outcome.of(batch))
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list) and not is_token_ids(prompt)
+
+
+def _prompts(rows: list[Row], encoder: Encoder, limit: int | None) -> list[Prompt]:
+    """Cutting a prompt would change its question, so one over the limit is left out."""
+    prompts = [(row, encoder.prompt(row)) for row in rows]
+    too_long = [row for row, ids in prompts if limit and len(ids) > limit]
+    if too_long and len(too_long) == len(rows):
+        raise DataError(f"every prompt is longer than max_prompt_length = {limit} tokens")
+    if too_long:
+        logger.warning(
+            "Leaving out %d prompts of more than %d tokens. The first is %s.",
+            *(len(too_long), limit, too_long[0].origin),
+        )
+    return [(row, ids) for row, ids in prompts if not limit or len(ids) <= limit]
+
+
+def _room_after(row: Row, prompt_length: int, wanted: int, context: int | None) -> int:
+    """How many tokens a completion may have, given the longest prompt."""
+    if context is None or prompt_length + wanted <= context:
+        return wanted
+    if prompt_length >= context:
+        raise row.error(
+            f"the prompt has {prompt_length} tokens, and the model's context {context}. "
+            "Set max_prompt_length to leave such prompts out"
+        )
+    logger.warning(
+        "Completions stop at %d tokens, not %d: the model's context is %d, and %s takes %d.",
+        *(context - prompt_length, wanted, context, row.origin, prompt_length),
+    )
+    return context - prompt_length

@@ -1,0 +1,135 @@
+"""Rollouts through transformers' own `generate`, on the very model being trained."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import DynamicCache, GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers.cache_utils import DynamicLayer
+
+from fp8lora.rollout.distribution import kept_logits
+from fp8lora.rollout.protocol import Completion, Sampling
+
+# cuDNN builds a plan for each new shape, which takes far longer than the attention itself when
+# lengths change with every call.
+ANY_SHAPE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class TransformersRollout:
+    """Samples at most `max_num_seqs` sequences at a time, or one prompt's group if that is more."""
+
+    def __init__(self, model: Any, *, max_num_seqs: int = 256) -> None:
+        self._model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._max_num_seqs = max_num_seqs
+        self._shares_prefill = "position_ids" in inspect.signature(self._model.forward).parameters
+
+    def publish(self) -> None:
+        """Nothing to copy: the sampler is the model."""
+
+    def release(self) -> None:
+        """Nothing to free: a KV cache lives for one call."""
+
+    def close(self) -> None:
+        """Nothing to free."""
+
+    def generate(
+        self, prompts: list[list[int]], num_generations: int, sampling: Sampling, seed: int
+    ) -> list[Completion]:
+        generator = torch.Generator(self._model.device).manual_seed(seed)
+        chunk = max(1, self._max_num_seqs // num_generations)
+        completions = []
+        with torch.no_grad(), sdpa_kernel(ANY_SHAPE_ATTENTION), self._plain_generation():
+            for start in range(0, len(prompts), chunk):
+                draw = _Draw(sampling, generator)
+                completions += self._generate(prompts[start : start + chunk], num_generations, draw)
+        return completions
+
+    def _generate(self, prompts: list[list[int]], copies: int, draw: "_Draw") -> list[Completion]:
+        stops, device = draw.sampling.stop_token_ids, self._model.device
+        width = max(map(len, prompts))
+        ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)
+        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
+        shared = copies > 1 and min(map(len, prompts)) > 1
+        cache = self._prefill(ids[:, :-1], mask[:, :-1], copies) if shared else {}
+        sequences = self._model.generate(
+            input_ids=ids.repeat_interleave(copies, dim=0),
+            attention_mask=mask.repeat_interleave(copies, dim=0),
+            generation_config=GenerationConfig(
+                max_new_tokens=draw.sampling.max_new_tokens,
+                do_sample=False,
+                use_cache=True,
+                eos_token_id=list(stops) or None,
+                pad_token_id=stops[0] if stops else 0,
+            ),
+            logits_processor=LogitsProcessorList([draw]),
+            **cache,
+        )
+        logprobs = torch.stack(draw.logprobs, dim=1).tolist()
+        pairs = zip(sequences[:, width:].tolist(), logprobs, strict=True)
+        return [_through_first_stop(tokens, values, stops) for tokens, values in pairs]
+
+    def _prefill(self, ids: Tensor, mask: Tensor, copies: int) -> dict[str, Any]:
+        """Runs each prompt once for its whole group, where the cache is only keys and values."""
+        if not self._shares_prefill:
+            return {}
+        positions = (mask.cumsum(-1) - 1).clamp(min=0)
+        output = self._model.base_model(
+            input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True
+        )
+        cache = getattr(output, "past_key_values", None)
+        self._shares_prefill = type(cache) is DynamicCache and all(
+            type(layer) is DynamicLayer for layer in output.past_key_values.layers
+        )
+        if not self._shares_prefill:
+            return {}
+        output.past_key_values.batch_repeat_interleave(copies)
+        return {"past_key_values": cache}
+
+    @contextmanager
+    def _plain_generation(self) -> Iterator[None]:
+        """No dropout, and none of the checkpoint's penalties: they would change the policy."""
+        model = self._model
+        was_training, config = model.training, model.generation_config
+        model.eval()
+        model.generation_config = GenerationConfig()
+        try:
+            yield
+        finally:
+            model.generation_config = config
+            model.train(was_training)
+
+
+class _Draw(LogitsProcessor):
+    """Draws each token and leaves it as the only choice for greedy `generate`.
+
+    `generate` could sample, but only from the global generator, and it reports log-probs only by
+    keeping every step's `[batch, vocabulary]` scores.
+    """
+
+    def __init__(self, sampling: Sampling, generator: torch.Generator) -> None:
+        self.sampling, self.generator = sampling, generator
+        self.logprobs: list[Tensor] = []
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self.sampling.temperature == 0:
+            logprobs = scores.float().log_softmax(-1)
+            tokens = logprobs.argmax(-1, keepdim=True)
+        else:
+            logprobs = kept_logits(scores, self.sampling).log_softmax(-1)
+            # Unlike `multinomial`, the exponential race does not wait for the device.
+            arrivals = torch.empty_like(logprobs).exponential_(generator=self.generator)
+            tokens = (logprobs.exp() / arrivals.clamp_(min=1e-20)).argmax(-1, keepdim=True)
+        self.logprobs.append(logprobs.gather(-1, tokens)[:, 0])
+        return torch.full_like(scores, -torch.inf).scatter_(-1, tokens, 0.0)
+
+
+def _through_first_stop(
+    tokens: list[int], logprobs: list[float], stops: tuple[int, ...]
+) -> Completion:
+    end = next((index + 1 for index, token in enumerate(tokens) if token in stops), None)
+    length = end or len(tokens)
+    return Completion(tokens[:length], logprobs[:length], truncated=end is None)

@@ -1,0 +1,150 @@
+"""The SFT step: mean cross-entropy over all of a step's target tokens."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8lora.data.encoding import Encoder, Example, is_token_ids
+from fp8lora.data.files import load_rows
+from fp8lora.data.rows import DataError, Row
+from fp8lora.sft.config import SFTConfig
+from fp8lora.training.loop import Trainer
+from fp8lora.training.model import context_length, language_model, load_tokenizer, make_encoder
+from fp8lora.training.order import fingerprint
+from fp8lora.training.passes import Sample, per_token, plan_passes
+from fp8lora.training.reports import Metrics
+
+logger = logging.getLogger(__name__)
+
+_IDLE = Example([0, 0], [False, False])
+
+
+class SFTTrainer(Trainer[SFTConfig]):
+    """Trains whatever requires a gradient in `model`: an adapter, or all of it.
+
+    A dataset is a list of rows, a `datasets.Dataset` or a file's path. A row has `text`,
+    `messages`, or `prompt` and `completion`. `processing_class` defaults to the model's tokenizer.
+    """
+
+    _kind, _headline = "sft", "loss"
+
+    def __init__(
+        self,
+        model: Any,
+        args: SFTConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+    ) -> None:
+        args, inner = args or SFTConfig(), language_model(model)
+        train_rows = load_rows(train_dataset, "train_dataset")
+        eval_rows = [] if eval_dataset is None else load_rows(eval_dataset, "eval_dataset")
+        if processing_class is None and not all(map(_is_tokenized, train_rows + eval_rows)):
+            processing_class = load_tokenizer(inner.name_or_path)
+        encoder = make_encoder(inner, processing_class, args.chat_template_kwargs)
+        limit = min(filter(None, (args.max_length, context_length(inner))), default=None)
+        self._train = _examples(train_rows, encoder, args, limit)
+        self._eval = _examples(eval_rows, encoder, args, limit)
+        super().__init__(
+            model,
+            args,
+            processing_class,
+            rows=len(self._train),
+            rows_per_rank=args.sequences_per_rank,
+            data_fingerprint=fingerprint(example.token_ids for example in self._train),
+            longest=max(len(example.token_ids) for example in self._train + self._eval),
+            fsdp=args.fsdp,
+        )
+
+    def _step(self) -> tuple[Metrics, list[dict[str, Any]]]:
+        examples = [self._train[index] for index in self._next_indices()]
+        targets = _count_targets(examples)
+        # FSDP averages the ranks' gradients, where we want their sum.
+        scale = (self._world.size if self.args.fsdp else 1) / targets
+        total = torch.zeros((), device=self._device)
+        self._optimizer.zero_grad()
+        self._scorer.train()
+        with self._scorer.scoring(), torch.enable_grad():
+            for loss in self._summed_losses(examples):
+                (loss * scale).backward()
+                total += loss.detach()
+        metrics = {"loss": self._world.sum_(total).item() / targets, **self._apply_gradient()}
+        return metrics | {"tokens": sum(len(example.token_ids) for example in examples)}, []
+
+    @torch.no_grad()
+    def evaluate(self) -> Metrics:
+        """The mean cross-entropy of the held-out rows' targets."""
+        if not self._eval:
+            return {}
+        self._scorer.eval()
+        with self._scorer.scoring():
+            total = sum(self._summed_losses(self._eval), torch.zeros((), device=self._device))
+        self._reshard()
+        return {"eval_loss": self._world.sum_(total).item() / _count_targets(self._eval)}
+
+    def _summed_losses(self, examples: list[Example]) -> Iterator[Tensor]:
+        """One sum for each pass over this rank's share of `examples`."""
+        mine = self._world.share(examples)
+        limits = self.args.max_tokens_per_pass, self.args.per_device_train_batch_size
+        plan = plan_passes([_sample(e) for e in mine], *limits, packed=self._scorer.packs)
+        passes = [[mine[index] for index in members] for members in plan]
+        if self.args.fsdp:
+            # Every rank takes part in gathering every layer, whether or not it has work left.
+            passes += [[_IDLE]] * (max(self._world.gather(len(passes))) - len(passes))
+        for members in passes:
+            samples = [_sample(example) for example in members]
+            masks = (e.is_target[len(s.prompt) :] for e, s in zip(members, samples, strict=True))
+            mask = per_token(masks, self._device, torch.float32)
+            yield -(self._scorer(samples).logprobs * mask).sum()
+
+    def _reshard(self) -> None:
+        """FSDP leaves the root's weights gathered for a backward pass, which evaluation lacks."""
+        if self.args.fsdp:
+            self._scorer.reshard()  # type: ignore[operator]
+
+
+def _sample(example: Example) -> Sample:
+    start = example.is_target.index(True) if any(example.is_target) else 1
+    return Sample(example.token_ids[:start], example.token_ids[start:])
+
+
+def _count_targets(examples: list[Example]) -> int:
+    return sum(sum(example.is_target) for example in examples)
+
+
+def _is_tokenized(row: Row) -> bool:
+    return is_token_ids(row.get("prompt")) and is_token_ids(row.get("completion"))
+
+
+def _examples(
+    rows: list[Row], encoder: Encoder, args: SFTConfig, limit: int | None
+) -> list[Example]:
+    examples, cut, empty = [], [], []
+    for row in rows:
+        whole = encoder.example(
+            row, completion_only=args.completion_only_loss, assistant_only=args.assistant_only_loss
+        )
+        example = Example(whole.token_ids[:limit], whole.is_target[:limit])
+        if not any(example.is_target):
+            empty.append(row)
+            continue
+        if example != whole:
+            cut.append(row)
+        examples.append(example)
+    if rows and not examples:
+        raise DataError(
+            f"no row has a token to learn within max_length = {limit}, as in {rows[0].origin}"
+        )
+    if cut:
+        logger.warning(
+            "Cutting %d rows to %d tokens. The first is %s.", len(cut), limit, cut[0].origin
+        )
+    if empty:
+        logger.warning(
+            "Leaving out %d rows with no token to learn within max_length = %s. The first is %s.",
+            *(len(empty), limit, empty[0].origin),
+        )
+    return examples

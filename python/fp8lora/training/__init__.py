@@ -1,0 +1,1 @@
+"""What the GRPO and SFT trainers share: the loop, batching, checkpoints and reports. Internal."""

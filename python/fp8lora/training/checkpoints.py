@@ -1,0 +1,117 @@
+"""Training checkpoints: JSON and safetensors, whole or absent. docs/grpo.md has the format."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+FORMAT_VERSION = 1
+STATE_FILE = "training_state.json"
+TENSOR_FILE = "training_state.safetensors"
+SCRATCH_PREFIX = ".fp8lora-partial-"
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    step: int
+    identity: dict[str, Any]  # What must be equal for a run to be this one's continuation.
+    settings: dict[str, Any]
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """Oldest first. Other trainers name their folders the same way, and those are not ours."""
+    folders = (path.parent for path in run.glob(f"checkpoint-*/{STATE_FILE}"))
+    steps = {int(m[1]): f for f in folders if (m := re.fullmatch(r"checkpoint-(\d+)", f.name))}
+    return [steps[step] for step in sorted(steps)]
+
+
+def write_checkpoint(
+    run: Path,
+    state: TrainingState,
+    tensors: dict[str, Tensor],
+    write_adapter: Callable[[Path], None],
+    keep: int | None,
+) -> None:
+    with scratch_folder(run) as scratch:
+        write_adapter(scratch)
+        save_file({name: t.contiguous() for name, t in tensors.items()}, scratch / TENSOR_FILE)
+        document = {"format_version": FORMAT_VERSION, **asdict(state)}
+        (scratch / STATE_FILE).write_text(json.dumps(document, indent=2, default=str) + "\n")
+        flush_to_disk(scratch)
+        scratch.rename(run / f"checkpoint-{state.step}")
+    _flush(run)
+    for old in list_checkpoints(run)[:-keep] if keep else []:
+        # Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
+        with scratch_folder(run) as scratch:
+            old.rename(scratch / old.name)
+
+
+def read_state(checkpoint: Path) -> TrainingState:
+    path = checkpoint / STATE_FILE
+    if not path.is_file():
+        raise ValueError(f"{checkpoint} is not an fp8lora checkpoint: it has no {STATE_FILE}")
+    try:
+        document = json.loads(path.read_bytes())
+        version = document["format_version"]
+        if version == FORMAT_VERSION:
+            step, identity, settings = (document[key] for key in ("step", "identity", "settings"))
+            return TrainingState(int(step), dict(identity), dict(settings))
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from None
+    raise ValueError(
+        f"{checkpoint} has format version {version!r}, and this fp8lora reads version "
+        f"{FORMAT_VERSION}. Upgrade fp8lora to resume from it"
+    )
+
+
+def read_tensors(checkpoint: Path, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
+    """The checkpoint's tensors, which must be exactly those of `shapes`."""
+    path = checkpoint / TENSOR_FILE
+    try:
+        tensors = load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    for name in sorted(tensors.keys() | shapes.keys()):
+        stored = list(tensors[name].shape) if name in tensors else "absent"
+        wanted = list(shapes[name]) if name in shapes else "absent"
+        if stored != wanted:
+            raise ValueError(
+                f"{checkpoint} is of another model or adapter: {name} is {stored} there, "
+                f"and {wanted} here"
+            )
+    return tensors
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder on `parent`'s file system, from which a rename is atomic."""
+    scratch = parent / f"{SCRATCH_PREFIX}{os.urandom(4).hex()}"
+    scratch.mkdir()
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def flush_to_disk(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        _flush(path)
+
+
+def _flush(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,249 @@
+"""The loop around a trainer's step: resuming, evaluating, reporting and saving."""
+
+import logging
+import math
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers import TrainerState, set_seed
+
+from fp8lora.training import checkpoints, run_folder
+from fp8lora.training.config import TrainingConfig
+from fp8lora.training.model import language_model, model_writer, set_gradient_checkpointing
+from fp8lora.training.optimizer import Optimizer, learning_rate
+from fp8lora.training.order import batch_indices, derive_seed
+from fp8lora.training.plot import plot_curve
+from fp8lora.training.reports import INITIAL, Metrics, Reporter, check_installed
+from fp8lora.training.scorer import Scorer
+from fp8lora.training.sharding import shard
+from fp8lora.training.world import World
+
+logger = logging.getLogger(__name__)
+
+Config = TypeVar("Config", bound=TrainingConfig)
+Resume = bool | str | os.PathLike[str] | None
+
+
+class Trainer(ABC, Generic[Config]):
+    """A subclass supplies the step. All its randomness must come from the seed and the step."""
+
+    _kind: ClassVar[str]
+    _headline: ClassVar[str]  # The metric to plot.
+
+    def __init__(
+        self,
+        model: Any,
+        args: Config,
+        tokenizer: Any,
+        *,
+        rows: int,
+        rows_per_rank: int,
+        data_fingerprint: str,
+        longest: int,
+        steps_per_batch: int = 1,
+        fsdp: bool = False,
+    ) -> None:
+        check_installed(args.report_to)
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise ValueError(
+                "the model has nothing to train. Add an adapter with fp8lora.get_peft_model, or "
+                "load one with PeftModel.from_pretrained(..., is_trainable=True)"
+            )
+        self.model, self.args, self.processing_class = model, args, tokenizer
+        self.output_dir: Path | None = Path(args.output_dir) if args.output_dir else None
+        self._world = World.join()
+        self._rows, self._rows_per_batch = rows, rows_per_rank * self._world.size
+        self._steps_per_batch = steps_per_batch
+        steps = math.ceil(args.num_train_epochs * rows / self._rows_per_batch) * steps_per_batch
+        self.state = TrainerState(
+            max_steps=args.max_steps if args.max_steps > 0 else steps, epoch=0.0
+        )
+
+        inner = language_model(model)
+        set_gradient_checkpointing(inner, args.gradient_checkpointing)
+        self._scorer = Scorer(inner, longest)
+        self._device = self._scorer.device
+        if fsdp:
+            shard(self._scorer, self._device.type, self._world)
+        self._weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
+        self._optimizer = Optimizer(self._weights, args, self._world)
+        self._extra_state: dict[str, Tensor] = {}  # Saved in checkpoints, and restored in place.
+        self._identity = {
+            "trainer": self._kind,
+            "seed": args.seed,
+            "shuffle_dataset": args.shuffle_dataset,
+            "rows_per_batch": self._rows_per_batch,
+            "steps_per_batch": steps_per_batch,
+            "training_data": data_fingerprint,
+        }
+
+    @abstractmethod
+    def _step(self) -> tuple[Metrics, list[dict[str, Any]]]:
+        """Takes one optimizer step, and returns its metrics and any samples to record."""
+
+    @abstractmethod
+    def evaluate(self) -> Metrics:
+        """Metrics named `eval_*` on the held-out rows; none if there are no such rows."""
+
+    def train(self, resume_from_checkpoint: Resume = None) -> list[Metrics]:
+        """Trains to the last step, saves the result in `output_dir`, and returns all metrics.
+
+        `resume_from_checkpoint` is a checkpoint's folder, or True for `output_dir`'s latest.
+        """
+        with ExitStack() as stack:
+            folder, start = self._open(resume_from_checkpoint, stack)
+            if start:
+                self._resume(start)
+            elif self.state.global_step:
+                raise ValueError("this trainer has already taken steps: resume, or make a new one")
+            reporter = None
+            if self._world.is_main:
+                reporter = Reporter(folder, self.args, self.state.global_step, self.state.max_steps)
+                stack.enter_context(closing(reporter))
+            history = list(self._steps(folder, reporter))
+            self._save_result(folder)
+            if reporter and history:
+                plot_curve(folder, self._headline)
+        self._world.gather(None)  # No rank returns before the result can be loaded.
+        return history
+
+    def _steps(self, folder: Path, reporter: Reporter | None) -> Iterator[Metrics]:
+        args, state = self.args, self.state
+        initial = self._seeded_evaluation() if state.global_step == 0 else {}
+        saved = state.global_step
+        while state.global_step < state.max_steps:
+            self._seed("step")
+            timing: Metrics = {}
+            with self._timed("step", timing):
+                metrics, samples = self._step()
+            step, is_last = state.global_step, state.global_step == state.max_steps
+            metrics |= (
+                timing | {"epoch": state.epoch} | {INITIAL + k: v for k, v in initial.items()}
+            )
+            initial = {}
+            if self._device.type == "cuda":
+                metrics["peak_memory_gib"] = torch.cuda.max_memory_allocated(self._device) / 2**30
+            if is_last or (args.eval_steps and step % args.eval_steps == 0):
+                metrics |= self._seeded_evaluation()
+            if reporter:
+                reporter.step(step, metrics, samples)
+            if args.save_steps:
+                due = step // args.save_steps > saved // args.save_steps
+                # A batch that is used for several steps is not stored, so wait for its last.
+                if is_last or (due and step % self._steps_per_batch == 0):
+                    self._save_checkpoint(folder)
+                    saved = step
+            yield {"step": step, **metrics}
+
+    def _next_indices(self) -> list[int]:
+        """The rows of this step, for all ranks."""
+        batch = self.state.global_step // self._steps_per_batch
+        seed = self.args.seed if self.args.shuffle_dataset else None
+        return batch_indices(batch, self._rows_per_batch, self._rows, seed)
+
+    def _apply_gradient(self) -> Metrics:
+        rate = learning_rate(self.args, self.state.global_step, self.state.max_steps)
+        norm = self._optimizer.step(rate)
+        self._set_step(self.state.global_step + 1)
+        return {"grad_norm": norm, "learning_rate": rate}
+
+    def _set_step(self, step: int) -> None:
+        self.state.global_step = step
+        self.state.epoch = step / self._steps_per_batch * self._rows_per_batch / self._rows
+
+    def _seed_for(self, purpose: str) -> int:
+        return derive_seed(self.args.seed, purpose, self.state.global_step, self._world.rank)
+
+    def _seed(self, purpose: str) -> None:
+        set_seed(self._seed_for(purpose))
+
+    def _seeded_evaluation(self) -> Metrics:
+        self._seed("evaluation")
+        return self.evaluate()
+
+    @contextmanager
+    def _timed(self, phase: str, metrics: Metrics) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        metrics[f"time/{phase}"] = time.perf_counter() - start
+
+    def _open(self, resume: Resume, stack: ExitStack) -> tuple[Path, Path | None]:
+        """The run's folder and the checkpoint to start from, as the main rank finds them."""
+        found: Any = None
+        if self._world.is_main:
+            folder = self.output_dir or run_folder.default_folder(self._kind, resume=resume is True)
+            try:
+                run_folder.find_start(folder, resume)  # Refuse before leaving a lock file there.
+                stack.enter_context(run_folder.owning(folder))
+                found = folder, run_folder.find_start(folder, resume)
+            except OSError as error:
+                found = error
+        found = self._world.gather(found)[0]
+        if isinstance(found, OSError):
+            raise found
+        self.output_dir, start = found
+        if resume and not start:
+            logger.warning("%s has no checkpoint yet: starting from step 0.", self.output_dir)
+        return found
+
+    def _settings(self) -> dict[str, Any]:
+        return asdict(self.args) | {
+            "model": self._scorer.model.name_or_path,
+            "processes": self._world.size,
+        }
+
+    def _resume(self, checkpoint: Path) -> None:
+        stored = checkpoints.read_state(checkpoint)
+        for name, value in self._identity.items():
+            if stored.identity.get(name, value) != value:
+                raise ValueError(
+                    f"cannot resume from {checkpoint}: its {name} was {stored.identity[name]!r}, "
+                    f"and is now {value!r}. Restore that, or start a new run from its adapter"
+                )
+        if stored.step > self.state.max_steps:
+            raise ValueError(f"{checkpoint} is already past the last step, {self.state.max_steps}")
+        for name, value in self._settings().items():
+            if name != "output_dir" and (was := stored.settings.get(name, value)) != value:
+                logger.warning("Resuming with %s changed from %r to %r.", name, was, value)
+        extra_shapes = {name: tensor.shape for name, tensor in self._extra_state.items()}
+        tensors = checkpoints.read_tensors(
+            checkpoint, self._optimizer.state_shapes() | extra_shapes
+        )
+        self._optimizer.load_state(tensors, stored.step)
+        for name, tensor in self._extra_state.items():
+            tensor.copy_(tensors[name])
+        self._set_step(stored.step)
+
+    def _save_checkpoint(self, folder: Path) -> None:
+        if not (self._world.is_main or self._optimizer.is_sharded):
+            return
+        tensors = self._optimizer.state() | self._extra_state
+        # A whole model would double what is already there under weight/.
+        write = model_writer(self.model) if isinstance(self.model, PeftModel) else lambda _: None
+        if self._world.is_main:
+            state = checkpoints.TrainingState(
+                self.state.global_step, self._identity, self._settings()
+            )
+            checkpoints.write_checkpoint(folder, state, tensors, write, self.args.save_total_limit)
+
+    def _save_result(self, folder: Path) -> None:
+        write_model = model_writer(self.model)
+
+        def write(scratch: Path) -> None:
+            write_model(scratch)
+            if self.processing_class is not None:
+                self.processing_class.save_pretrained(scratch)
+
+        if self._world.is_main:
+            run_folder.write_result(folder, write)

@@ -1,0 +1,81 @@
+"""What a trainer asks of its model: tokenizer, stop tokens, context length and saving."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from transformers import AutoTokenizer
+
+from fp8lora.data.encoding import Encoder
+from fp8lora.training.sharding import is_sharded, whole
+
+
+def language_model(model: Any) -> Any:
+    """The transformers model, with any adapters in place inside it."""
+    if not isinstance(model, PeftModel):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise ValueError("prompt-learning adapters are not supported: use LoRA")
+    return model.get_base_model()
+
+
+def load_tokenizer(name_or_path: str) -> Any:
+    advice = "Name one with --tokenizer, or pass it as processing_class"
+    if not name_or_path:
+        raise ValueError(f"the model was made in memory, so it has no tokenizer. {advice}")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=False)
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        raise ValueError(
+            f"cannot load a tokenizer from {name_or_path}. {advice}.\n{error}"
+        ) from error
+    # Given only a config.json, transformers makes up a tokenizer that knows no words.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise ValueError(f"{name_or_path} has no tokenizer files. {advice}")
+    return tokenizer
+
+
+def make_encoder(model: Any, tokenizer: Any, template_kwargs: dict[str, Any] | None) -> Encoder:
+    """Stop tokens are the generation config's and the tokenizer's: chat models list several."""
+    stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    stops = [*(stops if isinstance(stops, list | tuple) else [stops])]
+    stops.append(getattr(tokenizer, "eos_token_id", None))
+    vocab_size = model.config.get_text_config().vocab_size
+    known = {token for token in stops if token is not None and token < vocab_size}
+    return Encoder(tokenizer, vocab_size, tuple(sorted(known)), template_kwargs or {})
+
+
+def context_length(model: Any) -> int | None:
+    config = model.config.get_text_config()
+    length = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") in ("yarn", "linear", "dynamic"):
+        original = rope.get("original_max_position_embeddings") or length
+        return max(length, int(original * (rope.get("factor") or 1)))
+    return length
+
+
+def set_gradient_checkpointing(model: Any, enabled: bool) -> None:
+    if not enabled and model.is_gradient_checkpointing:
+        model.gradient_checkpointing_disable()
+    elif enabled and model.supports_gradient_checkpointing and not model.is_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Only the reentrant kind needs a gradient for the frozen embeddings.
+        model.disable_input_require_grads()
+
+
+def model_writer(model: Any) -> Callable[[Path], None]:
+    """Gathers what is to be saved, which takes every rank. Any one of them can then write it."""
+    options: dict[str, Any] = {}
+    is_adapter = isinstance(model, PeftModel)
+    if any(map(is_sharded, model.parameters())):
+        options["state_dict"] = {
+            name: whole(weight.detach()).cpu()
+            for name, weight in model.named_parameters()
+            if not is_adapter or weight.requires_grad or "lora_" in name
+        }
+    if is_adapter:
+        # The default asks the Hub whether the base model's vocabulary has changed.
+        options["save_embedding_layers"] = False
+    return lambda folder: model.save_pretrained(str(folder), **options)

@@ -1,0 +1,94 @@
+"""A run's folder. One run owns it, and what an earlier run left there is never replaced."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fp8lora.training.checkpoints import (
+    SCRATCH_PREFIX,
+    flush_to_disk,
+    list_checkpoints,
+    scratch_folder,
+)
+from fp8lora.training.reports import METRICS_FILE
+
+_MODELS = ("adapter_*.json", "adapter_model.*", "config.json", "*.safetensors")
+
+
+def default_folder(kind: str, *, resume: bool) -> Path:
+    """The first unused of outputs/KIND, outputs/KIND-2...; or the last used, to resume it."""
+    last = Path("outputs", kind)
+    for number in itertools.count(2):
+        following = Path("outputs", f"{kind}-{number}")
+        if not _results(last) or (resume and not _results(following)):
+            break
+        last = following
+    return last
+
+
+def find_start(folder: Path, resume: bool | str | os.PathLike[str] | None) -> Path | None:
+    """The checkpoint to continue from, or None to start at step 0. Changes nothing."""
+    if folder.exists() and not folder.is_dir():
+        raise FileExistsError(f"the output folder {folder} is a file")
+    results, checkpoints = _results(folder), list_checkpoints(folder)
+    if resume is True and checkpoints:
+        return checkpoints[-1]
+    if resume is True and all(path.name == METRICS_FILE for path in results):
+        return None  # Stopped before its first checkpoint.
+    start = Path(resume) if isinstance(resume, str | os.PathLike) else None
+    if start and not start.is_dir():
+        raise FileNotFoundError(f"there is no checkpoint {start}")
+    if start:
+        start = (list_checkpoints(start) or [start])[-1]
+    if not results or (start and checkpoints and start.samefile(checkpoints[-1])):
+        return start
+    if resume is True:
+        problem = f"has {results[0].name} but no checkpoint to resume from. Choose"
+    elif start:
+        problem = f"holds a run that does not end at {start}. To branch from there, choose"
+    else:
+        problem = (
+            f"already holds a run ({results[0].name}). Continue it with --resume "
+            "(resume_from_checkpoint=True), or choose"
+        )
+    raise FileExistsError(f"{folder} {problem} another output folder")
+
+
+@contextmanager
+def owning(folder: Path) -> Iterator[None]:
+    """Keeps other runs out, and clears away what a killed one was in the middle of writing."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".fp8lora-lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(f"another run is writing to {folder} right now") from None
+    try:
+        for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
+            shutil.rmtree(scratch)
+        yield
+    finally:
+        lock.release()
+
+
+def write_result(folder: Path, write: Callable[[Path], None]) -> None:
+    """Moves in what `write` saves, whole files only, and last those that mark it as a model."""
+    with scratch_folder(folder) as scratch:
+        write(scratch)
+        flush_to_disk(scratch)
+        files = [path for path in scratch.rglob("*") if path.is_file()]
+        for path in sorted(files, key=lambda p: p.name in ("adapter_config.json", "config.json")):
+            target = folder / path.relative_to(scratch)
+            if path.name != "README.md" or not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                path.replace(target)
+
+
+def _results(folder: Path) -> list[Path]:
+    patterns = (METRICS_FILE, "checkpoint-*", *_MODELS)
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]

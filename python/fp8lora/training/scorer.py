@@ -1,0 +1,120 @@
+"""Log-probs of completions under a causal language model."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from fp8lora.nn.logprobs import token_logprobs
+from fp8lora.rollout.distribution import log_kept_mass, truncates
+from fp8lora.rollout.protocol import Sampling
+from fp8lora.training.attention import packed_attention, why_not_packable
+from fp8lora.training.passes import Layout, Sample, packed_layout, padded_layout
+
+logger = logging.getLogger(__name__)
+
+_LOGIT_CHUNK = 256  # tokens
+
+
+class Scores(NamedTuple):
+    """fp32 `[completion tokens]`, one sample after another."""
+
+    logprobs: Tensor  # after temperature; differentiable
+    as_sampled: Tensor  # after top-k and top-p too, if asked for, like a sampler's; detached
+
+
+class Scorer(nn.Module):
+    """Wraps a transformers model whose sequences have at most `longest` tokens.
+
+    It is a module so that FSDP has a root whose forward covers both the decoder and the head.
+    """
+
+    def __init__(self, model: Any, longest: int) -> None:
+        super().__init__()
+        self.model = model
+        self.device = model.device
+        obstacle = why_not_packable(model.config, longest)
+        self.packs = obstacle is None
+        self.has_plain_head = self.packs or _logits_are_the_heads_output(model)
+        if obstacle:
+            logger.warning("Training on padded batches, which is slower: %s.", obstacle)
+
+    def scoring(self) -> AbstractContextManager[None]:
+        """The context for calls to this module, and for their backward passes."""
+        return packed_attention(self.model) if self.packs else nullcontext()
+
+    def forward(
+        self,
+        samples: Sequence[Sample],
+        sampling: Sampling | None = None,
+        *,
+        as_sampled: bool = False,
+    ) -> Scores:
+        layout = (packed_layout if self.packs else padded_layout)(samples, self.device)
+        temperature = sampling.temperature if sampling else 1.0
+        states = self._states(layout).flatten(0, 1).index_select(0, layout.predictors)
+        if self.has_plain_head:
+            head = self.model.get_output_embeddings()
+            logprobs = token_logprobs(states, head, layout.targets, temperature)
+        else:
+            head = nn.Identity()
+            logprobs = torch.cat(
+                [
+                    checkpoint(_logprobs, logits, targets, temperature, use_reentrant=False)
+                    for logits, targets in _chunks(states, layout.targets)
+                ]
+            )
+        if not (as_sampled and sampling and truncates(sampling)):
+            return Scores(logprobs, logprobs.detach())
+        with torch.no_grad():
+            kept = [log_kept_mass(head(s), t, sampling) for s, t in _chunks(states, layout.targets)]
+            return Scores(logprobs, logprobs - torch.cat(kept))
+
+    def _states(self, layout: Layout) -> Tensor:
+        """The head's input or, where the model does more to its logits, those logits."""
+        inputs: dict[str, Any] = {"input_ids": layout.input_ids, "use_cache": False}
+        if layout.packing:
+            inputs |= {"position_ids": layout.position_ids, "fp8lora_packing": layout.packing}
+        if self.has_plain_head:
+            return self.model.base_model(**inputs).last_hidden_state
+        return self.model(**inputs).logits
+
+
+def _chunks(states: Tensor, targets: Tensor) -> list[tuple[Tensor, Tensor]]:
+    return list(zip(states.split(_LOGIT_CHUNK), targets.split(_LOGIT_CHUNK), strict=True))
+
+
+def _logprobs(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return (logits.float() / temperature).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+
+
+@torch.no_grad()
+def _logits_are_the_heads_output(model: Any) -> bool:
+    """Whether nothing scales or caps what goes into the head or what comes out of it."""
+    head, seen = model.get_output_embeddings(), {}
+    if head is None or model.base_model is model:
+        return False
+
+    def record_hidden(module: nn.Module, inputs: Any, output: Any) -> None:
+        seen["hidden"] = output[0].clone()
+
+    def substitute_logits(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        # Real logits may be too small for a soft cap to show.
+        seen["head_input"], seen["logits"] = inputs[0], torch.full_like(output, 96.0)
+        return seen["logits"].clone()
+
+    with (
+        model.base_model.register_forward_hook(record_hidden),
+        head.register_forward_hook(substitute_logits),
+    ):
+        ids = torch.arange(2, device=model.device)[None]
+        logits = model(input_ids=ids, use_cache=False).logits
+    return (
+        len(seen) == 3
+        and torch.equal(seen["hidden"].float(), seen["head_input"].float())
+        and torch.equal(seen["logits"].float(), logits.float())
+    )
