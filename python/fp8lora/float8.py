@@ -75,7 +75,9 @@ def _torchao() -> Any:
     try:
         import torchao.float8
     except ImportError as error:
-        raise ImportError("trainable FP8 needs torchao: pip install 'fp8lora[torchao]'") from error
+        raise ModuleNotFoundError(
+            "trainable FP8 needs torchao: pip install 'fp8lora[torchao]'"
+        ) from error
     return torchao.float8
 
 
@@ -140,7 +142,7 @@ def _recipe(config: FP8Config) -> Any:
 
 
 def precompute_fsdp_scales(model: nn.Module, config: FP8Config) -> None:
-    """Call after `optimizer.step()`: if `config` asks, one all-reduce finds every weight's scale."""
+    """Call after `optimizer.step()`: if `config` asks, one all-reduce finds all the scales."""
     if config.enabled and config.precompute_float8_dynamic_scale_for_fsdp:
         _torchao().precompute_float8_dynamic_scale_for_fsdp(model)
 
