@@ -10,6 +10,7 @@ import peft
 from torch import nn
 
 from ..ops.checks import check_modes
+from ..save_guard import guard_save_pretrained
 from . import decoder, loss
 from .linear import FP8Linear, FP8LoRALinear
 from .storage import pack_projections
@@ -52,6 +53,7 @@ def quantize_model(
         for name in names:
             model.set_submodule(name, layer)
     pack_projections(model)
+    guard_save_pretrained(model)
     return model
 
 

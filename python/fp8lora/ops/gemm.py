@@ -52,7 +52,7 @@ def has_kernel(qdata: Tensor, block_size: Sequence[int], fp8_input: bool, backwa
     elif not fp8_input:
         blocks_fit = bk % 128 == 0
     elif backward:
-        blocks_fit = bk % 128 == 0 and bn == 128
+        blocks_fit = bk % 128 == 0 and (bn % 128 == 0 or bn >= n)
     else:
         blocks_fit = bk == 128 and (bn % 128 == 0 or bn >= n)
     tuned = blocks_fit and n * k > 0 and n % 16 == 0 and k % 16 == 0 and is_aligned(qdata)
@@ -154,8 +154,7 @@ def _check_backward(
     out_dtype: torch.dtype | None = None,
 ) -> torch.dtype:
     check_weight(qdata, scale, block_size)
-    groups = 1 if scale.shape[1] == 1 else scale.shape[0]
-    return _check_operands("dy", dy, dy_scale, groups, qdata.t(), low, up, out_dtype)
+    return _check_operands("dy", dy, dy_scale, 1, qdata.t(), low, up, out_dtype)
 
 
 @op(

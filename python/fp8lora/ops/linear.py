@@ -17,10 +17,10 @@ from .tiles import DECODE_TOKENS
 def backward_quantization(scale: Tensor, block_size: Sequence[int], rows: int) -> Quantization:
     """How `gemm_backward` wants an FP8 gradient, for a weight with `rows` rows.
 
-    Row scales lie along the backward's reduction, so they are folded into the gradient.
+    It gets one scale a token. Row scales lie along the backward's reduction, so they are folded into the gradient.
     """
     if scale.shape[1] > 1:
-        return Quantization(group=block_size[0])
+        return Quantization(group=rows)
     row_scales = scale.expand(-1, min(block_size[0], rows)).flatten()[:rows]
     return Quantization(group=rows, column_scale=row_scales)
 

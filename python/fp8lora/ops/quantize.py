@@ -42,8 +42,9 @@ class Quantization(NamedTuple):
             q.copy_(reference_q)
             scale.copy_(reference_scale)
 
-    def has_kernel(self, width: int, itemsize: int = 2) -> bool:
-        fits = width > 0 and width % 8 == 0 and width * itemsize <= MAX_ROW_BYTES
+    def has_kernel(self, width: int, dtype: torch.dtype = torch.bfloat16) -> bool:
+        row_bytes = width * (2 if dtype == torch.bfloat16 else 4)
+        fits = width % 8 == 0 and 0 < row_bytes <= MAX_ROW_BYTES
         return fits and (self.group in (0, KERNEL_GROUP) or self.group >= width)
 
     def launch_arguments(self, q: Tensor, scale: Tensor) -> tuple:
@@ -70,7 +71,7 @@ def quantize_activations(
     """
     q, scale = _quantize_activations_outputs(x, group, column_scale, amax_bound)
     quantization = Quantization(group, column_scale, amax_bound)
-    tuned = quantization.has_kernel(x.shape[1], x.element_size())
+    tuned = quantization.has_kernel(x.shape[1], x.dtype)
     if use_kernel(x.device, tuned, "quantizing rows of this width or group"):
         torch.ops._fp8lora.quantize_rows(packed(x), *quantization.launch_arguments(q, scale))
     else:
@@ -89,11 +90,11 @@ def quantize(weight: Tensor, block_size: Sequence[int]) -> tuple[Tensor, Tensor]
     """`weight [N, K]` as FP8, with a scale for each block: `(1, K)` is row, `(N, K)` tensor."""
     qdata, scale = _quantize_outputs(weight, block_size)
     columns = weight.shape[1]
-    bn, bk = block_size[0], min(block_size[1], columns)
+    bn, bk = min(block_size[0], weight.shape[0]), min(block_size[1], columns)
     tuned = weight.numel() > 0 and columns % 8 == 0 and bk % 8 == 0
     if not use_kernel(weight.device, tuned, "quantizing blocks whose width is no multiple of 8"):
         return reference.quantize(weight, block_size)
-    if (bn, bk) == (1, columns) and columns * weight.element_size() <= MAX_ROW_BYTES:
+    if (bn, bk) == (1, columns) and Quantization().has_kernel(columns, weight.dtype):
         torch.ops._fp8lora.quantize_rows(packed(weight), qdata, scale, None, torch.inf)
     else:
         torch.ops._fp8lora.quantize_blocks(packed(weight), qdata, scale, bn, bk)

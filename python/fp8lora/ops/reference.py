@@ -99,11 +99,7 @@ def gemm_backward(
     low: Tensor | None = None,
     up: Tensor | None = None,
 ) -> Tensor:
-    if dy_scale is None:
-        dy, weight = dy.float(), dequantize(qdata, scale, block_size)
-    elif scale.shape[1] == 1:  # the weight's row scales were folded into dy
-        dy, weight = _to_float(dy) * dy_scale, _to_float(qdata)
-    else:
-        dy = dequantize(dy, dy_scale, (1, block_size[0]))
-        weight = dequantize(qdata, scale, block_size)
+    is_folded = dy_scale is not None and scale.shape[1] == 1  # dy holds the weight's row scales
+    weight = _to_float(qdata) if is_folded else dequantize(qdata, scale, block_size)
+    dy = dy.float() if dy_scale is None else _to_float(dy) * dy_scale
     return _product(dy, weight.t(), None, low, up)

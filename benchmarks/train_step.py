@@ -1,0 +1,160 @@
+"""One LoRA forward + backward on random weights: fp8lora beside bf16 PEFT and its fastest peer."""
+
+import argparse
+import gc
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from shapes import MODELS, Model
+
+import fp8lora
+
+# Ours are scaling, activations, backward.
+OURS = {
+    "row": ("row", "fp8", "fp8"),
+    "block": ("block", "fp8", "fp8"),
+    "row-exact": ("row", "fp8", "exact"),
+    "weight-only": ("row", "bf16", "exact"),
+}
+PEERS = ("peft", "peft-compiled-liger")
+
+
+def random_model(m: Model, device: str) -> Any:
+    config = getattr(transformers, f"{m.family}Config")(
+        vocab_size=m.vocabulary,
+        hidden_size=m.hidden,
+        intermediate_size=m.intermediate,
+        num_hidden_layers=m.layers,
+        num_attention_heads=m.heads,
+        num_key_value_heads=m.kv_heads,
+        head_dim=m.head_dim,
+        tie_word_embeddings=m.tied,
+        use_cache=False,
+    )
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def build(contender: str, shape: Model, rank: int, device: str) -> Any:
+    torch.manual_seed(0)
+    base = random_model(shape, device)
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    if contender in OURS:
+        scaling, activations, backward = OURS[contender]
+        fp8lora.quantize_model(base, scaling, activations=activations, backward=backward)
+    with torch.device(device):
+        model = (fp8lora if contender in OURS else peft).get_peft_model(base, config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # zeros would draw less power, and so run faster, than trained values
+            torch.nn.init.normal_(parameter, std=0.01)
+    if contender == "peft-compiled-liger":
+        for layer in base.model.layers:
+            layer.forward = torch.compile(layer.forward, dynamic=False)
+    return model.train()
+
+
+def loss_function(contender: str, model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    if contender != "peft-compiled-liger":
+        return lambda ids: model(input_ids=ids, labels=ids).loss
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    base, fused_loss = model.get_base_model(), LigerFusedLinearCrossEntropyLoss()
+    return lambda ids: fused_loss(
+        base.lm_head.weight,
+        base.model(input_ids=ids).last_hidden_state[:, :-1].flatten(0, 1),
+        ids[:, 1:].flatten(),
+    )
+
+
+def print_profile(step: Callable[[], object]) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    kernels = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
+    print(f"{sum(event.device_time_total for event in kernels) / 1000:8.1f} ms in all kernels")
+    for event in kernels[:30]:
+        name = event.key.replace("fp8lora::", "").replace("gemm::", "").replace("at::native::", "")
+        print(f"{event.device_time_total / 1000:8.1f} ms {event.count:5} x {name[:110]}")
+
+
+def measure(contender: str, model: Any, ids: torch.Tensor, steps: int, profile: bool) -> dict:
+    compute_loss = loss_function(contender, model)
+
+    def step() -> torch.Tensor:
+        model.zero_grad()
+        # Without autocast PEFT would multiply its fp32 adapters in fp32, which no trainer does.
+        with torch.autocast(ids.device.type, torch.bfloat16):
+            loss = compute_loss(ids)
+        loss.backward()
+        return loss.detach()
+
+    step()
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    times = []
+    for _ in range(steps):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        loss = step()
+        torch.cuda.synchronize()
+        times.append(1000 * (time.perf_counter() - start))
+    peak = torch.cuda.max_memory_allocated()
+    if profile:
+        print_profile(step)
+    model.zero_grad()
+    return {
+        "ms": round(statistics.median(times), 1),
+        "model_gib": round(torch.cuda.memory_allocated() / 2**30, 2),
+        "peak_gib": round(peak / 2**30, 2),
+        "loss": round(loss.item(), 3),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default="qwen3-8b")
+    names = [*OURS, *PEERS]
+    parser.add_argument("--contenders", nargs="+", choices=names, default=names)
+    parser.add_argument("--batches", type=int, nargs="+", default=[4])
+    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--rank", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--checkpointing", nargs="+", choices=["on", "off"], default=["on"])
+    parser.add_argument("--profile", action="store_true", help="list each step's kernels")
+    parser.add_argument("--output", type=Path, help="a JSON Lines file to append the results to")
+    args = parser.parse_args()
+    shape = MODELS[args.model]
+    for contender in args.contenders:
+        model = build(contender, shape, args.rank, "cuda")
+        for checkpointing in args.checkpointing:
+            model.gradient_checkpointing_disable()
+            if checkpointing == "on":
+                model.gradient_checkpointing_enable({"use_reentrant": False})
+            for batch in args.batches:
+                torch.manual_seed(1)
+                ids = torch.randint(shape.vocabulary, (batch, args.length), device="cuda")
+                record = {"gpu": torch.cuda.get_device_name(), "model": args.model}
+                record |= {"contender": contender, "checkpointing": checkpointing}
+                record |= {"batch": batch, "length": args.length}
+                try:
+                    record |= measure(contender, model, ids, args.steps, args.profile)
+                except torch.OutOfMemoryError:
+                    record |= {"ms": None}
+                print(json.dumps(record), flush=True)
+                if args.output:
+                    with args.output.open("a") as file:
+                        print(json.dumps(record), file=file)
+        del model
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+// Turns torch's tensors into the kernels' pointers. The Python ops have checked shapes; what is
+// checked here is what a kernel would otherwise misread.
+#pragma once
+
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <climits>
+#include <optional>
+
+#include "gemm/params.h"
+#include "quant/params.h"
+
+namespace fp8lora {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+template <class T>
+constexpr ScalarType kScalarType = std::is_same_v<T, bf16>    ? ScalarType::BFloat16
+                                   : std::is_same_v<T, float> ? ScalarType::Float
+                                   : std::is_same_v<T, int64_t> ? ScalarType::Long
+                                                                : ScalarType::Float8_e4m3fn;
+
+// One launch: makes its first tensor's device current, and holds the others to that device.
+class Call {
+ public:
+  explicit Call(const Tensor& first) : device_(first.get_device_index()), guard_(device_) {}
+
+  cudaStream_t stream() const {
+    void* stream = nullptr;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_, &stream));
+    return static_cast<cudaStream_t>(stream);
+  }
+
+  template <class T>
+  T* strided(const Tensor& tensor, const char* name) const {
+    STD_TORCH_CHECK(tensor.scalar_type() == kScalarType<T>, name, " has the wrong dtype");
+    STD_TORCH_CHECK(tensor.is_cuda() && tensor.get_device_index() == device_, name,
+                    " is on another device");
+    return tensor.numel() == 0 ? nullptr : static_cast<T*>(tensor.data_ptr());
+  }
+
+  template <class T = bf16>
+  T* contiguous(const Tensor& tensor, const char* name) const {
+    STD_TORCH_CHECK(tensor.is_contiguous(), name, " must be contiguous");
+    return aligned(strided<T>(tensor, name), name);
+  }
+
+  template <class T = bf16>
+  T* optional(const OptionalTensor& tensor, const char* name) const {
+    return tensor ? contiguous<T>(*tensor, name) : nullptr;
+  }
+
+  template <class T = bf16>
+  gemm::Matrix matrix(const Tensor& tensor, const char* name) const {
+    const int64_t pitch = tensor.stride(0) * sizeof(T);
+    STD_TORCH_CHECK(tensor.dim() == 2 && tensor.stride(1) == 1 && pitch % 16 == 0, name,
+                    " must be row-major, with a stride that is a multiple of 16 bytes");
+    return {aligned(strided<T>(tensor, name), name), size(tensor, 0), size(tensor, 1), pitch};
+  }
+
+  static int size(const Tensor& tensor, int dim) {
+    STD_TORCH_CHECK(tensor.size(dim) <= INT_MAX / 2, "a dimension exceeds the limit of 2^30");
+    return tensor.size(dim);
+  }
+
+ private:
+  template <class T>
+  static T* aligned(T* data, const char* name) {
+    STD_TORCH_CHECK(reinterpret_cast<uintptr_t>(data) % 16 == 0, name, " must be 16-byte aligned");
+    return data;
+  }
+
+  const int32_t device_;
+  const torch::stable::accelerator::DeviceGuard guard_;
+};
+
+}  // namespace fp8lora

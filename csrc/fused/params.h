@@ -1,0 +1,45 @@
+// What the host hands to the fused kernels. Tensors are contiguous unless strides are given, and
+// `rows` describes the result. `ops/fused_reference.py` defines what each one computes.
+#pragma once
+
+#include "../quant/params.h"
+
+namespace fp8lora {
+
+struct Norm {
+  const bf16* weight;
+  float eps;
+};
+
+// `residual` and `total` are null together.
+void rms_norm(const bf16* x, const bf16* residual, Norm norm, bf16* total, bf16* y,
+              const Rows& rows, cudaStream_t stream);
+void rms_norm_backward(const bf16* dy, const bf16* x, const bf16* d_total, Norm norm, bf16* dx,
+                       const Rows& rows, cudaStream_t stream);
+
+void swiglu(const bf16* gate_up, bf16* y, const Rows& rows, cudaStream_t stream);
+void swiglu_backward(const bf16* dy, const bf16* gate_up, bf16* dx, const Rows& rows,
+                     cudaStream_t stream);
+
+struct Rotary {
+  const bf16* qkv;                  // [tokens, q_heads + 2 * k_heads, dim]
+  const bf16 *q_weight, *k_weight;  // null: no norm
+  const bf16 *cos, *sin;            // [positions, dim], repeated over the tokens
+  int positions, q_heads, k_heads, dim;
+  float eps;
+};
+
+struct Heads {
+  const bf16* data;
+  int64_t batch_stride, token_stride, head_stride;
+};
+
+void norm_rotary(const Rotary& rotary, int tokens, bf16* q, bf16* k, cudaStream_t stream);
+void norm_rotary_backward(const Rotary& rotary, Heads dq, Heads dk, Heads dv, int length, bf16* dx,
+                          const Rows& rows, cudaStream_t stream);
+
+// `gradient` may be null.
+void logprobs(const bf16* logits, const int64_t* targets, int tokens, int vocabulary,
+              float temperature, float* chosen, bf16* gradient, cudaStream_t stream);
+
+}  // namespace fp8lora

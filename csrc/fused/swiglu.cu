@@ -1,0 +1,63 @@
+// SwiGLU + quantize, and its backward.
+#include "../quant/row_kernel.cuh"
+#include "params.h"
+
+namespace fp8lora {
+namespace {
+
+struct Inputs {
+  Vector<bf16> gate, up, dy;
+};
+
+__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+
+__global__ void __launch_bounds__(kMaxRowThreads, 4)
+    fp8lora_swiglu(Rows rows, const bf16* gate_up, bf16* y) {
+  const bf16* gate = row_of(gate_up, 2 * rows.width);
+  RowQuantizer<> quantizer(rows);
+  for_each_vector<3>(
+      rows.width,
+      [&](int column) { return Inputs{load(gate + column), load(gate + rows.width + column)}; },
+      [&](int column, const Inputs& in) {
+        auto activated = [&](int i) { return in.gate[i] * sigmoid(in.gate[i]) * in.up[i]; };
+        quantizer.write(y, column, generate<bf16>(activated));
+      });
+  quantizer.finish();
+}
+
+__global__ void __launch_bounds__(kMaxRowThreads, 4)
+    fp8lora_swiglu_backward(Rows rows, const bf16* dy, const bf16* gate_up, bf16* dx) {
+  const int half = rows.width / 2;
+  const bf16* gate = row_of(gate_up, rows.width);
+  RowQuantizer<> quantizer(rows);
+  for_each_vector<2>(
+      half,
+      [&](int column) {
+        return Inputs{load(gate + column), load(gate + half + column),
+                      load(row_of(dy, half) + column)};
+      },
+      [&](int column, const Inputs& in) {
+        if (column >= half) return;
+        const auto s = generate<float>([&](int i) { return sigmoid(in.gate[i]); });
+        auto d_gate = [&](int i) {
+          return in.dy[i] * in.up[i] * s[i] * (1.f + in.gate[i] * (1.f - s[i]));
+        };
+        auto d_up = [&](int i) { return in.dy[i] * in.gate[i] * s[i]; };
+        quantizer.write(dx, column, generate<bf16>(d_gate));
+        quantizer.write(dx, half + column, generate<bf16>(d_up));
+      });
+  quantizer.finish();
+}
+
+}  // namespace
+
+void swiglu(const bf16* gate_up, bf16* y, const Rows& rows, cudaStream_t stream) {
+  launch_rows(fp8lora_swiglu, rows, stream, gate_up, y);
+}
+
+void swiglu_backward(const bf16* dy, const bf16* gate_up, bf16* dx, const Rows& rows,
+                     cudaStream_t stream) {
+  launch_rows(fp8lora_swiglu_backward, rows, stream, dy, gate_up, dx);
+}
+
+}  // namespace fp8lora

@@ -1,0 +1,111 @@
+// The compile-time shape of a GEMM kernel, and its shared memory.
+#pragma once
+
+#include <cuda.h>
+#include <cutlass/arch/barrier.h>
+
+#include <algorithm>
+#include <cute/tensor.hpp>
+
+#include "../common.h"
+#include "params.h"
+
+namespace fp8lora::gemm {
+
+constexpr int kTileFeatures = 128;  // 64 for each consumer warpgroup, 16 for each of its warps
+constexpr int kConsumerWarps = 8;
+constexpr int kConsumerThreads = 32 * kConsumerWarps;
+constexpr int kScaleWarps = 3;
+constexpr int kThreads = kConsumerThreads + 128;
+constexpr int kRowBytes = 128;    // a row of a swizzled tile
+constexpr int kStageRanks = 64;   // the adapter's ranks in one stage
+constexpr int kMaxCluster = 8;
+
+template <Direction direction, Mode mode, int tokens, bool persistent, int variant = 0>
+struct Config {
+  static constexpr Mode kMode = mode;
+  static constexpr bool kBackward = direction == Direction::kBackward;
+  static constexpr bool kPersistent = persistent;
+  static constexpr int kTokens = tokens;
+  static constexpr int kVariant = variant;
+  static constexpr bool kFp8 = mode != Mode::kBf16;
+  using Element = std::conditional_t<kFp8, cute::float_e4m3_t, cute::bfloat16_t>;
+
+  // Decode is bound by reading the weight, which streams best in whole 128-byte rows.
+  static constexpr int kDepth = kFp8 || !persistent ? 128 : 64;
+  static constexpr int kXBoxes = kDepth * sizeof(Element) / kRowBytes;
+  static constexpr int kXBoxBytes = tokens * kRowBytes;
+  static constexpr int kWeightRowBytes = kBackward ? kTileFeatures : kDepth;
+
+  // Scales that change from stage to stage; `stage_scale` says what they are.
+  static constexpr int kStageScales = mode == Mode::kRow     ? 0
+                                      : mode == Mode::kBlock ? (kBackward ? 1 : tokens)
+                                                             : (kBackward ? kDepth : kTileFeatures);
+  static constexpr bool kScalesTokensAtEnd = kFp8 && (mode == Mode::kRow || kBackward);
+
+  static constexpr int kBlocksPerSm = tokens <= 64 ? 2 : 1;
+  static constexpr int kConsumerRegisters = kBlocksPerSm == 2 ? 104 : 232;
+  static constexpr int kProducerRegisters = kBlocksPerSm == 2 ? 32 : 40;
+
+  static constexpr int kStageBytes = kTileFeatures * kRowBytes + kXBoxes * kXBoxBytes;
+  static constexpr int kStages =
+      std::min(variant & 1 ? 3 : 6, (kBlocksPerSm == 2 ? 108 : 192) * 1024 / kStageBytes);
+  // Tokens of output that wait in shared memory for TMA at one time: what the stages leave.
+  static constexpr int kStagedTokens = !persistent ? 0
+                                       : kStages * kStageBytes <= 160 * 1024 ? tokens
+                                       : kStages * kStageScales > 640        ? 64
+                                                                             : 128;
+  static_assert(kStages >= kScaleWarps, "a scale warp must not get two phases ahead of a barrier");
+};
+
+template <class C>
+struct SharedStorage {
+  struct Stage {
+    uint8_t weight[kTileFeatures * kRowBytes];  // or `up`, in the adapter's stages
+    uint8_t x[C::kXBoxes][C::kXBoxBytes];       // or `low`
+  };
+  // Padded so that neither writing accumulators nor reading rows meets a bank conflict.
+  using PartialSums = float[C::kPersistent ? 1 : C::kTokens][kTileFeatures + 4];
+
+  union {
+    Stage stages[C::kStages];
+    PartialSums partial_sums;  // only once every stage has been consumed
+  };
+  uint8_t staged_output[2][std::max(C::kStagedTokens * kRowBytes, 16)];
+  alignas(16) uint32_t stage_scales[C::kStages][std::max(C::kStageScales, 4)];
+  alignas(16) float token_scales[2][C::kScalesTokensAtEnd ? C::kTokens : 4];
+  cutlass::arch::ClusterTransactionBarrier full[C::kStages];
+  cutlass::arch::ClusterBarrier empty[C::kStages];
+};
+
+struct TensorMaps {
+  CUtensorMap weight, x, up, low, out;
+};
+
+// A position in the ring of stages.
+template <class C>
+struct Cursor {
+  int stage = 0;
+  uint32_t phase = 0;
+
+  __device__ void advance() {
+    if (++stage == C::kStages) {
+      stage = 0;
+      phase ^= 1;
+    }
+  }
+};
+
+// Where TMA puts the 16-byte `chunk` of `row`, in a tile whose rows are swizzled at full width.
+template <int row_bytes>
+__device__ __forceinline__ int swizzled(int row, int chunk) {
+  static_assert(row_bytes == 64 || row_bytes == 128);
+  return row * row_bytes + 16 * (chunk ^ (row_bytes == 128 ? row % 8 : row / 2 % 4));
+}
+
+__device__ __forceinline__ float scale_at(const Scales& scales, unsigned row, unsigned column) {
+  return __ldg(scales.data + row / scales.block_rows * scales.row_stride +
+               column / scales.block_columns * scales.column_stride);
+}
+
+}  // namespace fp8lora::gemm

@@ -1,0 +1,154 @@
+// From accumulators to the output: the remaining scales and the bias, then one of two stores.
+#pragma once
+
+#include "scheduler.cuh"
+#include "wgmma.cuh"
+
+namespace fp8lora::gemm {
+
+__device__ __forceinline__ void sync_warpgroup() {
+  cutlass::arch::NamedBarrier::sync(128, threadIdx.x / 128);
+}
+
+__device__ __forceinline__ void sync_consumers() {
+  cutlass::arch::NamedBarrier::sync(kConsumerThreads, 2u);
+}
+
+__device__ __forceinline__ uint32_t to_bf16x2(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+// Constructed before the mainloop, which hides its loads, and applied after it.
+template <class C>
+class ScalesAndBias {
+ public:
+  __device__ __forceinline__ ScalesAndBias(const Params& p, const Work& work) {
+    CUTE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = threadIdx.x % 32 / 4 + 8 * half;
+      const int feature = min(work.feature + feature_of_row<C>(row), p.out.columns - 1);
+      // The backward's row scales lie along the depth, and were folded into the gradient.
+      constexpr bool kScalesFeatures = C::kMode == Mode::kRow && !C::kBackward;
+      feature_scales_[half] = kScalesFeatures ? scale_at(p.weight_scales, feature, 0) : 1.f;
+      const bool has_bias = !C::kBackward && p.bias && work.first_step == 0;
+      biases_[half] = has_bias ? __bfloat162float(p.bias[feature]) : 0.f;
+    }
+    if constexpr (C::kScalesTokensAtEnd) {
+      CUTE_UNROLL
+      for (int i = 0; i < kTokensPerThread; ++i) {
+        const int token = min(work.token + 128 * i + int(threadIdx.x % 128), p.out.rows - 1);
+        token_scales_[i] = __ldg(p.x_scales.data + token * p.x_scales.row_stride);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void apply(Accumulator<C::kTokens>& sums, SharedStorage<C>& smem) {
+    float* shared = smem.token_scales[threadIdx.x / 128];
+    if constexpr (C::kScalesTokensAtEnd) {
+      CUTE_UNROLL
+      for (int i = 0; i < kTokensPerThread; ++i) {
+        const int token = 128 * i + threadIdx.x % 128;
+        if (token < C::kTokens) shared[token] = token_scales_[i];
+      }
+      sync_warpgroup();
+    }
+    CUTE_UNROLL
+    for (int j = 0; j < C::kTokens / 8; ++j) {
+      float2 scale = {1.f, 1.f};
+      if constexpr (C::kScalesTokensAtEnd) {
+        scale = reinterpret_cast<const float2*>(shared)[4 * j + threadIdx.x % 4];
+      }
+      CUTE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        float& sum = sums[4 * j + i];
+        sum *= i % 2 ? scale.y : scale.x;
+        if constexpr (!C::kBackward) sum = fmaf(sum, feature_scales_[i / 2], biases_[i / 2]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kTokensPerThread = ceil_div(C::kTokens, 128);
+  float feature_scales_[2], biases_[2], token_scales_[kTokensPerThread];
+};
+
+// The persistent kernel's store. Each warpgroup transposes its sums into shared memory, from
+// where TMA writes them out while the next tile is being multiplied.
+template <class C>
+__device__ __forceinline__ void store_with_tma(const Accumulator<C::kTokens>& sums,
+                                               const TensorMaps& maps, const Work& work,
+                                               SharedStorage<C>& smem) {
+  const int warpgroup = threadIdx.x / 128, warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
+  const bool is_leader = threadIdx.x % 128 == 0;
+  uint8_t* staged = smem.staged_output[warpgroup];
+  CUTE_UNROLL
+  for (int first = 0; first < C::kTokens; first += C::kStagedTokens) {
+    if (is_leader) cute::tma_store_wait<0>();
+    sync_warpgroup();
+    CUTE_UNROLL
+    for (int token = 0; token < C::kStagedTokens; token += 16) {
+      const float* s = sums + (first + token) / 2;
+      uint8_t* rows = staged + token * kRowBytes;
+      if constexpr (C::kBackward) {  // a thread's two rows are adjacent features already
+        CUTE_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const int row = i / 2 * 8 + lane % 4 * 2 + i % 2, at = i / 2 * 4 + i % 2;
+          auto* chunk = rows + swizzled<kRowBytes>(row, 2 * warp + lane / 16);
+          reinterpret_cast<uint32_t*>(chunk)[lane / 4 % 4] = to_bf16x2(s[at], s[at + 2]);
+        }
+      } else {
+        auto* chunk = rows + swizzled<kRowBytes>(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
+        cute::SM90_U16x8_STSM_T::copy(to_bf16x2(s[0], s[1]), to_bf16x2(s[2], s[3]),
+                                      to_bf16x2(s[4], s[5]), to_bf16x2(s[6], s[7]),
+                                      *reinterpret_cast<cute::uint128_t*>(chunk));
+      }
+    }
+    cute::tma_store_fence();
+    sync_warpgroup();
+    if (is_leader) {
+      cute::SM90_TMA_STORE_2D::copy(&maps.out, staged, work.feature + 64 * warpgroup,
+                                    work.token + first);
+      cute::tma_store_arrive();
+    }
+  }
+}
+
+// The decode kernel's store. The blocks that split a tile's depth divide its tokens among them,
+// and add each other's partial sums in a fixed order, through distributed shared memory.
+template <class C>
+__device__ __forceinline__ void reduce_and_store(const Accumulator<C::kTokens>& sums,
+                                                 const Params& p, const Work& work,
+                                                 SharedStorage<C>& smem) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, splits = gridDim.y;
+  sync_consumers();  // the partial sums overwrite the stages
+  CUTE_UNROLL
+  for (int i = 0; i < C::kTokens / 2; ++i) {
+    const int token = i / 4 * 8 + lane % 4 * 2 + i % 2;
+    smem.partial_sums[token][feature_of_row<C>(lane / 4 + i / 2 % 2 * 8)] = sums[i];
+  }
+  cute::cluster_sync();
+
+  const int feature = work.feature + 4 * lane;
+  const int tokens = feature < p.out.columns ? min(C::kTokens, p.out.rows - work.token) : 0;
+  for (int token = warp * splits + blockIdx.y; token < tokens; token += kConsumerWarps * splits) {
+    float4 parts[kMaxCluster] = {}, total = {};
+    CUTE_UNROLL
+    for (int split = 0; split < kMaxCluster; ++split) {
+      if (split >= splits) continue;
+      const int rank = split * p.tile.multicast + blockIdx.x % p.tile.multicast;
+      parts[split] = *static_cast<const float4*>(
+          __cluster_map_shared_rank(&smem.partial_sums[token][4 * lane], rank));
+    }
+    CUTE_UNROLL
+    for (const float4& part : parts) {
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
+    auto* row = static_cast<uint8_t*>(p.out.data) + (work.token + token) * p.out.pitch;
+    *reinterpret_cast<uint2*>(row + 2 * feature) = {to_bf16x2(total.x, total.y),
+                                                    to_bf16x2(total.z, total.w)};
+  }
+  __syncwarp();
+}
+
+}  // namespace fp8lora::gemm

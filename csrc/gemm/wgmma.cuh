@@ -1,0 +1,49 @@
+// CuTe's wgmma atoms over plain register arrays: A from registers, B from a swizzled tile.
+#pragma once
+
+#include "fragments.cuh"
+
+namespace fp8lora::gemm {
+
+// A thread's share of 64 features x `tokens`. Element 4j + 2h + e is row g + 8h of its warp,
+// token 8j + 2t + e.
+template <int tokens>
+using Accumulator = float[tokens / 2];
+
+// Addresses a K-major tile with 128-byte swizzled rows. Adding n moves it on by 16n bytes.
+__device__ __forceinline__ uint64_t descriptor(const uint8_t* tile) {
+  constexpr uint64_t kSwizzle128 = 1, kEightRows = 8 * kRowBytes / 16;
+  return kSwizzle128 << 62 | kEightRows << 32 | 1 << 16 |
+         (cute::cast_smem_ptr_to_uint(tile) & 0x3ffff) / 16;
+}
+
+template <class Atom, int size, size_t... i>
+__device__ __forceinline__ void issue(float (&d)[size], const Fragment& a, uint64_t b, bool add,
+                                      std::index_sequence<i...>) {
+  Atom::fma(a[0], a[1], a[2], a[3], b, d[i]...,
+            add ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero);
+}
+
+// One step of 32 bytes along the depth.
+template <class Element, int size>
+__device__ __forceinline__ void wgmma(float (&d)[size], const Fragment& a, uint64_t b,
+                                      bool add = true) {
+  using Shape = cute::Shape<cute::_64, cute::Int<2 * size>, cute::Int<32 / sizeof(Element)>>;
+  using Atom = decltype(cute::GMMA::rs_op_selector<Element, Element, float, Shape>());
+  issue<Atom>(d, a, b, add, std::make_index_sequence<size>());
+}
+
+// Stops the compiler from moving uses of these registers across a wgmma's start or end.
+template <class T, int size>
+__device__ __forceinline__ void pin(T (&registers)[size]) {
+  CUTE_UNROLL
+  for (int i = 0; i < size; ++i) {
+    if constexpr (std::is_array_v<T>) {
+      pin(registers[i]);
+    } else {
+      cute::warpgroup_fence_operand(registers[i]);
+    }
+  }
+}
+
+}  // namespace fp8lora::gemm

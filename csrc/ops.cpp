@@ -1,0 +1,206 @@
+// Every launcher's schema. They are private: `fp8lora.ops` checks arguments, allocates outputs and
+// defines the public ops, so that those exist, with their references, on a machine with no nvcc.
+#include <torch/csrc/stable/library.h>
+
+#include "call.h"
+#include "fused/params.h"
+
+namespace fp8lora {
+namespace {
+
+template <gemm::Direction direction>
+void launch_gemm(gemm::Mode mode, const gemm::Params& params, cudaStream_t stream) {
+  using gemm::Mode;
+  if (mode == Mode::kRow) return gemm::launch<direction, Mode::kRow>(params, stream);
+  if (mode == Mode::kBlock) return gemm::launch<direction, Mode::kBlock>(params, stream);
+  return gemm::launch<direction, Mode::kBf16>(params, stream);
+}
+
+void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor scale,
+             int64_t block_rows, int64_t block_columns, bool backward, OptionalTensor bias,
+             OptionalTensor low, OptionalTensor up, OptionalTensor low_input, OptionalTensor down,
+             int64_t tile_tokens, int64_t splits, int64_t multicast) {
+  const Call call(out);
+  gemm::Params p;
+  p.out = call.matrix(out, "out");
+  p.x = x_scale ? call.matrix<uint8_t>(x, "x") : call.matrix(x, "x");
+  p.weight = call.matrix<uint8_t>(qdata, "qdata");
+  p.weight_scales = {call.strided<float>(scale, "scale"), scale.stride(0), scale.stride(1),
+                     int(block_rows), int(block_columns)};
+  if (x_scale) {
+    p.x_scales = {call.strided<float>(*x_scale, "x_scale"), x_scale->stride(0), x_scale->stride(1)};
+  }
+  p.bias = call.optional(bias, "bias");
+  if (low) {
+    p.low = call.matrix(*low, "low");
+    p.up = call.matrix(up.value(), "up");
+  }
+  p.tile = {int(tile_tokens), int(splits), int(multicast)};
+  if (down) {
+    gemm::launch_down(p.low, call.matrix(low_input.value(), "low_input"),
+                      call.matrix(*down, "down"), call.stream());
+    p.low_is_in_flight = true;
+  }
+  using gemm::Direction, gemm::Mode;
+  const Mode mode = !x_scale ? Mode::kBf16 : scale.size(1) == 1 ? Mode::kRow : Mode::kBlock;
+  (backward ? launch_gemm<Direction::kBackward> : launch_gemm<Direction::kForward>)(mode, p,
+                                                                                    call.stream());
+}
+
+// The trailing arguments of every op that ends in a quantizer.
+#define QUANTIZATION Tensor q, Tensor scale, OptionalTensor column_scale, double amax_bound
+#define QUANTIZATION_SCHEMA "Tensor(y!) q, Tensor(z!) scale, Tensor? column_scale, float amax_bound"
+
+Rows rows_of(const Call& call, const Tensor& result, QUANTIZATION) {
+  return {Call::size(result, 0),
+          Call::size(result, 1),
+          call.contiguous<uint8_t>(q, "q"),
+          call.strided<float>(scale, "scale"),
+          scale.size(1) > 1,
+          call.optional<float>(column_scale, "column_scale"),
+          float(amax_bound)};
+}
+
+std::pair<const void*, Dtype> any_float(const Tensor& x) {
+  STD_TORCH_CHECK(x.is_cuda() && x.is_contiguous(), "x must be a contiguous CUDA tensor");
+  if (x.scalar_type() == ScalarType::BFloat16) return {x.data_ptr(), Dtype::kBf16};
+  if (x.scalar_type() == ScalarType::Half) return {x.data_ptr(), Dtype::kFp16};
+  STD_TORCH_CHECK(x.scalar_type() == ScalarType::Float, "x has the wrong dtype");
+  return {x.data_ptr(), Dtype::kFp32};
+}
+
+void quantize_rows_op(Tensor x, QUANTIZATION) {
+  const Call call(x);
+  const auto [data, dtype] = any_float(x);
+  quantize_rows(data, dtype, rows_of(call, x, q, scale, column_scale, amax_bound), call.stream());
+}
+
+void quantize_blocks_op(Tensor x, Tensor q, Tensor scale, int64_t block_rows,
+                        int64_t block_columns) {
+  const Call call(x);
+  const auto [data, dtype] = any_float(x);
+  const Blocks blocks{Call::size(x, 0),
+                      Call::size(x, 1),
+                      int(block_rows),
+                      int(block_columns),
+                      call.contiguous<uint8_t>(q, "q"),
+                      call.contiguous<float>(scale, "scale")};
+  quantize_blocks(data, dtype, blocks, call.stream());
+}
+
+void rms_norm_op(Tensor x, OptionalTensor residual, Tensor weight, double eps, Tensor total,
+                 Tensor y, QUANTIZATION) {
+  const Call call(x);
+  rms_norm(call.contiguous(x, "x"), call.optional(residual, "residual"),
+           {call.contiguous(weight, "weight"), float(eps)}, call.contiguous(total, "total"),
+           call.contiguous(y, "y"), rows_of(call, y, q, scale, column_scale, amax_bound),
+           call.stream());
+}
+
+void rms_norm_backward_op(Tensor dy, Tensor x, Tensor d_total, Tensor weight, double eps, Tensor dx,
+                          QUANTIZATION) {
+  const Call call(dy);
+  rms_norm_backward(call.contiguous(dy, "dy"), call.contiguous(x, "x"),
+                    call.contiguous(d_total, "d_total"),
+                    {call.contiguous(weight, "weight"), float(eps)}, call.contiguous(dx, "dx"),
+                    rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
+}
+
+void swiglu_op(Tensor gate_up, Tensor y, QUANTIZATION) {
+  const Call call(gate_up);
+  swiglu(call.contiguous(gate_up, "gate_up"), call.contiguous(y, "y"),
+         rows_of(call, y, q, scale, column_scale, amax_bound), call.stream());
+}
+
+void swiglu_backward_op(Tensor dy, Tensor gate_up, Tensor dx, QUANTIZATION) {
+  const Call call(dy);
+  swiglu_backward(call.contiguous(dy, "dy"), call.contiguous(gate_up, "gate_up"),
+                  call.contiguous(dx, "dx"), rows_of(call, dx, q, scale, column_scale, amax_bound),
+                  call.stream());
+}
+
+#define ROTARY \
+  Tensor qkv, OptionalTensor q_weight, OptionalTensor k_weight, Tensor cos, Tensor sin, double eps
+#define ROTARY_SCHEMA \
+  "Tensor qkv, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float eps"
+
+Rotary rotary_of(const Call& call, const Tensor& q, const Tensor& k, ROTARY) {
+  return {call.contiguous(qkv, "qkv"),
+          call.optional(q_weight, "q_weight"),
+          call.optional(k_weight, "k_weight"),
+          call.contiguous(cos, "cos"),
+          call.contiguous(sin, "sin"),
+          Call::size(cos, 0) * Call::size(cos, 1),
+          Call::size(q, 2),
+          Call::size(k, 2),
+          Call::size(qkv, 3),
+          float(eps)};
+}
+
+void norm_rotary_op(ROTARY, Tensor q, Tensor k) {
+  const Call call(qkv);
+  norm_rotary(rotary_of(call, q, k, qkv, q_weight, k_weight, cos, sin, eps),
+              Call::size(qkv, 0) * Call::size(qkv, 1), call.contiguous(q, "q"),
+              call.contiguous(k, "k"), call.stream());
+}
+
+void norm_rotary_backward_op(Tensor dq, Tensor dk, Tensor dv, ROTARY, Tensor dx, QUANTIZATION) {
+  const Call call(qkv);
+  auto heads = [&](const Tensor& t, const char* name) {
+    return Heads{call.strided<bf16>(t, name), t.stride(0), t.stride(1), t.stride(2)};
+  };
+  norm_rotary_backward(rotary_of(call, dq, dk, qkv, q_weight, k_weight, cos, sin, eps),
+                       heads(dq, "dq"), heads(dk, "dk"), heads(dv, "dv"), Call::size(qkv, 1),
+                       call.contiguous(dx, "dx"),
+                       rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
+}
+
+void logprobs_op(Tensor logits, Tensor targets, double temperature, Tensor chosen, Tensor gradient) {
+  const Call call(logits);
+  logprobs(call.contiguous(logits, "logits"), call.contiguous<int64_t>(targets, "targets"),
+           Call::size(logits, 0), Call::size(logits, 1), temperature,
+           call.contiguous<float>(chosen, "chosen"), call.contiguous(gradient, "gradient"),
+           call.stream());
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(_fp8lora, m) {
+  m.def(
+      "gemm(Tensor(a!) out, Tensor x, Tensor? x_scale, Tensor qdata, Tensor scale, int block_rows, "
+      "int block_columns, bool backward, Tensor? bias, Tensor? low, Tensor? up, Tensor? low_input, "
+      "Tensor? down, int tile_tokens, int splits, int multicast) -> ()");
+  m.def("quantize_rows(Tensor x, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def(
+      "quantize_blocks(Tensor x, Tensor(a!) q, Tensor(b!) scale, int block_rows, "
+      "int block_columns) -> ()");
+  m.def(
+      "rms_norm(Tensor x, Tensor? residual, Tensor weight, float eps, Tensor(a!) total, "
+      "Tensor(b!) y, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def(
+      "rms_norm_backward(Tensor dy, Tensor x, Tensor d_total, Tensor weight, float eps, "
+      "Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def("swiglu(Tensor gate_up, Tensor(a!) y, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def("swiglu_backward(Tensor dy, Tensor gate_up, Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def("norm_rotary(" ROTARY_SCHEMA ", Tensor(a!) q, Tensor(b!) k) -> ()");
+  m.def("norm_rotary_backward(Tensor dq, Tensor dk, Tensor dv, " ROTARY_SCHEMA
+        ", Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def(
+      "logprobs(Tensor logits, Tensor targets, float temperature, Tensor(a!) chosen, "
+      "Tensor(b!) gradient) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
+  m.impl("gemm", TORCH_BOX(&gemm_op));
+  m.impl("quantize_rows", TORCH_BOX(&quantize_rows_op));
+  m.impl("quantize_blocks", TORCH_BOX(&quantize_blocks_op));
+  m.impl("rms_norm", TORCH_BOX(&rms_norm_op));
+  m.impl("rms_norm_backward", TORCH_BOX(&rms_norm_backward_op));
+  m.impl("swiglu", TORCH_BOX(&swiglu_op));
+  m.impl("swiglu_backward", TORCH_BOX(&swiglu_backward_op));
+  m.impl("norm_rotary", TORCH_BOX(&norm_rotary_op));
+  m.impl("norm_rotary_backward", TORCH_BOX(&norm_rotary_backward_op));
+  m.impl("logprobs", TORCH_BOX(&logprobs_op));
+}
+
+}  // namespace fp8lora

@@ -1,0 +1,211 @@
+"""The fused blocks against the stock transformers blocks, over the same FP8 layers."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+
+import fp8lora
+from fp8lora.nn import blocks
+from fp8lora.nn.loss import LazyLogits
+
+FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3"]
+
+
+def build(device, family="Qwen3", scaling="row", dtype=None, lora=None, **modes):
+    """Returns a fused model, and one on stock PEFT and stock blocks with the same numbers."""
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=96,
+        hidden_size=192,  # blocks of 128 straddle Q, K and V, but not gate and up
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=3,
+        num_key_value_heads=1,
+        head_dim=64,
+        initializer_range=0.05,
+        **({"sliding_window": 8} if family == "Mistral" else {}),
+    )
+    dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
+    base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device)
+    for name, parameter in base.named_parameters():
+        if "norm" in name or "bias" in name:
+            parameter.data.add_(0.2 * torch.randn_like(parameter))
+    fp8lora.quantize_model(base, scaling, **({"activations": "bf16"} | modes))
+    options = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | (lora or {})
+    lora_config = peft.LoraConfig(task_type="CAUSAL_LM", lora_alpha=2, **options)
+    stock = peft.get_peft_model(copy.deepcopy(base), copy.deepcopy(lora_config))
+    fused = fp8lora.get_peft_model(base, lora_config)
+    fused.load_state_dict(stock.state_dict())
+    return fused.train(), stock.train()
+
+
+def tokens(device):
+    return torch.randint(96, (2, 19), generator=torch.Generator().manual_seed(1)).to(device)
+
+
+def step(model, ids, **kwargs):
+    model.zero_grad()
+    loss = model(input_ids=ids, labels=ids, **kwargs).loss
+    loss.backward()
+    grads = [p.grad for p in model.parameters() if p.requires_grad]
+    assert all(grad.any() for grad in grads)
+    return loss.detach(), torch.cat([grad.flatten() for grad in grads])
+
+
+def distance(found, expected):
+    return ((found.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+def assert_same_step(fused, stock, device, **kwargs):
+    """In bf16, the fused model may be twice as far from fp32 as the stock one is."""
+    ids = tokens(device)
+    found, expected = step(fused, ids, **kwargs), step(stock, ids, **kwargs)
+    if device == "cpu":
+        assert distance(found[1], expected[1]) < 1e-4
+        torch.testing.assert_close(found[0], expected[0])
+        return
+    on_cpu = {name: value.cpu() for name, value in kwargs.items()}
+    exact = step(copy.deepcopy(stock).cpu().float(), ids.cpu(), **on_cpu)
+    assert distance(found[1].cpu(), exact[1]) < 2 * distance(expected[1].cpu(), exact[1])
+    assert found[0].item() == pytest.approx(exact[0].item(), rel=2**-7)
+
+
+def ops_called(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return {event.key: event.count for event in profile.key_averages()}
+
+
+@pytest.mark.parametrize("scaling", ["row", "block", "tensor"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_matches_stock_block(device, family, scaling):
+    fused, stock = build(device, family, scaling)
+    assert ops_called(lambda: fused(tokens(device)))["fp8lora::swiglu"] == 2
+    assert_same_step(fused, stock, device)
+
+
+@pytest.mark.parametrize("scaling", ["row", "block"])
+def test_fp8_activations_and_gradients_stay_close_to_exact(device, scaling):
+    torch.manual_seed(0)
+    exact = step(build(device, scaling=scaling)[1], tokens(device))[1]
+    torch.manual_seed(0)
+    fused, stock = build(device, scaling=scaling, activations="fp8", backward="fp8")
+    errors = [distance(step(model, tokens(device))[1], exact) for model in (fused, stock)]
+    assert 0.5 * errors[1] < errors[0] < 1.5 * errors[1]
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [
+        {"target_modules": ["q_proj", "v_proj"]},
+        {"target_modules": ["down_proj"], "use_rslora": True},
+        {"rank_pattern": {"k_proj": 1, "up_proj": 24}, "alpha_pattern": {"o_proj": 5}},
+        {"use_dora": True},
+        {"modules_to_save": ["input_layernorm"]},
+        {"target_modules": ["q_proj", "lm_head"]},
+    ],
+    ids=lambda lora: "-".join(lora),
+)
+def test_adapter_layouts(device, lora):
+    assert_same_step(*build(device, lora=lora), device)
+
+
+def test_padding_and_mlp_backward_in_pieces(device, monkeypatch):
+    monkeypatch.setattr(blocks, "MLP_BACKWARD_TOKENS", 13)
+    mask = torch.ones(2, 19, dtype=torch.long, device=device)
+    mask[0, 15:] = 0
+    assert_same_step(*build(device), device, attention_mask=mask)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_reaches_every_adapter(device, reentrant):
+    fused, _ = build(device)
+    plain = step(fused, tokens(device))[1]
+    fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert distance(step(fused, tokens(device))[1], plain) < (1e-6 if device == "cpu" else 2**-7)
+
+
+def test_recomputation_skips_the_last_gemm():
+    fused, _ = build("cpu")
+    fused.gradient_checkpointing_enable({"use_reentrant": False})
+    assert ops_called(lambda: step(fused, tokens("cpu")))["fp8lora::gemm"] == 2 * (4 + 3)
+
+
+def test_backward_twice_with_retain_graph():
+    fused, _ = build("cpu")
+    loss = fused(input_ids=tokens("cpu"), labels=tokens("cpu")).loss
+    parameters = [p for p in fused.parameters() if p.requires_grad]
+    first = torch.autograd.grad(loss, parameters, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, parameters), first)
+
+
+def test_generate_in_inference_mode_then_train(device):
+    fused, stock = build(device)
+    with torch.inference_mode():
+        options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+        found, expected = (m.eval().generate(tokens(device), **options) for m in (fused, stock))
+    assert device != "cpu" or torch.equal(found, expected)
+    assert_same_step(fused.train(), stock.train(), device)
+
+
+def test_hooks_and_extra_outputs_keep_working():
+    fused, stock = build("cpu")
+    ids = tokens("cpu")
+    found, expected = (m(ids, output_hidden_states=True).hidden_states for m in (fused, stock))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert ops_called(lambda: fused(ids))["fp8lora::swiglu"] == 2
+    for model in (fused, stock):
+        up = model.get_base_model().model.layers[0].mlp.up_proj
+        up.lora_B["default"].register_forward_hook(lambda module, args, output: 3 * output)
+    assert_same_step(fused, stock, "cpu")
+
+
+def test_disabled_and_second_adapters():
+    fused, stock = build("cpu")
+    ids = tokens("cpu")
+    with fused.disable_adapter(), stock.disable_adapter():
+        assert distance(fused(ids).logits, stock(ids).logits) < 1e-5
+    for model in (fused, stock):
+        torch.manual_seed(2)
+        targets = ["k_proj", "up_proj"]
+        model.add_adapter("other", peft.LoraConfig(target_modules=targets, init_lora_weights=False))
+        model.base_model.set_adapter(["default", "other"])
+    assert_same_step(fused, stock, "cpu")
+
+
+def test_a_copy_runs_on_its_own_weights():
+    fused, stock = build("cpu")
+    duplicate = copy.deepcopy(fused)
+    for parameter in fused.parameters():
+        if parameter.requires_grad:
+            parameter.data.zero_()
+    assert_same_step(duplicate, stock, "cpu")
+
+
+def test_logits_are_computed_only_when_read():
+    fused, stock = build("cpu")
+    ids = tokens("cpu")
+    labels = ids.masked_fill(ids < 30, -100)
+    found, expected = (m(ids, labels=labels, num_items_in_batch=7) for m in (fused, stock))
+    torch.testing.assert_close(found.loss, expected.loss)
+    assert isinstance(found.logits.float(), LazyLogits)
+    assert found.logits.shape == expected.logits.shape
+    assert found.logits.compute.cache_info().currsize == 0
+    assert distance(found.logits[:, :-1], expected.logits[:, :-1]) < 1e-5
+    assert torch.cat([found.logits, found.logits]).requires_grad
+
+
+def test_stock_peft_loads_the_adapter(tmp_path):
+    fused, stock = build("cpu")
+    fused.save_pretrained(tmp_path)
+    reloaded = peft.PeftModel.from_pretrained(stock.unload(), tmp_path)
+    assert distance(reloaded(tokens("cpu")).logits, fused(tokens("cpu")).logits) < 1e-5
+
+
+def test_whole_model_compiles_without_a_break():
+    fused, stock = build("cpu")
+    ids = tokens("cpu")
+    compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
+    assert distance(step(compiled, ids, use_cache=False)[1], step(stock, ids)[1]) < 1e-4

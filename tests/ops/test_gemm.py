@@ -1,0 +1,166 @@
+import pytest
+import torch
+from shapes import MODELS
+
+from fp8lora.ops import backend, gemm, reference
+from fp8lora.ops.linear import backward_quantization
+from fp8lora.ops.tiles import Tile, choose_tile
+
+ops = torch.ops.fp8lora
+gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+every_mode = pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+both_ways = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+row_and_block = pytest.mark.parametrize("block_size", ["row", (128, 128)], ids=["row", "block"])
+
+
+class Case:
+    """One product, with its fp32 result and PyTorch's own at the same precision."""
+
+    def __init__(self, random, w, tokens, fp8, backward, rank=0):
+        self.w, self.backward = w, backward
+        features, depth = w[0].t().shape if backward else w[0].shape
+        self.x = random(tokens, depth) * random(tokens, 1).exp()
+        self.operand = (self.x, None)
+        if fp8:
+            how = backward_quantization(w[1], w[2], depth) if backward else (w[2][1],)
+            self.operand = ops.quantize_activations(self.x, *how)
+        self.adapter = (random(tokens, rank), random(features, rank) / 8) if rank else (None, None)
+        self.bias = None if backward or not rank else random(features)
+
+    def run(self, source=ops):
+        if self.backward:
+            return source.gemm_backward(*self.operand, *self.w, *self.adapter)
+        return source.gemm(*self.operand, *self.w, self.bias, *self.adapter)
+
+    def launch(self, tile):
+        operands = (*self.operand, *self.w, self.bias, *self.adapter)
+        return gemm.launch(*operands, backward=self.backward, tile=tile)
+
+    def expected(self):
+        exact = self.run(reference)
+        if self.operand[1] is not None:
+            return exact, exact.bfloat16()
+        w = reference.dequantize(*self.w)
+        rounding = w.bfloat16().float() - w
+        return exact, (
+            exact + self.x.float() @ (rounding if self.backward else rounding.t())
+        ).bfloat16()
+
+
+@every_mode
+@both_ways
+@pytest.mark.parametrize(
+    "block_size", ["row", "tensor", (128, 128), (64, 128), (128, 64), (32, 32), (256, 256)], ids=str
+)
+@pytest.mark.parametrize(("n", "k"), [(576, 1536), (192, 576), (200, 328), (384, 384), (16, 48)])
+def test_matches_fp32(random, weight, assert_accurate, n, k, block_size, fp8, backward):
+    w = weight(n, k, block_size)
+    for tokens, rank in [(0, 8), (1, 0), (17, 5), (100, 0), (300, 24)]:
+        case = Case(random, w, tokens, fp8, backward, rank)
+        if tokens * min(n, k) == 16:
+            continue  # too few values for their errors to be compared
+        assert_accurate(case.run(), *case.expected())
+
+
+def test_the_reference_is_the_plain_product():
+    x, w = torch.randn(5, 200), torch.randn(72, 200)
+    qdata, scale = ops.quantize(w, (32, 64))
+    value = qdata.float() * scale.repeat_interleave(32, 0).repeat_interleave(64, 1)[:72, :200]
+    torch.testing.assert_close(ops.gemm(x, None, qdata, scale, (32, 64)), x @ value.t())
+    dy = torch.randn(5, 72)
+    torch.testing.assert_close(ops.gemm_backward(dy, None, qdata, scale, (32, 64)), dy @ value)
+
+
+@gpu
+@every_mode
+@both_ways
+@row_and_block
+def test_every_tile(random, weight, assert_accurate, block_size, fp8, backward):
+    built = backend.extension()
+    tiles = [Tile(size, 0, wide) for size in built.persistent_tiles for wide in (1, 2)]
+    for size in built.split_tiles:
+        tiles += [Tile(size, 1, 1), Tile(size, 3, 1), Tile(size, 4, 2), Tile(size, 8, 1)]
+    case = Case(random, weight(1104, 1136, block_size), 333, fp8, backward, rank=104)
+    expected = case.expected()
+    for tile in tiles:
+        found = case.launch(tile)
+        assert_accurate(found, *expected)
+        assert torch.equal(found, case.launch(tile)), f"{tile} races"
+
+
+@gpu
+@every_mode
+@both_ways
+@row_and_block
+@pytest.mark.parametrize("layer", MODELS["qwen3-8b"].gemms)
+def test_model_shapes(random, weight, assert_accurate, layer, block_size, fp8, backward):
+    n, k, adapters = MODELS["qwen3-8b"].gemms[layer]
+    w = weight(n, k, block_size)
+    for tokens in (48, 4112):
+        case = Case(random, w, tokens, fp8, backward, 32 * adapters)
+        exact, pytorch = case.expected()
+        if fp8 and block_size == "row":  # at this depth, FP8 tensor cores' own rounding shows
+            (q, scale), qdata = case.operand, w[0].t().contiguous() if backward else w[0]
+            w_scale = scale.new_ones(1, k) if backward else w[1].t()
+            product = torch._scaled_mm(
+                q, qdata.t(), scale, w_scale, out_dtype=torch.bfloat16, use_fast_accum=True
+            )
+            pytorch = exact + product - (q.float() * scale) @ (qdata.float().t() * w_scale)
+        assert_accurate(case.run(), exact, pytorch)
+
+
+@gpu
+@pytest.mark.parametrize("activations", ["fp8", "bf16"])
+@row_and_block
+def test_decoding_a_token_does_not_depend_on_its_batch(random, weight, block_size, activations):
+    w, x = weight(4096, 4096, block_size), random(256, 4096)
+    rest = (None, random(32, 4096) / 64, random(4096, 32), activations)
+    whole = ops.linear(x, *w, *rest)
+    for tokens in (1, 16, 50, 129):
+        assert torch.equal(ops.linear(x[:tokens], *w, *rest), whole[:tokens])
+
+
+@gpu
+def test_more_than_2_to_the_31_outputs(random, weight, assert_accurate):
+    w, tokens = weight(16384, 64, "row"), 2**17 + 8
+    x = random(tokens, 64)
+    y = ops.gemm(x, None, *w)
+    assert torch.equal(y[-300:], ops.gemm(x[-300:], None, *w))
+    q, scale = ops.quantize_activations(y, 16384)
+    tail = ops.quantize_activations(y[-300:], 16384)
+    assert torch.equal(q[-300:].float(), tail[0].float())
+    assert torch.equal(ops.gemm_backward(q, scale, *w)[-300:], ops.gemm_backward(*tail, *w))
+
+
+def test_split_count_ignores_the_batch():
+    for n, k, _ in MODELS["qwen3-8b"].gemms.values():
+        assert len({max(1, choose_tile(m, n, k, 132).splits) for m in range(1, 257)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("argument", "spoil"),
+    [
+        ("x", lambda x: x.double()),
+        ("x", lambda x: x[:, :-1]),
+        ("x", lambda x: x.t().contiguous().t()),
+        ("x", lambda x: x.to("meta")),
+        ("qdata", lambda qdata: qdata.bfloat16()),
+        ("qdata", lambda qdata: qdata.t().contiguous().t()),
+        ("scale", lambda scale: scale.t()),
+        ("scale", lambda scale: scale.bfloat16()),
+        ("scale", lambda scale: scale.to("meta")),
+        ("block_size", lambda _: (0, 128)),
+        ("bias", lambda bias: bias[1:]),
+        ("low", lambda _: None),
+        ("up", lambda up: up[:, 1:]),
+    ],
+)
+def test_errors_name_the_argument(random, weight, argument, spoil):
+    arguments = dict(
+        zip(("qdata", "scale", "block_size"), weight(128, 256, (128, 128)), strict=True)
+    )
+    arguments |= {"x": random(4, 256), "x_scale": None, "bias": random(128)}
+    arguments |= {"low": random(4, 8), "up": random(128, 8)}
+    arguments[argument] = spoil(arguments[argument])
+    with pytest.raises((TypeError, ValueError), match=f"^{argument} "):
+        ops.gemm(**arguments)
