@@ -67,18 +67,18 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """The demo's own settings. A CPU gets a shorter run, of smaller steps."""
+    """The demo's own settings. A CPU gets a shorter run, with a rate to match."""
     group = settings.get("num_generations", GRPOConfig.num_generations)
     if settings.get("data"):
         return {"per_device_train_batch_size": group}
-    prompts, steps = (16, 60) if torch.cuda.is_available() else (4, 20)
+    prompts, steps, rate = (16, 40, 1e-4) if torch.cuda.is_available() else (8, 10, 3e-4)
     return {
         "per_device_train_batch_size": prompts * group,
         "max_steps": -1 if "num_train_epochs" in settings else steps,
         "max_completion_length": demo.ANSWER_TOKENS,
-        "learning_rate": 2e-4,
-        "eval_steps": 10,
-        "save_steps": 20,
+        "learning_rate": rate,
+        "eval_steps": 5,
+        "save_steps": 5,
         "gradient_checkpointing": False,
     }
 

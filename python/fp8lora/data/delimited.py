@@ -53,7 +53,7 @@ def _find_header(
         readings = []
         for separator in _SEPARATORS:
             with suppress(csv.Error):
-                cells = next(_reader([line], separator, padded=True), [])
+                cells: list[str] = next(_reader([line], separator, padded=True), [])
                 if any(column_name(cell, rename) in KNOWN_COLUMNS for cell in cells):
                     readings.append((index, separator, cells))
         if readings:

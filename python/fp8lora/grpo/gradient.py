@@ -81,7 +81,7 @@ class PolicyGradient:
             else 0.0
             for i, length in zip(members, lengths, strict=True)
         ]
-        columns = [lengths, [batch.advantages[i] for i in members], weights]
+        columns = np.array([lengths, [batch.advantages[i] for i in members], weights])
         counts, advantages, token_weights = to_device(columns, device, torch.float32)
         owners = to_device(np.repeat(np.arange(len(members)), lengths), device)
         completions = Completions(
