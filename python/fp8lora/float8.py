@@ -115,12 +115,12 @@ def apply_fp8_to_model(
         raise ValueError("FP8 matmuls need an SM89 or later GPU; pass emulate=True to go without")
 
     float8, recipe = _torchao(), _recipe(config)
-    owners = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    owners = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
 
     def is_convertible(layer: nn.Module, name: str) -> bool:
         if type(layer) is not nn.Linear or isinstance(layer.weight, FP8Tensor):
             return False
-        if recipe.enable_fsdp_float8_all_gather and owners[layer.weight] > 1:
+        if recipe.enable_fsdp_float8_all_gather and owners[id(layer.weight)] > 1:
             return False  # torchao would replace the parameter, and so untie it
         is_aligned = layer.in_features % 16 == 0 and layer.out_features % 16 == 0
         return is_aligned and not any(part in name for part in config.filter_fqns)

@@ -140,7 +140,9 @@ UP = "model.layers.0.mlp.up_proj.weight"
 
 
 @pytest.mark.parametrize(
-    "value", [None, torch.zeros(8, 8), torch.full((320, 192), torch.inf)], ids=str
+    "value",
+    [None, torch.zeros(8, 8), torch.full((320, 192), torch.inf)],
+    ids=["none", "shape", "inf"],
 )
 def test_a_missing_or_broken_weight_is_named(value, bf16_checkpoint, edit):
     edit(bf16_checkpoint, {UP: value})

@@ -94,7 +94,6 @@ FORWARD = {
     "aten": lambda x, w: torch.ops.aten.mm.default(x, w.permute(1, 0)),
     "left": lambda x, w: w.mm(x.t()).t(),
     "left-3d": lambda x, w: (w @ x.view(2, -1, K).mT).mT,
-    "vector": lambda x, w: torch.stack([w @ row for row in x]),
     "out": lambda x, w: torch.matmul(x, w.mT, out=x.new_empty(0)),
     "addmm": lambda x, w: torch.addmm(x.new_zeros(N), x, w.t()),
     "addmm_": lambda x, w: x.new_zeros(len(x), N).addmm_(x, w.t()),
@@ -137,6 +136,12 @@ def test_addmm_coefficients_and_gradient_of_the_backward_product():
     torch.testing.assert_close(found, wanted)
     torch.testing.assert_close(*(torch.autograd.grad(y, g, addend) for y in (found, wanted)))
     assert torch.addmm(addend * torch.nan, g, weight, beta=0).isfinite().all()
+
+
+def test_products_with_a_vector():
+    weight, x, g = make_weight(activations="bf16"), torch.randn(K), torch.randn(N)
+    values = weight.dequantize()
+    torch.testing.assert_close((weight @ x, g @ weight), (values @ x, g @ values))
 
 
 def test_autocast_sets_the_output_dtype(device):

@@ -20,8 +20,10 @@ _WEIGHTS = ("weight", "_weight_qdata")
 # Whatever its name says, every one of these is multiplied in.
 _SCALES = ("weight_scale_inv", "weight_scale", "_weight_scale", "scale")
 # Calibration for inference. Activations are scaled per token here, and the KV cache is not FP8.
-_CALIBRATION = ("activation_scale", "input_scale", "input_scale_ub", "output_scale")
-_CALIBRATION += ("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale")
+_CALIBRATION = (
+    *("activation_scale", "input_scale", "input_scale_ub", "output_scale"),
+    *("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"),
+)
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
 _PACKED = ("weight_packed", "qweight")
 _NO_EXPERTS = "quantized experts and stacked weights cannot be trained yet"
@@ -49,8 +51,9 @@ def _coarsened(weight: FP8Tensor, block: tuple[int, int]) -> FP8Tensor:
         return weight
     down, across = block[0] // bn, block[1] // bk
     coarse = scale[::down, ::across].contiguous()
-    rows, columns = torch.arange(scale.shape[0]) // down, torch.arange(scale.shape[1]) // across
-    if not torch.equal(coarse[rows][:, columns], scale):
+    repeated = coarse.repeat_interleave(min(down, len(scale)), 0)[: len(scale)]
+    repeated = repeated.repeat_interleave(min(across, scale.shape[1]), 1)[:, : scale.shape[1]]
+    if not torch.equal(repeated, scale):
         return weight
     return weight._with(weight.qdata, coarse, block_size=block)
 

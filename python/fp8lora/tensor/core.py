@@ -103,6 +103,11 @@ class FP8Tensor(torch.Tensor):
         self.__dict__.update(settings, qdata=qdata, scale=scale)
         return self
 
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        """Spares the most used attribute a trip through `__torch_function__`."""
+        return self.qdata.shape
+
     def _settings(self) -> dict[str, Any]:
         return {
             "block_size": self.block_size,

@@ -31,7 +31,8 @@ def _empty_like(weight: FP8Tensor, *, dtype: torch.dtype | None = None, **option
     """Serves `Module.to_empty`."""
     if dtype not in (None, weight.dtype):
         return torch.empty_like(weight.qdata, dtype=dtype, **options)
-    return weight._with(*(torch.empty_like(t, **options) for t in (weight.qdata, weight.scale)))
+    qdata, scale = (torch.empty_like(part, **options) for part in (weight.qdata, weight.scale))
+    return weight._with(qdata, scale)
 
 
 @handles(aten.copy_.default)
