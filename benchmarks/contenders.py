@@ -1,0 +1,205 @@
+"""The samplers that the rollout benchmarks compare, on random weights of Qwen3-8B's shapes."""
+
+import copy
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, Qwen3Config
+
+import fp8lora
+from fp8lora.rollout import Completion, Sampling
+from fp8lora.rollout.vllm import VLLMRollout
+from fp8lora.rollout.vllm.process import isolated
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Qwen3Config
+    device: torch.device
+    rank: int
+    prompts: int
+    generations: int
+    prompt_tokens: int
+    new_tokens: int
+
+    @property
+    def batch(self) -> int:
+        return self.prompts * self.generations
+
+    @property
+    def lora(self) -> peft.LoraConfig:
+        names = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+        return peft.LoraConfig(r=self.rank, lora_alpha=self.rank, target_modules=names)
+
+    @property
+    def kv_cache_bytes(self) -> int:
+        """Room for one step, with each prompt stored once, and no more: contenders share a GPU."""
+        config, cpu = self.config, self.device.type == "cpu"
+        spare = 256 if cpu else 16  # a block or two for each sequence
+        tokens = self.prompts * self.prompt_tokens + self.batch * (self.new_tokens + spare)
+        return tokens * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+
+    @property
+    def engine(self) -> dict[str, Any]:
+        """What every contender's engine is given."""
+        shared = {
+            "max_model_len": self.prompt_tokens + self.new_tokens,
+            "max_num_seqs": self.batch,
+            "max_num_batched_tokens": 4096,
+            "kv_cache_memory_bytes": self.kv_cache_bytes,
+        }
+        if self.device.type == "cpu":
+            return shared | {"enforce_eager": True, "compilation_config": {"custom_ops": ["all"]}}
+        sizes = [self.generations, self.batch]
+        return shared | {"compilation_config": {"cudagraph_capture_sizes": sizes}}
+
+
+def workload(tiny: bool) -> Workload:
+    """`tiny` tries the scripts out on vLLM's CPU build. Its timings mean nothing."""
+    hidden, mlp, layers, heads, kv_heads, vocabulary = (
+        (256, 512, 2, 2, 1, 512) if tiny else (4096, 12288, 36, 32, 8, 151936)
+    )
+    config = Qwen3Config(
+        hidden_size=hidden,
+        intermediate_size=mlp,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=128,
+        vocab_size=vocabulary,
+        max_position_embeddings=40960,
+        architectures=["Qwen3ForCausalLM"],
+    )
+    if tiny:
+        return Workload(config, torch.device("cpu"), 8, 2, 2, 16, 16)
+    return Workload(config, torch.device("cuda", 0), 32, 8, 8, 256, 512)
+
+
+def empty_model(work: Workload) -> Any:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(work.config), dtype=torch.bfloat16)
+
+
+@torch.no_grad()
+def random_policy(work: Workload, scaling: str | None) -> peft.PeftModel:
+    """Made on the device a layer at a time, so that an FP8 model is never whole in bf16."""
+    torch.manual_seed(0)
+    model = empty_model(work)
+    decoder = model.model
+    for block in [decoder.embed_tokens, *decoder.layers, decoder.norm, model.lm_head]:
+        block.to_empty(device=work.device)
+        for name, weight in block.named_parameters():
+            # Small residual branches, as in a trained model. Large ones amplify rounding errors.
+            std = 0.002 if "o_proj" in name or "down_proj" in name else 0.02
+            if weight.dim() == 1:
+                weight.fill_(1.0)
+            else:
+                weight.normal_(std=1.0 if isinstance(block, nn.Embedding) else std)
+        if scaling and hasattr(block, "mlp"):
+            fp8lora.quantize_model(block, scaling)
+    decoder.rotary_emb = type(decoder.rotary_emb)(model.config).to(work.device)
+    policy = fp8lora.get_peft_model(model, work.lora)
+    for name, weight in policy.named_parameters():
+        if "lora_B" in name:
+            weight.normal_(std=0.002)
+    return policy
+
+
+class Shared:
+    """fp8lora: one FP8 copy of the weights, for the trainer and for vLLM."""
+
+    def __init__(self, work: Workload, activations: str, scaling: str = "row") -> None:
+        self.model = random_policy(work, scaling)
+        self.rollout = VLLMRollout(self.model, activations=activations, **work.engine)
+        self.released_bytes = work.kv_cache_bytes
+
+
+class Stock:
+    """vLLM's own weights and LoRA kernels, beside a bf16 PEFT model when there is training.
+
+    It takes the quickest way, whatever the memory: nothing is released or offloaded for the update.
+    The engine's random weights are not the trainer's, which changes no timing.
+    """
+
+    released_bytes = 0
+
+    def __init__(self, work: Workload, quantization: str | None) -> None:
+        self.rollout, self._work = self, work
+        self._folder = tempfile.TemporaryDirectory()
+        self._request: Any = None
+        work.config.save_pretrained(self._folder.name)
+        arguments = work.engine | {
+            "model": self._folder.name,
+            "dtype": "bfloat16",
+            "quantization": quantization,
+            "load_format": "dummy",
+            "enable_lora": True,
+            "max_lora_rank": work.rank,
+            "gpu_memory_utilization": 0.001,
+        }
+        with isolated(work.device):
+            from fp8lora.rollout.vllm import engine, settings
+
+            self._engine = engine.Engine(work.device, settings.FIXED | arguments)
+        with torch.device("meta"):
+            shapes = _adapter_of(peft.get_peft_model(empty_model(work), work.lora))
+        self._load({name: 0.002 * torch.randn(t.shape) for name, t in shapes.items()})
+
+    @cached_property
+    def model(self) -> peft.PeftModel:
+        return random_policy(self._work, scaling=None)
+
+    def publish(self) -> None:
+        self._load(_adapter_of(self.model))
+
+    def _load(self, adapter: dict[str, Tensor]) -> None:
+        """vLLM reads adapters from files only. This one stays in the page cache."""
+        from vllm.lora.request import LoRARequest
+
+        engine, number = self._engine.llm.llm_engine, 1
+        if self._request:
+            engine.remove_lora(self._request.lora_int_id)
+            number += self._request.lora_int_id
+        folder = Path(self._folder.name, f"adapter-{number}")
+        self._work.lora.save_pretrained(str(folder))
+        halved = {name: tensor.bfloat16() for name, tensor in adapter.items()}
+        save_file(halved, folder / "adapter_model.safetensors")
+        self._request = LoRARequest(folder.name, number, str(folder))
+        engine.add_lora(self._request)
+        self._engine.reset_prefix_cache()
+
+    def generate(
+        self, prompts: list[list[int]], num_generations: int, sampling: Sampling, seed: int
+    ) -> list[Completion]:
+        return self._engine.generate(
+            prompts, num_generations, sampling, seed, lora_request=self._request
+        )
+
+    def release(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+def _adapter_of(model: peft.PeftModel) -> dict[str, Tensor]:
+    return peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+
+
+Contender = Shared | Stock
+
+# In the order of their turns. The last needs the most memory, which the others have then freed.
+CONTENDERS = {
+    "fp8lora": lambda work: Shared(work, "bf16"),
+    "fp8lora-fp8-activations": lambda work: Shared(work, "fp8"),
+    "fp8lora-block": lambda work: Shared(work, "bf16", "block"),
+    "vllm-fp8-lora": lambda work: Stock(work, "fp8"),
+    "vllm-bf16-lora": lambda work: Stock(work, None),
+}

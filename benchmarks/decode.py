@@ -1,0 +1,91 @@
+"""Decode speed with an adapter on every linear layer: fp8lora against vLLM's own LoRA.
+
+Qwen3-8B's shapes, random weights, r=32, 128 + 256 tokens, temperature 1, with log-probs.
+"""
+
+import argparse
+import random
+import statistics
+from collections.abc import Iterator
+
+import turns
+from contenders import Contender, Shared, Workload
+from torch.profiler import ProfilerActivity, profile
+
+from fp8lora.rollout import Sampling
+
+DEFAULT = ["fp8lora", "fp8lora-fp8-activations", "vllm-fp8-lora", "vllm-bf16-lora"]
+PROFILED_STEPS = 16
+
+
+def random_prompts(work: Workload, count: int, length: int) -> list[list[int]]:
+    return [random.choices(range(work.config.vocab_size), k=length) for _ in range(count)]
+
+
+def time_decode(contender: Contender, work: Workload, batch: int, repeats: int) -> turns.Result:
+    def generate(new_tokens: int) -> float:
+        prompts = random_prompts(work, batch, work.prompt_tokens // 2)  # never in the prefix cache
+        return turns.seconds(work, contender.rollout.generate, prompts, 1, Sampling(new_tokens), 0)[
+            0
+        ]
+
+    steps = work.new_tokens // 2 - 1
+    generate(8)
+    prefill = statistics.median(generate(1) for _ in range(3))
+    times = sorted((generate(1 + steps) - prefill) / steps for _ in range(repeats))
+    step = statistics.median(times)
+    return {
+        "benchmark": "decode",
+        "batch": batch,
+        "step_ms": round(1e3 * step, 3),
+        "range_ms": [round(1e3 * times[0], 3), round(1e3 * times[-1], 3)],
+        "tokens_per_s": round(batch / step),
+        "prefill_ms": round(1e3 * prefill, 1),
+    }
+
+
+def profile_decode(contender: Contender, work: Workload) -> turns.Result:
+    # One token past whole cached blocks, so that the second call has nothing to prefill.
+    prompts = random_prompts(work, work.batch, work.prompt_tokens + 1)
+    steps = min(PROFILED_STEPS, work.new_tokens - 1)
+    contender.rollout.generate(prompts, 1, Sampling(1), 0)
+    on_gpu = work.device.type == "cuda"
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as trace:
+        contender.rollout.generate(prompts, 1, Sampling(steps), 0)
+    rows = [
+        (e.self_device_time_total if on_gpu else e.self_cpu_time_total, e.count, e.key)
+        for e in trace.key_averages()
+    ]
+    return {
+        "benchmark": "decode profile",
+        "kernel_us_per_step": round(sum(row[0] for row in rows) / steps),
+        "us_calls_kernel": [
+            [round(time / steps), round(count / steps), name[:110]]
+            for time, count, name in sorted(rows, reverse=True)[:14]
+        ],
+    }
+
+
+def measure(
+    name: str, contender: Contender, work: Workload, args: argparse.Namespace
+) -> Iterator[turns.Result]:
+    yield time_decode(contender, work, work.batch, args.repeats)
+    yield time_decode(contender, work, work.generations, repeats=1)
+
+
+def measure_and_profile(
+    name: str, contender: Contender, work: Workload, args: argparse.Namespace
+) -> Iterator[turns.Result]:
+    yield from measure(name, contender, work, args)
+    if args.profile and isinstance(contender, Shared):
+        yield profile_decode(contender, work)
+
+
+def comparison(args: argparse.Namespace) -> tuple[turns.Result, str, str]:
+    wanted = {"benchmark": "decode", "batch": turns.workload(args.tiny).batch}
+    return wanted, "step_ms", "vllm-fp8-lora"
+
+
+if __name__ == "__main__":
+    arguments = turns.parser(__doc__, DEFAULT).parse_args()
+    turns.conclude(turns.run(measure_and_profile, arguments), [comparison(arguments)])

@@ -1,0 +1,66 @@
+"""Keeps what vLLM does to its process from reaching the trainer."""
+
+import os
+import random
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import numpy
+import torch
+import torch.distributed as dist
+
+REQUIRED_ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # tensors are shared by address
+    "VLLM_HOST_IP": "127.0.0.1",  # or vLLM looks for its address by a route to a public server
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # compiled at start-up, then unused with seeded requests
+}
+DEFAULT_ENVIRONMENT = {"VLLM_LOGGING_LEVEL": "ERROR"}  # its warnings are of what is undone here
+
+
+def own_generators(device: torch.device) -> AbstractContextManager:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Sets vLLM's environment for its import and start, then undoes its global changes.
+
+    vLLM reads its variables once. It also reseeds every generator, resets the precision of float32
+    matmuls, turns cuDNN attention off, and on a CPU replaces `torch.set_num_threads`.
+    """
+    environment = dict(os.environ)
+    python_rng, numpy_rng = random.getstate(), numpy.random.get_state()
+    precision = torch.get_float32_matmul_precision()
+    cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+    set_num_threads = torch.set_num_threads
+    os.environ.update(DEFAULT_ENVIRONMENT | environment | REQUIRED_ENVIRONMENT)
+    try:
+        with own_generators(device):
+            yield
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+        random.setstate(python_rng)
+        numpy.random.set_state(numpy_rng)
+        torch.set_float32_matmul_precision(precision)
+        torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
+        torch.set_num_threads = set_num_threads
+
+
+def join_process_group(device: torch.device) -> bool:
+    """Prepares what vLLM's `external_launcher` expects. Returns whether it made a group of one.
+
+    Under torchrun each rank runs an engine of its own, in the trainer's group. Call this inside
+    `isolated`.
+    """
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    alone = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) == 1
+    if alone:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    elif not dist.is_initialized():
+        dist.init_process_group(backend)
+    os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(device.index or 0))
+    return alone

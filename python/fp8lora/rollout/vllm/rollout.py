@@ -1,0 +1,133 @@
+"""The `Rollout` protocol on vLLM."""
+
+from typing import Any
+
+import torch
+from peft import PeftModel
+
+from fp8lora.ops.checks import check_modes
+from fp8lora.rollout.protocol import Completion, Sampling
+from fp8lora.rollout.vllm.check import check_sampler
+from fp8lora.rollout.vllm.process import isolated
+from fp8lora.rollout.vllm.support import installed_version, warn_if_untested, why_unusable
+from fp8lora.rollout.vllm.weights import SharedWeights
+
+DEFAULT_ACTIVATIONS = "bf16"
+
+
+class VLLMRollout:
+    """Samples with a vLLM engine in this process, which reads `model`'s weights where they are.
+
+    One engine runs in a process: starting another closes this one.
+
+    Args:
+        model: A PEFT model with LoRA adapters. `why_unusable` tells what is refused.
+        max_model_len: The longest prompt plus completion, in tokens.
+        max_num_seqs: How many sequences decode together. A call may ask for more.
+        activations: The sampler's own mode, "bf16" (weight-only, the default) or "fp8".
+        gpu_memory_utilization: The largest share of the device's memory for the KV cache, which
+            never takes more than the sequences can fill. By default, 60% of what is free.
+        max_lora_rank: Refuses a larger rank. Buffers are sized by the adapter's actual ranks.
+        engine_kwargs: Passed on to `vllm.LLM`.
+    """
+
+    def __init__(
+        self,
+        model: PeftModel,
+        *,
+        max_model_len: int,
+        max_num_seqs: int,
+        activations: str | None = None,
+        gpu_memory_utilization: float | None = None,
+        max_lora_rank: int | None = None,
+        **engine_kwargs: Any,
+    ) -> None:
+        activations = DEFAULT_ACTIVATIONS if activations is None else activations
+        check_modes(activations, "exact")
+        _check_sizes(max_model_len, max_num_seqs, gpu_memory_utilization)
+        if reason := why_unusable(model):
+            raise ValueError(f"vLLM cannot sample from this model: {reason}")
+        warn_if_untested(str(installed_version()))
+
+        with torch.no_grad():
+            weights = SharedWeights(model, activations)
+        self._adapters = weights.adapters
+        self._max_model_len, self._vocab_size = max_model_len, model.config.vocab_size
+        if max_lora_rank is not None and self._adapters.largest_rank > max_lora_rank:
+            raise ValueError(
+                f"the adapter has rank {self._adapters.largest_rank}, "
+                f"above max_lora_rank={max_lora_rank}"
+            )
+        self._adapters.publish()
+
+        with isolated(weights.device):
+            from fp8lora.rollout.vllm import engine, plugin, settings  # these import vLLM
+
+            engine.Engine.close_running()  # before free memory is measured
+            arguments = settings.engine_arguments(
+                model.get_base_model(),
+                weights,
+                max_model_len,
+                max_num_seqs,
+                gpu_memory_utilization,
+                engine_kwargs,
+            )
+            with plugin.sharing(weights) as sharing:
+                self._engine = engine.Engine(weights.device, arguments | sharing)
+            try:
+                check_sampler(model, self._engine, self._adapters, max_model_len)
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def llm(self) -> Any:
+        """The `vllm.LLM`, for inspection."""
+        return self._engine.llm
+
+    def publish(self) -> None:
+        """Copies the adapter on the device, and forgets the prefixes that the old one computed."""
+        self._engine.reset_prefix_cache()
+        self._adapters.publish()
+
+    def generate(
+        self, prompts: list[list[int]], num_generations: int, sampling: Sampling, seed: int
+    ) -> list[Completion]:
+        """Returns each prompt's `num_generations` completions, in the order of the prompts."""
+        if num_generations < 1:
+            raise ValueError(f"num_generations must be at least 1, not {num_generations}")
+        for index, prompt in enumerate(prompts):
+            self._check_prompt(index, prompt, sampling.max_new_tokens)
+        return self._engine.generate(prompts, num_generations, sampling, seed)
+
+    def release(self) -> None:
+        """Unmaps the KV cache until the next `generate`. vLLM's CPU build keeps it."""
+        self._engine.sleep()
+
+    def close(self) -> None:
+        """Shuts the engine down. The model's weights stay."""
+        self._engine.close()
+
+    def _check_prompt(self, index: int, prompt: list[int], max_new_tokens: int) -> None:
+        if not prompt:
+            raise ValueError(f"prompt {index} is empty")
+        if len(prompt) + max_new_tokens > self._max_model_len:
+            raise ValueError(
+                f"prompt {index} has {len(prompt)} tokens, which with {max_new_tokens} new ones "
+                f"exceeds max_model_len={self._max_model_len}"
+            )
+        # With no tokenizer vLLM does not check, and a bad id would take the CUDA context down.
+        for token in (min(prompt), max(prompt)):
+            if not 0 <= token < self._vocab_size:
+                raise ValueError(
+                    f"prompt {index} has token id {token}, not in [0, {self._vocab_size})"
+                )
+
+
+def _check_sizes(max_model_len: int, max_num_seqs: int, memory_share: float | None) -> None:
+    if max_model_len < 2:
+        raise ValueError(f"max_model_len must be at least 2, not {max_model_len}")
+    if max_num_seqs < 1:
+        raise ValueError(f"max_num_seqs must be at least 1, not {max_num_seqs}")
+    if memory_share is not None and not 0 < memory_share <= 1:
+        raise ValueError(f"gpu_memory_utilization must be in (0, 1], not {memory_share}")

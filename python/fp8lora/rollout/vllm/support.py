@@ -1,0 +1,88 @@
+"""Which models, adapters and vLLM releases the sampler serves. Nothing here imports vLLM."""
+
+import importlib.metadata
+import warnings
+
+import torch
+from peft import PeftModel, PeftType
+from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from fp8lora.nn.adapters import why_not_packable
+
+TESTED_VERSIONS = ("0.26.0", "0.35.0")
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def installed_version() -> str | None:
+    try:
+        return importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def warn_if_untested(version: str) -> None:
+    if version.partition("+")[0] not in TESTED_VERSIONS:
+        warnings.warn(
+            f"fp8lora is tested with vLLM {' and '.join(TESTED_VERSIONS)}, not {version}. "
+            "The sampler is checked against the trainer at start-up.",
+            stacklevel=3,
+        )
+
+
+def why_unusable(model: nn.Module) -> str | None:
+    """Why vLLM cannot sample from exactly this policy, or None if it can. Starts no engine."""
+    if not isinstance(model, PeftModel):
+        return f"the model is a {type(model).__name__}, not a PeftModel: call get_peft_model first"
+    if model.config.model_type not in MODEL_TYPES:
+        return f"its model type is {model.config.model_type!r}, not one of {', '.join(MODEL_TYPES)}"
+    return _why_not_adapter(model) or _why_not_tensors(model) or _why_not_platform(model)
+
+
+def _why_not_tensors(model: PeftModel) -> str | None:
+    embeddings = model.get_input_embeddings().weight
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor):
+            return f"{name} is sharded, and the sampler needs every weight whole"
+        if parameter.device != embeddings.device:
+            return f"{name} is on {parameter.device}, and the embeddings on {embeddings.device}"
+        if parameter.dtype != embeddings.dtype and ".lora_" not in name:
+            return f"{name} is {parameter.dtype}, and the embeddings are {embeddings.dtype}"
+    return None
+
+
+def _why_not_adapter(model: PeftModel) -> str | None:
+    for name in model.active_adapters:
+        config = model.peft_config[name]
+        if config.peft_type != PeftType.LORA:
+            return f"adapter {name!r} is {config.peft_type.value}, not LoRA"
+        if config.layer_replication:
+            return f"adapter {name!r} uses layer_replication"
+    for name, module in model.named_modules():
+        if isinstance(module, AuxiliaryTrainingWrapper):
+            return f"{name} is trained directly (modules_to_save or trainable_token_indices)"
+        if isinstance(module, LoraLinear):
+            if reason := why_not_packable(module):
+                return f"{name}: {reason}"
+        elif isinstance(module, BaseTunerLayer):
+            return f"{name} has an adapter, and is not a linear layer"
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and ".lora_" not in name:
+            return f"{name} is trainable, and only LoRA matrices are published"
+    return None
+
+
+def _why_not_platform(model: PeftModel) -> str | None:
+    version = installed_version()
+    if version is None:
+        return "vLLM is not installed (it comes with fp8lora's `vllm` extra)"
+    embeddings = model.get_input_embeddings().weight
+    platform = "cpu" if "cpu" in version else "cuda"
+    if embeddings.device.type != platform:
+        return f"the model is on {embeddings.device}, and vLLM {version} is built for {platform}"
+    if platform == "cuda" and embeddings.dtype == torch.float32:
+        return "the model is float32, and vLLM's GPU attention needs bfloat16 or float16"
+    return None

@@ -1,0 +1,71 @@
+"""Engines that follow one another in a process, as in a notebook."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fp8lora
+from fp8lora.rollout import Sampling
+
+
+@pytest.fixture
+def model(lab):
+    return lab.policy(fp8lora.quantize_model(lab.base("llama"), "tensor", activations="bf16"))
+
+
+def test_a_rank_above_max_lora_rank_is_refused(lab, model):
+    with pytest.raises(ValueError, match="rank 8, above max_lora_rank=4"):
+        lab.start(model, max_lora_rank=4)
+
+
+def test_an_engine_argument_that_would_change_the_policy_is_refused(lab, model):
+    with pytest.raises(ValueError, match="sets logprobs_mode itself"):
+        lab.start(model, logprobs_mode="raw_logprobs")
+
+
+def test_the_start_up_check_catches_a_policy_that_vllm_does_not_compute(lab, model):
+    norm = model.get_base_model().model.norm
+    norm.register_forward_hook(lambda module, inputs, output: -2 * output)
+    with pytest.raises(RuntimeError, match="does not compute the trainer's policy"):
+        lab.start(model, enforce_eager=True)
+    assert not dist.is_initialized()
+
+
+def test_a_bf16_base_is_shared_too_and_a_new_engine_replaces_the_old(lab, model):
+    old = lab.start(model, enforce_eager=True)
+    lab.assert_shares_weights(model, old)
+    lab.assert_follows_updates(model, old)
+    old.release()
+    plain = lab.policy(lab.base("mistral", sliding_window=16))
+    new = lab.start(plain, enforce_eager=True)
+    with pytest.raises(RuntimeError, match="was closed"):
+        old.generate([[1]], 1, Sampling(1), seed=0)
+    old.close()  # must leave the new engine alone
+    new.release()
+    lab.assert_shares_weights(plain, new)
+    lab.assert_follows_updates(plain, new)
+    new.close()
+
+
+def test_close_frees_the_kv_cache_and_keeps_the_weights(lab, model):
+    prompt = lab.prompt(5)
+    logits = lab.logits(model, prompt, [1, 2])
+    rollout = lab.start(model, enforce_eager=True, kv_cache_memory_bytes=2**28)
+    [attention] = rollout.llm.apply_model(lambda model: model.model.layers[0].self_attn.attn)
+    cache = weakref.ref(attention.kv_cache.untyped_storage())
+    del attention
+    rollout.release()
+    rollout.close()
+    rollout.close()
+    rollout.release()
+    gc.collect()
+    assert cache() is None
+    assert not dist.is_initialized()
+    assert torch.equal(lab.logits(model, prompt, [1, 2]), logits)
+    if lab.device == "cuda":
+        from vllm.device_allocator.cumem import CuMemAllocator
+
+        assert CuMemAllocator.get_instance().get_current_usage() == 0
