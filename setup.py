@@ -1,6 +1,8 @@
 """Builds fp8lora._C with CMake and Ninja. With no nvcc, the package is pure Python."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,6 +12,12 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
+OLDEST_NVCC = (12, 8)
+
+
+def nvcc_version(nvcc: str) -> tuple[int, ...]:
+    release = re.search(r"release (\d+)\.(\d+)", subprocess.getoutput(f"{shlex.quote(nvcc)} -V"))
+    return tuple(map(int, release.groups())) if release else ()
 
 
 def find_nvcc() -> str | None:
@@ -17,7 +25,8 @@ def find_nvcc() -> str | None:
     candidates = [str(home / "bin" / "nvcc"), "nvcc"]
     if "CUDA_HOME" not in os.environ:
         candidates.reverse()
-    return next(filter(None, map(shutil.which, candidates)), None)
+    found = filter(None, map(shutil.which, candidates))
+    return next((nvcc for nvcc in found if nvcc_version(nvcc) >= OLDEST_NVCC), None)
 
 
 class CMakeBuild(build_ext):
@@ -37,5 +46,5 @@ class CMakeBuild(build_ext):
 if find_nvcc():
     setup(ext_modules=[Extension("fp8lora._C", sources=[])], cmdclass={"build_ext": CMakeBuild})
 else:
-    print("fp8lora: no nvcc found, so only the plain-PyTorch ops are installed", file=sys.stderr)
+    print("fp8lora: no nvcc 12.8 or later; installing the plain-PyTorch ops only", file=sys.stderr)
     setup()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import gemm, reference
-from .backend import packed
+from .backend import aligned
 from .checks import FLOATS, check_modes, check_pair, check_tensor, check_weight
 from .quantize import Quantization, quantize_activations
 from .registry import library, op
@@ -17,7 +17,7 @@ from .tiles import DECODE_TOKENS
 def backward_quantization(scale: Tensor, block_size: Sequence[int], rows: int) -> Quantization:
     """How `gemm_backward` wants an FP8 gradient, for a weight with `rows` rows.
 
-    It gets one scale a token. Row scales lie along the backward's reduction, so they are folded into the gradient.
+    It gets one scale a token. Row scales lie along the reduction, so they are folded in first.
     """
     if scale.shape[1] > 1:
         return Quantization(group=rows)
@@ -73,25 +73,26 @@ def _linear_forward(
     activation_bound: float | None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output and `x @ lora_a.T`, which the backward needs."""
-    weight = (qdata, scale, block_size)
-    _check_linear(x, *weight, bias, lora_a, lora_b, lora_input, activations, backward)
-    operand: tuple[Tensor, Tensor | None] = (x, None)
+    adapter = (lora_a, lora_b, lora_input)
+    _check_linear(x, qdata, scale, block_size, bias, *adapter, activations, backward)
+    operand, x_scale = x, None
     if activations == "fp8":
-        operand = quantize_activations(x, block_size[1], None, activation_bound)
+        operand, x_scale = quantize_activations(x, block_size[1], None, activation_bound)
+    operands = (operand, x_scale, qdata, scale, block_size, bias)
     on_kernel = gemm.has_kernel(qdata, block_size, activations == "fp8", backward=False)
     multiply = gemm.launch if on_kernel else reference.gemm
 
     tokens, rank = x.shape[0], 0 if lora_a is None else lora_a.shape[0]
     low = x.new_empty((tokens, rank))
     if lora_a is None or rank == 0:
-        return multiply(*operand, *weight, bias).to(x.dtype), low
+        return multiply(*operands).to(x.dtype), low
     source = x if lora_input is None else lora_input
     decoding = on_kernel and tokens <= DECODE_TOKENS and x.dtype == torch.bfloat16
     if decoding and rank % gemm.RANK_MULTIPLE == 0:
-        factors = (packed(source), packed(lora_a))
-        return gemm.launch(*operand, *weight, bias, low, lora_b, low_factors=factors), low
+        factors = (aligned(source), aligned(lora_a))
+        return gemm.launch(*operands, low, lora_b, low_factors=factors), low
     torch.mm(source, lora_a.t(), out=low)
-    return multiply(*operand, *weight, bias, low, lora_b).to(x.dtype), low
+    return multiply(*operands, low, lora_b).to(x.dtype), low
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:

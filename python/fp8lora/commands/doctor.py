@@ -1,0 +1,62 @@
+"""Report versions and the active path, and check each kernel against its reference."""
+
+import argparse
+import platform
+from importlib import metadata
+
+_PACKAGES = ("torch", "transformers", "peft", "vllm", "trl", "torchao")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="the device to check (default: the current GPU, or cpu)")
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _show(name: str, text: object) -> None:
+    print(f"{name:<34}{text}", flush=True)
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from .. import __version__
+    from ..ops import backend, self_check
+
+    try:
+        device = torch.empty(
+            0, device=args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"--device {args.device} cannot be used: {error}") from error
+    _show("fp8lora", __version__)
+    _show("python", platform.python_version())
+    for package in _PACKAGES:
+        _show(package, _version(package))
+    _show("device", torch.cuda.get_device_name(device) if device.type == "cuda" else device)
+    try:
+        built = backend.extension()
+        cuda, cutlass = (".".join(map(str, v)) for v in (built.cuda_version, built.cutlass_version))
+        _show("extension", f"built with CUDA {cuda} and CUTLASS {cutlass}")
+    except RuntimeError as error:
+        _show("extension", error)
+    try:
+        has_kernels = backend.has_kernels(device)
+    except RuntimeError:
+        _show("active path", "none: a Hopper GPU needs the extension")
+        return 1
+    _show("active path", "SM90 kernels" if has_kernels else "plain-PyTorch reference")
+    if not has_kernels:
+        print("No kernel runs on this device, so what follows checks the reference path alone.")
+
+    failures = 0
+    for name, distance in self_check.errors(device):
+        passed = distance <= self_check.TOLERANCE
+        failures += not passed
+        _show(name, f"{'ok' if passed else 'FAILED'}, relative error {distance:.1e}")
+    return 1 if failures else 0

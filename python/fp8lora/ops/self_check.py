@@ -1,0 +1,84 @@
+"""Compares every op, on a device, with its fp32 reference on the CPU."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from . import fused_reference, reference
+from .linear import backward_quantization
+
+ops = torch.ops.fp8lora
+
+# One step of bf16. Rounding gives a third of it; a wrong kernel gives an error near 1.
+TOLERANCE = 2**-7
+
+
+def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
+    """A name, an op, its arguments on the CPU, and its leading results by the fp32 reference."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).bfloat16()
+
+    n, k = 576, 1536
+    for scaling, block in (("row", (1, k)), ("block", (128, 128))):
+        values = random(n, k) / 32
+        w = (*reference.quantize(values, block), block)
+        yield f"quantize, {scaling}", ops.quantize, (values, block), w[:2]
+        for size, tokens in (("decode", 8), ("train", 300)):
+            x, dy, low = random(tokens, k), random(tokens, n), random(tokens, 8)
+            x8 = reference.quantize_activations(x, block[1])
+            dy8 = reference.quantize_activations(dy, *backward_quantization(w[1], block, n))
+            for mode, forward, backward in (("fp8", x8, dy8), ("bf16", (x, None), (dy, None))):
+                name = f"{scaling} {mode} {size}"
+                inputs: tuple = (*forward, *w, random(n), low, random(n, 8))
+                yield f"gemm, {name}", ops.gemm, inputs, reference.gemm(*inputs)
+                inputs = (*backward, *w, low, random(k, 8))
+                yield (
+                    f"backward, {name}",
+                    ops.gemm_backward,
+                    inputs,
+                    reference.gemm_backward(*inputs),
+                )
+        yield f"quantize_activations, {scaling}", ops.quantize_activations, (x, block[1]), x8
+
+    x, dy, a, b = random(8, k), random(8, k), random(8, k) / 32, random(n, 8)
+    adapted = reference.gemm(x, None, *w, None, x @ a.t(), b)
+    yield "linear, with an adapter", ops.linear, (x, *w, None, a, b, "bf16"), adapted
+    norm = (random(k), 1e-6)
+    yield (
+        "rms_norm",
+        ops.rms_norm,
+        (x, dy, *norm),
+        (x + dy, fused_reference.rms_norm(x + dy, *norm)),
+    )
+    dx = fused_reference.rms_norm_backward(dy, x, *norm) + x
+    yield "rms_norm_backward", ops.rms_norm_backward, (dy, x, x, *norm), dx
+    yield "swiglu", ops.swiglu, (x,), fused_reference.swiglu(x)
+    inputs = (random(8, k // 2), x)
+    yield "swiglu_backward", ops.swiglu_backward, inputs, fused_reference.swiglu_backward(*inputs)
+
+    qkv, head, weight = random(1, 8, 3, 64), random(1, 8, 1, 64), random(64)
+    tables = (random(1, 8, 64), random(1, 8, 64))
+    rotary = (qkv, weight, weight, *tables)
+    rotated = fused_reference.norm_rotary(qkv[:, :, :2], weight, *tables, 1e-6)
+    yield "norm_rotary", ops.norm_rotary, (*rotary, 1, 1e-6), rotated.chunk(2, dim=2)
+    dx = fused_reference.norm_rotary_backward(head, qkv[:, :, :2], weight, *tables, 1e-6)
+    dx = torch.cat([dx, head], dim=2).view(8, -1)
+    yield "norm_rotary_backward", ops.norm_rotary_backward, (head, head, head, *rotary, 1e-6), dx
+
+    logits = (x, torch.arange(8), 0.7)
+    expected = fused_reference.chosen_logprobs(*logits), fused_reference.logprobs_gradient(*logits)
+    yield "logprobs", ops.logprobs, (*logits, True), expected
+
+
+def errors(device: torch.device) -> Iterator[tuple[str, float]]:
+    """Each case's name, and its results' largest relative L2 error."""
+    for name, op, arguments, expected in _cases():
+        found = op(*tree_map_only(Tensor, lambda tensor: tensor.to(device), arguments))
+        pairs = zip(tree_leaves(found), tree_leaves(expected), strict=False)
+        distances = [(a.cpu().float() - b.float()).norm() / b.float().norm() for a, b in pairs]
+        yield name, torch.stack(distances).max().item()
