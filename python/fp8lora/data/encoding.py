@@ -4,13 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fp8lora.data.rows import Row
+from fp8lora.data.rows import Row, is_token_ids
 
 Messages = list[dict[str, Any]]
-
-
-def is_token_ids(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,8 @@ class Encoder:
 
     def example(self, row: Row, *, completion_only: bool, assistant_only: bool) -> Example:
         """The sequence of a prompt/completion, messages or text row, in that order of choice."""
-        if row.get("completion") is not None:
+        is_other_kind = row.get("messages") is not None or row.get("text") is not None
+        if row.get("completion") is not None or ("completion" in row and not is_other_kind):
             prompt, ids = self.prompt(row), self._with_completion(row)
             # A token that straddles the boundary belongs to the completion.
             start = _common_length(prompt, ids) if completion_only else 0

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fp8lora.data.rows import KNOWN_COLUMNS, MAX_NESTING, DataError
+from fp8lora.data.rows import KNOWN_COLUMNS, MAX_NESTING, DataError, is_token_ids
 
 # Files joined with `cat` have byte-order marks between their lines.
 _GAP = re.compile(r"[\s\ufeff]*")
@@ -69,7 +69,8 @@ def _as_table(document: Any) -> list[Any] | None:
         tables = [c for c in columns if c and isinstance(c, list) and isinstance(c[0], dict)]
         if len(tables) == 1 and not _is_chat(tables[0]):
             return tables[0]
-    if all(_is_column(c) and len(c) == len(columns[0]) for c in columns):
+    is_tokenized = is_token_ids(document.get("prompt"))
+    if not is_tokenized and all(_is_column(c) and len(c) == len(columns[0]) for c in columns):
         return [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return None
 

@@ -30,6 +30,10 @@ class Row(dict[str, Any]):
         return value
 
 
+def is_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
+
+
 def column_name(name: str, rename: Mapping[str, str]) -> str:
     """Known and renamed columns match in any letter case. Others keep their spelling."""
     name = name.strip()

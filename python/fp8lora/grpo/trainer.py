@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from fp8lora.data.encoding import Encoder, is_token_ids
+from fp8lora.data.encoding import Encoder
 from fp8lora.data.files import load_rows
-from fp8lora.data.rows import DataError, Row, rows_in_memory
+from fp8lora.data.rows import DataError, Row, is_token_ids, rows_in_memory
 from fp8lora.grpo.advantages import group_advantages
 from fp8lora.grpo.batch import Batch, Outcome
 from fp8lora.grpo.config import GRPOConfig

@@ -24,6 +24,8 @@ def accuracy(completions: list[Any], answer: list[Any], **unused: Any) -> list[f
 def _grade(completion: str, answer: Any) -> float | None:
     if answer is None or not str(answer).strip():
         return None
+    if isinstance(answer, float):
+        answer = format(Decimal(str(answer)), "f")  # Not 1e-05.
     given, expected = _final_answer(completion), _final_answer(str(answer))
     if _NUMBER.fullmatch(expected):
         numbers = _NUMBER.findall(given)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8lora.data.encoding import Encoder, Example, is_token_ids
+from fp8lora.data.encoding import Encoder, Example
 from fp8lora.data.files import load_rows
-from fp8lora.data.rows import DataError, Row
+from fp8lora.data.rows import DataError, Row, is_token_ids
 from fp8lora.sft.config import SFTConfig
 from fp8lora.training.loop import Trainer
 from fp8lora.training.model import context_length, language_model, load_tokenizer, make_encoder

@@ -1,0 +1,112 @@
+"""Two real processes under torchrun take the steps that one takes.
+
+This file is also the script that torchrun starts.
+"""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import fp8lora
+from fp8lora.sft import SFTConfig, SFTTrainer
+
+# Of uneven lengths, so the ranks differ in tokens and in passes.
+TEXTS = [{"text": "what is " + "7 + " * (n * n % 11) + f"{n}?"} for n in range(7)]
+
+
+def only_some(completion_ids, n, **unused):
+    """The first step leaves one of two ranks with nothing to learn."""
+    return [
+        sum(ids) % 5 if row in (0, 1, 5) else 1 for ids, row in zip(completion_ids, n, strict=True)
+    ]
+
+
+def grpo(kit, folder, ranks, steps, **settings):
+    options = {"per_device_train_batch_size": 16 // ranks, "eval_rows": [{"prompt": "a", "n": 0}]}
+    options |= {"max_steps": steps, "shuffle_dataset": False, "save_steps": 1, "adam_epsilon": 1e-3}
+    return kit.grpo(folder, kit.policy(fp8="row"), only_some, scripted=True, **options, **settings)
+
+
+def sft(kit, folder, ranks, steps, *, fp8="row", fsdp=False):
+    config = SFTConfig(
+        output_dir=folder,
+        max_steps=steps,
+        per_device_train_batch_size=6 // ranks,
+        max_tokens_per_pass=48,
+        learning_rate=1e-2,
+        adam_epsilon=1e-3,
+        fsdp=fsdp and ranks > 1,
+        disable_tqdm=True,
+    )
+    model = kit.policy(fp8=fp8) if fp8 else kit.base(tie_word_embeddings=True)
+    return SFTTrainer(model, config, TEXTS, TEXTS[:1], kit.tokenizer())
+
+
+CASES = {
+    "grpo-dapo": (grpo, {"scale_rewards": "batch"}),
+    "grpo-grpo": (grpo, {"loss_type": "grpo", "beta": 0.1}),
+    "sft": (sft, {}),
+    "sft-fsdp-row": (sft, {"fsdp": True}),
+    "sft-fsdp-block": (sft, {"fsdp": True, "fp8": "block"}),
+    "sft-fsdp-full": (sft, {"fsdp": True, "fp8": False}),
+}
+
+
+def run_as_one_rank(folder):
+    kit = runpy.run_path(str(Path(__file__).with_name("conftest.py")))["KIT"]
+    for name, (make, options) in CASES.items():
+        make(kit, folder / name, 2, 1, **options).train()
+        trainer = make(kit, folder / name, 2, 2, **options)
+        if name == "sft-fsdp-row":
+            weight = trainer.model.get_base_model().model.layers[0].mlp.up_proj.base_layer.weight
+            assert isinstance(weight.to_local(), fp8lora.FP8Tensor)
+            assert weight.to_local().qdata.shape == (64, 64)  # Half of 128 x 64.
+        trainer.train(resume_from_checkpoint=True)
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two-ranks")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        subprocess.run([*torchrun, *local, __file__, str(folder)], check=True, timeout=600)
+    return folder
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_match_one(kit, tmp_path, two_ranks, name):
+    make, options = CASES[name]
+    alone = make(kit, tmp_path, 1, 2, **options)
+    history = alone.train()
+
+    records = kit.read_lines(two_ranks / name / "metrics.jsonl")
+    for record, expected in zip(records, history, strict=True):
+        for key in record.keys() & expected.keys() - {key for key in record if "time/" in key}:
+            assert record[key] == pytest.approx(expected[key], rel=1e-3, abs=1e-5), key
+    assert records[0]["grad_norm"] > 0.01
+
+    state = "checkpoint-2/training_state.safetensors"  # Weights, and the gradients' moments.
+    together = load_file(two_ranks / name / state)
+    torch.testing.assert_close(together, load_file(tmp_path / state), atol=2e-5, rtol=1e-3)
+    result = "adapter_model" if isinstance(alone.model, peft.PeftModel) else "model"
+    ours, theirs = (load_file(f / f"{result}.safetensors") for f in (two_ranks / name, tmp_path))
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-3)
+
+
+def test_fsdp_needs_two_processes(kit, tmp_path):
+    with pytest.raises(ValueError, match="start the run with torchrun"):
+        sft(kit, tmp_path, 2, 1, fsdp=True)
+
+
+if __name__ == "__main__":
+    run_as_one_rank(Path(sys.argv[1]))
