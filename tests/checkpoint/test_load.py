@@ -61,6 +61,29 @@ def test_any_causal_lm_loads_and_exports(kind, make_model, tmp_path, logits, err
         assert torch.equal(logits(again), logits(model))
 
 
+@pytest.mark.parametrize(
+    ("kind", "text", "vision"),
+    [
+        ("gemma3", {}, {"num_hidden_layers": 1, "num_attention_heads": 2}),
+        ("qwen3_5", {"num_hidden_layers": 4}, {"depth": 1, "num_heads": 2}),  # loads as text only
+    ],
+)
+def test_a_multimodal_checkpoint(kind, text, vision, tmp_path, logits, error):
+    sizes = {"hidden_size": 32, "intermediate_size": 64}
+    text = sizes | {"vocab_size": 64, "head_dim": 32, "num_hidden_layers": 1} | text
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=sizes | vision)
+    whole = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    whole.save_pretrained(tmp_path / "in")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "in")
+    model = fp8lora.from_pretrained(tmp_path / "in", activations="bf16", device_map="cpu")
+    assert type(model) is type(stock) and 0 < error(logits(model), logits(stock)) < 0.1
+    fp8lora.save_merged(model, tmp_path / "saved", "fp8")
+    fp8lora.checkpoint.quantize_checkpoint(tmp_path / "in", tmp_path / "streamed", "row")
+    for name in ("saved", "streamed"):
+        again = fp8lora.from_pretrained(tmp_path / name, activations="bf16", device_map="cpu")
+        assert torch.equal(logits(again), logits(model))
+
+
 def test_says_when_little_can_be_quantized(make_model, tmp_path):
     make_model("gpt2").save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="only 0%"):
@@ -162,6 +185,7 @@ def test_a_missing_or_broken_weight_is_named(value, bf16_checkpoint, edit):
         ("config.json", lambda data: b'{"a":' * 100_000, "nested"),
         ("config.json", lambda data: b'{"a":' * 70 + b"1" + b"}" * 70, "nested"),
         ("config.json", lambda data: b"{}", "model_type"),
+        ("config.json", lambda data: data.replace(b"silu", b"silo"), r"config\.json .*silo"),
     ],
 )
 def test_a_damaged_file_is_named(file, damage, named, bf16_checkpoint):

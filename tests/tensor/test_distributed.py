@@ -6,6 +6,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
 
 from fp8lora.tensor import FP8Tensor, quantize
@@ -54,6 +55,10 @@ def check_on_this_rank():
     for one, shard, replica in zip(alone, sharded, replicated, strict=True):
         torch.testing.assert_close(shard.adapter.grad.full_tensor(), one.adapter.grad)
         torch.testing.assert_close(replica.adapter.grad, one.adapter.grad)
+
+    options = StateDictOptions(full_state_dict=True, ignore_frozen_params=True)
+    trainable = {name: p for name, p in alone.named_parameters() if p.requires_grad}
+    torch.testing.assert_close(get_model_state_dict(sharded, options=options), trainable)
 
 
 def test_fsdp_and_ddp_give_the_gradient_of_one_process(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
 from .reader import Checkpoint
@@ -47,8 +48,14 @@ def _is_built_in(config: dict[str, Any]) -> bool:
 
 def build_skeleton(config: Any, **options: Any) -> Any:
     """The model with no memory behind its tensors."""
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, **options)
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, **options)
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise CheckpointError(
+            f"transformers cannot build a causal language model from config.json ({reason})"
+        ) from error
 
 
 def quantizable(model: Any, modules: Iterable[tuple[str, nn.Module]]) -> list[str]:
@@ -63,6 +70,18 @@ def quantizable(model: Any, modules: Iterable[tuple[str, nn.Module]]) -> list[st
         and name not in heads
         and not any(f".{part}." in f".{name}." for part in precise)
     ]
+
+
+def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """Maps the names that transformers may give a checkpoint's tensors to those in its files."""
+    transforms = get_model_conversion_mapping(model)
+    found: dict[str, str] = {}
+    for name in names:
+        renamed = name
+        for transform in transforms:
+            renamed, _ = transform.rename_source_key(renamed)
+        found |= dict.fromkeys((name, renamed, f"{model.base_model_prefix}.{renamed}"), name)
+    return found
 
 
 def with_stored_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

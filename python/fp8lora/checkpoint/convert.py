@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from transformers import AutoTokenizer
 
 from ..tensor import quantize, resolve_block_size
-from .architecture import build_skeleton, quantizable, read_config, with_stored_names
+from .architecture import build_skeleton, quantizable, read_config, stored_names
 from .export_format import ExportFormat
 from .load import adopt_fp8_weights, from_pretrained, load_as_stored, resolve_device
 from .reader import Checkpoint
@@ -96,17 +96,14 @@ def _linear_shapes(
     }
     if not weights:
         raise CheckpointError(f"{type(model).__name__} has no nn.Linear layer left to quantize")
-    entries = checkpoint.shards.entries
-    if not weights.keys() <= entries.keys():
-        weights = with_stored_names(model, weights)
-    shapes = {}
+    entries, shapes = checkpoint.shards.entries, {}
+    stored = stored_names(model, checkpoint.names)
     for name, weight in weights.items():
-        key = name if name in entries else name.removeprefix(f"{model.base_model_prefix}.")
-        if key not in entries or entries[key].shape != weight.shape:
+        if name not in stored or entries[stored[name]].shape != weight.shape:
             raise CheckpointError(
                 f"config.json implies {name} {list(weight.shape)}, which the files do not hold"
             )
-        shapes[key] = entries[key].shape
+        shapes[stored[name]] = tuple(weight.shape)
     return shapes
 
 
