@@ -75,6 +75,13 @@ def test_another_encoding_is_named_not_guessed(read):
     assert read("excel.csv", CSV.encode("cp1252"), encoding="cp1252") == ROWS
 
 
+def test_skipped_lines_are_mentioned(read, caplog):
+    read("plain.csv", SAME_ROWS["semicolons.csv"])
+    assert not caplog.messages
+    read("titled.csv", SAME_ROWS["title-and-blanks.csv"])
+    assert "the header is on line 3" in caplog.text
+
+
 def test_renamed_columns_find_the_header(read):
     rows = read("q.csv", "Question;Level\nwhy?;3\n", rename={"question": "prompt"})
     assert rows == [{"prompt": "why?", "Level": "3"}]

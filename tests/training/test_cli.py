@@ -109,6 +109,7 @@ def test_flags_override_yaml_which_overrides_defaults(run):
         ("max_steps: many", "max_steps must be a whole number, not 'many'"),
         ("beta: [1, 2]", "beta must be a number"),
         ("- seed", "name: value"),
+        ("", "name: value"),
         ("seed: [1", "not valid YAML"),
         ("seed: &a 1\ntop_k: *a", "alias"),
         ("seed: " + "[" * 5000, "nested more than"),

@@ -103,6 +103,13 @@ def test_two_ranks_match_one(kit, tmp_path, two_ranks, name):
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-3)
 
 
+def test_one_process_resumes_a_sharded_run(kit, tmp_path, two_ranks):
+    sft(kit, tmp_path, 1, 2).train(two_ranks / "sft-fsdp-row" / "checkpoint-1")
+    folders = (tmp_path, two_ranks / "sft-fsdp-row")
+    alone, together = (load_file(folder / "adapter_model.safetensors") for folder in folders)
+    torch.testing.assert_close(alone, together, atol=2e-5, rtol=1e-3)
+
+
 def test_fsdp_needs_two_processes(kit, tmp_path):
     with pytest.raises(ValueError, match="start the run with torchrun"):
         sft(kit, tmp_path, 2, 1, fsdp=True)

@@ -1,7 +1,10 @@
 """Whole runs: they learn, and they report."""
 
+from unittest import mock
+
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
 from fp8lora.data import DataError
@@ -20,6 +23,17 @@ def test_the_reward_rises_and_the_base_stays(kit, tmp_path, device, fp8):
     assert last > first + 0.1
     assert history[-1]["eval_reward"] > history[0]["initial_eval_reward"]
     assert torch.equal(base.dequantize() if fp8 else base, before)
+
+
+@pytest.mark.parametrize("fp8", [False, "row"])
+@pytest.mark.parametrize(("enabled", "runs"), [(True, 2), (False, 1)])
+def test_gradient_checkpointing_recomputes_layers(kit, tmp_path, fp8, enabled, runs):
+    trainer = kit.grpo(tmp_path, kit.policy(fp8=fp8), gradient_checkpointing=enabled)
+    trainer.score(batch := trainer.generate())
+    attend = F.scaled_dot_product_attention
+    with mock.patch.object(F, "scaled_dot_product_attention", wraps=attend) as spy:
+        trainer.update(batch)
+    assert spy.call_count == runs * trainer.model.config.num_hidden_layers
 
 
 def test_reports(kit, tmp_path):

@@ -186,6 +186,13 @@ def test_an_unreadable_checkpoint_is_named(kit, tmp_path, unbroken, name, damage
         trainer_for(kit, tmp_path / "run").train(copy)
 
 
+def test_changed_settings_are_pointed_out(kit, tmp_path, unbroken, caplog):
+    model = kit.policy(fp8="block", lora_dropout=0.05, lora_alpha=16)
+    kit.grpo(tmp_path, model, **SETTINGS, temperature=0.5).train(unbroken)
+    changed = [message.split()[2] for message in caplog.messages if "Resuming with" in message]
+    assert changed == ["temperature", "block_size", "lora_alpha"]
+
+
 def test_another_adapter_cannot_resume(kit, tmp_path, unbroken):
     with pytest.raises(ValueError, match=r"lora_A.* is \[4, 128\] there, and \[8, 128\] here"):
         kit.grpo(tmp_path, kit.policy(r=8), **SETTINGS).train(unbroken)

@@ -89,6 +89,7 @@ def test_a_faulty_reward_is_named(kit, tmp_path, reward, message):
         ("\\boxed{12}, after 3 tries", "First 6, then 6.\n#### 12", 1),
         ("\\boxed{\\frac{1}{2}}", "\\frac{1}{2}", 1),
         ("<think>Rome?</think> <answer> paris. </answer>", "Paris", 1),
+        ("Cafe\N{COMBINING ACUTE ACCENT}", "café", 1),
         ("Paris or Rome", "Paris", 0),
         ([{"role": "assistant", "content": "0"}], 0, 1),
         ("0.00001", 1e-5, 1),

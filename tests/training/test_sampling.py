@@ -39,6 +39,14 @@ def test_logprobs_are_the_policys_whatever_the_checkpoint_prefers(
     assert model.generation_config.top_k == 2
 
 
+def test_a_group_runs_its_prompt_once(kit):
+    model, shapes = kit.policy(), []
+    embeddings = model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, inputs, __: shapes.append(inputs[0].shape))
+    TransformersRollout(model).generate(PROMPTS, 4, Sampling(2), seed=0)
+    assert shapes == [(3, 5), (12, 1), (12, 1)]
+
+
 def test_tokens_are_drawn_with_their_probabilities(kit):
     model, sampling = kit.policy(), Sampling(1, temperature=0.6, top_p=0.7)
     completions = TransformersRollout(model).generate([[5, 6]], 4000, sampling, seed=0)

@@ -10,6 +10,7 @@ CHAT = [
     {"role": "user", "content": "1+1?"},
     {"role": "assistant", "content": "2"},
 ]
+SHOUTED = [message | {"role": f" {message['role'].upper()}:"} for message in CHAT]
 RENDERED = (
     "<turn>user\nhi<eot>\n<turn>assistant\n|hello<eot>|\n"
     "<turn>user\n1+1?<eot>\n<turn>assistant\n|2<eot>|\n"
@@ -38,6 +39,7 @@ def transformers_loss(kit, model, marked):
     ("row", "settings", "marked"),
     [
         (ROWS[0], {}, "|a b c<end>"),
+        ({"prompt": "", "completion": "", "messages": None, "text": "a b"}, {}, "|a b<end>"),
         ({"text": "a b<end>"}, {}, "|a b<end>"),
         (ROWS[0], {"max_length": 3}, "|a b"),
         (ROWS[1], {}, "1 + 2 =| 3<end>"),
@@ -45,6 +47,7 @@ def transformers_loss(kit, model, marked):
         ({"prompt": "n=", "completion": 0}, {}, "n=|0<end>"),
         (ROWS[2], {}, "|" + RENDERED.replace("|", "")),
         (ROWS[2], {"assistant_only_loss": True}, RENDERED),
+        ({"messages": SHOUTED}, {"assistant_only_loss": True}, RENDERED),
         (
             {"prompt": CHAT[:1], "completion": CHAT[1:2]},
             {},

@@ -115,13 +115,14 @@ def _mapping(value: Any, where: str) -> dict[str, Any]:
 
 def _read_config(path: Path, specs: Mapping[str, Field[Any]]) -> dict[str, Any]:
     text = read_text(path, max_bytes=MAX_CONFIG_BYTES)
+    text = text.replace(":\N{NO-BREAK SPACE}", ": ")  # As pasted from a web page.
     settings: dict[str, Any] = {}
     try:
         _check_shape(text, path)
         root = yaml.compose(text, yaml.SafeLoader)
-        if root is not None and not isinstance(root, yaml.MappingNode):
+        if not isinstance(root, yaml.MappingNode):
             raise ValueError(f"{path} must hold lines of the form `name: value`")
-        for key, node in root.value if root else []:
+        for key, node in root.value:
             name = str(key.value).strip().lower().replace("-", "_")
             where = f"{path}, line {key.start_mark.line + 1}: {name}"
             if name not in specs:

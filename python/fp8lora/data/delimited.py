@@ -4,12 +4,15 @@ import ast
 import csv
 import io
 import json
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from fp8lora.data.rows import KNOWN_COLUMNS, DataError, column_name
+
+logger = logging.getLogger(__name__)
 
 MAX_CELL_CHARACTERS = 16 << 20
 MAX_TITLE_LINES = 50
@@ -27,6 +30,10 @@ def delimited_records(
     with _long_cells():
         header_line, separator, header = _find_header(lines, source, rename)
         records = list(_split(lines, header_line + 1, separator, source))
+    if any(line.strip(f"{_SEPARATORS} \n") not in ("", "sep=") for line in lines[:header_line]):
+        logger.warning(
+            "%s: the header is on line %d, so skipping what is above.", source, header_line + 1
+        )
     names = [column_name(cell, rename) for cell in header]
     for name in names:
         if name and names.count(name) > 1:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from unicodedata import normalize
 
 from fp8lora.data.rows import Row, is_token_ids
 
@@ -42,17 +43,19 @@ class Encoder:
 
     def example(self, row: Row, *, completion_only: bool, assistant_only: bool) -> Example:
         """The sequence of a prompt/completion, messages or text row, in that order of choice."""
-        is_other_kind = row.get("messages") is not None or row.get("text") is not None
-        if row.get("completion") is not None or ("completion" in row and not is_other_kind):
+        # In a table that mixes kinds of row, the other kinds' columns are there but empty.
+        present = [column for column in ("completion", "messages", "text") if column in row]
+        kinds = [column for column in present if row[column] not in (None, "", [])] or present
+        if "completion" in kinds:
             prompt, ids = self.prompt(row), self._with_completion(row)
             # A token that straddles the boundary belongs to the completion.
             start = _common_length(prompt, ids) if completion_only else 0
             is_target = [index >= start for index in range(len(ids))]
-        elif row.get("messages") is not None:
+        elif "messages" in kinds:
             messages = _messages(row, "messages")
             ids = self._chat(row, messages)
             is_target = self._replies(row, messages, ids) if assistant_only else [True] * len(ids)
-        elif "text" in row:
+        elif "text" in kinds:
             ids = self._ended(self._text(row, _string(row, "text")))
             is_target = [True] * len(ids)
         else:
@@ -146,7 +149,7 @@ def _messages(row: Row, column: str) -> Messages:
     # Parquet gives every message the keys of all the others, as nulls.
     return [
         {key: part for key, part in message.items() if part is not None}
-        | {"role": message["role"].strip().lower()}
+        | {"role": normalize("NFKC", message["role"]).strip(" .:").lower()}
         for message in value
     ]
 

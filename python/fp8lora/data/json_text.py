@@ -31,10 +31,11 @@ def _documents(text: str, source: str) -> Iterator[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
+            near = text[max(start, error.pos - 20) : error.pos + 20]
             begun = "" if error.lineno == line else f" in the value that begins on line {line}"
             raise DataError(
                 f"{source}, line {error.lineno}, column {error.colno}: "
-                f"invalid JSON{begun}: {error.msg}"
+                f"invalid JSON{begun}: {error.msg}, near {near!r}"
             ) from None
         except RecursionError:
             raise DataError(

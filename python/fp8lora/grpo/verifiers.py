@@ -3,6 +3,7 @@
 import re
 from decimal import Decimal
 from typing import Any
+from unicodedata import normalize
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?", re.ASCII)
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
@@ -34,7 +35,7 @@ def _grade(completion: str, answer: Any) -> float | None:
 
 
 def _final_answer(text: str) -> str:
-    text = text.rpartition("</think>")[2].replace("\N{MINUS SIGN}", "-")
+    text = normalize("NFC", text).rpartition("</think>")[2].replace("\N{MINUS SIGN}", "-")
     marked = _BOXED.findall(text) or _TAGGED.findall(text) or _HASHED.findall(text) or [text]
     return marked[-1].strip().removesuffix(".")
 

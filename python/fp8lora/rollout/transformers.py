@@ -25,7 +25,9 @@ class TransformersRollout:
     def __init__(self, model: Any, *, max_num_seqs: int = 256) -> None:
         self._model = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._max_num_seqs = max_num_seqs
-        self._shares_prefill = "position_ids" in inspect.signature(self._model.forward).parameters
+        inputs = inspect.signature(self._model.forward).parameters
+        self._shares_prefill = "position_ids" in inputs
+        self._cache_name = "cache" if "cache" in inputs else "past_key_values"  # The older name.
 
     def publish(self) -> None:
         """Nothing to copy: the sampler is the model."""
@@ -80,14 +82,14 @@ class TransformersRollout:
         output = self._model.base_model(
             input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True
         )
-        cache = getattr(output, "past_key_values", None)
+        cache: Any = getattr(output, self._cache_name, None)
         self._shares_prefill = type(cache) is DynamicCache and all(
-            type(layer) is DynamicLayer for layer in output.past_key_values.layers
+            type(layer) is DynamicLayer for layer in cache.layers
         )
         if not self._shares_prefill:
             return {}
-        output.past_key_values.batch_repeat_interleave(copies)
-        return {"past_key_values": cache}
+        cache.batch_repeat_interleave(copies)
+        return {self._cache_name: cache}
 
     @contextmanager
     def _plain_generation(self) -> Iterator[None]:

@@ -82,8 +82,8 @@ class TrainingConfig:
     def __post_init__(self) -> None:
         if self.output_dir is not None:
             self.output_dir = str(self.output_dir)
-        if isinstance(self.report_to, str):
-            self.report_to = [self.report_to]
+        names = self.report_to
+        self.report_to = [names] if isinstance(names, str) else list(names or [])
         check_limits(self)
         if self.max_steps == 0:
             raise ValueError("max_steps must be at least 1, or -1 to use num_train_epochs, not 0")

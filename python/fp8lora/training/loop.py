@@ -18,7 +18,12 @@ from transformers import TrainerState, set_seed
 
 from fp8lora.training import checkpoints, run_folder
 from fp8lora.training.config import TrainingConfig
-from fp8lora.training.model import language_model, model_writer, set_gradient_checkpointing
+from fp8lora.training.model import (
+    describe,
+    language_model,
+    model_writer,
+    set_gradient_checkpointing,
+)
 from fp8lora.training.optimizer import Optimizer, learning_rate
 from fp8lora.training.order import batch_indices, derive_seed
 from fp8lora.training.plot import plot_curve
@@ -67,6 +72,7 @@ class Trainer(ABC, Generic[Config]):
         self.state = TrainerState(
             max_steps=args.max_steps if args.max_steps > 0 else steps, epoch=0.0
         )
+        self._settings = asdict(args) | describe(model) | {"processes": self._world.size}
 
         inner = language_model(model)
         set_gradient_checkpointing(inner, args.gradient_checkpointing)
@@ -197,12 +203,6 @@ class Trainer(ABC, Generic[Config]):
             logger.warning("%s has no checkpoint yet: starting from step 0.", self.output_dir)
         return found
 
-    def _settings(self) -> dict[str, Any]:
-        return asdict(self.args) | {
-            "model": self._scorer.model.name_or_path,
-            "processes": self._world.size,
-        }
-
     def _resume(self, checkpoint: Path) -> None:
         stored = checkpoints.read_state(checkpoint)
         for name, value in self._identity.items():
@@ -213,7 +213,7 @@ class Trainer(ABC, Generic[Config]):
                 )
         if stored.step > self.state.max_steps:
             raise ValueError(f"{checkpoint} is already past the last step, {self.state.max_steps}")
-        for name, value in self._settings().items():
+        for name, value in self._settings.items():
             if name != "output_dir" and (was := stored.settings.get(name, value)) != value:
                 logger.warning("Resuming with %s changed from %r to %r.", name, was, value)
         extra_shapes = {name: tensor.shape for name, tensor in self._extra_state.items()}
@@ -233,7 +233,7 @@ class Trainer(ABC, Generic[Config]):
         write = model_writer(self.model) if isinstance(self.model, PeftModel) else lambda _: None
         if self._world.is_main:
             state = checkpoints.TrainingState(
-                self.state.global_step, self._identity, self._settings()
+                self.state.global_step, self._identity, self._settings
             )
             checkpoints.write_checkpoint(folder, state, tensors, write, self.args.save_total_limit)
 

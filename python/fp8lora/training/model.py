@@ -8,6 +8,7 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 from fp8lora.data.encoding import Encoder
+from fp8lora.tensor import FP8Tensor
 from fp8lora.training.sharding import is_sharded, whole
 
 
@@ -56,11 +57,28 @@ def context_length(model: Any) -> int | None:
     return length
 
 
+def describe(model: Any) -> dict[str, Any]:
+    """What shapes the policy besides its trainable weights, for a resumed run to compare."""
+    inner = language_model(model)
+    frozen = next((w for w in inner.parameters() if isinstance(w, FP8Tensor)), None)
+    facts = {"model": inner.name_or_path, "block_size": None}
+    if frozen is not None:
+        facts["block_size"] = list(frozen.block_size)
+        facts |= {"activations": frozen.activations, "backward": frozen.backward}
+    if isinstance(model, PeftModel):
+        names = ("lora_alpha", "lora_dropout", "use_rslora")
+        facts |= {name: getattr(model.active_peft_config, name, None) for name in names}
+    return facts
+
+
 def set_gradient_checkpointing(model: Any, enabled: bool) -> None:
-    if not enabled and model.is_gradient_checkpointing:
-        model.gradient_checkpointing_disable()
-    elif enabled and model.supports_gradient_checkpointing and not model.is_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    # transformers is renaming the feature.
+    name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    is_enabled = getattr(model, f"is_{name}_checkpointing")
+    if is_enabled and not enabled:
+        getattr(model, f"{name}_checkpointing_disable")()
+    elif enabled and not is_enabled and model.supports_gradient_checkpointing:
+        getattr(model, f"{name}_checkpointing_enable")({"use_reentrant": False})
         # Only the reentrant kind needs a gradient for the frozen embeddings.
         model.disable_input_require_grads()
 
