@@ -10,6 +10,7 @@ from typing import Any
 import peft
 import torch
 from safetensors.torch import save_file
+from shapes import MODELS
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, Qwen3Config
 
@@ -63,17 +64,15 @@ class Workload:
 
 def workload(tiny: bool) -> Workload:
     """`tiny` tries the scripts out on vLLM's CPU build. Its timings mean nothing."""
-    hidden, mlp, layers, heads, kv_heads, vocabulary = (
-        (256, 512, 2, 2, 1, 512) if tiny else (4096, 12288, 36, 32, 8, 151936)
-    )
+    shape = MODELS["tiny" if tiny else "qwen3-8b"]
     config = Qwen3Config(
-        hidden_size=hidden,
-        intermediate_size=mlp,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        head_dim=128,
-        vocab_size=vocabulary,
+        vocab_size=shape.vocabulary,
+        num_hidden_layers=shape.layers,
+        hidden_size=shape.hidden,
+        intermediate_size=shape.intermediate,
+        head_dim=shape.head_dim,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
         max_position_embeddings=40960,
         architectures=["Qwen3ForCausalLM"],
     )
@@ -154,7 +153,11 @@ class Stock:
 
     @cached_property
     def model(self) -> peft.PeftModel:
-        return random_policy(self._work, scaling=None)
+        policy = random_policy(self._work, scaling=None)
+        decoder = policy.get_base_model().model
+        # Or PEFT would multiply its fp32 adapters in fp32, a handicap that no trainer gives it.
+        decoder.forward = torch.autocast(self._work.device.type, torch.bfloat16)(decoder.forward)
+        return policy
 
     def publish(self) -> None:
         self._load(_adapter_of(self.model))
@@ -187,6 +190,7 @@ class Stock:
 
     def close(self) -> None:
         self._engine.close()
+        self._folder.cleanup()
 
 
 def _adapter_of(model: peft.PeftModel) -> dict[str, Tensor]:
@@ -195,7 +199,6 @@ def _adapter_of(model: peft.PeftModel) -> dict[str, Tensor]:
 
 Contender = Shared | Stock
 
-# In the order of their turns. The last needs the most memory, which the others have then freed.
 CONTENDERS = {
     "fp8lora": lambda work: Shared(work, "bf16"),
     "fp8lora-fp8-activations": lambda work: Shared(work, "fp8"),

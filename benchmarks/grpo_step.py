@@ -18,7 +18,7 @@ from contenders import Contender, Shared, Workload
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
 
 BASELINE = "vllm-bf16-lora"
-DEFAULT = ["fp8lora", "fp8lora-fp8-activations", BASELINE]
+DEFAULT = ["fp8lora", BASELINE, "fp8lora-fp8-activations"]
 
 
 def arbitrary_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:

@@ -11,6 +11,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -32,6 +33,7 @@ def parser(description: str | None, contenders: Sequence[str]) -> argparse.Argum
     parser.add_argument("--output", type=Path, help="a JSON Lines file to append results to")
     parser.add_argument("--lock", type=Path, help="time only while holding this file's flock")
     parser.add_argument("--start-timeout", type=float, default=900, help="seconds for start-up")
+    parser.add_argument("--result-timeout", type=float, default=300, help="seconds for a result")
     return parser
 
 
@@ -56,6 +58,7 @@ def _contend(name: str, measure: Measure, args: argparse.Namespace, parent: Conn
     for result in measure(name, contender, work, args):
         parent.send(result)
     contender.rollout.close()
+    parent.send({})
 
 
 def run(measure: Measure, args: argparse.Namespace) -> list[Result]:
@@ -69,7 +72,7 @@ def run(measure: Measure, args: argparse.Namespace) -> list[Result]:
                 print(json.dumps(results[-1]), file=file)
 
     context, started, ready = multiprocessing.get_context("spawn"), {}, {}
-    for name in (name for name in CONTENDERS if name in args.contenders):
+    for name in dict.fromkeys(args.contenders):
         ours, theirs = context.Pipe()
         process = context.Process(target=_contend, args=(name, measure, args, theirs), name=name)
         process.start()
@@ -78,28 +81,33 @@ def run(measure: Measure, args: argparse.Namespace) -> list[Result]:
 
     deadline = time.monotonic() + args.start_timeout
     for name, (process, pipe) in started.items():
-        try:
-            if not pipe.poll(max(0.0, deadline - time.monotonic())):
-                raise TimeoutError
-            record(name, pipe.recv())
-            ready[name] = process, pipe
-        except (EOFError, TimeoutError) as error:
+        record(name, _receive(pipe, deadline - time.monotonic()))
+        if "failed" in results[-1]:
             process.kill()
-            record(name, {"failed": "timed out" if isinstance(error, TimeoutError) else "to start"})
+        else:
+            ready[name] = process, pipe
 
     with open(args.lock or os.devnull, "a") as lock:
         if args.lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
         for name, (process, pipe) in ready.items():
-            try:
+            with suppress(BrokenPipeError):
                 pipe.send("go")
-                while True:
-                    record(name, pipe.recv())
-            except (EOFError, OSError):
-                process.join()
-            if process.exitcode:
-                record(name, {"failed": f"with exit code {process.exitcode}"})
+            while result := _receive(pipe, args.result_timeout):
+                record(name, result)
+                if "failed" in result:
+                    break
+            process.kill()  # the quickest way to give the next contender its memory
+            process.join()
     return results
+
+
+def _receive(pipe: Connection, timeout: float) -> Result:
+    """The contender's next result, which is empty when it has no more."""
+    try:
+        return pipe.recv() if pipe.poll(max(0.0, timeout)) else {"failed": "timed out"}
+    except (EOFError, ConnectionResetError):
+        return {"failed": "its process ended"}
 
 
 def conclude(results: list[Result], comparisons: Sequence[tuple[Result, str, str]]) -> None:

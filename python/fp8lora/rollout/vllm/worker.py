@@ -7,9 +7,9 @@ from vllm.v1.worker.gpu_worker import Worker
 
 class GuestWorker(Worker):
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager:
-        # Only the KV cache should sleep. A pool of weights would send the rotary tables to the host
-        # and back at every step, and would keep a second engine from starting in this process.
-        return nullcontext() if tag == "weights" else super()._maybe_get_memory_pool_context(tag)
+        # Only the KV cache should sleep. Other pools travel to the host and back at every step, and
+        # one of weights would keep a second engine from starting in this process.
+        return super()._maybe_get_memory_pool_context(tag) if tag == "kv_cache" else nullcontext()
 
     def sleep(self, level: int = 1) -> None:
         try:
