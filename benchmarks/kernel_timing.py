@@ -1,5 +1,6 @@
 """Times GPU work with neither launch overhead nor a warm L2."""
 
+import random
 import statistics
 from collections.abc import Callable
 
@@ -13,11 +14,11 @@ def copies_to_outgrow_l2(bytes_read: int) -> int:
 
 
 def microseconds(
-    contenders: dict[str, Callable[[int], object]], copies: int, rounds: int = 7
+    contenders: dict[str, Callable[[int], object]], copies: int, rounds: int = 11
 ) -> dict[str, float]:
     """The median time of `contender(copy)`, in a CUDA graph that walks over copies of its inputs.
 
-    Contenders take turns, so that all of them meet the same clocks and temperature.
+    Contenders take turns in shuffled order, since each inherits the clocks that the last one left.
     """
     calls = copies * -(-8 // copies)
     graphs, pool = {}, torch.cuda.graph_pool_handle()
@@ -33,8 +34,8 @@ def microseconds(
     torch.cuda.synchronize()
 
     times: dict[str, list[float]] = {name: [] for name in graphs}
-    for _ in range(1 + rounds):
-        for name, graph in graphs.items():
+    for turn in range(1 + rounds):
+        for name, graph in random.Random(turn).sample(list(graphs.items()), len(graphs)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             torch.cuda._sleep(200_000)  # the graph is queued by the time that the clock starts
             start.record()
@@ -59,9 +60,11 @@ def _side_stream() -> torch.cuda.Stream:
 
 def copy_bandwidth() -> float:
     """Bytes a microsecond, read plus written, of a large device-to-device copy."""
-    source = torch.empty(2**30, dtype=torch.uint8, device="cuda").random_()
+    source = torch.randn(2**28, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.numel() / microseconds({"copy": lambda _: target.copy_(source)}, 1)["copy"]
+    # In a graph, `copy_` goes to the slower copy engine.
+    time = microseconds({"copy": lambda _: torch.neg(source, out=target)}, 1)["copy"]
+    return 2 * source.nbytes / time
 
 
 def print_table(title: str, rows: dict[str, dict[str, float]], digits: int = 1) -> None:

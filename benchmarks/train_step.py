@@ -98,11 +98,12 @@ def measure(contender: str, model: Any, ids: torch.Tensor, steps: int, profile: 
     step()
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    times = []
+    times, host_times = [], []
     for _ in range(steps):
         torch.cuda.synchronize()
         start = time.perf_counter()
         loss = step()
+        host_times.append(1000 * (time.perf_counter() - start))
         torch.cuda.synchronize()
         times.append(1000 * (time.perf_counter() - start))
     peak = torch.cuda.max_memory_allocated()
@@ -111,6 +112,7 @@ def measure(contender: str, model: Any, ids: torch.Tensor, steps: int, profile: 
     model.zero_grad()
     return {
         "ms": round(statistics.median(times), 1),
+        "host_ms": round(statistics.median(host_times), 1),  # until the last kernel is queued
         "model_gib": round(torch.cuda.memory_allocated() / 2**30, 2),
         "peak_gib": round(peak / 2**30, 2),
         "loss": round(loss.item(), 3),

@@ -9,6 +9,7 @@ import fp8lora
 from fp8lora import FP8Linear, FP8LoRALinear
 from fp8lora.nn.logprobs import token_logprobs
 from fp8lora.nn.storage import join_weights, pack_projections
+from fp8lora.ops import packing
 
 
 def layer_and_twin(device, **options):
@@ -118,3 +119,25 @@ def test_token_logprobs_in_chunks(device, trainable_head, monkeypatch):
         for logprobs in (token_logprobs(hidden, head, targets, 0.7), plain)
     ]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_packing_matches_its_reference(device, stored):
+    def factors(rank, features, scaling, first):
+        a, b = (torch.randn(shape, device=device) for shape in ((rank, 72), (features, rank)))
+        return packing.Factors(*(m.to(stored).requires_grad_() for m in (a, b)), scaling, first)
+
+    groups = [
+        packing.Group([factors(3, 40, 0.3, 0), factors(8, 40, 2.0, 0), factors(1, 9, 1, 51)], 60),
+        packing.Group([], 16),
+        packing.Group([factors(4, 5000, 0.5, 5000 * i) for i in range(17)], 85000),
+    ]
+    first, absent, last = packing.pack(groups, torch.bfloat16)
+    assert absent == (None, None)
+    found = [*first, *last]
+    expected = [m for group in groups[::2] for m in packing.reference(group, torch.bfloat16)]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    parts = [part for group in groups for f in group.factors for part in f[:2]]
+    upstream = [torch.randn_like(matrix) for matrix in found]
+    gradients = [torch.autograd.grad(matrices, parts, upstream) for matrices in (found, expected)]
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)

@@ -70,7 +70,7 @@ def test_zeros_tiny_values_and_an_outlier(random, block_size):
     value = reference.dequantize(*ops.quantize(w, block_size), block_size)
     assert value.isfinite().all()
     assert not value[:128, :128].any()
-    assert value[0, 200] == pytest.approx(w[0, 200].item())
+    assert value[0, 200].item() == pytest.approx(w[0, 200].item())
     if block_size[0] < 256:
         torch.testing.assert_close(value[128:], w[128:].float(), rtol=1 / 16, atol=1e-34)
 

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from ..ops.gemm import RANK_MULTIPLE
+from ..ops.packing import Factors, Group, pack
 
 
 def active_adapters(layer: nn.Module) -> list[str]:
@@ -16,13 +15,13 @@ def active_adapters(layer: nn.Module) -> list[str]:
     return [name for name in layer.active_adapters if name in layer.lora_A]
 
 
-def why_not_packable(layer: nn.Module) -> str | None:
+def why_not_packable(layer: LoraLayer | nn.Linear) -> str | None:
     """Why the layer's active adapters are not plain `x @ A.T @ B.T`, dropout aside."""
     lora: LoraLayer = layer
     for name in active_adapters(layer):
         if name in lora.lora_variant:
             return f"adapter {name!r} uses {type(lora.lora_variant[name]).__name__}"
-        if lora.lora_B[name].bias is not None:
+        if lora.lora_bias[name]:
             return f"adapter {name!r} uses lora_bias"
     return None
 
@@ -43,31 +42,20 @@ def is_observed(module: nn.Module) -> bool:
     )
 
 
+def adapter_group(layers: Sequence[LoraLayer | nn.Linear]) -> Group:
+    """The active adapters of layers that share an input, and whose outputs are concatenated."""
+    factors, features = [], 0
+    lora: LoraLayer
+    for lora in layers:
+        for name in active_adapters(lora):
+            a, b = lora.lora_A[name].weight, lora.lora_B[name].weight
+            factors.append(Factors(a, b, lora.scaling[name], features))
+        features += lora.out_features
+    return Group(factors, features)
+
+
 def pack_adapters(
     layers: Sequence[LoraLayer | nn.Linear], dtype: torch.dtype
 ) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    """`lora_a [R, K]` and `lora_b [sum of N, R]` for layers that share an input.
-
-    `lora_a` carries each adapter's scaling; `lora_b` is block-diagonal, a block to a layer.
-    """
-    downs, ups = [], []
-    lora: LoraLayer
-    for lora in layers:
-        names = active_adapters(lora)
-        downs += [lora.lora_A[name].weight * lora.scaling[name] for name in names]
-        ups.append([lora.lora_B[name].weight for name in names])
-    if not downs:
-        return None, None
-    blocks = [
-        _concatenate(up, dim=1) if up else downs[0].new_empty(layer.out_features, 0)
-        for layer, up in zip(layers, ups, strict=True)
-    ]
-    lora_a = _concatenate(downs, dim=0).to(dtype)
-    lora_b = (blocks[0] if len(blocks) == 1 else torch.block_diag(*blocks)).to(dtype)
-    if padding := -lora_a.shape[0] % RANK_MULTIPLE:
-        return F.pad(lora_a, (0, 0, 0, padding)), F.pad(lora_b, (0, padding))
-    return lora_a, lora_b
-
-
-def _concatenate(matrices: list[Tensor], dim: int) -> Tensor:
-    return matrices[0] if len(matrices) == 1 else torch.cat(matrices, dim)
+    """`lora_a [R, K]` and `lora_b [sum of N, R]` for layers that share an input."""
+    return pack([adapter_group(layers)], dtype)[0]

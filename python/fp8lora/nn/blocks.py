@@ -15,7 +15,7 @@ from .projection import Adapter, Operand, Projection
 ops = torch.ops.fp8lora
 
 # The MLP's gradients are the largest tensors of a step, so they exist for this many tokens at most.
-MLP_BACKWARD_TOKENS = 4096
+MLP_BACKWARD_TOKENS = 2048
 
 
 class Norm(NamedTuple):
@@ -41,6 +41,11 @@ def _kept_for(adapter: Adapter, x: Tensor) -> Tensor | None:
     return None if adapter.a is None else x
 
 
+def _normed_for(adapter: Adapter, x: Tensor, norm: Norm) -> Tensor | None:
+    """A norm's output is not kept: one more pass over its input costs less than the memory."""
+    return None if adapter.a is None else ops.rms_norm(x, None, *norm)[1]
+
+
 class BeforeAttention(torch.autograd.Function):
     """Norm, Q/K/V, head norms and rotary. Returns `q`, `k`, `v` and the residual stream.
 
@@ -59,25 +64,26 @@ class BeforeAttention(torch.autograd.Function):
         qkv = qkv_proj.forward(normed, low, b).unflatten(1, (-1, rotary.cos.shape[-1]))
         qkv = qkv.unflatten(0, (batch, length))
         q, k = ops.norm_rotary(qkv, *rotary.tables, rotary.q_heads, rotary.eps)
-        ctx.save_for_backward(x, a, b, _kept_for(adapter, normed.value), low, qkv)
+        ctx.save_for_backward(x, a, b, low, qkv)
         ctx.stages = norm, qkv_proj, rotary
         return q, k, qkv[:, :, -k.shape[2] :], x
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor, d_stream: Tensor) -> tuple:
-        x, a, b, normed, low, qkv = ctx.saved_tensors
+        x, a, b, low, qkv = ctx.saved_tensors
         norm, qkv_proj, rotary = ctx.stages
         d_qkv = Operand(
             *ops.norm_rotary_backward(
                 dq, dk, dv, qkv, *rotary.tables, rotary.eps, *qkv_proj.gradient_quantization
             )
         )
-        d_low, da, db = Adapter(a, b).gradients(d_qkv.value, normed, low)
+        adapter, stream = Adapter(a, b), x.flatten(0, 1)
+        d_low, da, db = adapter.gradients(d_qkv.value, _normed_for(adapter, stream, norm), low)
         dx = None
         if ctx.needs_input_grad[0]:
-            d_normed = qkv_proj.backward(d_qkv, d_low, a)
-            dx, *_ = ops.rms_norm_backward(d_normed, x.flatten(0, 1), d_stream.flatten(0, 1), *norm)
+            d_normed = qkv_proj.backward(d_qkv, d_low, adapter.a_transposed())
+            dx, *_ = ops.rms_norm_backward(d_normed, stream, d_stream.flatten(0, 1), *norm)
             dx = dx.view_as(x)
         return dx, da, db, None, None, None
 
@@ -108,11 +114,11 @@ class AfterAttention(torch.autograd.Function):
         del update
         gate_up_low = gate_up.down(normed)
         gates = gate_up_proj.forward(Operand(normed, *copy), gate_up_low, gate_up.b)
-        del copy
+        del normed, copy
         activated = Operand(*ops.swiglu(gates, *down_proj.input_quantization))
         down_low = down.down(activated.value)
 
-        inputs = map(_kept_for, (o, gate_up, down), (attended, normed, activated.value))
+        inputs = map(_kept_for, (o, down), (attended, activated.value))
         ctx.save_for_backward(stream, gates, *inputs, o_low, gate_up_low, down_low, *matrices)
         ctx.stages = norm, projections
         ctx.mark_non_differentiable(*(t for t in (*activated, down_low) if t is not None))
@@ -122,7 +128,7 @@ class AfterAttention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, *_: None) -> tuple:
-        stream, gates, attended, normed, activated, *rest = ctx.saved_tensors
+        stream, gates, attended, activated, *rest = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()  # lets each `del` below free its tensor
         (o_low, gate_up_low, down_low), matrices = rest[:3], rest[3:]
         o, gate_up, down = map(Adapter, matrices[::2], matrices[1::2])
@@ -131,29 +137,32 @@ class AfterAttention(torch.autograd.Function):
         dy = dy.contiguous()
         d_down_low, *d_down = down.gradients(dy, activated, down_low)
         del activated
+        down_at, gate_up_at = down.a_transposed(), gate_up.a_transposed()
 
         def through_mlp(tokens: slice) -> tuple[Tensor, Tensor | None, Tensor | None]:
             def cut(tensor: Tensor | None) -> Tensor | None:
                 return None if tensor is None else tensor[tokens]
 
             d_update = Operand.quantized(dy[tokens], down_proj.gradient_quantization)
-            d_activated = down_proj.backward(d_update, cut(d_down_low), down.a)
+            d_activated = down_proj.backward(d_update, cut(d_down_low), down_at)
             del d_update
             d_gates = Operand(
                 *ops.swiglu_backward(d_activated, cut(gates), *gate_up_proj.gradient_quantization)
             )
             del d_activated
-            d_low, da, db = gate_up.gradients(d_gates.value, cut(normed), cut(gate_up_low))
-            return gate_up_proj.backward(d_gates, d_low, gate_up.a), da, db
+            normed = _normed_for(gate_up, stream[tokens], norm)
+            d_low, da, db = gate_up.gradients(d_gates.value, normed, cut(gate_up_low))
+            return gate_up_proj.backward(d_gates, d_low, gate_up_at), da, db
 
         pieces = [through_mlp(tokens) for tokens in _even_slices(len(dy), MLP_BACKWARD_TOKENS)]
-        gates = normed = None
+        gates = None
         d_normed, *d_gate_up = _gather(pieces)
+        del pieces
         d_stream = Operand(
             *ops.rms_norm_backward(d_normed, stream, dy, *norm, *o_proj.gradient_quantization)
         )
         d_o_low, *d_o = o.gradients(d_stream.value, attended, o_low)
-        d_attended = o_proj.backward(d_stream, d_o_low, o.a)
+        d_attended = o_proj.backward(d_stream, d_o_low, o.a_transposed())
         return d_attended, d_stream.value, None, None, *d_o, *d_gate_up, *d_down
 
 

@@ -89,6 +89,6 @@ def fuse(model: nn.Module) -> None:
         if type(module) is peft.tuners.lora.Linear and isinstance(module.base_layer, FP8Linear):
             module.__class__ = FP8LoRALinear  # it adds no state
         elif decoder.family(module, "DecoderLayer"):
-            _replace_forward(module, decoder.forward)
+            module.__class__ = decoder.fused_class(module.__class__)
         elif decoder.family(module, "ForCausalLM"):
             _replace_forward(module, loss.forward)

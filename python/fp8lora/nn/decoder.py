@@ -1,15 +1,17 @@
 """Runs a stock transformers decoder layer on the fused blocks, leaving its modules in place."""
 
+import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..ops.backend import say_once
+from ..ops.packing import Group, pack
 from ..tensor import FP8Tensor
-from .adapters import active_adapters, drops_out, is_observed, pack_adapters, why_not_packable
+from .adapters import active_adapters, adapter_group, drops_out, is_observed, why_not_packable
 from .blocks import BeforeAttention, Norm, Rotary, after_attention
 from .linear import FP8Linear, FP8LoRALinear
 from .projection import Adapter, Projection
@@ -31,58 +33,75 @@ def family(module: nn.Module, role: str) -> str | None:
     return name if is_stock and name in FAMILIES else None
 
 
-def _groups(layer: Any) -> list[list[Any]]:
-    attention, mlp = layer.self_attn, layer.mlp
-    qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
-    return [qkv, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
+class _Unfusable(Exception):
+    """Says why a call must go through the layer's modules one by one."""
 
 
-def _base(linear: Any) -> Any:
-    return linear.base_layer if isinstance(linear, FP8LoRALinear) else linear
+class _Parts(NamedTuple):
+    """What the blocks need of a layer. It is read at every call, since users change layers."""
+
+    projections: list[Projection]  # Q/K/V, output, gate/up, down
+    adapters: list[Group]
+    norms: list[Norm]  # before attention, before the MLP, then Q's and K's if there are any
 
 
-def _is_watched(module: nn.Module) -> bool:
-    """As `is_observed`, but for transformers' own hook, which only `output_attentions` needs."""
-    if not is_observed(module):
-        return False
-    hooks = [getattr(hook, "__name__", "") for hook in module._forward_hooks.values()]
-    others = module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return hooks != ["output_capturing_hook"] or bool(others) or "forward" in module.__dict__
+def _check_unobserved(layer: nn.Module) -> None:
+    """transformers' own recording hook is no obstacle: only `output_attentions` needs it."""
+    modules: list[Any] = list(layer._modules.values())
+    for module in modules:  # it grows; `layer.modules()` takes several times as long
+        modules += module._modules.values()
+        if is_observed(module):
+            kinds = ("_forward", "_forward_pre", "_backward", "_backward_pre")
+            hooks = [hook for kind in kinds for hook in getattr(module, f"{kind}_hooks").values()]
+            names = [getattr(hook, "__name__", "") for hook in hooks]
+            if names != ["output_capturing_hook"] or "forward" in vars(module):
+                raise _Unfusable("a module inside it has a hook")
 
 
-def _obstacle(layer: Any, x: Tensor, cos: Tensor) -> str | None:
-    """Why this call must go through the layer's modules one by one."""
-    if any(_is_watched(module) for module in layer.modules() if module is not layer):
-        return "a module inside it has a hook"
-    if layer.self_attn.config.hidden_act != "silu":
-        return "its activation is not SiLU"
-    frozen = [module.weight for module in _norms(layer)]
-    for group in _groups(layer):
-        bases = [_base(linear) for linear in group]
-        if not all(isinstance(b, FP8Linear) and isinstance(b.weight, FP8Tensor) for b in bases):
-            return "not all of its projections are FP8"
-        if not share_quantized_input([base.weight for base in bases]):
-            return "its projections are quantized differently"
-        frozen += [base.bias for base in bases if base.bias is not None]
-        for linear in group:
+def _read_projection(linears: list[Any], frozen: list[Tensor]) -> Projection:
+    weights, biases = [], []
+    for linear in linears:
+        if isinstance(linear, FP8LoRALinear):
             if reason := why_not_packable(linear):
-                return reason
+                raise _Unfusable(reason)
             if any(drops_out(linear, name) for name in active_adapters(linear)):
-                return "LoRA dropout gives each projection its own input"
+                raise _Unfusable("LoRA dropout gives each projection its own input")
+            linear = linear.base_layer
+        if not (isinstance(linear, FP8Linear) and isinstance(weight := linear.weight, FP8Tensor)):
+            raise _Unfusable("not all of its projections are FP8")
+        weights.append(weight)
+        if (bias := linear.bias) is not None:
+            biases.append(bias)
+    if not share_quantized_input(weights) or len(biases) not in (0, len(weights)):
+        raise _Unfusable("projections that share an input differ in quantization or bias")
+    frozen += biases
+    return Projection(weights, biases)
+
+
+def _read(layer: Any, x: Tensor, cos: Tensor) -> _Parts:
+    _check_unobserved(layer)
+    attention, mlp = layer.self_attn, layer.mlp
+    if attention.config.hidden_act != "silu":
+        raise _Unfusable("its activation is not SiLU")
+    norms = [layer.input_layernorm, layer.post_attention_layernorm]
+    if "q_norm" in attention._modules:
+        norms += [attention.q_norm, attention.k_norm]
+    if not all(family(norm, "RMSNorm") for norm in norms):
+        raise _Unfusable("its norms have been wrapped or replaced")
+
+    qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
+    groups = [qkv, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
+    frozen = [norm.weight for norm in norms]
+    projections = [_read_projection(group, frozen) for group in groups]
     if any(parameter.requires_grad for parameter in frozen):
-        return "its norms or biases are being trained"
+        raise _Unfusable("its norms or biases are being trained")
     dtypes = {x.dtype, cos.dtype, *(parameter.dtype for parameter in frozen)}
     if torch.is_autocast_enabled(x.device.type):
         dtypes.add(torch.get_autocast_dtype(x.device.type))
     if len(dtypes) > 1 or (x.is_cuda and x.dtype != torch.bfloat16):
-        return "it does not run wholly in bfloat16"
-    return None
-
-
-def _norms(layer: Any) -> list[Any]:
-    attention = layer.self_attn
-    heads = [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
-    return [layer.input_layernorm, layer.post_attention_layernorm, *heads]
+        raise _Unfusable("it does not run wholly in bfloat16")
+    adapters = [adapter_group(group) for group in groups]
+    return _Parts(projections, adapters, [Norm(n.weight, n.variance_epsilon) for n in norms])
 
 
 def _attend(attention: Any, q: Tensor, k: Tensor, v: Tensor, kwargs: dict[str, Any]) -> Tensor:
@@ -106,28 +125,37 @@ def _attend(attention: Any, q: Tensor, k: Tensor, v: Tensor, kwargs: dict[str, A
     )[0]
 
 
-def forward(layer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Stands in for the layer's `forward`. The compiler fuses the stock one by itself."""
-    x, attention = hidden_states, layer.self_attn
-    wants_attentions = kwargs.get("output_attentions", attention.config.output_attentions)
-    if torch.compiler.is_compiling() or args or wants_attentions:
-        return type(layer).forward(layer, x, *args, **kwargs)
-    if reason := _obstacle(layer, x, kwargs["position_embeddings"][0]):
-        say_once(f"a decoder layer runs unfused, and slower, because {reason}.")
-        return type(layer).forward(layer, x, **kwargs)
-
-    groups = _groups(layer)
-    qkv_proj, o_proj, gate_up_proj, down_proj = (
-        Projection.of([_base(linear) for linear in group]) for group in groups
-    )
-    qkv, o, gate_up, down = (Adapter(*pack_adapters(group, x.dtype)) for group in groups)
-    first, second, *heads = (Norm(norm.weight, norm.variance_epsilon) for norm in _norms(layer))
+def _run(attention: Any, parts: _Parts, x: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    qkv_proj, o_proj, gate_up_proj, down_proj = parts.projections
+    qkv, o, gate_up, down = (Adapter(*pair) for pair in pack(parts.adapters, x.dtype))
+    first, second, *heads = parts.norms
     cos, sin = kwargs.pop("position_embeddings")
     q_norm, k_norm = (head.weight for head in heads) if heads else (None, None)
     q_heads = attention.q_proj.out_features // attention.head_dim
     rotary = Rotary(cos, sin, q_norm, k_norm, heads[0].eps if heads else 0.0, q_heads)
 
     q, k, v, x = BeforeAttention.apply(x, *qkv, first, qkv_proj, rotary)
-    attended = _attend(attention, q, k, v, kwargs).flatten(2).flatten(0, 1)
+    attended = _attend(attention, q, k, v, kwargs).reshape(-1, q_heads * attention.head_dim)
     projections, adapters = (o_proj, gate_up_proj, down_proj), (o, gate_up, down)
     return after_attention(attended, x.flatten(0, 1), second, projections, adapters).view_as(x)
+
+
+@functools.cache
+def fused_class(stock: Any) -> type:
+    """A subclass, rather than an instance's `forward`, so that transformers checkpoints it."""
+
+    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        attention = self.self_attn
+        wants_attentions = kwargs.get("output_attentions", attention.config.output_attentions)
+        # The compiler fuses the stock layer by itself.
+        if not (torch.compiler.is_compiling() or args or wants_attentions):
+            try:
+                parts = _read(self, hidden_states, kwargs["position_embeddings"][0])
+            except _Unfusable as reason:
+                say_once(f"a decoder layer runs unfused, and slower, because {reason}.")
+            else:
+                return _run(attention, parts, hidden_states, kwargs)
+        return stock.forward(self, hidden_states, *args, **kwargs)
+
+    # It keeps its name, by which FSDP and accelerate find the layers to wrap.
+    return type(stock.__name__, (stock,), {"forward": forward, "__module__": __name__})

@@ -1,7 +1,7 @@
 """Linear layers that share an input, run as one GEMM on operands that are already quantized."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import torch
@@ -10,8 +10,7 @@ from torch import Tensor
 from ..ops.linear import backward_quantization
 from ..ops.quantize import Quantization
 from ..tensor import FP8Tensor
-from .linear import FP8Linear
-from .storage import join_weights
+from .storage import Stored, join_stored
 
 ops = torch.ops.fp8lora
 
@@ -36,13 +35,17 @@ class Operand(NamedTuple):
 
 
 class Adapter(NamedTuple):
-    """What `pack_adapters` returns."""
+    """A packed `a [R, K]` and `b [N, R]`, or None for both."""
 
     a: Tensor | None
     b: Tensor | None
 
     def down(self, x: Tensor) -> Tensor | None:
-        return None if self.a is None else x @ self.a.t()
+        return None if self.a is None else torch.nn.functional.linear(x, self.a)
+
+    def a_transposed(self) -> Tensor | None:
+        """`a` as the backward GEMM's up-projection."""
+        return None if self.a is None else self.a.t().contiguous()
 
     def gradients(
         self, dy: Tensor, x: Tensor | None, low: Tensor | None
@@ -50,68 +53,51 @@ class Adapter(NamedTuple):
         """The gradients of `low`, `a` and `b`."""
         if self.b is None or x is None or low is None:
             return None, None, None
-        d_low = dy @ self.b
-        return d_low, d_low.t() @ x, dy.t() @ low
+        d_low = dy.mm(self.b)
+        return d_low, d_low.t().mm(x), dy.t().mm(low)
 
 
-def _gradient_quantization(weight: FP8Tensor) -> Quantization:
-    if weight.backward == "exact":
-        return Quantization()
-    return backward_quantization(weight.scale, weight.block_size, weight.qdata.shape[0])
-
-
-@dataclass
 class Projection:
-    """`weights` has one entry, unless the layers' storage or blocks cannot be joined."""
+    """It has one part, unless the weights' storage or blocks cannot be joined."""
 
-    weights: list[FP8Tensor]
-    bias: Tensor | None
+    def __init__(self, weights: Sequence[FP8Tensor], biases: Sequence[Tensor]) -> None:
+        first, joined = weights[0], join_stored(weights)
+        self.parts = [joined] if joined else [(w.qdata, w.scale, w.block_size) for w in weights]
+        self.bias = torch.cat(list(biases)) if biases else None
+        self.quantizes_gradient = first.backward == "fp8"
+        group = first.block_size[1] if first.activations == "fp8" else 0
+        self.input_quantization = Quantization(group, None, first.activation_bound)
 
-    @classmethod
-    def of(cls, layers: Sequence[FP8Linear]) -> Self:
-        weights = [layer.weight for layer in layers]
-        joined = join_weights(weights)
-        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-        return cls(weights if joined is None else [joined], bias)
+    def _gradient_quantization(self, part: Stored) -> Quantization:
+        qdata, scale, block_size = part
+        if not self.quantizes_gradient:
+            return Quantization()
+        return backward_quantization(scale, block_size, qdata.shape[0])
 
-    @property
-    def input_quantization(self) -> Quantization:
-        w = self.weights[0]
-        group = w.block_size[1] if w.activations == "fp8" else 0
-        return Quantization(group, None, w.activation_bound)
-
-    @property
+    @cached_property
     def gradient_quantization(self) -> Quantization:
-        return _gradient_quantization(self.weights[0]) if len(self.weights) == 1 else Quantization()
+        """Separate parts quantize their own columns of the gradient."""
+        return Quantization() if self.parts[1:] else self._gradient_quantization(self.parts[0])
 
-    def _split(self, tensor: Tensor | None, dim: int = 0) -> Sequence[Tensor | None]:
-        if tensor is None or len(self.weights) == 1:
-            return [tensor] * len(self.weights)
-        return tensor.split([w.qdata.shape[0] for w in self.weights], dim)
+    def _split(self, tensor: Tensor, dim: int = 0) -> Sequence[Tensor]:
+        return tensor.split([qdata.shape[0] for qdata, _, _ in self.parts], dim)
 
     def forward(self, x: Operand, low: Tensor | None, up: Tensor | None) -> Tensor:
-        parts = [
-            ops.gemm(*x.for_gemm(), w.qdata, w.scale, w.block_size, bias, low, rows, x.value.dtype)
-            for w, bias, rows in zip(
-                self.weights, self._split(self.bias), self._split(up), strict=True
-            )
-        ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        operand, dtype = x.for_gemm(), x.value.dtype
+        if len(self.parts) == 1:
+            return ops.gemm(*operand, *self.parts[0], self.bias, low, up, dtype)
+        absent = [None] * len(self.parts)
+        biases, ups = (absent if whole is None else self._split(whole) for whole in (self.bias, up))
+        pieces = zip(self.parts, biases, ups, strict=True)
+        return torch.cat([ops.gemm(*operand, *w, bias, low, b, dtype) for w, bias, b in pieces], 1)
 
-    def backward(self, dy: Operand, d_low: Tensor | None, down: Tensor | None) -> Tensor:
+    def backward(self, dy: Operand, d_low: Tensor | None, a_transposed: Tensor | None) -> Tensor:
         """The gradient of the input."""
-
-        def multiply(w: FP8Tensor, part: Operand, *adapter: Tensor | None) -> Tensor:
-            weight = (w.qdata, w.scale, w.block_size)
-            return ops.gemm_backward(*part.for_gemm(), *weight, *adapter, dy.value.dtype)
-
-        parts = [dy]
-        if len(self.weights) > 1:
-            parts = [
-                Operand.quantized(columns, _gradient_quantization(w))  # type: ignore[arg-type]
-                for w, columns in zip(self.weights, self._split(dy.value, dim=1), strict=True)
-            ]
-        dx = multiply(self.weights[0], parts[0], d_low, None if down is None else down.t())
-        for w, part in zip(self.weights[1:], parts[1:], strict=True):
-            dx += multiply(w, part, None, None)
+        (first, *others), dtype = [dy], dy.value.dtype
+        if len(self.parts) > 1:
+            quantizations = map(self._gradient_quantization, self.parts)
+            first, *others = map(Operand.quantized, self._split(dy.value, 1), quantizations)
+        dx = ops.gemm_backward(*first.for_gemm(), *self.parts[0], d_low, a_transposed, dtype)
+        for columns, part in zip(others, self.parts[1:], strict=True):
+            dx += ops.gemm_backward(*columns.for_gemm(), *part, None, None, dtype)
         return dx

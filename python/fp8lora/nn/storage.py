@@ -9,18 +9,21 @@ from ..tensor import FP8Tensor
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
+Stored = tuple[Tensor, Tensor, tuple[int, int]]  # qdata, scale and block size, as the ops take them
+
 
 def _stacked_view(matrices: Sequence[Tensor]) -> Tensor | None:
-    """The matrices as one, if each starts in memory where the one before it ends."""
-    first, rows = matrices[0], 0
-    columns, storage = first.shape[1], first.untyped_storage().data_ptr()
+    """Equally wide matrices as one, if each starts in memory where the one before it ends."""
+    first = matrices[0]
+    end = start = first.data_ptr()
     for matrix in matrices:
-        follows = matrix.storage_offset() == first.storage_offset() + rows * columns
-        same_buffer = matrix.untyped_storage().data_ptr() == storage
-        if not (follows and same_buffer and matrix.is_contiguous() and matrix.shape[1] == columns):
+        if matrix.data_ptr() != end or not matrix.is_contiguous():
             return None
-        rows += matrix.shape[0]
-    return first.as_strided((rows, columns), (columns, 1))
+        end += matrix.nbytes
+    elements, columns = (end - start) // first.itemsize, first.shape[1]
+    if (first.storage_offset() + elements) * first.itemsize > first.untyped_storage().nbytes():
+        return None  # separate allocations that happen to touch
+    return first.as_strided((elements // columns, columns), (columns, 1))
 
 
 def share_quantized_input(weights: Sequence[FP8Tensor]) -> bool:
@@ -32,13 +35,13 @@ def share_quantized_input(weights: Sequence[FP8Tensor]) -> bool:
     return len(settings) == 1
 
 
-def join_weights(weights: Sequence[FP8Tensor]) -> FP8Tensor | None:
-    """The weights stacked by rows with no copy of their FP8 bytes, or None if they cannot be."""
+def join_stored(weights: Sequence[FP8Tensor]) -> Stored | None:
+    """Weights that share a quantized input, stacked by rows with no copy of their FP8 bytes."""
     first = weights[0]
     if len(weights) == 1:
-        return first
+        return first.qdata, first.scale, first.block_size
     qdata = _stacked_view([weight.qdata for weight in weights])
-    if qdata is None or not share_quantized_input(weights):
+    if qdata is None:
         return None
     (bn, bk), scales = first.block_size, [weight.scale for weight in weights]
     same_blocks = all(weight.block_size[0] == bn for weight in weights)
@@ -50,15 +53,15 @@ def join_weights(weights: Sequence[FP8Tensor]) -> FP8Tensor | None:
             w.scale.expand(-1, w.block_size[0]).reshape(-1, 1)[: w.qdata.shape[0]] for w in weights
         ]
     scale = _stacked_view(scales)
-    return FP8Tensor(
-        qdata,
-        torch.cat(scales) if scale is None else scale,
-        (bn, bk),
-        dtype=first.dtype,
-        activations=first.activations,
-        backward=first.backward,
-        activation_bound=first.activation_bound,
-    )
+    return qdata, torch.cat(scales) if scale is None else scale, (bn, bk)
+
+
+def join_weights(weights: Sequence[FP8Tensor]) -> FP8Tensor | None:
+    """The weights as one that shares their FP8 bytes, or None if they cannot be joined."""
+    stored = join_stored(weights) if share_quantized_input(weights) else None
+    if stored is None:
+        return None
+    return weights[0]._with(*stored[:2], block_size=stored[2])
 
 
 def _pack(weights: Sequence[FP8Tensor]) -> None:

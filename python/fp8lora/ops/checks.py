@@ -33,9 +33,10 @@ def check_tensor(
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on device {tensor.device}, the other operands on {device}")
     found = tensor.shape
-    if len(found) != len(shape) or any(
-        wanted is not None and wanted != size for wanted, size in zip(shape, found, strict=True)
-    ):
+    matches = len(found) == len(shape)
+    for dim, size in enumerate(shape):
+        matches = matches and (size is None or size == found[dim])
+    if not matches:
         wanted_text = ", ".join("*" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape [{wanted_text}], got {list(found)}")
 
