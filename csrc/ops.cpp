@@ -8,12 +8,18 @@
 namespace fp8lora {
 namespace {
 
-template <gemm::Direction direction>
-void launch_gemm(gemm::Mode mode, const gemm::Params& params, cudaStream_t stream) {
-  using gemm::Mode;
-  if (mode == Mode::kRow) return gemm::launch<direction, Mode::kRow>(params, stream);
-  if (mode == Mode::kBlock) return gemm::launch<direction, Mode::kBlock>(params, stream);
-  return gemm::launch<direction, Mode::kBf16>(params, stream);
+using GemmLauncher = void (*)(const gemm::Params&, cudaStream_t);
+
+GemmLauncher gemm_launcher(bool backward, bool fp8, bool row_scaled) {
+  using enum gemm::Direction;
+  using enum gemm::Mode;
+  using gemm::launch;
+  if (backward) {
+    if (!fp8) return launch<kBackward, kBf16Block>;
+    return row_scaled ? launch<kBackward, kFp8Row> : launch<kBackward, kFp8Block>;
+  }
+  if (!fp8) return row_scaled ? launch<kForward, kBf16Row> : launch<kForward, kBf16Block>;
+  return row_scaled ? launch<kForward, kFp8Row> : launch<kForward, kFp8Block>;
 }
 
 void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor scale,
@@ -25,8 +31,8 @@ void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor 
   p.out = call.matrix(out, "out");
   p.x = x_scale ? call.matrix<uint8_t>(x, "x") : call.matrix(x, "x");
   p.weight = call.matrix<uint8_t>(qdata, "qdata");
-  p.weight_scales = {call.strided<float>(scale, "scale"), scale.stride(0), scale.stride(1),
-                     int(block_rows), int(block_columns)};
+  p.weight_scales = {call.strided<float>(scale, "scale"), uint32_t(scale.stride(0)), uint32_t(scale.stride(1)),
+                     gemm::Divisor(block_rows), gemm::Divisor(block_columns)};
   if (x_scale) {
     p.x_scales = {call.strided<float>(*x_scale, "x_scale"), x_scale->stride(0), x_scale->stride(1)};
   }
@@ -41,10 +47,7 @@ void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor 
                       call.matrix(*down, "down"), call.stream());
     p.low_is_in_flight = true;
   }
-  using gemm::Direction, gemm::Mode;
-  const Mode mode = !x_scale ? Mode::kBf16 : scale.size(1) == 1 ? Mode::kRow : Mode::kBlock;
-  (backward ? launch_gemm<Direction::kBackward> : launch_gemm<Direction::kForward>)(mode, p,
-                                                                                    call.stream());
+  gemm_launcher(backward, x_scale.has_value(), scale.size(1) == 1)(p, call.stream());
 }
 
 // The trailing arguments of every op that ends in a quantizer.
@@ -155,6 +158,25 @@ void norm_rotary_backward_op(Tensor dq, Tensor dk, Tensor dv, ROTARY, Tensor dx,
                        rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
 }
 
+// `corners` holds each part's first row and column in its packed matrix.
+void copy_blocks_op(std::vector<Tensor> packed, std::vector<Tensor> parts,
+                    std::vector<int64_t> corners, std::vector<double> factors, bool unpack) {
+  const Call call(packed.at(0));
+  std::vector<Block> blocks;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Tensor &whole = packed.at(i), &part = parts[i];
+    const int pitch = Call::size(whole, 1);
+    bf16* corner = call.contiguous(whole, "packed") + corners.at(2 * i) * pitch + corners.at(2 * i + 1);
+    const bool is_fp32 = part.scalar_type() == ScalarType::Float;
+    STD_TORCH_CHECK(part.is_contiguous(), "parts must be contiguous");
+    void* data = is_fp32 ? static_cast<void*>(call.strided<float>(part, "parts"))
+                         : call.strided<bf16>(part, "parts");
+    blocks.push_back({corner, data, Call::size(part, 0), Call::size(part, 1), pitch,
+                      float(factors.at(i)), is_fp32});
+  }
+  copy_blocks(blocks, unpack, call.stream());
+}
+
 void logprobs_op(Tensor logits, Tensor targets, double temperature, Tensor chosen, Tensor gradient) {
   const Call call(logits);
   logprobs(call.contiguous(logits, "logits"), call.contiguous<int64_t>(targets, "targets"),
@@ -185,6 +207,7 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def("norm_rotary(" ROTARY_SCHEMA ", Tensor(a!) q, Tensor(b!) k) -> ()");
   m.def("norm_rotary_backward(Tensor dq, Tensor dk, Tensor dv, " ROTARY_SCHEMA
         ", Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def("copy_blocks(Tensor[] packed, Tensor[] parts, int[] corners, float[] factors, bool unpack) -> ()");
   m.def(
       "logprobs(Tensor logits, Tensor targets, float temperature, Tensor(a!) chosen, "
       "Tensor(b!) gradient) -> ()");
@@ -200,6 +223,7 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("swiglu_backward", TORCH_BOX(&swiglu_backward_op));
   m.impl("norm_rotary", TORCH_BOX(&norm_rotary_op));
   m.impl("norm_rotary_backward", TORCH_BOX(&norm_rotary_backward_op));
+  m.impl("copy_blocks", TORCH_BOX(&copy_blocks_op));
   m.impl("logprobs", TORCH_BOX(&logprobs_op));
 }
 

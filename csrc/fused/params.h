@@ -2,6 +2,8 @@
 // `rows` describes the result. `ops/fused_reference.py` defines what each one computes.
 #pragma once
 
+#include <vector>
+
 #include "../quant/params.h"
 
 namespace fp8lora {
@@ -37,6 +39,18 @@ struct Heads {
 void norm_rotary(const Rotary& rotary, int tokens, bf16* q, bf16* k, cudaStream_t stream);
 void norm_rotary_backward(const Rotary& rotary, Heads dq, Heads dk, Heads dv, int length, bf16* dx,
                           const Rows& rows, cudaStream_t stream);
+
+// A contiguous bf16 or fp32 matrix, and its place in a larger bf16 one.
+struct Block {
+  bf16* corner;
+  void* part;
+  int rows, columns, pitch;
+  float factor;
+  bool is_fp32;
+};
+
+// Copies each part, times its factor, into its place; or, to `unpack`, out of it.
+void copy_blocks(const std::vector<Block>& blocks, bool unpack, cudaStream_t stream);
 
 // `gradient` may be null.
 void logprobs(const bf16* logits, const int64_t* targets, int tokens, int vocabulary,

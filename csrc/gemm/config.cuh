@@ -17,8 +17,8 @@ constexpr int kConsumerWarps = 8;
 constexpr int kConsumerThreads = 32 * kConsumerWarps;
 constexpr int kScaleWarps = 3;
 constexpr int kThreads = kConsumerThreads + 128;
-constexpr int kRowBytes = 128;    // a row of a swizzled tile
-constexpr int kStageRanks = 64;   // the adapter's ranks in one stage
+constexpr int kRowBytes = 128;   // a row of a swizzled tile
+constexpr int kStageRanks = 64;  // the adapter's ranks in one stage
 constexpr int kMaxCluster = 8;
 
 template <Direction direction, Mode mode, int tokens, bool persistent, int variant = 0>
@@ -28,34 +28,41 @@ struct Config {
   static constexpr bool kPersistent = persistent;
   static constexpr int kTokens = tokens;
   static constexpr int kVariant = variant;
-  static constexpr bool kFp8 = mode != Mode::kBf16;
+  static constexpr bool kFp8 = mode == Mode::kFp8Row || mode == Mode::kFp8Block;
+  static constexpr bool kTokensAreRows = mode == Mode::kFp8Block && !kBackward && persistent;
   using Element = std::conditional_t<kFp8, cute::float_e4m3_t, cute::bfloat16_t>;
 
   // Decode is bound by reading the weight, which streams best in whole 128-byte rows.
   static constexpr int kDepth = kFp8 || !persistent ? 128 : 64;
   static constexpr int kXBoxes = kDepth * sizeof(Element) / kRowBytes;
   static constexpr int kXBoxBytes = tokens * kRowBytes;
+  static constexpr int kSteps = 4 * kXBoxes;  // wgmma instructions along a stage's depth
   static constexpr int kWeightRowBytes = kBackward ? kTileFeatures : kDepth;
 
-  // Scales that change from stage to stage; `stage_scale` says what they are.
-  static constexpr int kStageScales = mode == Mode::kRow     ? 0
-                                      : mode == Mode::kBlock ? (kBackward ? 1 : tokens)
-                                                             : (kBackward ? kDepth : kTileFeatures);
-  static constexpr bool kScalesTokensAtEnd = kFp8 && (mode == Mode::kRow || kBackward);
+  // Words of scales that change from stage to stage; producer.cuh says what they are.
+  static constexpr int kStageScales = mode == Mode::kFp8Block    ? (kBackward ? 1 : tokens)
+                                      : mode == Mode::kBf16Block ? (kBackward ? kDepth : 256)
+                                                                 : 0;
+  static constexpr bool kScalesTokensAtEnd = kFp8 && (mode == Mode::kFp8Row || kBackward);
 
+  // Small tiles leave half of the registers to a second block, or to the down-projection.
   static constexpr int kBlocksPerSm = tokens <= 64 ? 2 : 1;
   static constexpr int kConsumerRegisters = kBlocksPerSm == 2 ? 104 : 232;
   static constexpr int kProducerRegisters = kBlocksPerSm == 2 ? 32 : 40;
 
+  // FP8's largest tile gives up a stage, so that its whole output can drain in the background.
   static constexpr int kStageBytes = kTileFeatures * kRowBytes + kXBoxes * kXBoxBytes;
-  static constexpr int kStages =
-      std::min(variant & 1 ? 3 : 6, (kBlocksPerSm == 2 ? 108 : 192) * 1024 / kStageBytes);
-  // Tokens of output that wait in shared memory for TMA at one time: what the stages leave.
-  static constexpr int kStagedTokens = !persistent ? 0
-                                       : kStages * kStageBytes <= 160 * 1024 ? tokens
-                                       : kStages * kStageScales > 640        ? 64
-                                                                             : 128;
+  static constexpr int kRingKiB = kBlocksPerSm == 2 ? (variant & 1 ? 192 : 108)
+                                  : (tokens == 256 && kFp8) != (variant & 1) ? 144
+                                                                             : 192;
+  static constexpr int kStages = kRingKiB * 1024 / kStageBytes;
   static_assert(kStages >= kScaleWarps, "a scale warp must not get two phases ahead of a barrier");
+
+  // Tokens of output that wait in shared memory for TMA at one time: what the stages leave.
+  static constexpr int kStagedTokens = !persistent                    ? 0
+                                       : kRingKiB == 144              ? tokens
+                                       : kStages * kStageScales > 512 ? 64
+                                                                      : 128;
 };
 
 template <class C>
@@ -64,7 +71,7 @@ struct SharedStorage {
     uint8_t weight[kTileFeatures * kRowBytes];  // or `up`, in the adapter's stages
     uint8_t x[C::kXBoxes][C::kXBoxBytes];       // or `low`
   };
-  // Padded so that neither writing accumulators nor reading rows meets a bank conflict.
+  // Padded so that writing accumulators meets no bank conflict.
   using PartialSums = float[C::kPersistent ? 1 : C::kTokens][kTileFeatures + 4];
 
   union {
@@ -103,9 +110,19 @@ __device__ __forceinline__ int swizzled(int row, int chunk) {
   return row * row_bytes + 16 * (chunk ^ (row_bytes == 128 ? row % 8 : row / 2 % 4));
 }
 
-__device__ __forceinline__ float scale_at(const Scales& scales, unsigned row, unsigned column) {
-  return __ldg(scales.data + row / scales.block_rows * scales.row_stride +
-               column / scales.block_columns * scales.column_stride);
+__device__ __forceinline__ float scale_at(const WeightScales& s, int row, int column) {
+  auto block = [](uint32_t i, const Divisor& d) { return (__umulhi(i, d.factor) + i) >> d.shift; };
+  return __ldg(s.data + (block(row, s.block_rows) * s.row_stride +
+                         block(column, s.block_columns) * s.column_stride));
 }
+
+__device__ __forceinline__ uint32_t to_bf16x2(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+// The bf16 modes read a weight as 2^-120 times its value (see fragments.cuh). Its multiplier
+// restores 2^112, which leaves room for scales up to 65536, and the epilogue restores the rest.
+constexpr float kRestoredInLoop = 0x1p112f, kRestoredAtEnd = 0x1p8f;
 
 }  // namespace fp8lora::gemm

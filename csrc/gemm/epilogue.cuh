@@ -14,9 +14,27 @@ __device__ __forceinline__ void sync_consumers() {
   cutlass::arch::NamedBarrier::sync(kConsumerThreads, 2u);
 }
 
-__device__ __forceinline__ uint32_t to_bf16x2(float low, float high) {
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-  return reinterpret_cast<const uint32_t&>(pair);
+template <class Instruction>
+__device__ __forceinline__ void store_matrices(uint8_t* row, const float* s) {
+  Instruction::copy(to_bf16x2(s[0], s[1]), to_bf16x2(s[2], s[3]), to_bf16x2(s[4], s[5]),
+                    to_bf16x2(s[6], s[7]), *reinterpret_cast<cute::uint128_t*>(row));
+}
+
+// A warpgroup fills `staged`, once all but `pending` earlier stores have read their buffers. TMA
+// then writes it out, while the next tile is being multiplied.
+template <int pending, class Fill>
+__device__ __forceinline__ void stage_and_store(const TensorMaps& maps, const uint8_t* staged,
+                                                int feature, int token, Fill&& fill) {
+  const bool is_leader = threadIdx.x % 128 == 0;
+  if (is_leader) cute::tma_store_wait<pending>();
+  sync_warpgroup();
+  fill();
+  cute::tma_store_fence();
+  sync_warpgroup();
+  if (is_leader) {
+    cute::SM90_TMA_STORE_2D::copy(&maps.out, staged, feature, token);
+    cute::tma_store_arrive();
+  }
 }
 
 // Constructed before the mainloop, which hides its loads, and applied after it.
@@ -28,17 +46,17 @@ class ScalesAndBias {
     for (int half = 0; half < 2; ++half) {
       const int row = threadIdx.x % 32 / 4 + 8 * half;
       const int feature = min(work.feature + feature_of_row<C>(row), p.out.columns - 1);
-      // The backward's row scales lie along the depth, and were folded into the gradient.
-      constexpr bool kScalesFeatures = C::kMode == Mode::kRow && !C::kBackward;
+      // The FP8 backward's row scales lie along the depth, and were folded into the gradient.
+      constexpr bool kScalesFeatures = C::kStageScales == 0 && !C::kBackward;
       feature_scales_[half] = kScalesFeatures ? scale_at(p.weight_scales, feature, 0) : 1.f;
-      const bool has_bias = !C::kBackward && p.bias && work.first_step == 0;
+      const bool has_bias = !C::kBackward && p.bias && work.first_stage == 0;
       biases_[half] = has_bias ? __bfloat162float(p.bias[feature]) : 0.f;
     }
     if constexpr (C::kScalesTokensAtEnd) {
       CUTE_UNROLL
       for (int i = 0; i < kTokensPerThread; ++i) {
         const int token = min(work.token + 128 * i + int(threadIdx.x % 128), p.out.rows - 1);
-        token_scales_[i] = __ldg(p.x_scales.data + token * p.x_scales.row_stride);
+        token_scales_[i] = __ldg(p.x_scales.data + token * p.x_scales.token_stride);
       }
     }
   }
@@ -55,7 +73,7 @@ class ScalesAndBias {
     }
     CUTE_UNROLL
     for (int j = 0; j < C::kTokens / 8; ++j) {
-      float2 scale = {1.f, 1.f};
+      float2 scale = C::kFp8 ? float2{1.f, 1.f} : float2{kRestoredAtEnd, kRestoredAtEnd};
       if constexpr (C::kScalesTokensAtEnd) {
         scale = reinterpret_cast<const float2*>(shared)[4 * j + threadIdx.x % 4];
       }
@@ -73,44 +91,34 @@ class ScalesAndBias {
   float feature_scales_[2], biases_[2], token_scales_[kTokensPerThread];
 };
 
-// The persistent kernel's store. Each warpgroup transposes its sums into shared memory, from
-// where TMA writes them out while the next tile is being multiplied.
+// The persistent kernel's store, which transposes the sums on their way into shared memory.
 template <class C>
 __device__ __forceinline__ void store_with_tma(const Accumulator<C::kTokens>& sums,
                                                const TensorMaps& maps, const Work& work,
                                                SharedStorage<C>& smem) {
   const int warpgroup = threadIdx.x / 128, warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
-  const bool is_leader = threadIdx.x % 128 == 0;
   uint8_t* staged = smem.staged_output[warpgroup];
+  auto write_16_tokens = [&](uint8_t* rows, const float* s) {
+    if constexpr (C::kBackward) {  // a thread's two rows are adjacent features already
+      CUTE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int row = i / 2 * 8 + lane % 4 * 2 + i % 2, at = i / 2 * 4 + i % 2;
+        auto* chunk = rows + swizzled<kRowBytes>(row, 2 * warp + lane / 16);
+        reinterpret_cast<uint32_t*>(chunk)[lane / 4 % 4] = to_bf16x2(s[at], s[at + 2]);
+      }
+    } else {
+      store_matrices<cute::SM90_U16x8_STSM_T>(
+          rows + swizzled<kRowBytes>(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2), s);
+    }
+  };
   CUTE_UNROLL
   for (int first = 0; first < C::kTokens; first += C::kStagedTokens) {
-    if (is_leader) cute::tma_store_wait<0>();
-    sync_warpgroup();
-    CUTE_UNROLL
-    for (int token = 0; token < C::kStagedTokens; token += 16) {
-      const float* s = sums + (first + token) / 2;
-      uint8_t* rows = staged + token * kRowBytes;
-      if constexpr (C::kBackward) {  // a thread's two rows are adjacent features already
-        CUTE_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const int row = i / 2 * 8 + lane % 4 * 2 + i % 2, at = i / 2 * 4 + i % 2;
-          auto* chunk = rows + swizzled<kRowBytes>(row, 2 * warp + lane / 16);
-          reinterpret_cast<uint32_t*>(chunk)[lane / 4 % 4] = to_bf16x2(s[at], s[at + 2]);
-        }
-      } else {
-        auto* chunk = rows + swizzled<kRowBytes>(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
-        cute::SM90_U16x8_STSM_T::copy(to_bf16x2(s[0], s[1]), to_bf16x2(s[2], s[3]),
-                                      to_bf16x2(s[4], s[5]), to_bf16x2(s[6], s[7]),
-                                      *reinterpret_cast<cute::uint128_t*>(chunk));
+    stage_and_store<0>(maps, staged, work.feature + 64 * warpgroup, work.token + first, [&] {
+      CUTE_UNROLL
+      for (int token = 0; token < C::kStagedTokens; token += 16) {
+        write_16_tokens(staged + token * kRowBytes, sums + (first + token) / 2);
       }
-    }
-    cute::tma_store_fence();
-    sync_warpgroup();
-    if (is_leader) {
-      cute::SM90_TMA_STORE_2D::copy(&maps.out, staged, work.feature + 64 * warpgroup,
-                                    work.token + first);
-      cute::tma_store_arrive();
-    }
+    });
   }
 }
 

@@ -18,8 +18,14 @@ __device__ __forceinline__ int feature_of_row(int row) {
   return threadIdx.x / 32 * 16 + (C::kBackward ? 2 * (row % 8) + row / 8 : row);
 }
 
+// ptxas would recompute an address from the thread's index inside the mainloop, where every
+// instruction counts. It cannot see through a shuffle.
+__device__ __forceinline__ int keep_in_register(int value) {
+  return __shfl_sync(~0u, value, threadIdx.x % 32);
+}
+
 template <class Instruction>
-__device__ __forceinline__ void load_matrices(const uint8_t* row, Fragment& to) {
+__device__ __forceinline__ void load_matrices(const uint8_t* row, uint32_t* to) {
   Instruction::copy(*reinterpret_cast<const cute::uint128_t*>(row), to[0], to[1], to[2], to[3]);
 }
 
@@ -30,101 +36,119 @@ __device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_
   return result;
 }
 
-// The scales of two adjacent bf16 lanes, from two results of `split_in_two`.
-struct ScalePair {
-  uint32_t high, low;
-  __device__ ScalePair(uint32_t first, uint32_t second)
-      : high(permute(first, second, 0x5410)), low(permute(first, second, 0x7632)) {}
+// A tile with a row for each feature, in the type that wgmma takes: the FP8 forward, and `up`.
+template <class C>
+class PlainFragments {
+ public:
+  __device__ __forceinline__ void load(const uint8_t* tile, int step, Fragment& a) const {
+    load_matrices<cute::SM75_U32x4_LDSM_N>(tile + (offset_ ^ 32 * step), a);
+  }
+
+ private:
+  const int offset_ = keep_in_register(
+      swizzled<kRowBytes>(feature_of_row<C>(threadIdx.x % 16), threadIdx.x % 32 / 16));
 };
 
-// Two e4m3 bytes of `word`, times their scales, as bf16x2.
-template <int first, int second>
-__device__ __forceinline__ uint32_t dequantize(uint32_t word, const ScalePair& scale) {
-  auto as_pair = [](uint32_t bits) { return reinterpret_cast<const __nv_bfloat162&>(bits); };
-  constexpr uint32_t kSignExtend = 0x8080 | first * 0x11 | second * 0x1100;
-  // Moved into a bf16's fields, an e4m3 value is 2^-120 times itself, subnormals included.
-  const uint32_t tiny = (permute(word, 0, kSignExtend) << 4) & 0x87f087f0;
-  const __nv_bfloat162 q = __hmul2_rn(as_pair(tiny), as_pair(0x7b807b80));
-  const __nv_bfloat162 value = __hfma2(q, as_pair(scale.high), __hmul2_rn(q, as_pair(scale.low)));
-  return reinterpret_cast<const uint32_t&>(value);
-}
-
-// 32 bytes of depth from a tile with a row for each feature: the FP8 forward, and the adapter.
-template <class C>
-__device__ __forceinline__ void load_plain(const uint8_t* tile, int step, Fragment& a) {
-  const int lane = threadIdx.x % 32;
-  load_matrices<cute::SM75_U32x4_LDSM_N>(
-      tile + swizzled<kRowBytes>(feature_of_row<C>(lane % 16), 2 * step + lane / 16), a);
-}
-
-__device__ __forceinline__ void load_transposed_fp8(const uint8_t* tile, int step, Fragment& a) {
-  // A thread needs four adjacent rows and gets two from each matrix. Threads 2 and 3 of a quad
-  // take their pairs in the opposite order, which spreads each matrix over all the banks.
-  const int lane = threadIdx.x % 32, receiver = lane % 8 / 2;
-  const int row = lane / 16 * 16 + 4 * receiver + 2 * (lane / 8 % 2 ^ receiver / 2) + lane % 2;
-  Fragment pairs;
-  load_matrices<cute::SM75_U16x8_LDSM_T>(
-      tile + 32 * step * kRowBytes + swizzled<kRowBytes>(row, threadIdx.x / 32), pairs);
-  const uint32_t even = lane % 4 < 2 ? 0x6420 : 0x2064, odd = even + 0x1111;
-  a[0] = permute(pairs[0], pairs[1], even);
-  a[1] = permute(pairs[0], pairs[1], odd);
-  a[2] = permute(pairs[2], pairs[3], even);
-  a[3] = permute(pairs[2], pairs[3], odd);
-}
-
-__device__ __forceinline__ void load_transposed_bf16(const uint8_t* tile, const uint32_t* scales,
-                                                     int pair, Fragment (&a)[2]) {
-  const int lane = threadIdx.x % 32;
-  Fragment pairs;
-  load_matrices<cute::SM75_U16x8_LDSM_T>(
-      tile + 32 * pair * kRowBytes + swizzled<kRowBytes>(lane, threadIdx.x / 32), pairs);
-  CUTE_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const uint2 rows = reinterpret_cast<const uint2*>(scales)[16 * pair + 4 * i + lane % 4];
-    const ScalePair scale(rows.x, rows.y);
-    a[i / 2][i % 2 * 2] = dequantize<0, 2>(pairs[i], scale);
-    a[i / 2][i % 2 * 2 + 1] = dequantize<1, 3>(pairs[i], scale);
+// The FP8 backward. A thread needs four adjacent rows, and gets two from each transposed matrix.
+// Threads 2 and 3 of a quad take their pairs in the opposite order, to use all the banks.
+class TransposedFragments {
+ public:
+  __device__ __forceinline__ void load(const uint8_t* tile, int step, Fragment& a) const {
+    uint32_t pairs[4];
+    load_matrices<cute::SM75_U16x8_LDSM_T>(tile + 32 * step * kRowBytes + offset_, pairs);
+    a[0] = permute(pairs[0], pairs[1], even_);
+    a[1] = permute(pairs[0], pairs[1], odd_);
+    a[2] = permute(pairs[2], pairs[3], even_);
+    a[3] = permute(pairs[2], pairs[3], odd_);
   }
-}
 
-// ldmatrix would hand a thread four adjacent bytes, where a bf16 fragment wants two and two.
-template <class C>
-__device__ __forceinline__ void load_plain_bf16(const uint8_t* tile, const uint32_t* scales,
-                                                int pair, Fragment (&a)[2]) {
-  const int lane = threadIdx.x % 32;
-  CUTE_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const int row = feature_of_row<C>(lane / 4 + 8 * half);
-    const ScalePair scale(scales[row], scales[row]);
-    CUTE_UNROLL
-    for (int step = 0; step < 2; ++step) {
-      const auto* chunk = reinterpret_cast<const uint16_t*>(
-          tile + swizzled<C::kWeightRowBytes>(row, 2 * pair + step));
-      a[step][half] = dequantize<0, 1>(chunk[lane % 4], scale);
-      a[step][half + 2] = dequantize<0, 1>(chunk[lane % 4 + 4], scale);
-    }
+ private:
+  __device__ static int row_to_address(int lane) {
+    const int receiver = lane % 8 / 2;
+    return lane / 16 * 16 + 4 * receiver + 2 * (lane / 8 % 2 ^ receiver / 2) + lane % 2;
   }
-}
 
-// The weight's fragments for wgmma steps 2 * pair and 2 * pair + 1 of a stage.
+  const int offset_ =
+      keep_in_register(swizzled<kRowBytes>(row_to_address(threadIdx.x % 32), threadIdx.x / 32));
+  const int even_ = keep_in_register(threadIdx.x % 4 < 2 ? 0x6420 : 0x2064);
+  const int odd_ = keep_in_register(even_ + 0x1111);
+};
+
+// Both bf16 directions. Fetching and converting are separate, so that they can be pipelined.
 template <class C>
-__device__ __forceinline__ void load_weight(const SharedStorage<C>& smem, int stage, int pair,
-                                            Fragment (&a)[2]) {
-  const uint8_t* tile = smem.stages[stage].weight;
-  if constexpr (C::kFp8) {
-    CUTE_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      if constexpr (C::kBackward) {
-        load_transposed_fp8(tile, 2 * pair + i, a[i]);
-      } else {
-        load_plain<C>(tile, 2 * pair + i, a[i]);
+class DequantizedFragments {
+ public:
+  // The bytes of two wgmma steps, and their multipliers as sums of two bf16x2 values.
+  struct Raw {
+    uint32_t bytes[8];
+    alignas(16) uint32_t high[4], low[4];
+  };
+
+  __device__ __forceinline__ Raw fetch(const SharedStorage<C>& smem, int stage, int pair) const {
+    const uint8_t* tile = smem.stages[stage].weight;
+    const uint32_t* scales = smem.stage_scales[stage] + scale_offset_;
+    Raw raw;
+    if constexpr (C::kBackward) {
+      load_matrices<cute::SM75_U16x8_LDSM_T>(tile + 32 * pair * kRowBytes + offset_, raw.bytes);
+      copy<uint4>(raw, scales + 16 * pair);
+    } else {
+      // ldmatrix would hand a thread four adjacent bytes, where a fragment wants two and two.
+      CUTE_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const uint8_t* chunk = tile + (offset_ ^ 16 * (2 * pair + i / 4));
+        raw.bytes[i] = *reinterpret_cast<const uint16_t*>(chunk + i % 2 * 8 * C::kWeightRowBytes +
+                                                          i / 2 % 2 * 8);
       }
+      if constexpr (kHasScales) copy<uint2>(raw, scales);
     }
-  } else if constexpr (C::kBackward) {
-    load_transposed_bf16(tile, smem.stage_scales[stage], pair, a);
-  } else {
-    load_plain_bf16<C>(tile, smem.stage_scales[stage], pair, a);
+    return raw;
   }
-}
+
+  __device__ __forceinline__ static void convert(const Raw& raw, int step, Fragment& a) {
+    CUTE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int word = C::kBackward ? 2 * step + i / 2 : 4 * step + i;
+      const int scale = C::kBackward ? word : i % 2;
+      // Sign-extend two bytes, then move them into bf16's fields. Subnormals come out right too.
+      const uint32_t selector = !C::kBackward ? 0x9180 : i % 2 ? 0xb391 : 0xa280;
+      const __nv_bfloat162 tiny = as_pair(permute(raw.bytes[word], 0, selector) << 4 & 0x87f087f0);
+      __nv_bfloat162 value;
+      if constexpr (!kHasScales) {
+        value = __hmul2_rn(tiny, __float2bfloat162_rn(kRestoredInLoop));
+      } else if constexpr (C::kVariant & 2) {
+        value = __hmul2_rn(tiny, as_pair(raw.high[scale]));
+      } else {
+        value = __hfma2(tiny, as_pair(raw.high[scale]), __hmul2_rn(tiny, as_pair(raw.low[scale])));
+      }
+      a[i] = reinterpret_cast<const uint32_t&>(value);
+    }
+  }
+
+ private:
+  static constexpr bool kHasScales = C::kStageScales > 0;
+
+  __device__ static __nv_bfloat162 as_pair(uint32_t bits) {
+    return reinterpret_cast<const __nv_bfloat162&>(bits);
+  }
+
+  template <class Words>
+  __device__ __forceinline__ static void copy(Raw& raw, const uint32_t* scales) {
+    reinterpret_cast<Words&>(raw.high) = *reinterpret_cast<const Words*>(scales);
+    reinterpret_cast<Words&>(raw.low) =
+        *reinterpret_cast<const Words*>(scales + C::kStageScales / 2);
+  }
+
+  const int offset_ = keep_in_register(
+      C::kBackward ? swizzled<kRowBytes>(threadIdx.x % 32, threadIdx.x / 32)
+                   : swizzled<C::kWeightRowBytes>(feature_of_row<C>(threadIdx.x % 32 / 4), 0) +
+                         threadIdx.x % 4 * 2);
+  const int scale_offset_ =
+      keep_in_register(C::kBackward ? threadIdx.x % 4 * 4 : threadIdx.x / 4 * 2);
+};
+
+template <class C>
+using WeightFragments =
+    std::conditional_t<!C::kFp8, DequantizedFragments<C>,
+                       std::conditional_t<C::kBackward, TransposedFragments, PlainFragments<C>>>;
 
 }  // namespace fp8lora::gemm

@@ -16,14 +16,32 @@
 #include "epilogue.cuh"
 #include "mainloop.cuh"
 #include "producer.cuh"
+#include "tokens_as_rows.cuh"
 
 namespace fp8lora::gemm {
+
+template <class C>
+__device__ __forceinline__ void compute_tile(const Params& p, const TensorMaps& maps,
+                                             const Work& work, Ring<C>& ring) {
+  ScalesAndBias<C> scales_and_bias(p, work);
+  Accumulator<C::kTokens> sums = {};
+  multiply<C>(sums, ring, work.last_stage - work.first_stage);
+  scales_and_bias.apply(sums, ring.smem);
+  add_adapter<C>(sums, ring, work.adapter_stages, p.low.columns);
+  if constexpr (C::kPersistent) {
+    store_with_tma<C>(sums, maps, work, ring.smem);
+  } else {
+    reduce_and_store<C>(sums, p, work, ring.smem);
+  }
+}
 
 template <class C>
 __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm)
     fp8lora_gemm(const __grid_constant__ Params p, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  auto& smem = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
+  // Through a shuffle, or ptxas would read the block's address from a special register each stage.
+  const uint32_t address = __shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared_bytes), 0);
+  auto& smem = *static_cast<SharedStorage<C>*>(__cvta_shared_to_generic(address));
   const int warp = cutlass::canonical_warp_idx_sync();
 
   if (threadIdx.x == kConsumerThreads) {
@@ -52,17 +70,12 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm)
     if constexpr (!C::kPersistent) cute::cluster_sync();  // the one in `reduce_and_store`
   } else {
     cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
-    Mainloop<C> mainloop(p, smem);
+    Ring<C> ring(p, smem);
     for_each_tile<C>(p, [&](const Work& work) {
-      ScalesAndBias<C> scales_and_bias(p, work);
-      Accumulator<C::kTokens> sums;
-      mainloop.multiply(sums, work.last_step - work.first_step);
-      scales_and_bias.apply(sums, smem);
-      mainloop.add_adapter(sums, work.adapter_steps, p.low.columns);
-      if constexpr (C::kPersistent) {
-        store_with_tma<C>(sums, maps, work, smem);
+      if constexpr (C::kTokensAreRows) {
+        TokensAsRows<C>(ring).compute(p, maps, work);
       } else {
-        reduce_and_store<C>(sums, p, work, smem);
+        compute_tile<C>(p, maps, work, ring);
       }
     });
     if constexpr (C::kPersistent) cute::tma_store_wait<0>();

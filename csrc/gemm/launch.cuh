@@ -16,7 +16,7 @@ TensorMaps tensor_maps(const Params& p) {
     maps.up = tensor_map(p.up, 2, kTileFeatures, kRowBytes);
     maps.low = tensor_map(p.low, 2, own_tokens, kRowBytes);
   }
-  if (C::kPersistent) maps.out = tensor_map(p.out, 2, C::kStagedTokens, kRowBytes);
+  if (C::kPersistent) maps.out = tensor_map(p.out, 2, C::kTokensAreRows ? 64 : C::kStagedTokens, kRowBytes);
   return maps;
 }
 
@@ -31,7 +31,7 @@ inline int multiprocessors() {
 template <class C>
 void launch_config(const Params& p, cudaStream_t stream) {
   constexpr int kSharedBytes = sizeof(SharedStorage<C>);
-  static_assert(C::kBlocksPerSm * (kSharedBytes + 1024) <= 228 * 1024);
+  static_assert((C::kVariant & 1 ? 1 : C::kBlocksPerSm) * (kSharedBytes + 1024) <= 228 * 1024);
   // This also binds the device's context to the thread, which encoding a tensor map needs.
   check_cuda(cudaFuncSetAttribute(fp8lora_gemm<C>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   kSharedBytes),
@@ -59,11 +59,10 @@ void launch_config(const Params& p, cudaStream_t stream) {
 template <Direction direction, Mode mode>
 void launch(const Params& p, cudaStream_t stream) {
   const auto [tokens, splits, multicast] = p.tile;
-  if (splits == -1) return launch_config<Config<direction, mode, 256, true, 1>>(p, stream);
-  if constexpr (mode == Mode::kBlock) {
-    if (splits == -2) return launch_config<Config<direction, mode, 256, true, 2>>(p, stream);
-    if (splits == -3) return launch_config<Config<direction, mode, 256, true, 3>>(p, stream);
-  }
+#define V(t, pers, v) if (tokens == t + 1000 * v) return launch_config<Config<direction, mode, t, pers, v>>(p, stream);
+  if constexpr (mode == Mode::kFp8Row && direction == Direction::kForward) { V(256, true, 2) V(256, true, 3) V(64, false, 1) V(16, false, 1) }
+  if constexpr (mode == Mode::kBf16Row) { V(256, true, 1) V(256, true, 4) V(64, false, 1) V(64, false, 4) V(64, false, 5) V(16, false, 1) V(16, false, 4) }
+  if constexpr (mode == Mode::kBf16Block && direction == Direction::kBackward) { V(256, true, 1) V(256, true, 2) V(256, true, 4) V(256, true, 6) V(128, true, 2) V(128, true, 4) }
   if ((multicast == 1 || multicast == 2) && splits >= 0 && splits * multicast <= kMaxCluster) {
     if (splits == 0) {
       if (tokens == 128) return launch_config<Config<direction, mode, 128, true>>(p, stream);

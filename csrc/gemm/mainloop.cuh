@@ -1,156 +1,164 @@
-// The consumer warpgroups' loops over the depth and over the adapter's ranks.
+// The consumers' loops over the depth, with features as wgmma's rows and tokens as its columns.
 #pragma once
 
-#include "scheduler.cuh"
-#include "wgmma.cuh"
+#include "ring.cuh"
 
 namespace fp8lora::gemm {
 
+// FP8, row scaling. One pair of wgmmas is in flight while the next pair's fragments are loaded.
 template <class C>
-class Mainloop {
- public:
-  using Sums = Accumulator<C::kTokens>;
-
-  __device__ Mainloop(const Params& p, SharedStorage<C>& smem)
-      : smem_(smem),
-        releases_(threadIdx.x % 32 < p.tile.multicast),
-        release_rank_(first_multicast_rank(p) + threadIdx.x % 32) {}
-
-  __device__ __forceinline__ void multiply(Sums& sums, int steps) {
+__device__ __forceinline__ void multiply_fp8(Accumulator<C::kTokens>& sums, Ring<C>& ring,
+                                             const WeightFragments<C>& fragments, int stages) {
+  Fragment a[2][2];
+  int previous = 0;
+  CUTE_NO_UNROLL
+  for (int done = 0; done < stages; ++done) {
+    const int stage = ring.acquire();
+    if constexpr (C::kVariant & 2 && !C::kBackward) {
+      const uint64_t w = descriptor(ring.weight(stage)) + cutlass::canonical_warp_group_idx() * 512;
+      cute::warpgroup_arrive();
+      CUTE_UNROLL
+      for (int k = 0; k < 4; ++k) wgmma<typename C::Element, C::kTokens>(sums, w + 2 * k, ring.x(stage, k));
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<0>();
+      if (done + 1 < stages) ring.release(stage);
+      previous = stage;
+      continue;
+    }
     CUTE_UNROLL
-    for (float& sum : sums) sum = 0;
-    if constexpr (C::kMode == Mode::kBlock) {
-      multiply_by_blocks(sums, steps);
-    } else {
-      multiply_directly(sums, steps);
-    }
-  }
-
-  // sums += up @ low^T, in bf16 steps on the same accumulators, so the output is written once.
-  __device__ __forceinline__ void add_adapter(Sums& sums, int steps, int rank) {
-    CUTE_NO_UNROLL
-    for (int step = 0; step < steps; ++step, at_.advance()) {
-      const uint64_t low = wait_for_stage();
-      const int pairs = rank - step * kStageRanks > kStageRanks / 2 ? 2 : 1;
-      CUTE_NO_UNROLL
-      for (int pair = 0; pair < pairs; ++pair) {
-        Fragment a[2];
-        load_plain<C>(smem_.stages[at_.stage].weight, 2 * pair, a[0]);
-        load_plain<C>(smem_.stages[at_.stage].weight, 2 * pair + 1, a[1]);
-        pin(sums);
-        issue_pair<cute::bfloat16_t>(sums, a, low + 4 * pair);
-        cute::warpgroup_wait<0>();
-        pin(sums);
+    for (int pair = 0; pair < 2; ++pair) {
+      CUTE_UNROLL
+      for (int i = 0; i < 2; ++i) fragments.load(ring.weight(stage), 2 * pair + i, a[pair][i]);
+      pin(a[pair]);
+      cute::warpgroup_arrive();
+      CUTE_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        wgmma<typename C::Element, C::kTokens>(sums, a[pair][i], ring.x(stage, 2 * pair + i));
       }
-      release(at_.stage);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (pair == 0 && done > 0) ring.release(previous);
+    }
+    previous = stage;
+  }
+  cute::warpgroup_wait<0>();
+  ring.release(previous);
+}
+
+// FP8, block scaling. While one warpgroup scales a product into its sums, the other multiplies.
+template <class C>
+__device__ __forceinline__ void multiply_fp8_blocks(Accumulator<C::kTokens>& sums, Ring<C>& ring,
+                                                    const WeightFragments<C>& fragments,
+                                                    int stages) {
+  constexpr int kSlice = std::min(C::kTokens, 128);  // the tokens whose product fits in registers
+  CUTE_NO_UNROLL
+  for (int done = 0; done < stages; ++done) {
+    const int stage = ring.acquire();
+    const float* scales = ring.scales(stage);
+    const float block_scale = scales[0];
+    Fragment a[C::kSteps];
+    CUTE_UNROLL
+    for (int step = 0; step < C::kSteps; ++step) fragments.load(ring.weight(stage), step, a[step]);
+    pin(a);
+    CUTE_UNROLL
+    for (int first = 0; first < C::kTokens; first += kSlice) {
+      Accumulator<kSlice> product;
+      cute::warpgroup_arrive();
+      CUTE_UNROLL
+      for (int step = 0; step < C::kSteps; ++step) {
+        const uint64_t x = ring.x(stage, step) + first * (kRowBytes / 16);
+        wgmma<typename C::Element, kSlice>(product, a[step], x, step > 0);
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<0>();
+      pin(product);
+      if (C::kBackward && first + kSlice == C::kTokens) ring.release(stage);
+      CUTE_UNROLL
+      for (int i = 0; i < kSlice / 2; ++i) {
+        const int token = first + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        sums[first / 2 + i] += product[i] * (C::kBackward ? block_scale : scales[token]);
+        cute::warpgroup_fence_operand(sums[first / 2 + i]);
+      }
+    }
+    if (!C::kBackward) ring.release(stage);  // its scales were in use until now
+  }
+}
+
+// bf16. Three things overlap: fetching a later step's bytes, converting the next step's, and the
+// wgmmas in flight.
+template <class C>
+__device__ __forceinline__ void multiply_bf16(Accumulator<C::kTokens>& sums, Ring<C>& ring,
+                                              const WeightFragments<C>& fragments, int stages) {
+  constexpr int kBatch = C::kPersistent != bool(C::kVariant & 4) ? 1 : 2;  // wgmmas that are committed together
+  constexpr int kInFlight = 2 / kBatch;
+  int previous = 0, stage = ring.acquire(), next = stage;
+  typename WeightFragments<C>::Raw raw[2];
+  raw[0] = fragments.fetch(ring.smem, stage, 0);
+  Fragment a[4];
+  CUTE_NO_UNROLL
+  for (int done = 0; done < stages; ++done, previous = stage, stage = next) {
+    CUTE_UNROLL
+    for (int first = 0; first < C::kSteps; first += kBatch) {
+      const int pair = first / 2;
+      CUTE_UNROLL
+      for (int step = first; step < first + kBatch; ++step) {
+        fragments.convert(raw[pair % 2], step % 2, a[step % 4]);
+        pin(a[step % 4]);
+      }
+      cute::warpgroup_arrive();
+      CUTE_UNROLL
+      for (int step = first; step < first + kBatch; ++step) {
+        wgmma<typename C::Element, C::kTokens>(sums, a[step % 4], ring.x(stage, step));
+      }
+      cute::warpgroup_commit_batch();
+
+      constexpr int kPairs = C::kSteps / 2;
+      if (kBatch == 1 && first % 2 == 0) {
+        if (pair + 1 == kPairs && done + 1 < stages) next = ring.acquire();
+        raw[(pair + 1) % 2] = fragments.fetch(ring.smem, next, (pair + 1) % kPairs);
+      }
+      if (kBatch == 2) {
+        if (pair + 1 == kPairs && done + 1 < stages) next = ring.acquire();
+        raw[(pair + 1) % 2] = fragments.fetch(ring.smem, next, (pair + 1) % kPairs);
+      }
+      cute::warpgroup_wait<kInFlight>();
+      if (first + kBatch == 2 && done > 0) ring.release(previous);
     }
   }
+  cute::warpgroup_wait<0>();
+  ring.release(previous);
+}
 
- private:
-  using Element = typename C::Element;
-  static constexpr int kPairs = 2 * C::kXBoxes;  // pairs of wgmma steps in a stage
-
-  __device__ __forceinline__ uint64_t wait_for_stage() {
-    smem_.full[at_.stage].wait(at_.phase);
-    return descriptor(smem_.stages[at_.stage].x[0]);
+template <class C>
+__device__ __forceinline__ void multiply(Accumulator<C::kTokens>& sums, Ring<C>& ring, int stages) {
+  const WeightFragments<C> fragments;
+  pin(sums);
+  if constexpr (C::kMode == Mode::kFp8Row) {
+    multiply_fp8<C>(sums, ring, fragments, stages);
+  } else if constexpr (C::kMode == Mode::kFp8Block) {
+    multiply_fp8_blocks<C>(sums, ring, fragments, stages);
+  } else {
+    multiply_bf16<C>(sums, ring, fragments, stages);
   }
+  pin(sums);
+}
 
-  // Both blocks that share x must be done with a stage before either refills it.
-  __device__ __forceinline__ void release(int stage) {
-    __syncwarp();
-    smem_.empty[stage].arrive(release_rank_, releases_);
-  }
-
-  template <class T>
-  __device__ __forceinline__ static void issue_pair(Sums& sums, Fragment (&a)[2], uint64_t b) {
+// sums += up @ low^T, in bf16 steps on the same accumulators, so that the output is written once.
+template <class C>
+__device__ __forceinline__ void add_adapter(Accumulator<C::kTokens>& sums, Ring<C>& ring,
+                                            int stages, int rank) {
+  const PlainFragments<C> fragments;
+  ring.for_adapter(sums, stages, rank, [&](int stage, int step) {
+    Fragment a[2];
+    CUTE_UNROLL
+    for (int i = 0; i < 2; ++i) fragments.load(ring.weight(stage), step + i, a[i]);
     pin(a);
     cute::warpgroup_arrive();
-    wgmma<T>(sums, a[0], b);
-    wgmma<T>(sums, a[1], b + 2);
-    cute::warpgroup_commit_batch();
-  }
-
-  // One pair of wgmmas is always in flight, while the next pair's fragments are being made.
-  __device__ __forceinline__ void multiply_directly(Sums& sums, int steps) {
-    Fragment a[2][2];
-    int previous = 0;
-    pin(sums);
-    CUTE_NO_UNROLL
-    for (int step = 0; step < steps; ++step, at_.advance()) {
-      const uint64_t x = wait_for_stage();
-      CUTE_UNROLL
-      for (int pair = 0; pair < kPairs; ++pair) {
-        load_weight<C>(smem_, at_.stage, pair, a[pair % 2]);
-        issue_pair<Element>(sums, a[pair % 2], x + pair / 2 * (C::kXBoxBytes / 16) + pair % 2 * 4);
-        cute::warpgroup_wait<1>();
-        if (pair == 0 && step > 0) release(previous);
-      }
-      previous = at_.stage;
+    CUTE_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      wgmma<cute::bfloat16_t, C::kTokens>(sums, a[i], ring.x(stage, 0) + 2 * (step + i));
     }
-    cute::warpgroup_wait<0>();
-    pin(sums);
-    release(previous);
-  }
-
-  // Each stage's product is scaled into `sums` a slice of tokens at a time, while the tensor
-  // cores work on the next slice.
-  __device__ __forceinline__ void multiply_by_blocks(Sums& sums, int steps) {
-    constexpr bool kWide = C::kVariant & 2;
-    constexpr int kSlice = std::min(C::kTokens, kWide ? 128 : 64), kSlices = C::kTokens / kSlice;
-    CUTE_NO_UNROLL
-    for (int step = 0; step < steps; ++step, at_.advance()) {
-      const uint64_t x = wait_for_stage();
-      const auto* scales = reinterpret_cast<const float*>(smem_.stage_scales[at_.stage]);
-      const float block_scale = scales[0];
-      Fragment a[2][2];
-      load_weight<C>(smem_, at_.stage, 0, a[0]);
-      load_weight<C>(smem_, at_.stage, 1, a[1]);
-      pin(a);
-      Accumulator<kSlice> products[2];
-
-      auto start = [&](int slice) {
-        cute::warpgroup_arrive();
-        CUTE_UNROLL
-        for (int k = 0; k < 4; ++k) {
-          wgmma<Element>(products[kWide ? 0 : slice % 2], a[k / 2][k % 2],
-                         x + slice * (kSlice * kRowBytes / 16) + 2 * k, k > 0);
-        }
-        cute::warpgroup_commit_batch();
-      };
-      if (!kWide) start(0);
-      CUTE_UNROLL
-      for (int slice = 0; slice < kSlices; ++slice) {
-        if (kWide) start(slice);
-        if (!kWide && slice + 1 < kSlices) {
-          start(slice + 1);
-          cute::warpgroup_wait<1>();
-        } else {
-          cute::warpgroup_wait<0>();
-        }
-        auto& product = products[kWide ? 0 : slice % 2];
-        pin(product);
-        CUTE_UNROLL
-        for (int j = 0; j < kSlice / 8; ++j) {
-          const int group = slice * (kSlice / 8) + j;
-          float2 scale = {block_scale, block_scale};
-          if constexpr (!C::kBackward) {
-            scale = reinterpret_cast<const float2*>(scales)[4 * group + threadIdx.x % 4];
-          }
-          CUTE_UNROLL
-          for (int i = 0; i < 4; ++i) {
-            sums[4 * group + i] += product[4 * j + i] * (i % 2 ? scale.y : scale.x);
-            cute::warpgroup_fence_operand(sums[4 * group + i]);
-          }
-        }
-      }
-      release(at_.stage);
-    }
-  }
-
-  SharedStorage<C>& smem_;
-  Cursor<C> at_;
-  const bool releases_;
-  const uint32_t release_rank_;
-};
+  });
+}
 
 }  // namespace fp8lora::gemm

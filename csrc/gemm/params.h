@@ -14,11 +14,10 @@ namespace fp8lora::gemm {
 
 enum class Direction { kForward, kBackward };
 
-enum class Mode {
-  kRow,    // FP8 input; no weight scale varies along the depth, so all are applied at the end
-  kBlock,  // FP8 input; partial sums are scaled every 128 steps of depth
-  kBf16,   // bf16 input; the weight is dequantized in registers
-};
+// x's type, and whether the weight's scales vary along the depth. Row scales are applied once, at
+// the end. Block scales are applied to FP8 partial sums, or to the weight as it becomes bf16.
+// To the bf16 backward even row scales vary along the depth, so it has no row mode.
+enum class Mode { kFp8Row, kFp8Block, kBf16Row, kBf16Block };
 
 struct Matrix {
   void* data = nullptr;
@@ -26,10 +25,26 @@ struct Matrix {
   int64_t pitch = 0;  // bytes from one row to the next
 };
 
-struct Scales {
+// Division by a constant as a multiplication, exact for dividends below 2^31.
+struct Divisor {
+  uint32_t shift = 0, factor = 1;
+
+  Divisor() = default;
+  explicit Divisor(uint32_t divisor) {
+    while (1u << shift < divisor) ++shift;
+    factor = (uint64_t((1u << shift) - divisor) << 32) / divisor + 1;
+  }
+};
+
+struct WeightScales {
+  const float* data;
+  uint32_t row_stride, column_stride;
+  Divisor block_rows, block_columns;
+};
+
+struct TokenScales {
   const float* data = nullptr;
-  int64_t row_stride = 0, column_stride = 0;
-  int block_rows = 1, block_columns = 1;
+  int64_t token_stride = 0, group_stride = 0;
 };
 
 struct Tile {
@@ -40,7 +55,8 @@ struct Tile {
 
 struct Params {
   Matrix out, x, weight, low, up;
-  Scales x_scales, weight_scales;
+  WeightScales weight_scales;
+  TokenScales x_scales;
   const __nv_bfloat16* bias = nullptr;
   Tile tile;
   // Set when the kernel before this one is `launch_down`, which is then allowed to overlap it.

@@ -32,8 +32,9 @@ __device__ __forceinline__ void load_tiles(const Params& p, const TensorMaps& ma
   };
 
   for_each_tile<C>(p, [&](const Work& work) {
-    for (int step = work.first_step; step < work.last_step; ++step, at.advance()) {
-      const int depth = step * C::kDepth;
+    CUTE_NO_UNROLL
+    for (int i = work.first_stage; i < work.last_stage; ++i, at.advance()) {
+      const int depth = i * C::kDepth;
       uint64_t* full = claim_stage(kTileFeatures * C::kDepth + C::kXBoxes * C::kXBoxBytes);
       cute::SM90_TMA_LOAD_2D::copy(&maps.weight, full, kWeightHint, smem.stages[at.stage].weight,
                                    C::kBackward ? work.feature : depth,
@@ -43,68 +44,90 @@ __device__ __forceinline__ void load_tiles(const Params& p, const TensorMaps& ma
         load_tokens(maps.x, full, box, depth + box * (C::kDepth / C::kXBoxes), work.token);
       }
     }
-    for (int step = 0; step < work.adapter_steps; ++step, at.advance()) {
+    CUTE_NO_UNROLL
+    for (int i = 0; i < work.adapter_stages; ++i, at.advance()) {
       uint64_t* full = claim_stage(kTileFeatures * kRowBytes + C::kXBoxBytes);
       cute::SM90_TMA_LOAD_2D::copy(&maps.up, full, kKeep, smem.stages[at.stage].weight,
-                                   step * kStageRanks, work.feature);
+                                   i * kStageRanks, work.feature);
       if (p.low_is_in_flight) asm volatile("griddepcontrol.wait;" ::: "memory");
-      load_tokens(maps.low, full, 0, step * kStageRanks, work.token);
+      load_tokens(maps.low, full, 0, i * kStageRanks, work.token);
     }
   });
 }
 
-// Scale `i` of the stage at `depth`. Indices past an edge are clamped: TMA gave them zeros.
+// One lane's share of a stage's scales. Indices past an edge are clamped: TMA gave them zeros.
+//
+//   FP8 forward   a float for each token: its own scale, times the tile's block's
+//   FP8 backward  the block's scale alone
+//   bf16          a bf16x2 multiplier for each register of a fragment, in the order of use. It is
+//                 stored as high + low, so that bf16 arithmetic rounds `q * scale` only once.
 template <class C>
-__device__ __forceinline__ float stage_scale(const Params& p, const Work& work, int depth, int i) {
-  const int feature = min(work.feature, p.out.columns - 1);
-  if constexpr (C::kMode == Mode::kBlock && C::kBackward) {  // the tile's one block
-    return scale_at(p.weight_scales, depth, feature);
-  } else if constexpr (C::kMode == Mode::kBlock) {  // that block's, times each token's
-    const int token = min(work.token + i, p.out.rows - 1);
-    const Scales& x = p.x_scales;
-    return __ldg(x.data + token * x.row_stride + depth / C::kDepth * x.column_stride) *
-           scale_at(p.weight_scales, feature, depth);
-  } else if constexpr (C::kBackward) {  // one for each row of the weight's tile
-    return scale_at(p.weight_scales, min(depth + i, p.weight.rows - 1), feature);
-  } else {
-    return scale_at(p.weight_scales, min(feature + i, p.weight.rows - 1), depth);
+class StageScales {
+ public:
+  __device__ __forceinline__ StageScales(const Params& p, const Work& work, int depth) {
+    const WeightScales& w = p.weight_scales;
+    const int feature = min(work.feature, p.out.columns - 1), last_row = p.weight.rows - 1;
+    CUTE_UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      const int entry = 32 * i + threadIdx.x % 32;
+      if constexpr (C::kFp8 && C::kBackward) {
+        values_[i] = {scale_at(w, depth, feature), 1.f};
+      } else if constexpr (C::kFp8) {
+        const TokenScales& x = p.x_scales;
+        const int token = min(work.token + entry, p.out.rows - 1);
+        values_[i] = {scale_at(w, feature, depth),
+                      __ldg(x.data + token * x.token_stride + depth / C::kDepth * x.group_stride)};
+      } else if constexpr (C::kBackward) {
+        const int row = depth + entry / 16 * 32 + entry % 4 * 8 + entry / 4 % 4 * 2;
+        values_[i] = {scale_at(w, min(row, last_row), feature),
+                      scale_at(w, min(row + 1, last_row), feature)};
+      } else {
+        const int row = feature + entry / 16 * 16 + entry % 2 * 8 + entry / 2 % 8;
+        values_[i].x = values_[i].y = scale_at(w, min(row, last_row), depth);
+      }
+    }
   }
-}
 
-// An fp32 scale as the sum of two bf16 values, so that bf16 arithmetic rounds `q * scale` once.
-__device__ __forceinline__ uint32_t split_in_two(float scale) {
-  const float high = __bfloat162float(__float2bfloat16(scale));
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(high, scale - high);
-  return reinterpret_cast<const uint32_t&>(pair);
-}
+  __device__ __forceinline__ void write(uint32_t* to) const {
+    CUTE_UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      const int entry = 32 * i + threadIdx.x % 32;
+      if (entry >= kEntries) continue;
+      if constexpr (C::kFp8) {
+        to[entry] = __float_as_uint(values_[i].x * values_[i].y);
+      } else {
+        const float x = values_[i].x * kRestoredInLoop, y = values_[i].y * kRestoredInLoop;
+        const uint32_t high = to[entry] = to_bf16x2(x, y);
+        to[kEntries + entry] =
+            to_bf16x2(x - __uint_as_float(high << 16), y - __uint_as_float(high & 0xffff0000));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kEntries = C::kFp8 ? C::kStageScales : C::kStageScales / 2;
+  static constexpr int kPerLane = ceil_div(kEntries, 32);
+  float2 values_[kPerLane];
+};
 
 // The warps take stages in turn, so each has three stages' time to hide its loads.
 template <class C>
 __device__ __forceinline__ void load_scales(const Params& p, SharedStorage<C>& smem, int warp) {
-  constexpr int kPerLane = ceil_div(C::kStageScales, 32);
-  const int lane = threadIdx.x % 32;
   Cursor<C> at;
   int until_turn = warp;
 
   for_each_tile<C>(p, [&](const Work& work) {
-    for (int step = work.first_step; step < work.last_step + work.adapter_steps;
-         ++step, at.advance()) {
+    CUTE_NO_UNROLL
+    for (int i = work.first_stage; i < work.last_stage + work.adapter_stages;
+         ++i, at.advance()) {
       if (until_turn-- > 0) continue;
       until_turn = kScaleWarps - 1;
-      const int depth = min(step, work.last_step - 1) * C::kDepth;  // the adapter ignores them
-      float scales[kPerLane];
-      CUTE_UNROLL
-      for (int i = 0; i < kPerLane; ++i) scales[i] = stage_scale<C>(p, work, depth, 32 * i + lane);
+      const int depth = min(i, work.last_stage - 1) * C::kDepth;  // the adapter ignores them
+      const StageScales<C> scales(p, work, depth);
       smem.empty[at.stage].wait(at.phase ^ 1);
-      CUTE_UNROLL
-      for (int i = 0; i < kPerLane; ++i) {
-        if (32 * i + lane < C::kStageScales) {
-          smem.stage_scales[at.stage][32 * i + lane] =
-              C::kFp8 ? __float_as_uint(scales[i]) : split_in_two(scales[i]);
-        }
-      }
+      scales.write(smem.stage_scales[at.stage]);
       __syncwarp();
-      if (lane == 0) smem.full[at.stage].arrive();
+      if (threadIdx.x % 32 == 0) smem.full[at.stage].arrive();
     }
   });
 }

@@ -7,14 +7,14 @@ namespace fp8lora::gemm {
 
 struct Work {
   int token, feature;         // the tile's first
-  int first_step, last_step;  // its stages along the depth, half-open
-  int adapter_steps;          // the stages of `low @ up^T` that follow them
+  int first_stage, last_stage;  // its stages along the depth, half-open
+  int adapter_stages;          // the stages of `low @ up^T` that follow them
 };
 
 template <class C, class Body>
 __device__ __forceinline__ void for_each_tile(const Params& p, Body&& body) {
-  const int steps = ceil_div(p.x.columns, C::kDepth);
-  const int adapter_steps = ceil_div(p.low.columns, kStageRanks);
+  const int stages = ceil_div(p.x.columns, C::kDepth);
+  const int adapter_stages = ceil_div(p.low.columns, kStageRanks);
   if constexpr (C::kPersistent) {
     // Tiles in flight form a patch about as wide as it is tall, which keeps their inputs in L2.
     constexpr unsigned kBand = 2048 / C::kTokens;
@@ -26,12 +26,12 @@ __device__ __forceinline__ void for_each_tile(const Params& p, Body&& body) {
       const unsigned height = min(kBand, token_tiles - band);
       const int token = (band + inside % height) * C::kTokens;
       const int feature = (inside / height * width + blockIdx.x % width) * kTileFeatures;
-      body(Work{token, feature, 0, steps, adapter_steps});
+      body(Work{token, feature, 0, stages, adapter_stages});
     }
   } else {
     const int split = blockIdx.y, splits = gridDim.y;
-    body(Work{int(blockIdx.z) * C::kTokens, int(blockIdx.x) * kTileFeatures, steps * split / splits,
-              steps * (split + 1) / splits, split == 0 ? adapter_steps : 0});
+    body(Work{int(blockIdx.z) * C::kTokens, int(blockIdx.x) * kTileFeatures, stages * split / splits,
+              stages * (split + 1) / splits, split == 0 ? adapter_stages : 0});
   }
 }
 

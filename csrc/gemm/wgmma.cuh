@@ -17,20 +17,23 @@ __device__ __forceinline__ uint64_t descriptor(const uint8_t* tile) {
          (cute::cast_smem_ptr_to_uint(tile) & 0x3ffff) / 16;
 }
 
-template <class Atom, int size, size_t... i>
-__device__ __forceinline__ void issue(float (&d)[size], const Fragment& a, uint64_t b, bool add,
+template <class T, class A, size_t... i>
+__device__ __forceinline__ void issue(float* d, const A& a, uint64_t b, cute::GMMA::ScaleOut add,
                                       std::index_sequence<i...>) {
-  Atom::fma(a[0], a[1], a[2], a[3], b, d[i]...,
-            add ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero);
+  using Shape = cute::Shape<cute::_64, cute::Int<2 * sizeof...(i)>, cute::Int<32 / sizeof(T)>>;
+  if constexpr (std::is_same_v<A, Fragment>) {
+    using Atom = decltype(cute::GMMA::rs_op_selector<T, T, float, Shape>());
+    Atom::fma(a[0], a[1], a[2], a[3], b, d[i]..., add);
+  } else {
+    using Atom = decltype(cute::GMMA::ss_op_selector<T, T, float, Shape>());
+    Atom::fma(a, b, d[i]..., add);
+  }
 }
 
-// One step of 32 bytes along the depth.
-template <class Element, int size>
-__device__ __forceinline__ void wgmma(float (&d)[size], const Fragment& a, uint64_t b,
-                                      bool add = true) {
-  using Shape = cute::Shape<cute::_64, cute::Int<2 * size>, cute::Int<32 / sizeof(Element)>>;
-  using Atom = decltype(cute::GMMA::rs_op_selector<Element, Element, float, Shape>());
-  issue<Atom>(d, a, b, add, std::make_index_sequence<size>());
+// 64 x `columns`, over 32 bytes of depth. `a` is a fragment or a descriptor.
+template <class T, int columns, class A>
+__device__ __forceinline__ void wgmma(float* d, const A& a, uint64_t b, bool add = true) {
+  issue<T>(d, a, b, cute::GMMA::ScaleOut(add), std::make_index_sequence<columns / 2>());
 }
 
 // Stops the compiler from moving uses of these registers across a wgmma's start or end.

@@ -1,5 +1,0 @@
-#include "launch.cuh"
-
-namespace fp8lora::gemm {
-template void launch<Direction::kForward, Mode::kBf16>(const Params&, cudaStream_t);
-}

@@ -1,0 +1,71 @@
+// A consumer warp's view of the ring of stages.
+#pragma once
+
+#include "scheduler.cuh"
+#include "wgmma.cuh"
+
+namespace fp8lora::gemm {
+
+template <class C>
+class Ring {
+ public:
+  __device__ Ring(const Params& p, SharedStorage<C>& smem)
+      : smem(smem),
+        releases_(threadIdx.x % 32 < p.tile.multicast),
+        release_rank_(first_multicast_rank(p) + threadIdx.x % 32) {}
+
+  // Waits for the next stage to be full, and returns its index.
+  __device__ __forceinline__ int acquire() {
+    const int stage = at_.stage;
+    smem.full[stage].wait(at_.phase);
+    at_.advance();
+    return stage;
+  }
+
+  // Both blocks that share x must be done with a stage before either refills it.
+  __device__ __forceinline__ void release(int stage) {
+    __syncwarp();
+    smem.empty[stage].arrive(release_rank_, releases_);
+  }
+
+  __device__ __forceinline__ const uint8_t* weight(int stage) const {
+    return smem.stages[stage].weight;
+  }
+
+  // Describes x's tile to wgmma, at `step` along the depth.
+  __device__ __forceinline__ uint64_t x(int stage, int step) const {
+    return descriptor(smem.stages[stage].x[0]) + step / 4 * (C::kXBoxBytes / 16) + step % 4 * 2;
+  }
+
+  __device__ __forceinline__ const float* scales(int stage) const {
+    return reinterpret_cast<const float*>(smem.stage_scales[stage]);
+  }
+
+  // Walks the adapter's stages; `issue(stage, step)` multiplies two steps, of 16 ranks each.
+  template <class Issue>
+  __device__ __forceinline__ void for_adapter(Accumulator<C::kTokens>& sums, int stages, int rank,
+                                              Issue&& issue) {
+    CUTE_NO_UNROLL
+    for (int first = 0; first < stages * kStageRanks; first += kStageRanks) {
+      const int stage = acquire();
+      CUTE_NO_UNROLL
+      for (int step = 0; step < 4 && first + 16 * step < rank; step += 2) {
+        pin(sums);
+        issue(stage, step);
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<0>();
+        pin(sums);
+      }
+      release(stage);
+    }
+  }
+
+  SharedStorage<C>& smem;
+
+ private:
+  Cursor<C> at_;
+  const bool releases_;
+  const uint32_t release_rank_;
+};
+
+}  // namespace fp8lora::gemm
