@@ -43,7 +43,7 @@ class Workload:
     def kv_cache_bytes(self) -> int:
         """Room for one step, with each prompt stored once, and no more: contenders share a GPU."""
         config, cpu = self.config, self.device.type == "cpu"
-        spare = 256 if cpu else 16  # a block or two for each sequence
+        spare = 256 if cpu else 32  # two blocks for each sequence
         tokens = self.prompts * self.prompt_tokens + self.batch * (self.new_tokens + spare)
         return tokens * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
 

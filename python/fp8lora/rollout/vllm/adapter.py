@@ -1,11 +1,11 @@
 """The sampler's copy of the adapter, at addresses that never change."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8lora.nn.adapters import active_adapters
 from fp8lora.ops.gemm import RANK_MULTIPLE
@@ -32,9 +32,7 @@ class AdapterBuffers:
     def largest_rank(self) -> int:
         return max((slot.lora_a.shape[0] for slot in self._slots), default=0)
 
-    def allocate(
-        self, layers: Sequence[LoraLinear | nn.Linear]
-    ) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    def allocate(self, layers: Sequence[Any]) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """Returns `lora_a [R, K]` and a block-diagonal `lora_b [sum N, R]` for one shared input."""
         self._layers += layers
         rank = sum(layer.r[name] for layer in layers for name in active_adapters(layer))

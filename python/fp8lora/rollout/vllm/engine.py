@@ -5,7 +5,7 @@ import random
 from typing import Any, ClassVar
 
 import torch
-from vllm import LLM, SamplingParams, envs
+from vllm import LLM, SamplingParams, envs, platforms
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
 from fp8lora.rollout.protocol import Completion, Sampling
@@ -96,6 +96,8 @@ class Engine:
         if self._owns_process_group:
             destroy_distributed_environment()
         envs.disable_envs_cache()
+        # 0.26 would capture the next engine's CUDA graphs into this one's dead pool.
+        type(platforms.current_platform)._global_graph_pool = None
         # vLLM freezes the heap, which keeps the collection in every sleep short.
         gc.unfreeze()
         gc.collect()

@@ -40,10 +40,10 @@ class SharedMethod(LinearMethodBase):
     def create_weights(self, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
         layer.weight = nn.Parameter(torch.empty(0), requires_grad=False)
 
-    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return layer.projection(x)
 
-    def embedding(self, layer: nn.Module, token_ids: Tensor) -> Tensor:
+    def embedding(self, layer: Any, token_ids: Tensor) -> Tensor:
         return nn.functional.embedding(token_ids, layer.weight)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -69,9 +70,7 @@ class Matmul(nn.Module):
 class Projection(nn.Module):
     """One of vLLM's linear layers: a single matmul where the weights lie next to each other."""
 
-    def __init__(
-        self, layers: Sequence[nn.Module], adapters: AdapterBuffers, activations: str
-    ) -> None:
+    def __init__(self, layers: Sequence[Any], adapters: AdapterBuffers, activations: str) -> None:
         super().__init__()
         weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
         joined = None
