@@ -53,7 +53,7 @@ def gradients(model: Any, batches: list[torch.Tensor]) -> torch.Tensor:
     parameters = [p for p in model.parameters() if p.requires_grad]
     losses = (model(input_ids=ids, labels=ids).loss for ids in batches)
     each = (torch.autograd.grad(loss, parameters) for loss in losses)
-    return torch.stack([torch.cat([part.flatten() for part in parts]) for parts in each])
+    return torch.stack([torch.cat([part.flatten() for part in parts]) for parts in each]).double()
 
 
 def main() -> None:
