@@ -19,8 +19,8 @@ using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
 template <class T>
-constexpr ScalarType kScalarType = std::is_same_v<T, bf16>    ? ScalarType::BFloat16
-                                   : std::is_same_v<T, float> ? ScalarType::Float
+constexpr ScalarType kScalarType = std::is_same_v<T, bf16>      ? ScalarType::BFloat16
+                                   : std::is_same_v<T, float>   ? ScalarType::Float
                                    : std::is_same_v<T, int64_t> ? ScalarType::Long
                                                                 : ScalarType::Float8_e4m3fn;
 

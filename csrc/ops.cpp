@@ -31,8 +31,9 @@ void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor 
   p.out = call.matrix(out, "out");
   p.x = x_scale ? call.matrix<uint8_t>(x, "x") : call.matrix(x, "x");
   p.weight = call.matrix<uint8_t>(qdata, "qdata");
-  p.weight_scales = {call.strided<float>(scale, "scale"), uint32_t(scale.stride(0)), uint32_t(scale.stride(1)),
-                     gemm::Divisor(block_rows), gemm::Divisor(block_columns)};
+  p.weight_scales = {call.strided<float>(scale, "scale"), uint32_t(scale.stride(0)),
+                     uint32_t(scale.stride(1)), gemm::Divisor(block_rows),
+                     gemm::Divisor(block_columns)};
   if (x_scale) {
     p.x_scales = {call.strided<float>(*x_scale, "x_scale"), x_scale->stride(0), x_scale->stride(1)};
   }
@@ -166,7 +167,8 @@ void copy_blocks_op(std::vector<Tensor> packed, std::vector<Tensor> parts,
   for (size_t i = 0; i < parts.size(); ++i) {
     const Tensor &whole = packed.at(i), &part = parts[i];
     const int pitch = Call::size(whole, 1);
-    bf16* corner = call.contiguous(whole, "packed") + corners.at(2 * i) * pitch + corners.at(2 * i + 1);
+    bf16* corner =
+        call.contiguous(whole, "packed") + corners.at(2 * i) * pitch + corners.at(2 * i + 1);
     const bool is_fp32 = part.scalar_type() == ScalarType::Float;
     STD_TORCH_CHECK(part.is_contiguous(), "parts must be contiguous");
     void* data = is_fp32 ? static_cast<void*>(call.strided<float>(part, "parts"))
@@ -177,7 +179,8 @@ void copy_blocks_op(std::vector<Tensor> packed, std::vector<Tensor> parts,
   copy_blocks(blocks, unpack, call.stream());
 }
 
-void logprobs_op(Tensor logits, Tensor targets, double temperature, Tensor chosen, Tensor gradient) {
+void logprobs_op(Tensor logits, Tensor targets, double temperature, Tensor chosen,
+                 Tensor gradient) {
   const Call call(logits);
   logprobs(call.contiguous(logits, "logits"), call.contiguous<int64_t>(targets, "targets"),
            Call::size(logits, 0), Call::size(logits, 1), temperature,
@@ -207,7 +210,9 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def("norm_rotary(" ROTARY_SCHEMA ", Tensor(a!) q, Tensor(b!) k) -> ()");
   m.def("norm_rotary_backward(Tensor dq, Tensor dk, Tensor dv, " ROTARY_SCHEMA
         ", Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
-  m.def("copy_blocks(Tensor[] packed, Tensor[] parts, int[] corners, float[] factors, bool unpack) -> ()");
+  m.def(
+      "copy_blocks(Tensor[] packed, Tensor[] parts, int[] corners, float[] factors, bool unpack) "
+      "-> ()");
   m.def(
       "logprobs(Tensor logits, Tensor targets, float temperature, Tensor(a!) chosen, "
       "Tensor(b!) gradient) -> ()");

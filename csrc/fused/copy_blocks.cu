@@ -29,7 +29,8 @@ __device__ void copy(const Block& b, T* __restrict__ part, bf16* __restrict__ co
 }
 
 template <bool unpack>
-__global__ void __launch_bounds__(kThreads) fp8lora_copy_blocks(const __grid_constant__ Batch batch) {
+__global__ void __launch_bounds__(kThreads)
+    fp8lora_copy_blocks(const __grid_constant__ Batch batch) {
   const Block& b = batch.blocks[blockIdx.y];
   if (b.is_fp32) {
     copy(b, static_cast<float*>(b.part), b.corner, unpack);

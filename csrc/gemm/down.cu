@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) fp8lora_down(Matrix low, Matri
 
   // A sum does not care about its order, so 16 adjacent bytes serve as two mma fragments.
   float d[4] = {};
-  auto multiply = [&](uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
+  auto multiply = [&](uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
+                      uint32_t b1) {
     cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(d[0], d[1], d[2], d[3], a0, a1, a2, a3, b0, b1, d[0],
                                               d[1], d[2], d[3]);
   };
@@ -41,7 +42,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) fp8lora_down(Matrix low, Matri
     for (int i = 0; i < kLoadsInFlight; ++i) {
       const int vector = first + 4 * i + t;
       CUTE_UNROLL
-      for (int j = 0; j < 3; ++j) loaded[i][j] = vector < vectors ? __ldg(rows[j] + vector) : uint4{};
+      for (int j = 0; j < 3; ++j)
+        loaded[i][j] = vector < vectors ? __ldg(rows[j] + vector) : uint4{};
     }
     CUTE_UNROLL
     for (const auto& v : loaded) {
@@ -83,7 +85,8 @@ void launch_down(const Matrix& low, const Matrix& x, const Matrix& down, cudaStr
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {1, 1, splits};
   const cudaLaunchConfig_t config{grid, dim3(32 * kWarps), 0, stream, &cluster, 1};
-  check_cuda(cudaLaunchKernelEx(&config, fp8lora_down, low, x, down), "launching the down-projection");
+  check_cuda(cudaLaunchKernelEx(&config, fp8lora_down, low, x, down),
+             "launching the down-projection");
 }
 
 }  // namespace fp8lora::gemm

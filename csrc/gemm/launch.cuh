@@ -10,13 +10,15 @@ template <class C>
 TensorMaps tensor_maps(const Params& p) {
   const int own_tokens = C::kTokens / p.tile.multicast;
   TensorMaps maps{};
-  maps.weight = tensor_map(p.weight, 1, C::kBackward ? C::kDepth : kTileFeatures, C::kWeightRowBytes);
+  maps.weight =
+      tensor_map(p.weight, 1, C::kBackward ? C::kDepth : kTileFeatures, C::kWeightRowBytes);
   maps.x = tensor_map(p.x, sizeof(typename C::Element), own_tokens, kRowBytes);
   if (p.low.data) {
     maps.up = tensor_map(p.up, 2, kTileFeatures, kRowBytes);
     maps.low = tensor_map(p.low, 2, own_tokens, kRowBytes);
   }
-  if (C::kPersistent) maps.out = tensor_map(p.out, 2, C::kTokensAreRows ? 64 : C::kStagedTokens, kRowBytes);
+  if (C::kPersistent)
+    maps.out = tensor_map(p.out, 2, C::kTokensAreRows ? 64 : C::kStagedTokens, kRowBytes);
   return maps;
 }
 
@@ -59,10 +61,18 @@ void launch_config(const Params& p, cudaStream_t stream) {
 template <Direction direction, Mode mode>
 void launch(const Params& p, cudaStream_t stream) {
   const auto [tokens, splits, multicast] = p.tile;
-#define V(t, pers, v) if (tokens == t + 1000 * v) return launch_config<Config<direction, mode, t, pers, v>>(p, stream);
-  if constexpr (mode == Mode::kFp8Row && direction == Direction::kForward) { V(256, true, 2) V(256, true, 3) V(64, false, 1) V(16, false, 1) }
-  if constexpr (mode == Mode::kBf16Row) { V(256, true, 1) V(256, true, 4) V(64, false, 1) V(64, false, 4) V(64, false, 5) V(16, false, 1) V(16, false, 4) }
-  if constexpr (mode == Mode::kBf16Block && direction == Direction::kBackward) { V(256, true, 1) V(256, true, 2) V(256, true, 4) V(256, true, 6) V(128, true, 2) V(128, true, 4) }
+#define V(t, pers, v) \
+  if (tokens == t + 1000 * v) return launch_config<Config<direction, mode, t, pers, v>>(p, stream);
+  if constexpr (mode == Mode::kFp8Row && direction == Direction::kForward) {
+    V(256, true, 2) V(256, true, 3) V(64, false, 1) V(16, false, 1)
+  }
+  if constexpr (mode == Mode::kBf16Row) {
+    V(256, true, 1)
+    V(256, true, 4) V(64, false, 1) V(64, false, 4) V(64, false, 5) V(16, false, 1) V(16, false, 4)
+  }
+  if constexpr (mode == Mode::kBf16Block && direction == Direction::kBackward) {
+    V(256, true, 1) V(256, true, 2) V(256, true, 4) V(256, true, 6) V(128, true, 2) V(128, true, 4)
+  }
   if ((multicast == 1 || multicast == 2) && splits >= 0 && splits * multicast <= kMaxCluster) {
     if (splits == 0) {
       if (tokens == 128) return launch_config<Config<direction, mode, 128, true>>(p, stream);

@@ -18,7 +18,8 @@ __device__ __forceinline__ void multiply_fp8(Accumulator<C::kTokens>& sums, Ring
       const uint64_t w = descriptor(ring.weight(stage)) + cutlass::canonical_warp_group_idx() * 512;
       cute::warpgroup_arrive();
       CUTE_UNROLL
-      for (int k = 0; k < 4; ++k) wgmma<typename C::Element, C::kTokens>(sums, w + 2 * k, ring.x(stage, k));
+      for (int k = 0; k < 4; ++k)
+        wgmma<typename C::Element, C::kTokens>(sums, w + 2 * k, ring.x(stage, k));
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<0>();
       if (done + 1 < stages) ring.release(stage);
@@ -89,7 +90,8 @@ __device__ __forceinline__ void multiply_fp8_blocks(Accumulator<C::kTokens>& sum
 template <class C>
 __device__ __forceinline__ void multiply_bf16(Accumulator<C::kTokens>& sums, Ring<C>& ring,
                                               const WeightFragments<C>& fragments, int stages) {
-  constexpr int kBatch = C::kPersistent != bool(C::kVariant & 4) ? 1 : 2;  // wgmmas that are committed together
+  constexpr int kBatch =
+      C::kPersistent != bool(C::kVariant & 4) ? 1 : 2;  // wgmmas that are committed together
   constexpr int kInFlight = 2 / kBatch;
   int previous = 0, stage = ring.acquire(), next = stage;
   typename WeightFragments<C>::Raw raw[2];

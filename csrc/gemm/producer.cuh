@@ -118,8 +118,7 @@ __device__ __forceinline__ void load_scales(const Params& p, SharedStorage<C>& s
 
   for_each_tile<C>(p, [&](const Work& work) {
     CUTE_NO_UNROLL
-    for (int i = work.first_stage; i < work.last_stage + work.adapter_stages;
-         ++i, at.advance()) {
+    for (int i = work.first_stage; i < work.last_stage + work.adapter_stages; ++i, at.advance()) {
       if (until_turn-- > 0) continue;
       until_turn = kScaleWarps - 1;
       const int depth = min(i, work.last_stage - 1) * C::kDepth;  // the adapter ignores them

@@ -6,9 +6,9 @@
 namespace fp8lora::gemm {
 
 struct Work {
-  int token, feature;         // the tile's first
+  int token, feature;           // the tile's first
   int first_stage, last_stage;  // its stages along the depth, half-open
-  int adapter_stages;          // the stages of `low @ up^T` that follow them
+  int adapter_stages;           // the stages of `low @ up^T` that follow them
 };
 
 template <class C, class Body>
@@ -30,8 +30,9 @@ __device__ __forceinline__ void for_each_tile(const Params& p, Body&& body) {
     }
   } else {
     const int split = blockIdx.y, splits = gridDim.y;
-    body(Work{int(blockIdx.z) * C::kTokens, int(blockIdx.x) * kTileFeatures, stages * split / splits,
-              stages * (split + 1) / splits, split == 0 ? adapter_stages : 0});
+    body(Work{int(blockIdx.z) * C::kTokens, int(blockIdx.x) * kTileFeatures,
+              stages * split / splits, stages * (split + 1) / splits,
+              split == 0 ? adapter_stages : 0});
   }
 }
 

@@ -79,7 +79,8 @@ class TokensAsRows {
     const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16, half = threadIdx.x % 32 / 16;
     CUTE_UNROLL
     for (int piece = 0; piece < 2 * kBands; ++piece) {
-      uint8_t* staged = ring_.smem.staged_output[threadIdx.x / 128] + piece % kSlots * 64 * kRowBytes;
+      uint8_t* staged =
+          ring_.smem.staged_output[threadIdx.x / 128] + piece % kSlots * 64 * kRowBytes;
       const int token = work.token + first_token_ + piece / 2 * 64;
       stage_and_store<kSlots - 1>(maps, staged, work.feature + piece % 2 * 64, token, [&] {
         CUTE_UNROLL

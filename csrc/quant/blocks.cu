@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(kThreads)
     fp8lora_quantize_blocks(Blocks b, const T* x, int slices, int slice_rows) {
   const int block = blockIdx.x / slices;
   const int grid_columns = ceil_div(b.columns, b.block_columns);
-  const int top = block / grid_columns * b.block_rows, left = block % grid_columns * b.block_columns;
+  const int top = block / grid_columns * b.block_rows,
+            left = block % grid_columns * b.block_columns;
   const int first_row = top + blockIdx.x % slices * slice_rows;
   const int rows = min(slice_rows, min(top + b.block_rows, b.rows) - first_row);
   const int row_vectors = min(b.block_columns, b.columns - left) / kVector;

@@ -15,9 +15,9 @@ enum class Dtype { kBf16, kFp16, kFp32 };
 // A contiguous [tokens, width] result, and the FP8 copy that is wanted of it.
 struct Rows {
   int tokens, width;
-  uint8_t* q;           // null: no copy
-  float* scale;         // [groups][tokens]
-  bool is_grouped;      // a scale for every 128 columns, or else one for the row
+  uint8_t* q;                 // null: no copy
+  float* scale;               // [groups][tokens]
+  bool is_grouped;            // a scale for every 128 columns, or else one for the row
   const float* column_scale;  // null, or multiplied in before quantizing
   float amax_bound;
 };
