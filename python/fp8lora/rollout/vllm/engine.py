@@ -89,8 +89,7 @@ class Engine:
         Engine._running = None
         if self._llm is not None:
             self._wake()  # vLLM's allocator can free only what is mapped
-            # Shutting the whole engine down would destroy the trainer's process group too.
-            self._llm.llm_engine.model_executor.shutdown()
+            _shut_down_worker(self._llm.llm_engine)
             self._llm = None
         destroy_model_parallel()
         if self._owns_process_group:
@@ -102,6 +101,13 @@ class Engine:
         gc.unfreeze()
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def _shut_down_worker(engine: Any) -> None:
+    """Stops short of the engine's own shutdown, which destroys the trainer's process group too."""
+    if finalizer := getattr(engine.engine_core, "_finalizer", None):  # later releases have one
+        finalizer.detach()
+    engine.model_executor.shutdown()
 
 
 def _parameters(sampling: Sampling, seed: int) -> SamplingParams:
