@@ -85,6 +85,7 @@ def fuse(model: nn.Module) -> None:
     if not any(isinstance(module, FP8Linear) for module in model.modules()):
         return
     pack_projections(model)
+    module: Any
     for module in model.modules():
         if type(module) is peft.tuners.lora.Linear and isinstance(module.base_layer, FP8Linear):
             module.__class__ = FP8LoRALinear  # it adds no state
