@@ -102,7 +102,7 @@ def random_policy(work: Workload, scaling: str | None) -> peft.PeftModel:
             else:
                 weight.normal_(std=1.0 if isinstance(block, nn.Embedding) else std)
         if scaling and hasattr(block, "mlp"):
-            fp8lora.quantize_model(block, scaling)
+            fp8lora.quantize_model(block, scaling, backward="fp8")
     decoder.rotary_emb = type(decoder.rotary_emb)(model.config).to(work.device)
     policy = fp8lora.get_peft_model(model, work.lora)
     for name, weight in policy.named_parameters():

@@ -35,7 +35,8 @@ void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor 
                      uint32_t(scale.stride(1)), gemm::Divisor(block_rows),
                      gemm::Divisor(block_columns)};
   if (x_scale) {
-    p.x_scales = {call.strided<float>(*x_scale, "x_scale"), x_scale->stride(0), x_scale->stride(1)};
+    p.x_scales = {call.strided<float>(*x_scale, "x_scale"), uint32_t(x_scale->stride(0)),
+                  x_scale->stride(1)};
   }
   p.bias = call.optional(bias, "bias");
   if (low) {

@@ -21,13 +21,12 @@ constexpr int kRowBytes = 128;   // a row of a swizzled tile
 constexpr int kStageRanks = 64;  // the adapter's ranks in one stage
 constexpr int kMaxCluster = 8;
 
-template <Direction direction, Mode mode, int tokens, bool persistent, int variant = 0>
+template <Direction direction, Mode mode, int tokens, bool persistent>
 struct Config {
   static constexpr Mode kMode = mode;
   static constexpr bool kBackward = direction == Direction::kBackward;
   static constexpr bool kPersistent = persistent;
   static constexpr int kTokens = tokens;
-  static constexpr int kVariant = variant;
   static constexpr bool kFp8 = mode == Mode::kFp8Row || mode == Mode::kFp8Block;
   static constexpr bool kTokensAreRows = mode == Mode::kFp8Block && !kBackward && persistent;
   using Element = std::conditional_t<kFp8, cute::float_e4m3_t, cute::bfloat16_t>;
@@ -52,9 +51,7 @@ struct Config {
 
   // FP8's largest tile gives up a stage, so that its whole output can drain in the background.
   static constexpr int kStageBytes = kTileFeatures * kRowBytes + kXBoxes * kXBoxBytes;
-  static constexpr int kRingKiB = kBlocksPerSm == 2 ? (variant & 1 ? 192 : 108)
-                                  : (tokens == 256 && kFp8) != (variant & 1) ? 144
-                                                                             : 192;
+  static constexpr int kRingKiB = kBlocksPerSm == 2 ? 108 : tokens == 256 && kFp8 ? 144 : 192;
   static constexpr int kStages = kRingKiB * 1024 / kStageBytes;
   static_assert(kStages >= kScaleWarps, "a scale warp must not get two phases ahead of a barrier");
 

@@ -115,8 +115,6 @@ class DequantizedFragments {
       __nv_bfloat162 value;
       if constexpr (!kHasScales) {
         value = __hmul2_rn(tiny, __float2bfloat162_rn(kRestoredInLoop));
-      } else if constexpr (C::kVariant & 2) {
-        value = __hmul2_rn(tiny, as_pair(raw.high[scale]));
       } else {
         value = __hfma2(tiny, as_pair(raw.high[scale]), __hmul2_rn(tiny, as_pair(raw.low[scale])));
       }

@@ -33,7 +33,7 @@ inline int multiprocessors() {
 template <class C>
 void launch_config(const Params& p, cudaStream_t stream) {
   constexpr int kSharedBytes = sizeof(SharedStorage<C>);
-  static_assert((C::kVariant & 1 ? 1 : C::kBlocksPerSm) * (kSharedBytes + 1024) <= 228 * 1024);
+  static_assert(C::kBlocksPerSm * (kSharedBytes + 1024) <= 228 * 1024);
   // This also binds the device's context to the thread, which encoding a tensor map needs.
   check_cuda(cudaFuncSetAttribute(fp8lora_gemm<C>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   kSharedBytes),
@@ -61,18 +61,6 @@ void launch_config(const Params& p, cudaStream_t stream) {
 template <Direction direction, Mode mode>
 void launch(const Params& p, cudaStream_t stream) {
   const auto [tokens, splits, multicast] = p.tile;
-#define V(t, pers, v) \
-  if (tokens == t + 1000 * v) return launch_config<Config<direction, mode, t, pers, v>>(p, stream);
-  if constexpr (mode == Mode::kFp8Row && direction == Direction::kForward) {
-    V(256, true, 2) V(256, true, 3) V(64, false, 1) V(16, false, 1)
-  }
-  if constexpr (mode == Mode::kBf16Row) {
-    V(256, true, 1)
-    V(256, true, 4) V(64, false, 1) V(64, false, 4) V(64, false, 5) V(16, false, 1) V(16, false, 4)
-  }
-  if constexpr (mode == Mode::kBf16Block && direction == Direction::kBackward) {
-    V(256, true, 1) V(256, true, 2) V(256, true, 4) V(256, true, 6) V(128, true, 2) V(128, true, 4)
-  }
   if ((multicast == 1 || multicast == 2) && splits >= 0 && splits * multicast <= kMaxCluster) {
     if (splits == 0) {
       if (tokens == 128) return launch_config<Config<direction, mode, 128, true>>(p, stream);

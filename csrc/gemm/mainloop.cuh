@@ -14,18 +14,6 @@ __device__ __forceinline__ void multiply_fp8(Accumulator<C::kTokens>& sums, Ring
   CUTE_NO_UNROLL
   for (int done = 0; done < stages; ++done) {
     const int stage = ring.acquire();
-    if constexpr (C::kVariant & 2 && !C::kBackward) {
-      const uint64_t w = descriptor(ring.weight(stage)) + cutlass::canonical_warp_group_idx() * 512;
-      cute::warpgroup_arrive();
-      CUTE_UNROLL
-      for (int k = 0; k < 4; ++k)
-        wgmma<typename C::Element, C::kTokens>(sums, w + 2 * k, ring.x(stage, k));
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<0>();
-      if (done + 1 < stages) ring.release(stage);
-      previous = stage;
-      continue;
-    }
     CUTE_UNROLL
     for (int pair = 0; pair < 2; ++pair) {
       CUTE_UNROLL
@@ -67,7 +55,7 @@ __device__ __forceinline__ void multiply_fp8_blocks(Accumulator<C::kTokens>& sum
       cute::warpgroup_arrive();
       CUTE_UNROLL
       for (int step = 0; step < C::kSteps; ++step) {
-        const uint64_t x = ring.x(stage, step) + first * (kRowBytes / 16);
+        const Descriptor x = ring.x(stage, step) + first * (kRowBytes / 16);
         wgmma<typename C::Element, kSlice>(product, a[step], x, step > 0);
       }
       cute::warpgroup_commit_batch();
@@ -90,9 +78,7 @@ __device__ __forceinline__ void multiply_fp8_blocks(Accumulator<C::kTokens>& sum
 template <class C>
 __device__ __forceinline__ void multiply_bf16(Accumulator<C::kTokens>& sums, Ring<C>& ring,
                                               const WeightFragments<C>& fragments, int stages) {
-  constexpr int kBatch =
-      C::kPersistent != bool(C::kVariant & 4) ? 1 : 2;  // wgmmas that are committed together
-  constexpr int kInFlight = 2 / kBatch;
+  constexpr int kPairs = C::kSteps / 2;
   int previous = 0, stage = ring.acquire(), next = stage;
   typename WeightFragments<C>::Raw raw[2];
   raw[0] = fragments.fetch(ring.smem, stage, 0);
@@ -100,31 +86,19 @@ __device__ __forceinline__ void multiply_bf16(Accumulator<C::kTokens>& sums, Rin
   CUTE_NO_UNROLL
   for (int done = 0; done < stages; ++done, previous = stage, stage = next) {
     CUTE_UNROLL
-    for (int first = 0; first < C::kSteps; first += kBatch) {
-      const int pair = first / 2;
-      CUTE_UNROLL
-      for (int step = first; step < first + kBatch; ++step) {
-        fragments.convert(raw[pair % 2], step % 2, a[step % 4]);
-        pin(a[step % 4]);
-      }
+    for (int step = 0; step < C::kSteps; ++step) {
+      const int pair = step / 2;
+      fragments.convert(raw[pair % 2], step % 2, a[step % 4]);
+      pin(a[step % 4]);
       cute::warpgroup_arrive();
-      CUTE_UNROLL
-      for (int step = first; step < first + kBatch; ++step) {
-        wgmma<typename C::Element, C::kTokens>(sums, a[step % 4], ring.x(stage, step));
-      }
+      wgmma<typename C::Element, C::kTokens>(sums, a[step % 4], ring.x(stage, step));
       cute::warpgroup_commit_batch();
-
-      constexpr int kPairs = C::kSteps / 2;
-      if (kBatch == 1 && first % 2 == 0) {
+      if (step % 2 == 0) {  // after the last stage, this fetches bytes that are never used
         if (pair + 1 == kPairs && done + 1 < stages) next = ring.acquire();
         raw[(pair + 1) % 2] = fragments.fetch(ring.smem, next, (pair + 1) % kPairs);
       }
-      if (kBatch == 2) {
-        if (pair + 1 == kPairs && done + 1 < stages) next = ring.acquire();
-        raw[(pair + 1) % 2] = fragments.fetch(ring.smem, next, (pair + 1) % kPairs);
-      }
-      cute::warpgroup_wait<kInFlight>();
-      if (first + kBatch == 2 && done > 0) ring.release(previous);
+      cute::warpgroup_wait<2>();
+      if (step == 1 && done > 0) ring.release(previous);
     }
   }
   cute::warpgroup_wait<0>();

@@ -44,7 +44,8 @@ struct WeightScales {
 
 struct TokenScales {
   const float* data = nullptr;
-  int64_t token_stride = 0, group_stride = 0;
+  uint32_t token_stride = 0;
+  int64_t group_stride = 0;
 };
 
 struct Tile {

@@ -74,9 +74,9 @@ class StageScales {
         values_[i] = {scale_at(w, depth, feature), 1.f};
       } else if constexpr (C::kFp8) {
         const TokenScales& x = p.x_scales;
-        const int token = min(work.token + entry, p.out.rows - 1);
-        values_[i] = {scale_at(w, feature, depth),
-                      __ldg(x.data + token * x.token_stride + depth / C::kDepth * x.group_stride)};
+        const float* group = x.data + uint32_t(depth) / C::kDepth * x.group_stride;
+        const uint32_t token = min(work.token + entry, p.out.rows - 1);
+        values_[i] = {scale_at(w, feature, depth), __ldg(group + token * x.token_stride)};
       } else if constexpr (C::kBackward) {
         const int row = depth + entry / 16 * 32 + entry % 4 * 8 + entry / 4 % 4 * 2;
         values_[i] = {scale_at(w, min(row, last_row), feature),

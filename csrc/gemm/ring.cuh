@@ -33,7 +33,7 @@ class Ring {
   }
 
   // Describes x's tile to wgmma, at `step` along the depth.
-  __device__ __forceinline__ uint64_t x(int stage, int step) const {
+  __device__ __forceinline__ Descriptor x(int stage, int step) const {
     return descriptor(smem.stages[stage].x[0]) + step / 4 * (C::kXBoxBytes / 16) + step % 4 * 2;
   }
 

@@ -33,12 +33,13 @@ class TokensAsRows {
 
   template <class T>
   __device__ __forceinline__ void issue(float* d, int stage, int band, int step, bool add) {
-    const uint64_t x = ring_.x(stage, 0) + (first_token_ + 64 * band) * (kRowBytes / 16);
+    const Descriptor x = ring_.x(stage, 0) + (first_token_ + 64 * band) * (kRowBytes / 16);
     wgmma<T, kTileFeatures>(d, x + 2 * step, descriptor(ring_.weight(stage)) + 2 * step, add);
   }
 
   __device__ __forceinline__ void multiply(int stages) {
-    const int row = first_token_ + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+    const int row =
+        keep_in_register(first_token_ + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4);
     CUTE_NO_UNROLL
     for (int done = 0; done < stages; ++done) {
       const int stage = ring_.acquire();

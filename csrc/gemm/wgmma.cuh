@@ -10,29 +10,35 @@ namespace fp8lora::gemm {
 template <int tokens>
 using Accumulator = float[tokens / 2];
 
-// Addresses a K-major tile with 128-byte swizzled rows. Adding n moves it on by 16n bytes.
-__device__ __forceinline__ uint64_t descriptor(const uint8_t* tile) {
+// The half of a matrix descriptor that varies. Adding n moves it on by 16n bytes.
+using Descriptor = uint32_t;
+
+__device__ __forceinline__ Descriptor descriptor(const uint8_t* tile) {
+  return 1 << 16 | (cute::cast_smem_ptr_to_uint(tile) & 0x3ffff) / 16;
+}
+
+// Every tile is K-major, with 128-byte swizzled rows.
+__device__ __forceinline__ uint64_t complete(Descriptor descriptor) {
   constexpr uint64_t kSwizzle128 = 1, kEightRows = 8 * kRowBytes / 16;
-  return kSwizzle128 << 62 | kEightRows << 32 | 1 << 16 |
-         (cute::cast_smem_ptr_to_uint(tile) & 0x3ffff) / 16;
+  return kSwizzle128 << 62 | kEightRows << 32 | descriptor;
 }
 
 template <class T, class A, size_t... i>
-__device__ __forceinline__ void issue(float* d, const A& a, uint64_t b, cute::GMMA::ScaleOut add,
+__device__ __forceinline__ void issue(float* d, const A& a, Descriptor b, cute::GMMA::ScaleOut add,
                                       std::index_sequence<i...>) {
   using Shape = cute::Shape<cute::_64, cute::Int<2 * sizeof...(i)>, cute::Int<32 / sizeof(T)>>;
   if constexpr (std::is_same_v<A, Fragment>) {
     using Atom = decltype(cute::GMMA::rs_op_selector<T, T, float, Shape>());
-    Atom::fma(a[0], a[1], a[2], a[3], b, d[i]..., add);
+    Atom::fma(a[0], a[1], a[2], a[3], complete(b), d[i]..., add);
   } else {
     using Atom = decltype(cute::GMMA::ss_op_selector<T, T, float, Shape>());
-    Atom::fma(a, b, d[i]..., add);
+    Atom::fma(complete(a), complete(b), d[i]..., add);
   }
 }
 
 // 64 x `columns`, over 32 bytes of depth. `a` is a fragment or a descriptor.
 template <class T, int columns, class A>
-__device__ __forceinline__ void wgmma(float* d, const A& a, uint64_t b, bool add = true) {
+__device__ __forceinline__ void wgmma(float* d, const A& a, Descriptor b, bool add = true) {
   issue<T>(d, a, b, cute::GMMA::ScaleOut(add), std::make_index_sequence<columns / 2>());
 }
 

@@ -1,6 +1,7 @@
 """The fused blocks against the stock transformers blocks, over the same FP8 layers."""
 
 import copy
+from unittest import mock
 
 import peft
 import pytest
@@ -8,7 +9,7 @@ import torch
 import transformers
 
 import fp8lora
-from fp8lora.nn import blocks
+from fp8lora.nn import blocks, projection
 from fp8lora.nn.loss import LazyLogits
 
 FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3"]
@@ -72,17 +73,17 @@ def assert_same_step(fused, stock, device, **kwargs):
     assert found[0].item() == pytest.approx(exact[0].item(), rel=2**-7)
 
 
-def ops_called(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+def calls(module, name, function):
+    with mock.patch.object(module, name, side_effect=getattr(module, name), autospec=True) as spy:
         function()
-    return {event.key: event.count for event in profile.key_averages()}
+    return spy.call_count
 
 
 @pytest.mark.parametrize("scaling", ["row", "block", "tensor"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_matches_stock_block(device, family, scaling):
     fused, stock = build(device, family, scaling)
-    assert ops_called(lambda: fused(tokens(device)))["fp8lora::swiglu"] == 2
+    assert calls(blocks.fused, "swiglu", lambda: fused(tokens(device))) == 2
     assert_same_step(fused, stock, device)
 
 
@@ -130,7 +131,9 @@ def test_checkpointing_reaches_every_adapter(device, reentrant):
 def test_recomputation_skips_the_last_gemm():
     fused, _ = build("cpu")
     fused.gradient_checkpointing_enable({"use_reentrant": False})
-    assert ops_called(lambda: step(fused, tokens("cpu")))["fp8lora::gemm"] == 2 * (4 + 3)
+    assert calls(projection.Projection, "forward", lambda: step(fused, tokens("cpu"))) == 2 * (
+        4 + 3
+    )
 
 
 def test_backward_twice_with_retain_graph():
@@ -155,7 +158,7 @@ def test_hooks_and_extra_outputs_keep_working():
     ids = tokens("cpu")
     found, expected = (m(ids, output_hidden_states=True).hidden_states for m in (fused, stock))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    assert ops_called(lambda: fused(ids))["fp8lora::swiglu"] == 2
+    assert calls(blocks.fused, "swiglu", lambda: fused(ids)) == 2
     for model in (fused, stock):
         up = model.get_base_model().model.layers[0].mlp.up_proj
         up.lora_B["default"].register_forward_hook(lambda module, args, output: 3 * output)

@@ -134,7 +134,7 @@ def test_more_than_2_to_the_31_outputs(random, weight, assert_accurate):
 
 def test_split_count_ignores_the_batch():
     for n, k, _ in MODELS["qwen3-8b"].gemms.values():
-        assert len({max(1, choose_tile(m, n, k, 132).splits) for m in range(1, 257)}) == 1
+        assert len({max(1, choose_tile(m, n, k, True, 132).splits) for m in range(1, 257)}) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Turns PEFT's adapters into the one pair of matrices that a GEMM takes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -9,25 +10,32 @@ from torch import Tensor, nn
 from ..ops.packing import Factors, Group, pack
 
 
-def active_adapters(layer: nn.Module) -> list[str]:
+def child(module: nn.Module, *path: str) -> Any:
+    """A submodule, without `nn.Module.__getattr__`, which a step would call thousands of times."""
+    for name in path:
+        module = module._modules[name]  # type: ignore[assignment]
+    return module
+
+
+def active_adapters(layer: Any) -> list[str]:
     if not isinstance(layer, LoraLayer) or layer.disable_adapters or layer.merged:
         return []
-    return [name for name in layer.active_adapters if name in layer.lora_A]
+    present = child(layer, "lora_A")._modules
+    return [name for name in layer.active_adapters if name in present]
 
 
-def why_not_packable(layer: LoraLayer | nn.Linear) -> str | None:
-    """Why the layer's active adapters are not plain `x @ A.T @ B.T`, dropout aside."""
-    lora: LoraLayer = layer
-    for name in active_adapters(layer):
-        if name in lora.lora_variant:
-            return f"adapter {name!r} uses {type(lora.lora_variant[name]).__name__}"
-        if lora.lora_bias[name]:
+def why_not_packable(layer: Any, names: list[str] | None = None) -> str | None:
+    """Why these adapters, by default the active ones, are not `x @ A.T @ B.T`, dropout aside."""
+    for name in active_adapters(layer) if names is None else names:
+        if name in layer.lora_variant:
+            return f"adapter {name!r} uses {type(layer.lora_variant[name]).__name__}"
+        if layer.lora_bias[name]:
             return f"adapter {name!r} uses lora_bias"
     return None
 
 
 def drops_out(layer: LoraLayer, name: str) -> bool:
-    dropout = layer.lora_dropout[name]
+    dropout = child(layer, "lora_dropout", name)
     return dropout.training and not isinstance(dropout, nn.Identity)
 
 
@@ -42,15 +50,14 @@ def is_observed(module: nn.Module) -> bool:
     )
 
 
-def adapter_group(layers: Sequence[LoraLayer | nn.Linear]) -> Group:
-    """The active adapters of layers that share an input, and whose outputs are concatenated."""
+def adapter_group(layers: Sequence[Any], names: Sequence[list[str]]) -> Group:
+    """Each layer's named adapters. The layers share an input; their outputs are concatenated."""
     factors, features = [], 0
-    lora: LoraLayer
-    for lora in layers:
-        for name in active_adapters(lora):
-            a, b = lora.lora_A[name].weight, lora.lora_B[name].weight
-            factors.append(Factors(a, b, lora.scaling[name], features))
-        features += lora.out_features
+    for layer, own_names in zip(layers, names, strict=True):
+        for name in own_names:
+            a, b = child(layer, "lora_A", name).weight, child(layer, "lora_B", name).weight
+            factors.append(Factors(a, b, layer.scaling[name], features))
+        features += layer.out_features
     return Group(factors, features)
 
 
@@ -58,4 +65,4 @@ def pack_adapters(
     layers: Sequence[LoraLayer | nn.Linear], dtype: torch.dtype
 ) -> tuple[Tensor, Tensor] | tuple[None, None]:
     """`lora_a [R, K]` and `lora_b [sum of N, R]` for layers that share an input."""
-    return pack([adapter_group(layers)], dtype)[0]
+    return pack([adapter_group(layers, [active_adapters(layer) for layer in layers])], dtype)[0]

@@ -2,7 +2,13 @@
 
 Every elementwise stage writes the FP8 copy that the next GEMM reads, in both directions.
 Activations are `[tokens, width]`. Only adapters and the layer's input receive gradients.
+
+The ops' implementations are called directly: with the dispatcher's cost on each of a layer's
+dozens of calls, the host would fall behind the GPU.
 """
+
+# mypy cannot follow a call that unpacks more than one tuple.
+# mypy: disable-error-code="arg-type, call-arg"
 
 from typing import Any, NamedTuple
 
@@ -10,9 +16,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..ops import fused
 from .projection import Adapter, Operand, Projection
-
-ops = torch.ops.fp8lora
 
 # The MLP's gradients are the largest tensors of a step, so they exist for this many tokens at most.
 MLP_BACKWARD_TOKENS = 2048
@@ -32,7 +37,7 @@ class Rotary(NamedTuple):
     q_heads: int
 
     @property
-    def tables(self) -> tuple[Tensor | None, ...]:
+    def tables(self) -> tuple[Tensor | None, Tensor | None, Tensor, Tensor]:
         return self.q_norm, self.k_norm, self.cos, self.sin
 
 
@@ -43,7 +48,7 @@ def _kept_for(adapter: Adapter, x: Tensor) -> Tensor | None:
 
 def _normed_for(adapter: Adapter, x: Tensor, norm: Norm) -> Tensor | None:
     """A norm's output is not kept: one more pass over its input costs less than the memory."""
-    return None if adapter.a is None else ops.rms_norm(x, None, *norm)[1]
+    return None if adapter.a is None else fused.rms_norm(x, None, *norm)[1]
 
 
 class BeforeAttention(torch.autograd.Function):
@@ -58,12 +63,12 @@ class BeforeAttention(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         adapter, (batch, length, _) = Adapter(a, b), x.shape
         normed = Operand(
-            *ops.rms_norm(x.flatten(0, 1), None, *norm, *qkv_proj.input_quantization)[1:]
+            *fused.rms_norm(x.flatten(0, 1), None, *norm, *qkv_proj.input_quantization)[1:]
         )
         low = adapter.down(normed.value)
         qkv = qkv_proj.forward(normed, low, b).unflatten(1, (-1, rotary.cos.shape[-1]))
         qkv = qkv.unflatten(0, (batch, length))
-        q, k = ops.norm_rotary(qkv, *rotary.tables, rotary.q_heads, rotary.eps)
+        q, k = fused.norm_rotary(qkv, *rotary.tables, rotary.q_heads, rotary.eps)
         ctx.save_for_backward(x, a, b, low, qkv)
         ctx.stages = norm, qkv_proj, rotary
         return q, k, qkv[:, :, -k.shape[2] :], x
@@ -74,7 +79,7 @@ class BeforeAttention(torch.autograd.Function):
         x, a, b, low, qkv = ctx.saved_tensors
         norm, qkv_proj, rotary = ctx.stages
         d_qkv = Operand(
-            *ops.norm_rotary_backward(
+            *fused.norm_rotary_backward(
                 dq, dk, dv, qkv, *rotary.tables, rotary.eps, *qkv_proj.gradient_quantization
             )
         )
@@ -83,7 +88,7 @@ class BeforeAttention(torch.autograd.Function):
         dx = None
         if ctx.needs_input_grad[0]:
             d_normed = qkv_proj.backward(d_qkv, d_low, adapter.a_transposed())
-            dx, *_ = ops.rms_norm_backward(d_normed, stream, d_stream.flatten(0, 1), *norm)
+            dx, *_ = fused.rms_norm_backward(d_normed, stream, d_stream.flatten(0, 1), *norm)
             dx = dx.view_as(x)
         return dx, da, db, None, None, None
 
@@ -110,12 +115,12 @@ class AfterAttention(torch.autograd.Function):
 
         o_low = o.down(attended)
         update = o_proj.forward(Operand.quantized(attended, o_proj.input_quantization), o_low, o.b)
-        stream, normed, *copy = ops.rms_norm(update, x, *norm, *gate_up_proj.input_quantization)
+        stream, normed, *copy = fused.rms_norm(update, x, *norm, *gate_up_proj.input_quantization)
         del update
         gate_up_low = gate_up.down(normed)
         gates = gate_up_proj.forward(Operand(normed, *copy), gate_up_low, gate_up.b)
         del normed, copy
-        activated = Operand(*ops.swiglu(gates, *down_proj.input_quantization))
+        activated = Operand(*fused.swiglu(gates, *down_proj.input_quantization))
         down_low = down.down(activated.value)
 
         inputs = map(_kept_for, (o, down), (attended, activated.value))
@@ -147,7 +152,7 @@ class AfterAttention(torch.autograd.Function):
             d_activated = down_proj.backward(d_update, cut(d_down_low), down_at)
             del d_update
             d_gates = Operand(
-                *ops.swiglu_backward(d_activated, cut(gates), *gate_up_proj.gradient_quantization)
+                *fused.swiglu_backward(d_activated, cut(gates), *gate_up_proj.gradient_quantization)
             )
             del d_activated
             normed = _normed_for(gate_up, stream[tokens], norm)
@@ -159,7 +164,7 @@ class AfterAttention(torch.autograd.Function):
         d_normed, *d_gate_up = _gather(pieces)
         del pieces
         d_stream = Operand(
-            *ops.rms_norm_backward(d_normed, stream, dy, *norm, *o_proj.gradient_quantization)
+            *fused.rms_norm_backward(d_normed, stream, dy, *norm, *o_proj.gradient_quantization)
         )
         d_o_low, *d_o = o.gradients(d_stream.value, attended, o_low)
         d_attended = o_proj.backward(d_stream, d_o_low, o.a_transposed())

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from ..ops.backend import say_once
 from ..ops.packing import Group, pack
 from ..tensor import FP8Tensor
-from .adapters import active_adapters, adapter_group, drops_out, is_observed, why_not_packable
+from .adapters import (
+    active_adapters,
+    adapter_group,
+    child,
+    drops_out,
+    is_observed,
+    why_not_packable,
+)
 from .blocks import BeforeAttention, Norm, Rotary, after_attention
 from .linear import FP8Linear, FP8LoRALinear
 from .projection import Adapter, Projection
@@ -25,12 +32,22 @@ FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "Qwen3": lambda attention: {"sliding_window": attention.sliding_window},
 }
 
+_PROJECTIONS = (
+    ("self_attn", ("q_proj", "k_proj", "v_proj")),
+    ("self_attn", ("o_proj",)),
+    ("mlp", ("gate_proj", "up_proj")),
+    ("mlp", ("down_proj",)),
+)
+
 
 def family(module: nn.Module, role: str) -> str | None:
     """`"Llama"` for transformers' own `Llama<role>`, and so on."""
     name = type(module).__name__.removesuffix(role)
     is_stock = type(module).__module__.startswith("transformers.models.")
     return name if is_stock and name in FAMILIES else None
+
+
+_NEVER_CALLED = (nn.ModuleDict, nn.ParameterDict)
 
 
 class _Unfusable(Exception):
@@ -40,8 +57,8 @@ class _Unfusable(Exception):
 class _Parts(NamedTuple):
     """What the blocks need of a layer. It is read at every call, since users change layers."""
 
-    projections: list[Projection]  # Q/K/V, output, gate/up, down
-    adapters: list[Group]
+    projections: Sequence[Projection]  # Q/K/V, output, gate/up, down
+    adapters: Sequence[Group]
     norms: list[Norm]  # before attention, before the MLP, then Q's and K's if there are any
 
 
@@ -50,7 +67,7 @@ def _check_unobserved(layer: nn.Module) -> None:
     modules: list[Any] = list(layer._modules.values())
     for module in modules:  # it grows; `layer.modules()` takes several times as long
         modules += module._modules.values()
-        if is_observed(module):
+        if type(module) not in _NEVER_CALLED and is_observed(module):
             kinds = ("_forward", "_forward_pre", "_backward", "_backward_pre")
             hooks = [hook for kind in kinds for hook in getattr(module, f"{kind}_hooks").values()]
             names = [getattr(hook, "__name__", "") for hook in hooks]
@@ -58,15 +75,16 @@ def _check_unobserved(layer: nn.Module) -> None:
                 raise _Unfusable("a module inside it has a hook")
 
 
-def _read_projection(linears: list[Any], frozen: list[Tensor]) -> Projection:
+def _read_projection(linears: list[Any], frozen: list[Tensor]) -> tuple[Projection, Group]:
     weights, biases = [], []
-    for linear in linears:
+    active = [active_adapters(linear) for linear in linears]
+    for linear, names in zip(linears, active, strict=True):
         if isinstance(linear, FP8LoRALinear):
-            if reason := why_not_packable(linear):
+            if reason := why_not_packable(linear, names):
                 raise _Unfusable(reason)
-            if any(drops_out(linear, name) for name in active_adapters(linear)):
+            if any(drops_out(linear, name) for name in names):
                 raise _Unfusable("LoRA dropout gives each projection its own input")
-            linear = linear.base_layer
+            linear = child(linear, "base_layer")
         if not (isinstance(linear, FP8Linear) and isinstance(weight := linear.weight, FP8Tensor)):
             raise _Unfusable("not all of its projections are FP8")
         weights.append(weight)
@@ -75,12 +93,14 @@ def _read_projection(linears: list[Any], frozen: list[Tensor]) -> Projection:
     if not share_quantized_input(weights) or len(biases) not in (0, len(weights)):
         raise _Unfusable("projections that share an input differ in quantization or bias")
     frozen += biases
-    return Projection(weights, biases)
+    return Projection(weights, biases), adapter_group(linears, active)
 
 
 def _read(layer: Any, x: Tensor, cos: Tensor) -> _Parts:
+    if type(x) is not Tensor:
+        raise _Unfusable(f"its input is a {type(x).__name__}")
     _check_unobserved(layer)
-    attention, mlp = layer.self_attn, layer.mlp
+    attention = layer.self_attn
     if attention.config.hidden_act != "silu":
         raise _Unfusable("its activation is not SiLU")
     norms = [layer.input_layernorm, layer.post_attention_layernorm]
@@ -89,10 +109,9 @@ def _read(layer: Any, x: Tensor, cos: Tensor) -> _Parts:
     if not all(family(norm, "RMSNorm") for norm in norms):
         raise _Unfusable("its norms have been wrapped or replaced")
 
-    qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
-    groups = [qkv, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
+    groups = [[child(layer, block, name) for name in names] for block, names in _PROJECTIONS]
     frozen = [norm.weight for norm in norms]
-    projections = [_read_projection(group, frozen) for group in groups]
+    projections, adapters = zip(*(_read_projection(group, frozen) for group in groups), strict=True)
     if any(parameter.requires_grad for parameter in frozen):
         raise _Unfusable("its norms or biases are being trained")
     dtypes = {x.dtype, cos.dtype, *(parameter.dtype for parameter in frozen)}
@@ -100,7 +119,6 @@ def _read(layer: Any, x: Tensor, cos: Tensor) -> _Parts:
         dtypes.add(torch.get_autocast_dtype(x.device.type))
     if len(dtypes) > 1 or (x.is_cuda and x.dtype != torch.bfloat16):
         raise _Unfusable("it does not run wholly in bfloat16")
-    adapters = [adapter_group(group) for group in groups]
     return _Parts(projections, adapters, [Norm(n.weight, n.variance_epsilon) for n in norms])
 
 

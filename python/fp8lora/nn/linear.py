@@ -104,7 +104,7 @@ class FP8LoRALinear(lora.Linear):
         return layer.train(linear.training)
 
     def _can_fuse(self, names: list[str]) -> bool:
-        if type(self.base_layer).forward is not FP8Linear.forward or why_not_packable(self):
+        if type(self.base_layer).forward is not FP8Linear.forward or why_not_packable(self, names):
             return False
         if len(names) > 1 and any(drops_out(self, name) for name in names):
             return False  # each adapter would need its own input

@@ -1,5 +1,8 @@
 """Linear layers that share an input, run as one GEMM on operands that are already quantized."""
 
+# mypy cannot follow a call that unpacks more than one tuple.
+# mypy: disable-error-code="arg-type, call-arg"
+
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -7,12 +10,11 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ..ops.gemm import multiply
 from ..ops.linear import backward_quantization
-from ..ops.quantize import Quantization
+from ..ops.quantize import Quantization, quantize_activations
 from ..tensor import FP8Tensor
 from .storage import Stored, join_stored
-
-ops = torch.ops.fp8lora
 
 
 class Operand(NamedTuple):
@@ -26,7 +28,7 @@ class Operand(NamedTuple):
     def quantized(cls, value: Tensor, quantization: Quantization) -> Self:
         if not quantization.group:
             return cls(value)
-        return cls(value, *ops.quantize_activations(value, *quantization))
+        return cls(value, *quantize_activations(value, *quantization))
 
     def for_gemm(self) -> tuple[Tensor, Tensor | None]:
         if self.q is None or self.q.shape[1] == 0:
@@ -85,19 +87,21 @@ class Projection:
     def forward(self, x: Operand, low: Tensor | None, up: Tensor | None) -> Tensor:
         operand, dtype = x.for_gemm(), x.value.dtype
         if len(self.parts) == 1:
-            return ops.gemm(*operand, *self.parts[0], self.bias, low, up, dtype)
+            return multiply(*operand, *self.parts[0], self.bias, low, up).to(dtype)
         absent = [None] * len(self.parts)
         biases, ups = (absent if whole is None else self._split(whole) for whole in (self.bias, up))
         pieces = zip(self.parts, biases, ups, strict=True)
-        return torch.cat([ops.gemm(*operand, *w, bias, low, b, dtype) for w, bias, b in pieces], 1)
+        return torch.cat(
+            [multiply(*operand, *w, bias, low, b).to(dtype) for w, bias, b in pieces], 1
+        )
 
     def backward(self, dy: Operand, d_low: Tensor | None, a_transposed: Tensor | None) -> Tensor:
         """The gradient of the input."""
-        (first, *others), dtype = [dy], dy.value.dtype
+        first, *others = [dy]
         if len(self.parts) > 1:
             quantizations = map(self._gradient_quantization, self.parts)
             first, *others = map(Operand.quantized, self._split(dy.value, 1), quantizations)
-        dx = ops.gemm_backward(*first.for_gemm(), *self.parts[0], d_low, a_transposed, dtype)
+        dx = multiply(*first.for_gemm(), *self.parts[0], None, d_low, a_transposed, backward=True)
         for columns, part in zip(others, self.parts[1:], strict=True):
-            dx += ops.gemm_backward(*columns.for_gemm(), *part, None, None, dtype)
-        return dx
+            dx += multiply(*columns.for_gemm(), *part, backward=True)
+        return dx.to(dy.value.dtype)

@@ -54,9 +54,9 @@ def multiprocessors(device: torch.device) -> int:
 
 def is_aligned(matrix: torch.Tensor) -> bool:
     """Whether TMA and 16-byte loads can address every row."""
-    pitch = matrix.stride(0) * matrix.element_size()
-    is_row_major = matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1]
-    return is_row_major and (matrix.data_ptr() | pitch) % 16 == 0
+    pitch, step = matrix.stride()
+    is_row_major = step == 1 and pitch >= matrix.shape[1]
+    return is_row_major and (matrix.data_ptr() | pitch * matrix.itemsize) % 16 == 0
 
 
 def aligned(matrix: torch.Tensor) -> torch.Tensor:

@@ -56,13 +56,15 @@ def has_kernel(qdata: Tensor, block_size: Sequence[int], fp8_input: bool, backwa
     else:
         blocks_fit = bk == 128 and (bn % 128 == 0 or bn >= n)
     tuned = blocks_fit and n * k > 0 and n % 16 == 0 and k % 16 == 0 and is_aligned(qdata)
-    return use_kernel(qdata.device, tuned, f"a {n} x {k} weight in blocks of {bn} x {bk}")
+    return use_kernel(
+        qdata.device, tuned, "" if tuned else f"a {n} x {k} weight in blocks of {bn} x {bk}"
+    )
 
 
 def _adapter_operand(matrix: Tensor | None) -> Tensor | None:
-    if matrix is None or matrix.shape[1] == 0:
+    if matrix is None or (rank := matrix.shape[1]) == 0:
         return None
-    padding = -matrix.shape[1] % RANK_MULTIPLE
+    padding = -rank % RANK_MULTIPLE
     return aligned((F.pad(matrix, (0, padding)) if padding else matrix).bfloat16())
 
 
@@ -85,25 +87,47 @@ def launch(
     With `low_factors = (input, down)`, `low` is an output: `input @ down.T` is written to it
     while the GEMM streams the weight.
     """
-    (tokens, depth), features = x.shape, qdata.shape[backward]
+    (tokens, depth), (n, k) = x.shape, qdata.shape
+    features = k if backward else n
     out = x.new_empty((tokens, features), dtype=torch.bfloat16)
+    is_fp8 = x_scale is not None
     if tokens > 0:
-        torch.ops._fp8lora.gemm(
+        torch.ops._fp8lora.gemm.default(
             out,
-            aligned(x.bfloat16() if x_scale is None else x),
+            aligned(x if is_fp8 else x.bfloat16()),
             x_scale,
             qdata,
             scale,
-            min(block_size[0], qdata.shape[0]),
-            min(block_size[1], qdata.shape[1]),
+            min(block_size[0], n),
+            min(block_size[1], k),
             backward,
             None if bias is None else packed(bias.bfloat16()),
             _adapter_operand(low),
             _adapter_operand(up),
             *low_factors,
-            *(tile or choose_tile(tokens, features, depth, multiprocessors(x.device))),
+            *(tile or choose_tile(tokens, features, depth, is_fp8, multiprocessors(x.device))),
         )
     return out
+
+
+def multiply(
+    x: Tensor,
+    x_scale: Tensor | None,
+    qdata: Tensor,
+    scale: Tensor,
+    block_size: Sequence[int],
+    bias: Tensor | None = None,
+    low: Tensor | None = None,
+    up: Tensor | None = None,
+    backward: bool = False,
+) -> Tensor:
+    """Either GEMM, on checked arguments: in bf16 from a kernel, or in fp32 from the reference."""
+    operands = (x, x_scale, qdata, scale, block_size)
+    if has_kernel(qdata, block_size, x_scale is not None, backward):
+        return launch(*operands, bias, low, up, backward=backward)
+    if backward:
+        return reference.gemm_backward(*operands, low, up)
+    return reference.gemm(*operands, bias, low, up)
 
 
 def _check_gemm(
@@ -138,9 +162,7 @@ def gemm(
     """`x [M, K] @ W.T + bias + low [M, R] @ up [N, R].T`. With no `x_scale`, it is weight-only."""
     operands = (x, x_scale, qdata, scale, block_size, bias, low, up)
     dtype = _check_gemm(*operands, out_dtype)
-    if has_kernel(qdata, block_size, x_scale is not None, backward=False):
-        return launch(*operands).to(dtype)
-    return reference.gemm(*operands).to(dtype)
+    return multiply(*operands).to(dtype)
 
 
 def _check_backward(
@@ -178,6 +200,4 @@ def gemm_backward(
     """
     operands = (dy, dy_scale, qdata, scale, block_size)
     dtype = _check_backward(*operands, low, up, out_dtype)
-    if has_kernel(qdata, block_size, dy_scale is not None, backward=True):
-        return launch(*operands, None, low, up, backward=True).to(dtype)
-    return reference.gemm_backward(*operands, low, up).to(dtype)
+    return multiply(*operands, None, low, up, backward=True).to(dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import gemm, reference
+from . import gemm
 from .backend import aligned
 from .checks import FLOATS, check_modes, check_pair, check_tensor, check_weight
 from .quantize import Quantization, quantize_activations
@@ -79,20 +79,20 @@ def _linear_forward(
     if activations == "fp8":
         operand, x_scale = quantize_activations(x, block_size[1], None, activation_bound)
     operands = (operand, x_scale, qdata, scale, block_size, bias)
-    on_kernel = gemm.has_kernel(qdata, block_size, activations == "fp8", backward=False)
-    multiply = gemm.launch if on_kernel else reference.gemm
 
     tokens, rank = x.shape[0], 0 if lora_a is None else lora_a.shape[0]
     low = x.new_empty((tokens, rank))
     if lora_a is None or rank == 0:
-        return multiply(*operands).to(x.dtype), low
+        return gemm.multiply(*operands).to(x.dtype), low
     source = x if lora_input is None else lora_input
-    decoding = on_kernel and tokens <= DECODE_TOKENS and x.dtype == torch.bfloat16
-    if decoding and rank % gemm.RANK_MULTIPLE == 0:
+    overlaps = (
+        tokens <= DECODE_TOKENS and x.dtype == torch.bfloat16 and rank % gemm.RANK_MULTIPLE == 0
+    )
+    if overlaps and gemm.has_kernel(qdata, block_size, x_scale is not None, backward=False):
         factors = (aligned(source), aligned(lora_a))
         return gemm.launch(*operands, low, lora_b, low_factors=factors), low
     torch.mm(source, lora_a.t(), out=low)
-    return multiply(*operands, low, lora_b).to(x.dtype), low
+    return gemm.multiply(*operands, low, lora_b).to(x.dtype), low
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:

@@ -16,17 +16,16 @@ class Tile(NamedTuple):
 
 
 def _splits(feature_tiles: int, depth: int, multiprocessors: int) -> int:
-    """Enough to keep the memory system busy. Independent of the batch, so the sum's order is."""
-    splits = 1
-    while splits < 4 and 2 * splits * feature_tiles <= multiprocessors and depth >= 1024 * splits:
-        splits *= 2
-    return splits
+    """Enough to keep the memory system busy. Independent of the batch, so the sum's order is.
+
+    Clusters of four do not tile the chip's groups of multiprocessors, and were slower than three.
+    """
+    return max(1, min(3, multiprocessors // feature_tiles, depth // 512))
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tile(tokens: int, features: int, depth: int, multiprocessors: int) -> Tile:
+def choose_tile(tokens: int, features: int, depth: int, fp8: bool, multiprocessors: int) -> Tile:
     feature_tiles = ceil_div(features, TILE_FEATURES)
-    multicast = 2 if feature_tiles % 2 == 0 else 1
     if tokens <= DECODE_TOKENS:
         splits = _splits(feature_tiles, depth, multiprocessors)
         if tokens <= 64:
@@ -37,5 +36,7 @@ def choose_tile(tokens: int, features: int, depth: int, multiprocessors: int) ->
     def waves(tile_tokens: int) -> int:
         return ceil_div(feature_tiles * ceil_div(tokens, tile_tokens), multiprocessors)
 
-    # A half-size tile loads more for each multiply, so it takes over half the time.
-    return Tile(128 if 0.58 * waves(128) < waves(256) else 256, 0, multicast)
+    # A half-size tile loads the same weights, and in bf16 converts them too: measured shares.
+    half_tile_time = 0.58 if fp8 else 0.72
+    size = 128 if half_tile_time * waves(128) < waves(256) else 256
+    return Tile(size, 0, 2 if feature_tiles % 2 == 0 else 1)
