@@ -26,6 +26,16 @@ def test_equals_quantizing_in_memory(load_in_fp8, bf16_checkpoint, device, logit
     assert join_weights(weights) is not None and weights[0].backward == "fp8"
 
 
+@pytest.mark.parametrize(("activations", "backward"), [("fp8", "fp8"), ("bf16", "exact")])
+def test_the_backward_follows_the_activations_by_default(activations, backward, bf16_checkpoint):
+    stock = transformers.AutoModelForCausalLM.from_pretrained(bf16_checkpoint)
+    for model in (
+        fp8lora.from_pretrained(bf16_checkpoint, activations=activations),
+        fp8lora.quantize_model(stock, activations=activations),
+    ):
+        assert model.model.layers[0].mlp.down_proj.weight.backward == backward
+
+
 FAMILIES = {
     "qwen2": {"tie_word_embeddings": True},
     "gemma3_text": {"head_dim": 32},

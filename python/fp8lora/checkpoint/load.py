@@ -12,8 +12,8 @@ from torch import nn
 from transformers import GenerationConfig
 
 from ..nn import FP8Linear
+from ..nn.convert import model_modes
 from ..nn.storage import pack_projections
-from ..ops.checks import check_modes
 from ..save_guard import guard_save_pretrained
 from ..tensor import FP8Tensor, quantize, resolve_block_size
 from .architecture import build_skeleton, quantizable, read_config
@@ -28,7 +28,7 @@ def from_pretrained(
     load_in_fp8: bool | str = True,
     *,
     activations: str = "fp8",
-    backward: str = "exact",
+    backward: str | None = None,
     block_size: Sequence[int] = (128, 128),
     fast_inference: bool | None = None,
     max_lora_rank: int | None = None,
@@ -40,7 +40,7 @@ def from_pretrained(
         name_or_path: a directory or a Hub name, holding safetensors in bf16 or in FP8.
         load_in_fp8: `True` or `"row"`, `"block"` or `"tensor"`. An FP8 checkpoint keeps its own
             scaling. `False` gives an ordinary model, and dequantizes an FP8 checkpoint.
-        activations, backward, block_size: as for `quantize`.
+        activations, backward, block_size: as for `quantize_model`.
         fast_inference, max_lora_rank: kept for `GRPOTrainer`: whether to sample with vLLM, and
             the largest adapter rank that it must hold.
         kwargs: passed on to transformers. `device_map` must name one device; the default is the
@@ -51,11 +51,10 @@ def from_pretrained(
         raise ValueError(
             f"load_in_fp8 must be True, False, 'row', 'block' or 'tensor', got {load_in_fp8!r}"
         )
-    check_modes(activations, backward)
+    modes = model_modes(activations, backward)
     resolve_block_size((1, 1), "block", block_size)
     device = resolve_device(kwargs.pop("device_map", None))
     wants_info = kwargs.pop("output_loading_info", False)
-    modes = {"activations": activations, "backward": backward}
 
     model, info = load_as_stored(name_or_path, modes, **kwargs)
     is_quantized = any(isinstance(parameter, FP8Tensor) for parameter in model.parameters())

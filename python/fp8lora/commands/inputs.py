@@ -38,7 +38,7 @@ class ModelOptions:
     )
     activations: str = option("fp8", "bf16 is weight-only FP8", choices=("fp8", "bf16"))
     backward: str | None = option(
-        None, "fp8 quantizes gradients too; none: as from_pretrained", choices=("exact", "fp8")
+        None, "fp8 quantizes gradients too; none: as the activations", choices=("exact", "fp8")
     )
     dtype: str = option(
         "auto",
@@ -65,8 +65,8 @@ class ModelOptions:
             self.model,
             load_in_fp8=False if self.load_in_fp8 == "off" else self.load_in_fp8,
             activations=self.activations,
+            backward=self.backward,
             dtype=automatic if self.dtype == "auto" else getattr(torch, self.dtype),
-            **({"backward": self.backward} if self.backward else {}),  # type: ignore[arg-type]
         )
 
     def load_with_adapter(self, seed: int) -> Any:

@@ -18,20 +18,29 @@ from .storage import pack_projections
 Model = TypeVar("Model", bound=nn.Module)
 
 
+def model_modes(activations: str, backward: str | None) -> dict[str, str]:
+    """Beside FP8 activations, FP8 gradients add little error. Weight-only stays exact."""
+    if backward is None:
+        backward = "fp8" if activations == "fp8" else "exact"
+    check_modes(activations, backward)
+    return {"activations": activations, "backward": backward}
+
+
 def quantize_model(
     model: Model,
     scaling: str = "row",
     *,
     block_size: Sequence[int] = (128, 128),
     activations: str = "fp8",
-    backward: str = "exact",
+    backward: str | None = None,
     skip: Sequence[str] = (),
 ) -> Model:
     """Replaces the model's `nn.Linear` layers by frozen `FP8Linear` ones, in place.
 
     The output head stays as it is, as do layers whose name contains an entry of `skip`.
+    `backward` defaults to "fp8" with FP8 activations, and to "exact" without.
     """
-    check_modes(activations, backward)
+    modes = model_modes(activations, backward)
     if isinstance(model, nn.Linear):
         raise TypeError("model is a single layer; use FP8Linear.from_linear")
     if any(isinstance(module, peft.tuners.lora.LoraLayer) for module in model.modules()):
@@ -47,9 +56,7 @@ def quantize_model(
         raise ValueError(f"{type(model).__name__} has no nn.Linear layer to quantize")
     for names in places.values():
         linear: Any = model.get_submodule(names[0])
-        layer = FP8Linear.from_linear(
-            linear, scaling, block_size=block_size, activations=activations, backward=backward
-        )
+        layer = FP8Linear.from_linear(linear, scaling, block_size=block_size, **modes)
         for name in names:
             model.set_submodule(name, layer)
     pack_projections(model)
