@@ -31,15 +31,18 @@ def sample_with_stock_vllm(lab, folder, prompt):
 
 
 @pytest.mark.parametrize(
-    ("format", "scaling"),
+    ("format", "scaling", "activations"),
     [
-        ("bf16", "row"),
-        pytest.param("fp8", "row", marks=pytest.mark.gpu),
-        pytest.param("fp8", "block", marks=pytest.mark.gpu),
+        ("bf16", "row", "bf16"),
+        pytest.param("fp8", "row", "fp8", marks=pytest.mark.gpu),
+        pytest.param("fp8", "row", "bf16", marks=pytest.mark.gpu),
+        pytest.param("fp8", "block", "bf16", marks=pytest.mark.gpu),
     ],
 )
-def test_a_merged_model_samples_the_trained_policy(lab, tmp_path, format, scaling):
-    model = lab.policy(fp8lora.quantize_model(lab.base(), scaling, activations="bf16"))
+def test_a_merged_model_samples_the_trained_policy(lab, tmp_path, format, scaling, activations):
+    if (format, scaling, activations) == ("fp8", "row", "bf16"):
+        pytest.importorskip("humming", reason="vLLM's weight-only kernels are a package apart")
+    model = lab.policy(fp8lora.quantize_model(lab.base(), scaling, activations=activations))
     lab.update(model, seed=0)
     fp8lora.save_merged(model, tmp_path / "merged", format)
     prompt = lab.prompt(11)

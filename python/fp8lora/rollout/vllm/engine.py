@@ -68,8 +68,8 @@ class Engine:
             raise RuntimeError("vLLM kept its prefix cache, which holds the previous policy's keys")
 
     def sleep(self) -> None:
-        if self._can_sleep and not self._asleep:
-            self.llm.sleep(level=1)
+        if self._llm is not None and self._can_sleep and not self._asleep:
+            self._llm.sleep(level=1)
             self._asleep = True
 
     def _wake(self) -> None:
