@@ -96,7 +96,7 @@ def test_every_tile(random, weight, assert_accurate, block_size, fp8, backward):
 def test_model_shapes(random, weight, assert_accurate, layer, block_size, fp8, backward):
     n, k, adapters = MODELS["qwen3-8b"].gemms[layer]
     w = weight(n, k, block_size)
-    for tokens in (48, 4112):
+    for tokens in (48, 200, 4112):
         case = Case(random, w, tokens, fp8, backward, 32 * adapters)
         exact, pytorch = case.expected()
         if fp8 and block_size == "row":  # at this depth, FP8 tensor cores' own rounding shows
@@ -113,10 +113,10 @@ def test_model_shapes(random, weight, assert_accurate, layer, block_size, fp8, b
 @pytest.mark.parametrize("activations", ["fp8", "bf16"])
 @row_and_block
 def test_decoding_a_token_does_not_depend_on_its_batch(random, weight, block_size, activations):
-    w, x = weight(4096, 4096, block_size), random(256, 4096)
+    w, x = weight(4096, 4096, block_size), random(128, 4096)
     rest = (None, random(32, 4096) / 64, random(4096, 32), activations)
     whole = ops.linear(x, *w, *rest)
-    for tokens in (1, 16, 50, 129):
+    for tokens in (1, 16, 50, 65):
         assert torch.equal(ops.linear(x[:tokens], *w, *rest), whole[:tokens])
 
 
@@ -134,7 +134,14 @@ def test_more_than_2_to_the_31_outputs(random, weight, assert_accurate):
 
 def test_split_count_ignores_the_batch():
     for n, k, _ in MODELS["qwen3-8b"].gemms.values():
-        assert len({max(1, choose_tile(m, n, k, True, 132).splits) for m in range(1, 257)}) == 1
+        assert len({max(1, choose_tile(m, n, k, True, 132).splits) for m in range(1, 129)}) == 1
+
+
+def test_splits_never_add_a_wave():
+    for n, k, _ in MODELS["qwen3-8b"].gemms.values():
+        for tokens in (1, 128, 129, 256):
+            tile = choose_tile(tokens, n, k, True, 132)
+            assert tile.splits <= 1 or n // 128 * -(-tokens // tile.tokens) * tile.splits <= 132
 
 
 @pytest.mark.parametrize(

@@ -15,19 +15,20 @@ class Tile(NamedTuple):
     multicast: int  # thread blocks that share one load of the activations: 1 or 2
 
 
-def _splits(feature_tiles: int, depth: int, multiprocessors: int) -> int:
-    """Enough to keep the memory system busy. Independent of the batch, so the sum's order is.
+def _splits(tiles: int, depth: int, multiprocessors: int) -> int:
+    """Enough to keep the memory system busy, in one wave of thread blocks.
 
     Clusters of four do not tile the chip's groups of multiprocessors, and were slower than three.
     """
-    return max(1, min(3, multiprocessors // feature_tiles, depth // 512))
+    return max(1, min(3, multiprocessors // tiles, depth // 512))
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_tile(tokens: int, features: int, depth: int, fp8: bool, multiprocessors: int) -> Tile:
     feature_tiles = ceil_div(features, TILE_FEATURES)
     if tokens <= DECODE_TOKENS:
-        splits = _splits(feature_tiles, depth, multiprocessors)
+        # The same for any batch of up to 128 tokens, and so is the order of a token's sum.
+        splits = _splits(feature_tiles * ceil_div(tokens, 128), depth, multiprocessors)
         if tokens <= 64:
             return Tile(16 if tokens <= 16 else 64, splits, 1)
         if splits > 1:
