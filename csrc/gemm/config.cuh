@@ -21,7 +21,8 @@ constexpr int kRowBytes = 128;   // a row of a swizzled tile
 constexpr int kStageRanks = 64;  // the adapter's ranks in one stage
 constexpr int kMaxCluster = 8;
 
-template <Direction direction, Mode mode, int tokens, bool persistent>
+// A small tile that is `alone` on its multiprocessor takes all of the shared memory for its ring.
+template <Direction direction, Mode mode, int tokens, bool persistent, bool alone = false>
 struct Config {
   static constexpr Mode kMode = mode;
   static constexpr bool kBackward = direction == Direction::kBackward;
@@ -30,6 +31,9 @@ struct Config {
   static constexpr bool kFp8 = mode == Mode::kFp8Row || mode == Mode::kFp8Block;
   static constexpr bool kTokensAreRows = mode == Mode::kFp8Block && !kBackward && persistent;
   using Element = std::conditional_t<kFp8, cute::float_e4m3_t, cute::bfloat16_t>;
+
+  // Tiles in flight form a patch about as wide as it is tall, which keeps their inputs in L2.
+  static constexpr uint32_t kBandHeight = 2048 / tokens;
 
   // Decode is bound by reading the weight, which streams best in whole 128-byte rows.
   static constexpr int kDepth = kFp8 || !persistent ? 128 : 64;
@@ -51,7 +55,8 @@ struct Config {
 
   // FP8's largest tile gives up a stage, so that its whole output can drain in the background.
   static constexpr int kStageBytes = kTileFeatures * kRowBytes + kXBoxes * kXBoxBytes;
-  static constexpr int kRingKiB = kBlocksPerSm == 2 ? 108 : tokens == 256 && kFp8 ? 144 : 192;
+  static constexpr bool kSharesMemory = kBlocksPerSm == 2 && !alone;
+  static constexpr int kRingKiB = kSharesMemory ? 108 : tokens == 256 && kFp8 ? 144 : 192;
   static constexpr int kStages = kRingKiB * 1024 / kStageBytes;
   static_assert(kStages >= kScaleWarps, "a scale warp must not get two phases ahead of a barrier");
 
@@ -107,10 +112,13 @@ __device__ __forceinline__ int swizzled(int row, int chunk) {
   return row * row_bytes + 16 * (chunk ^ (row_bytes == 128 ? row % 8 : row / 2 % 4));
 }
 
+__device__ __forceinline__ uint32_t operator/(uint32_t dividend, const Divisor& d) {
+  return (__umulhi(dividend, d.factor) + dividend) >> d.shift;
+}
+
 __device__ __forceinline__ float scale_at(const WeightScales& s, int row, int column) {
-  auto block = [](uint32_t i, const Divisor& d) { return (__umulhi(i, d.factor) + i) >> d.shift; };
-  return __ldg(s.data + (block(row, s.block_rows) * s.row_stride +
-                         block(column, s.block_columns) * s.column_stride));
+  return __ldg(s.data +
+               (row / s.block_rows * s.row_stride + column / s.block_columns * s.column_stride));
 }
 
 __device__ __forceinline__ uint32_t to_bf16x2(float low, float high) {

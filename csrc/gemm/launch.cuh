@@ -31,9 +31,9 @@ inline int multiprocessors() {
 }
 
 template <class C>
-void launch_config(const Params& p, cudaStream_t stream) {
+void launch_config(Params p, cudaStream_t stream) {
   constexpr int kSharedBytes = sizeof(SharedStorage<C>);
-  static_assert(C::kBlocksPerSm * (kSharedBytes + 1024) <= 228 * 1024);
+  static_assert((C::kSharesMemory ? 2 : 1) * (kSharedBytes + 1024) <= 228 * 1024);
   // This also binds the device's context to the thread, which encoding a tensor map needs.
   check_cuda(cudaFuncSetAttribute(fp8lora_gemm<C>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   kSharedBytes),
@@ -47,6 +47,9 @@ void launch_config(const Params& p, cudaStream_t stream) {
   const dim3 grid = C::kPersistent
                         ? dim3(std::min(columns * token_tiles, multiprocessors() / width * width))
                         : dim3(columns, splits, token_tiles);
+  p.walk = {columns / width * token_tiles, token_tiles / C::kBandHeight,
+            Divisor(columns / width * C::kBandHeight),
+            Divisor(std::max(1u, token_tiles % C::kBandHeight))};
 
   cudaLaunchAttribute attributes[2];
   attributes[0].id = cudaLaunchAttributeClusterDimension;
@@ -60,14 +63,24 @@ void launch_config(const Params& p, cudaStream_t stream) {
 
 template <Direction direction, Mode mode>
 void launch(const Params& p, cudaStream_t stream) {
+  using Small = Config<direction, mode, 128, true>;
+  using Large =
+      std::conditional_t<Small::kTokensAreRows, Small, Config<direction, mode, 256, true>>;
+  using Decode = Config<direction, mode, 64, false>;
+  // Converting weights keeps a block busy, so two on one multiprocessor are slow while others idle.
+  using LoneDecode = Config<direction, mode, 64, false, !Decode::kFp8>;
+
   const auto [tokens, splits, multicast] = p.tile;
   if ((multicast == 1 || multicast == 2) && splits >= 0 && splits * multicast <= kMaxCluster) {
     if (splits == 0) {
-      if (tokens == 128) return launch_config<Config<direction, mode, 128, true>>(p, stream);
-      if (tokens == 256) return launch_config<Config<direction, mode, 256, true>>(p, stream);
+      if (tokens == 128) return launch_config<Small>(p, stream);
+      if (tokens == 256) return launch_config<Large>(p, stream);
+    } else if (tokens == 64) {
+      const int blocks = ceil_div(p.out.columns, kTileFeatures) * splits * ceil_div(p.out.rows, 64);
+      if (blocks <= multiprocessors()) return launch_config<LoneDecode>(p, stream);
+      return launch_config<Decode>(p, stream);
     } else {
       if (tokens == 16) return launch_config<Config<direction, mode, 16, false>>(p, stream);
-      if (tokens == 64) return launch_config<Config<direction, mode, 64, false>>(p, stream);
       if (tokens == 128) return launch_config<Config<direction, mode, 128, false>>(p, stream);
     }
   }

@@ -27,10 +27,10 @@ struct Matrix {
 
 // Division by a constant as a multiplication, exact for dividends below 2^31.
 struct Divisor {
-  uint32_t shift = 0, factor = 1;
+  uint32_t value = 1, shift = 0, factor = 1;
 
   Divisor() = default;
-  explicit Divisor(uint32_t divisor) {
+  explicit Divisor(uint32_t divisor) : value(divisor) {
     while (1u << shift < divisor) ++shift;
     factor = (uint64_t((1u << shift) - divisor) << 32) / divisor + 1;
   }
@@ -54,12 +54,21 @@ struct Tile {
   int multicast;  // thread blocks, side by side in features, that share one load of x
 };
 
+// The persistent kernel's order of work: band by band of token tiles, and column by column in a
+// band. A piece of work is one tile, or two that share x. The tensor cores idle while a block finds
+// its next piece, so the launcher prepares the divisions.
+struct Walk {
+  uint32_t pieces, whole_bands;
+  Divisor band_size, last_height;
+};
+
 struct Params {
   Matrix out, x, weight, low, up;
   WeightScales weight_scales;
   TokenScales x_scales;
   const __nv_bfloat16* bias = nullptr;
   Tile tile;
+  Walk walk;
   // Set when the kernel before this one is `launch_down`, which is then allowed to overlap it.
   bool low_is_in_flight = false;
 };

@@ -16,16 +16,15 @@ __device__ __forceinline__ void for_each_tile(const Params& p, Body&& body) {
   const int stages = ceil_div(p.x.columns, C::kDepth);
   const int adapter_stages = ceil_div(p.low.columns, kStageRanks);
   if constexpr (C::kPersistent) {
-    // Tiles in flight form a patch about as wide as it is tall, which keeps their inputs in L2.
-    constexpr unsigned kBand = 2048 / C::kTokens;
-    const unsigned width = p.tile.multicast;
-    const unsigned token_tiles = ceil_div(p.out.rows, C::kTokens);
-    const unsigned columns = ceil_div(p.out.columns, kTileFeatures * width);
-    for (unsigned i = blockIdx.x / width; i < token_tiles * columns; i += gridDim.x / width) {
-      const unsigned band = i / (kBand * columns) * kBand, inside = i % (kBand * columns);
-      const unsigned height = min(kBand, token_tiles - band);
-      const int token = (band + inside % height) * C::kTokens;
-      const int feature = (inside / height * width + blockIdx.x % width) * kTileFeatures;
+    const Walk& walk = p.walk;
+    const uint32_t shift = p.tile.multicast - 1;  // its logarithm, since it is 1 or 2
+    for (uint32_t i = blockIdx.x >> shift; i < walk.pieces; i += gridDim.x >> shift) {
+      const uint32_t band = i / walk.band_size, inside = i - band * walk.band_size.value;
+      const bool is_whole = band < walk.whole_bands;
+      const uint32_t column = is_whole ? inside / C::kBandHeight : inside / walk.last_height;
+      const uint32_t row = inside - column * (is_whole ? C::kBandHeight : walk.last_height.value);
+      const int token = (band * C::kBandHeight + row) * C::kTokens;
+      const int feature = ((column << shift) + (blockIdx.x & shift)) * kTileFeatures;
       body(Work{token, feature, 0, stages, adapter_stages});
     }
   } else {
