@@ -20,13 +20,13 @@ __device__ __forceinline__ void store_matrices(uint8_t* row, const float* s) {
                     to_bf16x2(s[6], s[7]), *reinterpret_cast<cute::uint128_t*>(row));
 }
 
-// A warpgroup fills `staged`, once all but `pending` earlier stores have read their buffers. TMA
-// then writes it out, while the next tile is being multiplied.
-template <int pending, class Fill>
+// A warpgroup fills `staged`, once its last store has read it. TMA then writes it out, while the
+// next tile is being multiplied.
+template <class Fill>
 __device__ __forceinline__ void stage_and_store(const TensorMaps& maps, const uint8_t* staged,
                                                 int feature, int token, Fill&& fill) {
   const bool is_leader = threadIdx.x % 128 == 0;
-  if (is_leader) cute::tma_store_wait<pending>();
+  if (is_leader) cute::tma_store_wait<0>();
   sync_warpgroup();
   fill();
   cute::tma_store_fence();
@@ -113,7 +113,7 @@ __device__ __forceinline__ void store_with_tma(const Accumulator<C::kTokens>& su
   };
   CUTE_UNROLL
   for (int first = 0; first < C::kTokens; first += C::kStagedTokens) {
-    stage_and_store<0>(maps, staged, work.feature + 64 * warpgroup, work.token + first, [&] {
+    stage_and_store(maps, staged, work.feature + 64 * warpgroup, work.token + first, [&] {
       CUTE_UNROLL
       for (int token = 0; token < C::kStagedTokens; token += 16) {
         write_16_tokens(staged + token * kRowBytes, sums + (first + token) / 2);

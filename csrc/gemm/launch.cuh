@@ -17,8 +17,7 @@ TensorMaps tensor_maps(const Params& p) {
     maps.up = tensor_map(p.up, 2, kTileFeatures, kRowBytes);
     maps.low = tensor_map(p.low, 2, own_tokens, kRowBytes);
   }
-  if (C::kPersistent)
-    maps.out = tensor_map(p.out, 2, C::kTokensAreRows ? 64 : C::kStagedTokens, kRowBytes);
+  if (C::kPersistent) maps.out = tensor_map(p.out, 2, C::kStagedTokens, kRowBytes);
   return maps;
 }
 

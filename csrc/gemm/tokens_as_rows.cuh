@@ -98,16 +98,15 @@ class TokensAsRows {
     }
   }
 
-  // In pieces of 64 x 64, through as many slots as the warpgroup's staging buffer has.
+  // In two pieces of 64 x 64, each of which fills the warpgroup's staging buffer.
   __device__ __forceinline__ void store(const TensorMaps& maps, const Work& work) {
-    constexpr int kSlots = C::kStagedTokens / 64;
+    static_assert(C::kStagedTokens == 64);
     const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16, half = threadIdx.x % 32 / 16;
     CUTE_UNROLL
     for (int piece = 0; piece < 2; ++piece) {
-      uint8_t* staged =
-          ring_.smem.staged_output[threadIdx.x / 128] + piece % kSlots * 64 * kRowBytes;
+      uint8_t* staged = ring_.smem.staged_output[threadIdx.x / 128];
       const int token = work.token + first_token_;
-      stage_and_store<kSlots - 1>(maps, staged, work.feature + piece * 64, token, [&] {
+      stage_and_store(maps, staged, work.feature + piece * 64, token, [&] {
         CUTE_UNROLL
         for (int i = 0; i < 4; ++i) {
           store_matrices<cute::SM90_U32x4_STSM_N>(staged + swizzled<kRowBytes>(row, 2 * i + half),
