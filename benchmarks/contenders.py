@@ -65,17 +65,7 @@ class Workload:
 def workload(tiny: bool) -> Workload:
     """`tiny` tries the scripts out on vLLM's CPU build. Its timings mean nothing."""
     shape = MODELS["tiny" if tiny else "qwen3-8b"]
-    config = Qwen3Config(
-        vocab_size=shape.vocabulary,
-        num_hidden_layers=shape.layers,
-        hidden_size=shape.hidden,
-        intermediate_size=shape.intermediate,
-        head_dim=shape.head_dim,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        max_position_embeddings=40960,
-        architectures=["Qwen3ForCausalLM"],
-    )
+    config = shape.config(max_position_embeddings=40960, architectures=["Qwen3ForCausalLM"])
     if tiny:
         return Workload(config, torch.device("cpu"), 8, 2, 2, 16, 16)
     return Workload(config, torch.device("cuda", 0), 32, 8, 8, 256, 512)

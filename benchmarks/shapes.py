@@ -1,6 +1,8 @@
 """The models' shapes, for benchmarks and tests alike."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import transformers
 
 
 class Model(NamedTuple):
@@ -23,6 +25,19 @@ class Model(NamedTuple):
             "gate_up": (2 * self.intermediate, self.hidden, 2),
             "down": (self.hidden, self.intermediate, 1),
         }
+
+    def config(self, **options: Any) -> Any:
+        return getattr(transformers, f"{self.family}Config")(
+            vocab_size=self.vocabulary,
+            hidden_size=self.hidden,
+            intermediate_size=self.intermediate,
+            num_hidden_layers=self.layers,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            tie_word_embeddings=self.tied,
+            **options,
+        )
 
 
 MODELS = {

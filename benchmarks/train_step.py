@@ -27,17 +27,7 @@ PEERS = ("peft", "peft-compiled-liger")
 
 
 def random_model(m: Model, device: str) -> Any:
-    config = getattr(transformers, f"{m.family}Config")(
-        vocab_size=m.vocabulary,
-        hidden_size=m.hidden,
-        intermediate_size=m.intermediate,
-        num_hidden_layers=m.layers,
-        num_attention_heads=m.heads,
-        num_key_value_heads=m.kv_heads,
-        head_dim=m.head_dim,
-        tie_word_embeddings=m.tied,
-        use_cache=False,
-    )
+    config = m.config(use_cache=False)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
