@@ -9,6 +9,8 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
+from ..nesting import nests_deeper_than
+
 MAX_JSON_BYTES = 128 * 2**20  # the largest published shard indexes are about a tenth of this
 MAX_JSON_DEPTH = 64
 
@@ -30,11 +32,7 @@ def parse_json(text: str | bytes, origin: object) -> dict[str, Any]:
         raise CheckpointError(f"{origin} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{origin} must hold a JSON object, not a {type(value).__name__}")
-    level: list[Any] = [value]
-    for _ in range(MAX_JSON_DEPTH):
-        members = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for node in members for child in node if isinstance(child, dict | list)]
-    if level:
+    if nests_deeper_than(value, MAX_JSON_DEPTH):
         raise too_deep
     return value
 

@@ -13,6 +13,7 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..disk import flush, flush_tree
 from .report import ExportReport
 from .source import Source
 
@@ -32,14 +33,6 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
     return destination
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 @contextmanager
 def staged(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields a hidden directory, which takes the name `path` once it is complete and on disk."""
@@ -48,11 +41,9 @@ def staged(path: str | os.PathLike[str]) -> Iterator[Path]:
     staging.mkdir(parents=True)
     try:
         yield staging
-        for file in staging.rglob("*"):
-            _flush(file)
-        _flush(staging)
+        flush_tree(staging)
         staging.rename(destination)  # fails, and harms nothing, if another writer was faster
-        _flush(destination.parent)
+        flush(destination.parent)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

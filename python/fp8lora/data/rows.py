@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
+from fp8lora.nesting import nests_deeper_than
+
 KNOWN_COLUMNS = ("prompt", "completion", "messages", "text", "answer")
 MAX_NESTING = 64
 
@@ -55,21 +57,9 @@ def make_row(value: Any, origin: str, rename: Mapping[str, str]) -> Row:
         if name in row:
             raise row.error(f"two columns are both named {name!r}")
         row[name] = cell
-    if _nested_too_deeply(row):
+    if nests_deeper_than(row, MAX_NESTING):
         raise row.error(f"values are nested more than {MAX_NESTING} levels deep")
     return row
-
-
-def _nested_too_deeply(row: Row) -> bool:
-    level: list[Any] = [row]
-    for _ in range(MAX_NESTING):
-        children = (
-            c for node in level for c in (node.values() if isinstance(node, dict) else node)
-        )
-        level = [child for child in children if isinstance(child, dict | list)]
-        if not level:
-            return False
-    return True
 
 
 def rows_in_memory(dataset: Any, name: str) -> list[Row]:

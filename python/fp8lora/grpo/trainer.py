@@ -107,7 +107,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             kept = {k: v for k, v in self._batch.metrics.items() if not k.startswith("time/")}
             return kept | self.update(self._batch), []
         published = self.publish()
-        self._seed("step")  # Starting vLLM reseeds torch.
+        self._seed("step")  # A sampler may draw from the global generators as it starts.
         self._batch = batch = self.generate()
         self.score(batch)
         samples = batch.samples(self.args.num_generations if self.args.log_completions else 0)

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..ops import fused
+from ..ops.checks import ceil_div
 from .projection import Adapter, Operand, Projection
 
 # The MLP's gradients are the largest tensors of a step, so they exist for this many tokens at most.
@@ -172,7 +173,7 @@ class AfterAttention(torch.autograd.Function):
 
 
 def _even_slices(count: int, most: int) -> list[slice]:
-    pieces = max(1, -(-count // most))
+    pieces = max(1, ceil_div(count, most))
     return [slice(count * i // pieces, count * (i + 1) // pieces) for i in range(pieces)]
 
 

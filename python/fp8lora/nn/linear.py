@@ -8,13 +8,9 @@ from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from ..ops.linear import autocast
 from ..tensor import FP8Tensor, quantize
 from .adapters import active_adapters, drops_out, is_observed, pack_adapters, why_not_packable
-
-
-def _autocast(x: Tensor) -> Tensor:
-    device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
 class FP8Linear(nn.Linear):
@@ -54,7 +50,7 @@ class FP8Linear(nn.Linear):
         return cls(weight, bias).train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.forward_with_adapter(_autocast(input))
+        return self.forward_with_adapter(autocast(input))
 
     def forward_with_adapter(
         self,
@@ -115,7 +111,7 @@ class FP8LoRALinear(lora.Linear):
         names = active_adapters(self)
         if args or kwargs or not names or not self._can_fuse(names):
             return super().forward(x, *args, **kwargs)
-        x = _autocast(x)
+        x = autocast(x)
         dropped = self.lora_dropout[names[0]](x) if drops_out(self, names[0]) else None
         return self.base_layer.forward_with_adapter(x, *pack_adapters([self], x.dtype), dropped)
 

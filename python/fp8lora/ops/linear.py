@@ -14,6 +14,12 @@ from .registry import library, op
 from .tiles import DECODE_TOKENS
 
 
+def autocast(x: Tensor) -> Tensor:
+    """`x` in the dtype that autocast would give a matmul, which it does not do for our ops."""
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
 def backward_quantization(scale: Tensor, block_size: Sequence[int], rows: int) -> Quantization:
     """How `gemm_backward` wants an FP8 gradient, for a weight with `rows` rows.
 
@@ -23,6 +29,23 @@ def backward_quantization(scale: Tensor, block_size: Sequence[int], rows: int) -
         return Quantization(group=rows)
     row_scales = scale.expand(-1, min(block_size[0], rows)).flatten()[:rows]
     return Quantization(group=rows, column_scale=row_scales)
+
+
+def input_gradient(
+    dy: Tensor,
+    qdata: Tensor,
+    scale: Tensor,
+    block_size: Sequence[int],
+    mode: str,
+    low: Tensor | None = None,
+    up: Tensor | None = None,
+) -> Tensor:
+    """`gemm_backward` in `dy`'s dtype, with `dy` quantized first if `mode` is "fp8"."""
+    operand = (dy, None)
+    if mode == "fp8":
+        quantization = backward_quantization(scale, block_size, qdata.shape[0])
+        operand = torch.ops.fp8lora.quantize_activations(dy, *quantization)
+    return torch.ops.fp8lora.gemm_backward(*operand, qdata, scale, block_size, low, up, dy.dtype)
 
 
 def _check_linear(
@@ -118,14 +141,8 @@ def _backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     d_bias = dy.sum(0, dtype=torch.float32).to(ctx.bias_dtype) if needs_bias else None
     dx = None
     if needs_x:
-        operand = (dy, None)
-        if ctx.mode == "fp8":
-            quantization = backward_quantization(scale, ctx.block_size, qdata.shape[0])
-            operand = torch.ops.fp8lora.quantize_activations(dy, *quantization)
         adapter = (d_low, lora_a.t()) if d_low is not None and ctx.shares_input else (None, None)
-        dx = torch.ops.fp8lora.gemm_backward(
-            *operand, qdata, scale, ctx.block_size, *adapter, dy.dtype
-        )
+        dx = input_gradient(dy, qdata, scale, ctx.block_size, ctx.mode, *adapter)
     return dx, None, None, None, d_bias, d_a, d_b, d_source, None, None, None
 
 

@@ -10,16 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.linear import backward_quantization
+from ..ops.linear import autocast, input_gradient
 from .core import FP8Tensor, handles, unsupported
 
 aten = torch.ops.aten
-
-
-def _autocast(x: Tensor) -> Tensor:
-    if torch.is_autocast_enabled(x.device.type):
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
 
 
 def _forward_product(x: Tensor, weight: FP8Tensor, bias: Tensor | None = None) -> Tensor:
@@ -45,13 +39,7 @@ class _BackwardProduct(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(qdata, scale)
         ctx.block_size = block_size
-        operand = (grad, None)
-        if mode == "fp8":
-            quantization = backward_quantization(scale, block_size, qdata.shape[0])
-            operand = torch.ops.fp8lora.quantize_activations(grad, *quantization)
-        return torch.ops.fp8lora.gemm_backward(
-            *operand, qdata, scale, block_size, None, None, grad.dtype
-        )
+        return input_gradient(grad, qdata, scale, block_size, mode)
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -74,7 +62,7 @@ def _is_transposed(weight: FP8Tensor) -> bool:
 
 def _times_weight(x: Tensor, weight: FP8Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight + bias`, for a weight as stored or transposed."""
-    x = _autocast(x)
+    x = autocast(x)
     if _is_transposed(weight):
         return _forward_product(x, weight.t(), bias)  # type: ignore[arg-type]
     product = _backward_product(x, weight)
@@ -146,4 +134,4 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     assert isinstance(weight, FP8Tensor)
     if _is_transposed(weight):
         return _times_weight(input, weight.t(), bias)  # type: ignore[arg-type]
-    return _forward_product(_autocast(input), weight, bias)
+    return _forward_product(autocast(input), weight, bias)

@@ -15,6 +15,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from fp8lora.disk import flush, flush_tree
+
 FORMAT_VERSION = 1
 STATE_FILE = "training_state.json"
 TENSOR_FILE = "training_state.safetensors"
@@ -47,9 +49,9 @@ def write_checkpoint(
         save_file({name: t.contiguous() for name, t in tensors.items()}, scratch / TENSOR_FILE)
         document = {"format_version": FORMAT_VERSION, **asdict(state)}
         (scratch / STATE_FILE).write_text(json.dumps(document, indent=2, default=str) + "\n")
-        flush_to_disk(scratch)
+        flush_tree(scratch)
         scratch.rename(run / f"checkpoint-{state.step}")
-    _flush(run)
+    flush(run)
     for old in list_checkpoints(run)[:-keep] if keep else []:
         # Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
         with scratch_folder(run) as scratch:
@@ -101,17 +103,3 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
         yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def flush_to_disk(folder: Path) -> None:
-    for path in [*folder.rglob("*"), folder]:
-        _flush(path)
-
-
-def _flush(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

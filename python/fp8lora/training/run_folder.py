@@ -9,12 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fp8lora.training.checkpoints import (
-    SCRATCH_PREFIX,
-    flush_to_disk,
-    list_checkpoints,
-    scratch_folder,
-)
+from fp8lora.disk import flush_tree
+from fp8lora.training.checkpoints import SCRATCH_PREFIX, list_checkpoints, scratch_folder
 from fp8lora.training.reports import METRICS_FILE
 
 _MODELS = ("adapter_*.json", "adapter_model.*", "config.json", "*.safetensors")
@@ -80,7 +76,7 @@ def write_result(folder: Path, write: Callable[[Path], None]) -> None:
     """Moves in what `write` saves, whole files only, and last those that mark it as a model."""
     with scratch_folder(folder) as scratch:
         write(scratch)
-        flush_to_disk(scratch)
+        flush_tree(scratch)
         files = [path for path in scratch.rglob("*") if path.is_file()]
         for path in sorted(files, key=lambda p: p.name in ("adapter_config.json", "config.json")):
             target = folder / path.relative_to(scratch)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fp8lora.nn.logprobs import token_logprobs
+from fp8lora.ops.fused_reference import chosen_logprobs
 from fp8lora.rollout.distribution import log_kept_mass, truncates
 from fp8lora.rollout.protocol import Sampling
 from fp8lora.training.attention import packed_attention, why_not_packable
@@ -64,7 +65,7 @@ class Scorer(nn.Module):
             head = nn.Identity()
             logprobs = torch.cat(
                 [
-                    checkpoint(_logprobs, logits, targets, temperature, use_reentrant=False)
+                    checkpoint(chosen_logprobs, logits, targets, temperature, use_reentrant=False)
                     for logits, targets in _chunks(states, layout.targets)
                 ]
             )
@@ -86,10 +87,6 @@ class Scorer(nn.Module):
 
 def _chunks(states: Tensor, targets: Tensor) -> list[tuple[Tensor, Tensor]]:
     return list(zip(states.split(_LOGIT_CHUNK), targets.split(_LOGIT_CHUNK), strict=True))
-
-
-def _logprobs(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    return (logits.float() / temperature).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
 
 
 @torch.no_grad()
