@@ -9,7 +9,7 @@
 #include <climits>
 #include <optional>
 
-#include "gemm/params.h"
+#include "common.h"
 #include "quant/params.h"
 
 namespace fp8lora {
@@ -21,6 +21,7 @@ using OptionalTensor = std::optional<Tensor>;
 template <class T>
 constexpr ScalarType kScalarType = std::is_same_v<T, bf16>      ? ScalarType::BFloat16
                                    : std::is_same_v<T, float>   ? ScalarType::Float
+                                   : std::is_same_v<T, int>     ? ScalarType::Int
                                    : std::is_same_v<T, int64_t> ? ScalarType::Long
                                                                 : ScalarType::Float8_e4m3fn;
 
@@ -55,7 +56,7 @@ class Call {
   }
 
   template <class T = bf16>
-  gemm::Matrix matrix(const Tensor& tensor, const char* name) const {
+  Matrix matrix(const Tensor& tensor, const char* name) const {
     const int64_t pitch = tensor.stride(0) * sizeof(T);
     STD_TORCH_CHECK(tensor.dim() == 2 && tensor.stride(1) == 1 && pitch % 16 == 0, name,
                     " must be row-major, with a stride that is a multiple of 16 bytes");

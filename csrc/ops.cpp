@@ -2,8 +2,10 @@
 // defines the public ops, so that those exist, with their references, on a machine with no nvcc.
 #include <torch/csrc/stable/library.h>
 
+#include "attention/params.h"
 #include "call.h"
 #include "fused/params.h"
+#include "gemm/params.h"
 
 namespace fp8lora {
 namespace {
@@ -189,6 +191,75 @@ void logprobs_op(Tensor logits, Tensor targets, double temperature, Tensor chose
            call.stream());
 }
 
+// Each adapter's ranks end where the next one's begin.
+std::vector<Dropout> dropouts_of(const Call& call, const std::vector<int64_t>& rank_ends,
+                                 const std::vector<int64_t>& thresholds, const Tensor& seeds) {
+  STD_TORCH_CHECK(seeds.is_contiguous() && seeds.numel() == int64_t(rank_ends.size()),
+                  "seeds must hold one value for each adapter");
+  std::vector<Dropout> dropouts;
+  for (size_t i = 0; i < rank_ends.size(); ++i) {
+    dropouts.push_back({i ? int(rank_ends[i - 1]) : 0, int(rank_ends[i]),
+                        uint32_t(thresholds.at(i)), call.strided<int64_t>(seeds, "seeds") + i});
+  }
+  return dropouts;
+}
+
+#define DROPOUT std::vector<int64_t> rank_ends, std::vector<int64_t> thresholds, Tensor seeds
+#define DROPOUT_SCHEMA "int[] rank_ends, int[] thresholds, Tensor seeds"
+
+void dropout_down_op(Tensor x, Tensor a, Tensor low, DROPOUT) {
+  const Call call(x);
+  for (const Dropout& dropout : dropouts_of(call, rank_ends, thresholds, seeds)) {
+    dropout_down(call.matrix(x, "x"), call.matrix(a, "a"), call.matrix(low, "low"), dropout,
+                 call.stream());
+  }
+}
+
+void dropout_a_gradient_op(Tensor x, Tensor d_low, Tensor partial_sums, DROPOUT) {
+  const Call call(x);
+  for (const Dropout& dropout : dropouts_of(call, rank_ends, thresholds, seeds)) {
+    dropout_a_gradient(call.matrix(x, "x"), call.matrix(d_low, "d_low"),
+                       call.contiguous<float>(partial_sums, "partial_sums"),
+                       Call::size(partial_sums, 0), dropout, call.stream());
+  }
+}
+
+void dropout_x_gradient_op(Tensor d_low, Tensor a_transposed, Tensor dx, DROPOUT) {
+  const Call call(dx);
+  for (const Dropout& dropout : dropouts_of(call, rank_ends, thresholds, seeds)) {
+    dropout_x_gradient(call.matrix(d_low, "d_low"), call.matrix(a_transposed, "a_transposed"),
+                       call.matrix(dx, "dx"), dropout, call.stream());
+  }
+}
+
+void sum_rows_op(Tensor x, Tensor rows, OptionalTensor offsets, Tensor out) {
+  const Call call(x);
+  attention::sum_rows(call.matrix(x, "x"), call.contiguous<int>(rows, "rows"),
+                      call.optional<int>(offsets, "offsets"), call.matrix(out, "out"),
+                      call.stream());
+}
+
+// Heads lie side by side in the rows of each matrix.
+void attention_backward_op(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse,
+                           Tensor query_tiles, Tensor key_tiles, double scale, int64_t window,
+                           Tensor delta, Tensor dq, Tensor dk, Tensor dv) {
+  const Call call(q);
+  auto tiles = [&](const Tensor& table, const char* name) {
+    STD_TORCH_CHECK(table.size(1) * sizeof(int) == sizeof(attention::Tile), name, " is misshapen");
+    return attention::Tiles{
+        reinterpret_cast<const attention::Tile*>(call.contiguous<int>(table, name)),
+        Call::size(table, 0)};
+  };
+  const int heads = Call::size(lse, 0), dim = Call::size(q, 1) / heads;
+  attention::backward({call.matrix(q, "q"), call.matrix(k, "k"), call.matrix(v, "v"),
+                       call.matrix(out, "out"), call.matrix(d_out, "d_out"), call.matrix(dq, "dq"),
+                       call.matrix(dk, "dk"), call.matrix(dv, "dv"),
+                       call.contiguous<float>(lse, "lse"), call.contiguous<float>(delta, "delta"),
+                       tiles(query_tiles, "query_tiles"), tiles(key_tiles, "key_tiles"), heads,
+                       Call::size(k, 1) / dim, dim, int(window), float(scale)},
+                      call.stream());
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY(_fp8lora, m) {
@@ -217,6 +288,16 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def(
       "logprobs(Tensor logits, Tensor targets, float temperature, Tensor(a!) chosen, "
       "Tensor(b!) gradient) -> ()");
+  m.def("dropout_down(Tensor x, Tensor a, Tensor(a!) low, " DROPOUT_SCHEMA ") -> ()");
+  m.def("dropout_a_gradient(Tensor x, Tensor d_low, Tensor(a!) partial_sums, " DROPOUT_SCHEMA
+        ") -> ()");
+  m.def("dropout_x_gradient(Tensor d_low, Tensor a_transposed, Tensor(a!) dx, " DROPOUT_SCHEMA
+        ") -> ()");
+  m.def("sum_rows(Tensor x, Tensor rows, Tensor? offsets, Tensor(a!) out) -> ()");
+  m.def(
+      "attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
+      "Tensor query_tiles, Tensor key_tiles, float scale, int window, Tensor(a!) delta, "
+      "Tensor(b!) dq, Tensor(c!) dk, Tensor(d!) dv) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
@@ -231,6 +312,11 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("norm_rotary_backward", TORCH_BOX(&norm_rotary_backward_op));
   m.impl("copy_blocks", TORCH_BOX(&copy_blocks_op));
   m.impl("logprobs", TORCH_BOX(&logprobs_op));
+  m.impl("dropout_down", TORCH_BOX(&dropout_down_op));
+  m.impl("dropout_a_gradient", TORCH_BOX(&dropout_a_gradient_op));
+  m.impl("dropout_x_gradient", TORCH_BOX(&dropout_x_gradient_op));
+  m.impl("sum_rows", TORCH_BOX(&sum_rows_op));
+  m.impl("attention_backward", TORCH_BOX(&attention_backward_op));
 }
 
 }  // namespace fp8lora

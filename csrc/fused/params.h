@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "../common.h"
 #include "../quant/params.h"
 
 namespace fp8lora {
@@ -20,6 +21,8 @@ void rms_norm_backward(const bf16* dy, const bf16* x, const bf16* d_total, Norm 
                        const Rows& rows, cudaStream_t stream);
 
 void swiglu(const bf16* gate_up, bf16* y, const Rows& rows, cudaStream_t stream);
+// `dx` may be `gate_up`, and the FP8 copy may be `dy`: a row of either is read before it is
+// written.
 void swiglu_backward(const bf16* dy, const bf16* gate_up, bf16* dx, const Rows& rows,
                      cudaStream_t stream);
 
@@ -51,6 +54,23 @@ struct Block {
 
 // Copies each part, times its factor, into its place; or, to `unpack`, out of it.
 void copy_blocks(const std::vector<Block>& blocks, bool unpack, cudaStream_t stream);
+
+// One adapter's ranks among those of a packed one, and the mask of its input.
+// `ops/dropout.py` defines the mask, and the three products that regenerate it.
+struct Dropout {
+  int first_rank, end_rank;  // multiples of 8
+  uint32_t threshold;        // of 65536: an element whose 16 random bits are below it is dropped
+  const int64_t* seed;
+};
+
+void dropout_down(const Matrix& x, const Matrix& a, const Matrix& low, const Dropout& dropout,
+                  cudaStream_t stream);
+// `partial_sums` is [splits, ranks, width]: each split takes a share of the tokens.
+void dropout_a_gradient(const Matrix& x, const Matrix& d_low, float* partial_sums, int splits,
+                        const Dropout& dropout, cudaStream_t stream);
+// Adds to `dx`.
+void dropout_x_gradient(const Matrix& d_low, const Matrix& a_transposed, const Matrix& dx,
+                        const Dropout& dropout, cudaStream_t stream);
 
 // `gradient` may be null.
 void logprobs(const bf16* logits, const int64_t* targets, int tokens, int vocabulary,

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cute/tensor.hpp>
 
-#include "../common.h"
+#include "../hopper/tile.cuh"
 #include "params.h"
 
 namespace fp8lora::gemm {
@@ -17,7 +17,6 @@ constexpr int kConsumerWarps = 8;
 constexpr int kConsumerThreads = 32 * kConsumerWarps;
 constexpr int kScaleWarps = 3;
 constexpr int kThreads = kConsumerThreads + 128;
-constexpr int kRowBytes = 128;   // a row of a swizzled tile
 constexpr int kStageRanks = 64;  // the adapter's ranks in one stage
 constexpr int kMaxCluster = 8;
 
@@ -91,27 +90,6 @@ struct TensorMaps {
   CUtensorMap weight, x, up, low, out;
 };
 
-// A position in the ring of stages.
-template <class C>
-struct Cursor {
-  int stage = 0;
-  uint32_t phase = 0;
-
-  __device__ void advance() {
-    if (++stage == C::kStages) {
-      stage = 0;
-      phase ^= 1;
-    }
-  }
-};
-
-// Where TMA puts the 16-byte `chunk` of `row`, in a tile whose rows are swizzled at full width.
-template <int row_bytes>
-__device__ __forceinline__ int swizzled(int row, int chunk) {
-  static_assert(row_bytes == 64 || row_bytes == 128);
-  return row * row_bytes + 16 * (chunk ^ (row_bytes == 128 ? row % 8 : row / 2 % 4));
-}
-
 __device__ __forceinline__ uint32_t operator/(uint32_t dividend, const Divisor& d) {
   return (__umulhi(dividend, d.factor) + dividend) >> d.shift;
 }
@@ -119,11 +97,6 @@ __device__ __forceinline__ uint32_t operator/(uint32_t dividend, const Divisor& 
 __device__ __forceinline__ float scale_at(const WeightScales& s, int row, int column) {
   return __ldg(s.data +
                (row / s.block_rows * s.row_stride + column / s.block_columns * s.column_stride));
-}
-
-__device__ __forceinline__ uint32_t to_bf16x2(float low, float high) {
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-  return reinterpret_cast<const uint32_t&>(pair);
 }
 
 // The bf16 modes read a weight as 2^-120 times its value (see fragments.cuh). Its multiplier

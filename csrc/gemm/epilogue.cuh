@@ -1,8 +1,9 @@
 // From accumulators to the output: the remaining scales and the bias, then one of two stores.
 #pragma once
 
+#include "../hopper/wgmma.cuh"
+#include "fragments.cuh"
 #include "scheduler.cuh"
-#include "wgmma.cuh"
 
 namespace fp8lora::gemm {
 
@@ -12,12 +13,6 @@ __device__ __forceinline__ void sync_warpgroup() {
 
 __device__ __forceinline__ void sync_consumers() {
   cutlass::arch::NamedBarrier::sync(kConsumerThreads, 2u);
-}
-
-template <class Instruction>
-__device__ __forceinline__ void store_matrices(uint8_t* row, const float* s) {
-  Instruction::copy(to_bf16x2(s[0], s[1]), to_bf16x2(s[2], s[3]), to_bf16x2(s[4], s[5]),
-                    to_bf16x2(s[6], s[7]), *reinterpret_cast<cute::uint128_t*>(row));
 }
 
 // A warpgroup fills `staged`, once its last store has read it. TMA then writes it out, while the

@@ -11,8 +11,6 @@
 
 namespace fp8lora::gemm {
 
-using Fragment = uint32_t[4];
-
 template <class C>
 __device__ __forceinline__ int feature_of_row(int row) {
   return threadIdx.x / 32 * 16 + (C::kBackward ? 2 * (row % 8) + row / 8 : row);
@@ -22,11 +20,6 @@ __device__ __forceinline__ int feature_of_row(int row) {
 // instruction counts. It cannot see through a shuffle.
 __device__ __forceinline__ int keep_in_register(int value) {
   return __shfl_sync(~0u, value, threadIdx.x % 32);
-}
-
-template <class Instruction>
-__device__ __forceinline__ void load_matrices(const uint8_t* row, uint32_t* to) {
-  Instruction::copy(*reinterpret_cast<const cute::uint128_t*>(row), to[0], to[1], to[2], to[3]);
 }
 
 // Unlike __byte_perm, this honours a selector's top bit, which spreads the byte's sign.

@@ -1,8 +1,8 @@
 // The one launcher. Each .cu file beside this one instantiates it for a direction and a mode.
 #pragma once
 
+#include "../hopper/tensor_map.h"
 #include "kernel.cuh"
-#include "tensor_map.h"
 
 namespace fp8lora::gemm {
 
@@ -19,14 +19,6 @@ TensorMaps tensor_maps(const Params& p) {
   }
   if (C::kPersistent) maps.out = tensor_map(p.out, 2, C::kStagedTokens, kRowBytes);
   return maps;
-}
-
-inline int multiprocessors() {
-  int device, count;
-  check_cuda(cudaGetDevice(&device), "finding the device");
-  check_cuda(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device),
-             "counting multiprocessors");
-  return count;
 }
 
 template <class C>

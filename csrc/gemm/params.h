@@ -10,6 +10,8 @@
 
 #include <cstdint>
 
+#include "../common.h"
+
 namespace fp8lora::gemm {
 
 enum class Direction { kForward, kBackward };
@@ -18,12 +20,6 @@ enum class Direction { kForward, kBackward };
 // the end. Block scales are applied to FP8 partial sums, or to the weight as it becomes bf16.
 // To the bf16 backward even row scales vary along the depth, so it has no row mode.
 enum class Mode { kFp8Row, kFp8Block, kBf16Row, kBf16Block };
-
-struct Matrix {
-  void* data = nullptr;
-  int rows = 0, columns = 0;
-  int64_t pitch = 0;  // bytes from one row to the next
-};
 
 // Division by a constant as a multiplication, exact for dividends below 2^31.
 struct Divisor {

@@ -1,8 +1,9 @@
 // A consumer warp's view of the ring of stages.
 #pragma once
 
+#include "../hopper/wgmma.cuh"
+#include "fragments.cuh"
 #include "scheduler.cuh"
-#include "wgmma.cuh"
 
 namespace fp8lora::gemm {
 

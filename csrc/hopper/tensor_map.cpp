@@ -1,8 +1,6 @@
 #include "tensor_map.h"
 
-#include "../common.h"
-
-namespace fp8lora::gemm {
+namespace fp8lora {
 namespace {
 
 // Looked up at run time, so that the extension builds and imports on a machine with no driver.
@@ -38,4 +36,4 @@ CUtensorMap tensor_map(const Matrix& matrix, int element_bytes, int box_rows, in
   return map;
 }
 
-}  // namespace fp8lora::gemm
+}  // namespace fp8lora

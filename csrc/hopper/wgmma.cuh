@@ -1,45 +1,49 @@
 // CuTe's wgmma atoms over plain register arrays: A from registers, B from a swizzled tile.
 #pragma once
 
-#include "fragments.cuh"
+#include "tile.cuh"
 
-namespace fp8lora::gemm {
+namespace fp8lora {
 
-// A thread's share of 64 features x `tokens`. Element 4j + 2h + e is row g + 8h of its warp,
-// token 8j + 2t + e.
-template <int tokens>
-using Accumulator = float[tokens / 2];
+// A thread's share of 64 rows x `columns`. With g = lane / 4 and t = lane % 4, element 4j + 2h + e
+// is row g + 8h of its warp's 16, column 8j + 2t + e.
+template <int columns>
+using Accumulator = float[columns / 2];
+
+// Which of B's dimensions lies along a tile's rows of 128 bytes: the depth (K) or the columns (MN).
+using cute::GMMA::Major;
 
 // The half of a matrix descriptor that varies. Adding n moves it on by 16n bytes.
 using Descriptor = uint32_t;
 
-__device__ __forceinline__ Descriptor descriptor(const uint8_t* tile) {
-  return 1 << 16 | (cute::cast_smem_ptr_to_uint(tile) & 0x3ffff) / 16;
+// An MN-major operand of more than 64 columns goes on in a second tile, `tile_bytes` further.
+__device__ __forceinline__ Descriptor descriptor(const uint8_t* tile, int tile_bytes = 16) {
+  return tile_bytes / 16 << 16 | (cute::cast_smem_ptr_to_uint(tile) & 0x3ffff) / 16;
 }
 
-// Every tile is K-major, with 128-byte swizzled rows.
+// Every tile has 128-byte swizzled rows.
 __device__ __forceinline__ uint64_t complete(Descriptor descriptor) {
   constexpr uint64_t kSwizzle128 = 1, kEightRows = 8 * kRowBytes / 16;
   return kSwizzle128 << 62 | kEightRows << 32 | descriptor;
 }
 
-template <class T, class A, size_t... i>
+template <class T, Major b_major, class A, size_t... i>
 __device__ __forceinline__ void issue(float* d, const A& a, Descriptor b, cute::GMMA::ScaleOut add,
                                       std::index_sequence<i...>) {
   using Shape = cute::Shape<cute::_64, cute::Int<2 * sizeof...(i)>, cute::Int<32 / sizeof(T)>>;
   if constexpr (std::is_same_v<A, Fragment>) {
-    using Atom = decltype(cute::GMMA::rs_op_selector<T, T, float, Shape>());
+    using Atom = decltype(cute::GMMA::rs_op_selector<T, T, float, Shape, Major::K, b_major>());
     Atom::fma(a[0], a[1], a[2], a[3], complete(b), d[i]..., add);
   } else {
-    using Atom = decltype(cute::GMMA::ss_op_selector<T, T, float, Shape>());
+    using Atom = decltype(cute::GMMA::ss_op_selector<T, T, float, Shape, Major::K, b_major>());
     Atom::fma(complete(a), complete(b), d[i]..., add);
   }
 }
 
 // 64 x `columns`, over 32 bytes of depth. `a` is a fragment or a descriptor.
-template <class T, int columns, class A>
+template <class T, int columns, Major b_major = Major::K, class A>
 __device__ __forceinline__ void wgmma(float* d, const A& a, Descriptor b, bool add = true) {
-  issue<T>(d, a, b, cute::GMMA::ScaleOut(add), std::make_index_sequence<columns / 2>());
+  issue<T, b_major>(d, a, b, cute::GMMA::ScaleOut(add), std::make_index_sequence<columns / 2>());
 }
 
 // Stops the compiler from moving uses of these registers across a wgmma's start or end.
@@ -55,4 +59,4 @@ __device__ __forceinline__ void pin(T (&registers)[size]) {
   }
 }
 
-}  // namespace fp8lora::gemm
+}  // namespace fp8lora

@@ -1,0 +1,95 @@
+// Causal attention's backward over sequences of any lengths, as two runs of one kernel. The first
+// holds queries and streams keys past them, for dQ. The second holds keys, for dK and dV.
+//
+// That computes the scores twice: seven products, where one pass would take five. In return each
+// gradient is summed in one thread's registers. There are no atomics and no fp32 copy of dQ to
+// clear and convert, and the same inputs always give the same bits.
+//
+//   warps 0-7   two consumer warpgroups, 64 held rows each. While one does its arithmetic, the
+//               other has the tensor cores
+//   warp  8     loads tiles by TMA, and the streamed queries' statistics
+//
+//   full[s], empty[s]       guard stages[s] and statistics[s]: the first from the consumers, until
+//                           TMA's bytes are in; the second from the producer, until every consumer
+//                           warp is done
+//   held_full, held_empty   do the same for `held`
+//   staged_output[w]        belongs to warp w
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <algorithm>
+
+#include "../hopper/tensor_map.h"
+#include "gradients.cuh"
+#include "producer.cuh"
+
+namespace fp8lora::attention {
+namespace {
+
+template <class C>
+__global__ void __launch_bounds__(kThreads, 1)
+    fp8lora_attention_backward(const __grid_constant__ Params p,
+                               const __grid_constant__ TensorMaps maps) {
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  auto& smem = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
+  if (threadIdx.x == 0) {
+    smem.held_full.init(1);
+    smem.held_empty.init(kConsumerWarps);
+    for (int stage = 0; stage < C::kStages; ++stage) {
+      smem.full[stage].init(1);
+      smem.empty[stage].init(kConsumerWarps);
+    }
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+
+  const int warp = cutlass::canonical_warp_idx_sync();
+  if (warp >= kConsumerWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<24>();
+    if (warp == kConsumerWarps) {
+      Producer<C> producer(p, maps, smem);
+      for_each_work<C>(p, [&](const Work<C>& work) { producer.load(work); });
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<240>();
+    Consumer<C> consumer(p, smem);
+    for_each_work<C>(p, [&](const Work<C>& work) {
+      if constexpr (C::kHoldsKeys) {
+        key_gradients(consumer, work);
+      } else {
+        query_gradient(consumer, work);
+      }
+    });
+  }
+}
+
+template <class C>
+void launch(const Params& p, cudaStream_t stream) {
+  constexpr int kSharedBytes = sizeof(SharedStorage<C>);
+  // This also binds the device's context to the thread, which encoding a tensor map needs.
+  check_cuda(cudaFuncSetAttribute(fp8lora_attention_backward<C>,
+                                  cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+             "reserving attention's shared memory");
+  auto map = [](const Matrix& matrix) { return tensor_map(matrix, 2, kRows, kRowBytes); };
+  TensorMaps maps{{map(p.q), map(p.d_out)}, {map(p.k), map(p.v)}, map(p.out)};
+  if (C::kHoldsKeys) std::swap(maps.held, maps.streamed);
+  const int works = C::kHoldsKeys ? p.key_tiles.count * p.kv_heads : p.query_tiles.count * p.heads;
+  fp8lora_attention_backward<C>
+      <<<std::min(works, multiprocessors()), kThreads, kSharedBytes, stream>>>(p, maps);
+  check_cuda(cudaGetLastError(), "launching attention's backward");
+}
+
+template <int dim>
+void launch_both(const Params& p, cudaStream_t stream) {
+  launch<Config<Holds::kQueries, dim>>(p, stream);
+  launch<Config<Holds::kKeys, dim>>(p, stream);
+}
+
+}  // namespace
+
+void backward(const Params& p, cudaStream_t stream) {
+  if (p.dim == 64) return launch_both<64>(p, stream);
+  if (p.dim == 128) return launch_both<128>(p, stream);
+  throw std::invalid_argument("fp8lora: attention's backward takes heads of 64 or 128");
+}
+
+}  // namespace fp8lora::attention

@@ -1,0 +1,58 @@
+// Tiles in shared memory: where TMA puts them, and how they get to and from registers.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include <cute/tensor.hpp>
+
+#include "../common.h"
+
+namespace fp8lora {
+
+constexpr int kRowBytes = 128;  // a row of a swizzled tile
+
+// A thread's share of 16 rows of a tensor core's A operand, over 32 bytes of depth.
+using Fragment = uint32_t[4];
+
+// A position in the ring of stages.
+template <class C>
+struct Cursor {
+  int stage = 0;
+  uint32_t phase = 0;
+
+  __device__ void advance() {
+    if (++stage == C::kStages) {
+      stage = 0;
+      phase ^= 1;
+    }
+  }
+};
+
+// Where TMA puts the 16-byte `chunk` of `row`, in a tile whose rows are swizzled at full width.
+template <int row_bytes>
+__device__ __forceinline__ int swizzled(int row, int chunk) {
+  static_assert(row_bytes == 64 || row_bytes == 128);
+  return row * row_bytes + 16 * (chunk ^ (row_bytes == 128 ? row % 8 : row / 2 % 4));
+}
+
+__device__ __forceinline__ uint32_t to_bf16x2(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+__device__ __forceinline__ float2 from_bf16x2(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
+template <class Instruction>
+__device__ __forceinline__ void load_matrices(const uint8_t* row, uint32_t* to) {
+  Instruction::copy(*reinterpret_cast<const cute::uint128_t*>(row), to[0], to[1], to[2], to[3]);
+}
+
+template <class Instruction>
+__device__ __forceinline__ void store_matrices(uint8_t* row, const float* s) {
+  Instruction::copy(to_bf16x2(s[0], s[1]), to_bf16x2(s[2], s[3]), to_bf16x2(s[4], s[5]),
+                    to_bf16x2(s[6], s[7]), *reinterpret_cast<cute::uint128_t*>(row));
+}
+
+}  // namespace fp8lora
