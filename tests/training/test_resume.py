@@ -157,7 +157,7 @@ def contents(folder):
         ({}, "checkpoint-4", "To branch from there"),
         ({}, "checkpoint-5", "no checkpoint"),
         ({"seed": 1}, True, "seed was 42"),
-        ({"rows": ["other", "prompts"]}, True, "training_data was"),
+        ({"rows": ["other", "prompts"]}, True, "training_rows was"),
         ({"per_device_train_batch_size": 4}, True, "rows_per_batch was 2"),
         ({"max_steps": 3}, True, "already past"),
     ],

@@ -67,6 +67,8 @@ def read_state(checkpoint: Path) -> TrainingState:
         version = document["format_version"]
         if version == FORMAT_VERSION:
             step, identity, settings = (document[key] for key in ("step", "identity", "settings"))
+            if "training_data" in identity:
+                settings["training_tokens"] = identity.pop("training_data")
             return TrainingState(int(step), dict(identity), dict(settings))
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from None

@@ -53,10 +53,12 @@ class Trainer(ABC, Generic[Config]):
         rows: int,
         rows_per_rank: int,
         data_fingerprint: str,
+        rows_fingerprint: str | None = None,
         longest: int,
         steps_per_batch: int = 1,
         fsdp: bool = False,
     ) -> None:
+        """`rows_fingerprint` stands for the raw rows, and `data_fingerprint` for their tokens."""
         check_installed(args.report_to)
         if not any(weight.requires_grad for weight in model.parameters()):
             raise ValueError(
@@ -89,8 +91,10 @@ class Trainer(ABC, Generic[Config]):
             "shuffle_dataset": args.shuffle_dataset,
             "rows_per_batch": self._rows_per_batch,
             "steps_per_batch": steps_per_batch,
-            "training_data": data_fingerprint,
+            "training_rows": rows_fingerprint or data_fingerprint,
         }
+        # The same rows may give other tokens: some templates print the date.
+        self._settings["training_tokens"] = data_fingerprint
 
     @abstractmethod
     def _step(self) -> tuple[Metrics, list[dict[str, Any]]]:
