@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
@@ -56,20 +56,6 @@ def build_skeleton(config: Any, **options: Any) -> Any:
         raise CheckpointError(
             f"transformers cannot build a causal language model from config.json ({reason})"
         ) from error
-
-
-def quantizable(model: Any, modules: Iterable[tuple[str, nn.Module]]) -> list[str]:
-    """Names the linear layers, other than the head and those that the model wants in fp32."""
-    precise = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
-    head = model.get_output_embeddings()
-    heads = {"lm_head", *(name for name, module in model.named_modules() if module is head)}
-    return [
-        name
-        for name, module in modules
-        if isinstance(module, nn.Linear)
-        and name not in heads
-        and not any(f".{part}." in f".{name}." for part in precise)
-    ]
 
 
 def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:

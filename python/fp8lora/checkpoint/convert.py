@@ -1,6 +1,8 @@
 """From one checkpoint on disk to another: what `fp8lora quantize` and `fp8lora export` do."""
 
+import math
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,8 +13,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import AutoTokenizer
 
+from ..models.selection import select_layers
 from ..tensor import quantize, resolve_block_size
-from .architecture import build_skeleton, quantizable, read_config, stored_names
+from .architecture import build_skeleton, read_config, stored_names
 from .export_format import ExportFormat
 from .load import adopt_fp8_weights, from_pretrained, load_as_stored, resolve_device
 from .reader import Checkpoint
@@ -44,16 +47,21 @@ def quantize_checkpoint(
 ) -> ExportReport:
     """Writes an FP8 copy of a checkpoint, holding one tensor and one output shard at a time.
 
-    The head and the embeddings stay as they are, as do layers whose name contains one of `skip`.
+    The head, embeddings and routers stay, as do layers whose name contains one of `skip`.
     """
     check_destination(path)
     resolve_block_size((1, 1), scaling, block_size)
     checkpoint = Checkpoint(Source(name_or_path))
     if checkpoint.is_quantized:
         raise CheckpointError(f"{name_or_path} is FP8 already; `fp8lora export` converts it")
-    shapes = _linear_shapes(
-        checkpoint, [skip] if isinstance(skip, str) else skip, trust_remote_code
-    )
+    shapes = _linear_shapes(checkpoint, skip, trust_remote_code)
+    sizes = {name: math.prod(entry.shape) for name, entry in checkpoint.shards.entries.items()}
+    if (share := sum(sizes[name] for name in shapes) / sum(sizes.values())) < 0.5:
+        warnings.warn(
+            f"only {share:.0%} of the parameters of {name_or_path} become FP8: embeddings, skipped "
+            "layers, stacked experts and other weights outside nn.Linear are copied as they are",
+            stacklevel=2,
+        )
     stored = ExportFormat((s, resolve_block_size(s, scaling, block_size)) for s in shapes.values())
     worker, meter = resolve_device(device), ErrorMeter()
 
@@ -85,15 +93,8 @@ def _linear_shapes(
     """The weights to quantize, under the names that they have in the files."""
     config, _ = read_config(checkpoint, trust_remote_code=trust_remote_code)
     model = build_skeleton(config, trust_remote_code=trust_remote_code)
-    linears = quantizable(model, model.named_modules())
-    for part in skip:
-        if not any(part in name for name, _ in model.named_modules()):
-            raise ValueError(f"skip entry {part!r} matches no layer of {type(model).__name__}")
-    weights = {
-        f"{name}.weight": model.get_submodule(name).weight
-        for name in linears
-        if not any(part in name for part in skip)
-    }
+    names = select_layers(model, skip)
+    weights = {f"{name}.weight": model.get_submodule(name).weight for name in names}
     if not weights:
         raise CheckpointError(f"{type(model).__name__} has no nn.Linear layer left to quantize")
     entries, shapes = checkpoint.shards.entries, {}
@@ -114,6 +115,7 @@ def export_checkpoint(
     format: str = "bf16",
     *,
     load_in_fp8: str | None = None,
+    skip: Sequence[str] = (),
     trust_remote_code: bool = False,
     **save_options: Any,
 ) -> ExportReport:
@@ -122,6 +124,7 @@ def export_checkpoint(
     Args:
         name_or_path: the base; by default, the one that the adapter names.
         load_in_fp8: first round a bf16 base with this scaling, as it was during training.
+        skip: layers whose name contains one of these are neither rounded nor written as FP8.
         save_options: passed to `save_merged`.
     """
     check_destination(path)
@@ -140,7 +143,7 @@ def export_checkpoint(
     if load_in_fp8:
         block_size = save_options.get("block_size", (128, 128))
         options: dict[str, Any] = {"block_size": block_size, "device_map": "cpu", **remote}
-        model = from_pretrained(name_or_path, load_in_fp8, **options)
+        model = from_pretrained(name_or_path, load_in_fp8, skip=skip, **options)
     else:
         model, _ = load_as_stored(name_or_path, {}, **remote)
         adopt_fp8_weights(model, torch.device("cpu"))
@@ -151,7 +154,7 @@ def export_checkpoint(
             save_options.setdefault(
                 "tokenizer", AutoTokenizer.from_pretrained(files.name, **remote)
             )
-    return save_merged(model, path, format, **save_options)
+    return save_merged(model, path, format, skip=skip, **save_options)
 
 
 def _with_adapter(model: Any, files: Source, settings: dict[str, Any]) -> peft.PeftModel:

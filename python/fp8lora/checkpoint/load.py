@@ -4,19 +4,20 @@ layer in turn goes to the device and becomes FP8."""
 import copy
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import GenerationConfig
 
+from ..models.selection import select_layers, skipped_layers
 from ..nn import FP8Linear
 from ..nn.convert import model_modes
 from ..nn.storage import pack_projections
 from ..save_guard import guard_save_pretrained
 from ..tensor import FP8Tensor, quantize, resolve_block_size
-from .architecture import build_skeleton, quantizable, read_config
+from .architecture import build_skeleton, read_config
 from .reader import Checkpoint, check_bytes
 from .source import HUB_OPTIONS, CheckpointError, Source
 
@@ -30,6 +31,7 @@ def from_pretrained(
     activations: str = "fp8",
     backward: str | None = None,
     block_size: Sequence[int] = (128, 128),
+    skip: Sequence[str] = (),
     fast_inference: bool | None = None,
     max_lora_rank: int | None = None,
     **kwargs: Any,
@@ -41,6 +43,7 @@ def from_pretrained(
         load_in_fp8: `True` or `"row"`, `"block"` or `"tensor"`. An FP8 checkpoint keeps its own
             scaling. `False` gives an ordinary model, and dequantizes an FP8 checkpoint.
         activations, backward, block_size: as for `quantize_model`.
+        skip: layers whose name contains one of these are not FP8, even if they are stored so.
         fast_inference, max_lora_rank: kept for `GRPOTrainer`: whether to sample with vLLM, and
             the largest adapter rank that it must hold.
         kwargs: passed on to transformers. `device_map` must name one device; the default is the
@@ -59,9 +62,10 @@ def from_pretrained(
     model, info = load_as_stored(name_or_path, modes, **kwargs)
     is_quantized = any(isinstance(parameter, FP8Tensor) for parameter in model.parameters())
     if scaling and not is_quantized:
-        _quantize(model, device, str(scaling), block_size=block_size, **modes)
+        _quantize(model, device, str(scaling), skip, block_size=block_size, **modes)
     else:
-        adopt_fp8_weights(model, device, dequantize=not scaling)
+        names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+        adopt_fp8_weights(model, device, skipped_layers(names, skip) if scaling else set(names))
     model.to(device)
     if scaling:
         guard_save_pretrained(model)
@@ -168,14 +172,19 @@ def _install(model: nn.Module, name: str, weight: FP8Tensor) -> None:
         layer.weight = nn.Parameter(weight, requires_grad=False)
 
 
-def _quantize(model: Any, device: torch.device, scaling: str, **options: Any) -> None:
+def _quantize(
+    model: Any, device: torch.device, scaling: str, skip: Sequence[str], **options: Any
+) -> None:
     total = sum(parameter.numel() for parameter in model.parameters())
     head = model.get_output_embeddings()
     embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding) or m is head]
     remaining = total - sum(p.numel() for p in {p for e in embeddings for p in e.parameters()})
     quantized = 0
-    for name in quantizable(model, model.named_modules()):
-        weight = quantize(model.get_submodule(name).weight.detach().to(device), scaling, **options)
+    for name in select_layers(model, skip):
+        stored = model.get_submodule(name).weight
+        if isinstance(stored, FP8Tensor):  # a shared layer, under its second name
+            continue
+        weight = quantize(stored.detach().to(device), scaling, **options)
         if not weight.scale.isfinite().all():
             raise CheckpointError(f"{name}.weight holds a value that is not finite")
         _install(model, name, weight)
@@ -183,13 +192,18 @@ def _quantize(model: Any, device: torch.device, scaling: str, **options: Any) ->
     if quantized < remaining / 2:
         warnings.warn(
             f"only {quantized / total:.0%} of {type(model).__name__}'s parameters are now FP8: "
-            "stacked experts, and other weights outside nn.Linear layers, keep their dtype",
+            "skipped layers, stacked experts and other weights outside nn.Linear keep their dtype",
             stacklevel=3,
         )
 
 
-def adopt_fp8_weights(model: nn.Module, device: torch.device, dequantize: bool = False) -> None:
-    """Puts a checkpoint's FP8 weights in FP8 layers. Any that no linear layer owns is expanded."""
+def adopt_fp8_weights(
+    model: nn.Module, device: torch.device, dequantize: Collection[str] = ()
+) -> None:
+    """Puts a checkpoint's FP8 weights in FP8 layers.
+
+    Those of the layers in `dequantize` are expanded, as is any that no linear layer owns.
+    """
     expanded: dict[nn.Parameter, nn.Parameter] = {}  # so that tied weights stay tied
     for name, stored in list(model.named_parameters(remove_duplicate=False)):
         if not isinstance(stored, FP8Tensor):
@@ -199,7 +213,7 @@ def adopt_fp8_weights(model: nn.Module, device: torch.device, dequantize: bool =
         if stored not in expanded:
             weight: Any = stored.detach().to(device).contiguous()
             check_bytes(name, weight)
-            if isinstance(layer, nn.Linear) and not dequantize:
+            if isinstance(layer, nn.Linear) and owner not in dequantize:
                 _install(model, owner, weight)
                 continue
             expanded[stored] = nn.Parameter(weight.dequantize())

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..models.selection import select_layers
 from ..tensor import FP8Tensor, quantize, resolve_block_size
 from . import merge
-from .architecture import quantizable, with_stored_names
+from .architecture import with_stored_names
 from .export_format import ExportFormat, Shape
 from .report import ErrorMeter, ExportReport
 from .source import CheckpointError, Source
@@ -28,6 +29,7 @@ def save_merged(
     *,
     scaling: str | None = None,
     block_size: Sequence[int] = (128, 128),
+    skip: Sequence[str] = (),
     tokenizer: Any = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> ExportReport:
@@ -39,6 +41,7 @@ def save_merged(
         format: `"bf16"`, or `"fp8"`, which warns if rounding loses the adapter's change.
         scaling, block_size: for `"fp8"`. By default an FP8 model keeps its own scaling, and any
             other gets blocks.
+        skip: layers whose name contains one of these are not written as FP8.
         tokenizer: saved with the model. By default, the files of the base model's are copied.
     """
     if format not in ("bf16", "fp8"):
@@ -46,7 +49,7 @@ def save_merged(
     if scaling is not None and format != "fp8":
         raise ValueError("scaling applies only to format='fp8'")
     base = merge.base_model(model)
-    blocks = _plan_blocks(base, scaling, block_size) if format == "fp8" else {}
+    blocks = _plan_blocks(base, scaling, block_size, skip) if format == "fp8" else {}
     exporter = _Exporter(base, blocks, torch.bfloat16 if format == "bf16" else base.dtype)
 
     with staged(path) as directory, torch.no_grad():
@@ -67,10 +70,13 @@ def save_merged(
     return report
 
 
-def _plan_blocks(model: Any, scaling: str | None, block_size: Sequence[int]) -> dict[str, Shape]:
+def _plan_blocks(
+    model: Any, scaling: str | None, block_size: Sequence[int], skip: Sequence[str]
+) -> dict[str, Shape]:
     """The block size of each weight that will be written as FP8."""
     plain = {name: merge.without_adapters(layer) for name, layer in merge.layers(model)}
-    weights = {f"{name}.weight": plain[name].weight for name in quantizable(model, plain.items())}
+    names = select_layers(model, skip, plain.items())
+    weights = {f"{name}.weight": plain[name].weight for name in names}
     if not weights:
         raise ValueError(f"{type(model).__name__} has no nn.Linear layer to write as FP8")
     already = {name: w for name, w in weights.items() if isinstance(w, FP8Tensor)}

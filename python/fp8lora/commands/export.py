@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
         args.output_dir,
         args.format,
         load_in_fp8=args.load_in_fp8,
+        skip=args.skip,
         trust_remote_code=args.trust_remote_code,
         scaling=args.scaling,
         block_size=args.block_size,

@@ -36,6 +36,7 @@ class ModelOptions:
         switch={True: "row", False: "off"},
         bare="row",
     )
+    skip: list[str] = option([], "layers whose names hold these are not FP8")
     activations: str = option("fp8", "bf16 is weight-only FP8", choices=("fp8", "bf16"))
     backward: str | None = option(
         None, "fp8 quantizes gradients too; none: as the activations", choices=("exact", "fp8")
@@ -64,6 +65,7 @@ class ModelOptions:
         return fp8lora.from_pretrained(
             self.model,
             load_in_fp8=False if self.load_in_fp8 == "off" else self.load_in_fp8,
+            skip=self.skip,
             activations=self.activations,
             backward=self.backward,
             dtype=automatic if self.dtype == "auto" else getattr(torch, self.dtype),

@@ -17,6 +17,9 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
         help="for block scaling (default: 128 128)",
     )
     parser.add_argument(
+        "--skip", nargs="+", default=(), metavar="NAME", help="keep layers so named out of FP8"
+    )
+    parser.add_argument(
         "--shard-mib", type=int, default=1024, help="size of an output file (default: %(default)s)"
     )
     parser.add_argument(
@@ -32,9 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("block", "row", "tensor"),
         default="block",
         help="what shares one scale (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--skip", nargs="+", default=(), metavar="NAME", help="leave layers with this in their name"
     )
     parser.add_argument("--device", help="where to quantize (default: the GPU, if there is one)")
 

@@ -12,7 +12,15 @@ from fp8lora.commands.settings import add_settings, build, given_settings
 from fp8lora.sft import SFTConfig, SFTTrainer
 from fp8lora.training.config import check_limits, option
 
-_FROZEN_BASE_ONLY = ("load_in_fp8", "activations", "backward", "adapter", "use_rslora", "lora_")
+_FROZEN_BASE_ONLY = (
+    "load_in_fp8",
+    "skip",
+    "activations",
+    "backward",
+    "adapter",
+    "use_rslora",
+    "lora_",
+)
 _DEMO = {"max_steps": 20, "per_device_train_batch_size": 16, "eval_steps": 10}
 
 

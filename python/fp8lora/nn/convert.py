@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 import peft
 from torch import nn
 
+from ..models.selection import select_layers
 from ..ops.checks import check_modes
 from ..save_guard import guard_save_pretrained
+from ..tensor import FP8Tensor
 from . import decoder, loss
 from .linear import FP8Linear, FP8LoRALinear
 from .storage import pack_projections
@@ -35,9 +37,9 @@ def quantize_model(
     backward: str | None = None,
     skip: Sequence[str] = (),
 ) -> Model:
-    """Replaces the model's `nn.Linear` layers by frozen `FP8Linear` ones, in place.
+    """Freezes the model's linear layers in FP8, in place.
 
-    The output head stays as it is, as do layers whose name contains an entry of `skip`.
+    The head and routers stay as they are, as do layers whose name contains an entry of `skip`.
     `backward` defaults to "fp8" with FP8 activations, and to "exact" without.
     """
     modes = model_modes(activations, backward)
@@ -45,20 +47,21 @@ def quantize_model(
         raise TypeError("model is a single layer; use FP8Linear.from_linear")
     if any(isinstance(module, peft.tuners.lora.LoraLayer) for module in model.modules()):
         raise ValueError("model already has adapters; quantize it first, then call get_peft_model")
-    skip = (skip,) if isinstance(skip, str) else tuple(skip)
-    head = getattr(model, "get_output_embeddings", lambda: None)()
     places: dict[int, list[str]] = {}  # names, not modules: each old weight is freed in its turn
-    for name, module in model.named_modules(remove_duplicate=False):
-        is_head = module is head or name.rpartition(".")[2] == "lm_head"
-        if type(module) is nn.Linear and not is_head and not any(part in name for part in skip):
-            places.setdefault(id(module), []).append(name)
-    if not places and not any(isinstance(module, FP8Linear) for module in model.modules()):
+    for name in select_layers(model, skip):
+        places.setdefault(id(model.get_submodule(name)), []).append(name)
+    if not places and not any(isinstance(weight, FP8Tensor) for weight in model.parameters()):
         raise ValueError(f"{type(model).__name__} has no nn.Linear layer to quantize")
     for names in places.values():
         linear: Any = model.get_submodule(names[0])
+        if isinstance(linear.weight, FP8Tensor):
+            continue
         layer = FP8Linear.from_linear(linear, scaling, block_size=block_size, **modes)
-        for name in names:
-            model.set_submodule(name, layer)
+        if type(linear) is nn.Linear:
+            for name in names:
+                model.set_submodule(name, layer)
+        else:  # a subclass keeps its own forward, which reaches the same op through the tensor
+            linear.weight, linear.bias = layer.weight, layer.bias
     pack_projections(model)
     guard_save_pretrained(model)
     return model

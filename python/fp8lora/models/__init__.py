@@ -1,0 +1,1 @@
+"""What fp8lora knows about model families."""

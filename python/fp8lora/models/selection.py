@@ -1,0 +1,73 @@
+"""The one rule for which of a model's layers become FP8."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+
+from torch import nn
+
+from ..tensor import FP8Tensor
+from ..tensor.core import LOGICAL_DTYPES
+
+Layers = Iterable[tuple[str, nn.Module]]
+
+
+def select_layers(
+    model: nn.Module, skip: Sequence[str] = (), layers: Layers | None = None
+) -> list[str]:
+    """Names the linear layers that should be FP8, whether or not they are already.
+
+    Left out are the head, routers, what the model wants in fp32, and layers whose name contains an
+    entry of `skip`. A shared layer is listed under all of its names, or under none.
+
+    Args:
+        layers: every module by name, if not `model.named_modules()`: a view without adapters.
+    """
+    named = dict(model.named_modules(remove_duplicate=False) if layers is None else layers)
+    skipped = skipped_layers(named, skip)
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    heads = {"lm_head", *(name for name, module in model.named_modules() if module is head)}
+    routers = tuple(f"{name}." for name in named if _is_router(name, named))
+    precise = {
+        f".{part}."
+        for module in named.values()
+        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for part in getattr(module, attribute, None) or ()
+    }
+    linears = {name: module for name, module in named.items() if _is_linear(module)}
+    left_out = {
+        module
+        for name, module in linears.items()
+        if name in skipped
+        or not heads.isdisjoint((name, name.rpartition(".")[2]))
+        or f"{name}.".startswith(routers)
+        or any(part in f".{name}." for part in precise)
+    }
+    return [name for name, module in linears.items() if module not in left_out]
+
+
+def skipped_layers(names: Iterable[str], skip: Sequence[str]) -> set[str]:
+    """The names that contain an entry of `skip`. Warns of an entry that none contains."""
+    names, skipped = list(names), set()
+    for part in [skip] if isinstance(skip, str) else skip:
+        matches = [name for name in names if part in name]
+        if not matches:
+            warnings.warn(f"the skip entry {part!r} matches no layer of this model", stacklevel=4)
+        skipped.update(matches)
+    return skipped
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """Some subclasses compute their weight, pack it, or reshape it into a stack of matrices."""
+    if not isinstance(module, nn.Linear) or type(module).__name__.endswith("GroupedLinear"):
+        return False
+    weight = module._parameters.get("weight")
+    is_ordinary = type(weight) is nn.Parameter and weight.dtype in LOGICAL_DTYPES
+    return is_ordinary or isinstance(weight, FP8Tensor)
+
+
+def _is_router(name: str, named: dict[str, nn.Module]) -> bool:
+    """A router's rounding sends tokens to other experts, and it is too small to save anything."""
+    parent, dot, leaf = name.rpartition(".")
+    if "router" in leaf.split("_") or type(named[name]).__name__.endswith("Router"):
+        return True
+    return leaf.endswith("gate") and f"{parent}{dot}experts" in named
