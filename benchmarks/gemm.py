@@ -10,7 +10,7 @@ from shapes import MODELS
 from torch import Tensor
 
 import fp8lora
-from fp8lora.ops.linear import backward_quantization
+from fp8lora.ops.projection import backward_quantization
 
 ops = torch.ops.fp8lora
 Contenders = dict[str, Callable[[int], object]]

@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import peft
 import torch
@@ -16,18 +16,28 @@ from shapes import MODELS, Model
 
 import fp8lora
 
-# Ours are scaling, activations, backward.
+
+class Ours(NamedTuple):
+    scaling: str = "row"
+    activations: str = "fp8"
+    backward: str = "fp8"
+    dropout: float = 0.0
+    route: Any = fp8lora  # whose `get_peft_model` adds the adapters
+
+
 OURS = {
-    "row": ("row", "fp8", "fp8"),
-    "block": ("block", "fp8", "fp8"),
-    "row-exact": ("row", "fp8", "exact"),
-    "weight-only": ("row", "bf16", "exact"),
+    "row": Ours(),
+    "row-stock-peft": Ours(route=peft),
+    "row-dropout": Ours(dropout=0.05),
+    "block": Ours("block"),
+    "row-exact": Ours(backward="exact"),
+    "weight-only": Ours(activations="bf16", backward="exact"),
 }
 PEERS = ("peft", "peft-compiled-liger")
 
 
 def random_model(m: Model, device: str) -> Any:
-    config = m.config(use_cache=False)
+    config = m.config(use_cache=False, max_position_embeddings=2**17)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
@@ -36,11 +46,12 @@ def build(contender: str, shape: Model, rank: int, device: str) -> Any:
     torch.manual_seed(0)
     base = random_model(shape, device)
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    route = peft
     if contender in OURS:
-        scaling, activations, backward = OURS[contender]
+        scaling, activations, backward, config.lora_dropout, route = OURS[contender]
         fp8lora.quantize_model(base, scaling, activations=activations, backward=backward)
     with torch.device(device):
-        model = (fp8lora if contender in OURS else peft).get_peft_model(base, config)
+        model = route.get_peft_model(base, config)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:  # zeros would draw less power, and so run faster, than trained values
             torch.nn.init.normal_(parameter, std=0.01)
@@ -63,15 +74,16 @@ def loss_function(contender: str, model: Any) -> Callable[[torch.Tensor], torch.
     )
 
 
-def print_profile(step: Callable[[], object]) -> None:
+def kernel_ms(step: Callable[[], object], *, listed: bool) -> float:
+    """The time that the GPU is busy in one more step."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
     kernels = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
-    print(f"{sum(event.device_time_total for event in kernels) / 1000:8.1f} ms in all kernels")
-    for event in kernels[:30]:
+    for event in kernels[:36] if listed else ():
         name = event.key.replace("fp8lora::", "").replace("gemm::", "").replace("at::native::", "")
-        print(f"{event.device_time_total / 1000:8.1f} ms {event.count:5} x {name[:110]}")
+        print(f"{event.device_time_total / 1000:8.1f} ms {event.count:5} x {name[:130]}")
+    return round(sum(event.device_time_total for event in kernels) / 1000, 1)
 
 
 def measure(contender: str, model: Any, ids: torch.Tensor, steps: int, profile: bool) -> dict:
@@ -97,12 +109,12 @@ def measure(contender: str, model: Any, ids: torch.Tensor, steps: int, profile: 
         torch.cuda.synchronize()
         times.append(1000 * (time.perf_counter() - start))
     peak = torch.cuda.max_memory_allocated()
-    if profile:
-        print_profile(step)
+    busy = kernel_ms(step, listed=profile)
     model.zero_grad()
     return {
         "ms": round(statistics.median(times), 1),
         "host_ms": round(statistics.median(host_times), 1),  # until the last kernel is queued
+        "kernel_ms": busy,
         "model_gib": round(torch.cuda.memory_allocated() / 2**30, 2),
         "peak_gib": round(peak / 2**30, 2),
         "loss": round(loss.item(), 3),

@@ -224,6 +224,6 @@ def test_per_tensor_projections_are_joined_without_requantizing(bf16_checkpoint,
         tensors |= {name: weight.qdata, f"{name}_scale": weight.scale}
     edit(bf16_checkpoint, tensors, quantization_config=modelopt("FP8"))
     model = fp8lora.from_pretrained(bf16_checkpoint, device_map="cpu")
-    joined = fp8lora.nn.storage.join_weights([model.get_parameter(name) for name in names])
+    joined = fp8lora.runtime.storage.join_weights([model.get_parameter(name) for name in names])
     wanted = torch.cat([weight.dequantize() for weight in weights])
     assert torch.equal(joined.dequantize(torch.float32), wanted)

@@ -9,7 +9,7 @@ import transformers
 
 import fp8lora
 from fp8lora.checkpoint import CheckpointError
-from fp8lora.nn.storage import join_weights
+from fp8lora.runtime.storage import join_weights
 
 
 @pytest.mark.parametrize("load_in_fp8", [True, "block", "tensor"])

@@ -1,89 +1,21 @@
-"""The fused blocks against the stock transformers blocks, over the same FP8 layers."""
+"""The fused layers against the stock transformers layers, over the same FP8 weights."""
 
 import copy
-from unittest import mock
 
 import peft
 import pytest
 import torch
-import transformers
+from twins import FAMILIES, assert_same_step, build, calls, distance, fused_layers, step, tokens
 
-import fp8lora
-from fp8lora.nn import blocks, projection
 from fp8lora.nn.loss import LazyLogits
-
-FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3"]
-
-
-def build(device, family="Qwen3", scaling="row", dtype=None, lora=None, **modes):
-    """Returns a fused model, and one on stock PEFT and stock blocks with the same numbers."""
-    config = getattr(transformers, f"{family}Config")(
-        vocab_size=96,
-        hidden_size=192,  # blocks of 128 straddle Q, K and V, but not gate and up
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=3,
-        num_key_value_heads=1,
-        head_dim=64,
-        initializer_range=0.05,
-        **({"sliding_window": 8} if family == "Mistral" else {}),
-    )
-    dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
-    base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device)
-    for name, parameter in base.named_parameters():
-        if "norm" in name or "bias" in name:
-            parameter.data.add_(0.2 * torch.randn_like(parameter))
-    fp8lora.quantize_model(base, scaling, **({"activations": "bf16"} | modes))
-    options = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | (lora or {})
-    lora_config = peft.LoraConfig(task_type="CAUSAL_LM", lora_alpha=2, **options)
-    stock = peft.get_peft_model(copy.deepcopy(base), copy.deepcopy(lora_config))
-    fused = fp8lora.get_peft_model(base, lora_config)
-    fused.load_state_dict(stock.state_dict())
-    return fused.train(), stock.train()
-
-
-def tokens(device):
-    return torch.randint(96, (2, 19), generator=torch.Generator().manual_seed(1)).to(device)
-
-
-def step(model, ids, **kwargs):
-    model.zero_grad()
-    loss = model(input_ids=ids, labels=ids, **kwargs).loss
-    loss.backward()
-    grads = [p.grad for p in model.parameters() if p.requires_grad]
-    assert all(grad.any() for grad in grads)
-    return loss.detach(), torch.cat([grad.flatten() for grad in grads])
-
-
-def distance(found, expected):
-    return ((found.float() - expected.float()).norm() / expected.float().norm()).item()
-
-
-def assert_same_step(fused, stock, device, **kwargs):
-    """In bf16, the fused model may be twice as far from fp32 as the stock one is."""
-    ids = tokens(device)
-    found, expected = step(fused, ids, **kwargs), step(stock, ids, **kwargs)
-    if device == "cpu":
-        assert distance(found[1], expected[1]) < 1e-4
-        torch.testing.assert_close(found[0], expected[0])
-        return
-    on_cpu = {name: value.cpu() for name, value in kwargs.items()}
-    exact = step(copy.deepcopy(stock).cpu().float(), ids.cpu(), **on_cpu)
-    assert distance(found[1].cpu(), exact[1]) < 2 * distance(expected[1].cpu(), exact[1])
-    assert found[0].item() == pytest.approx(exact[0].item(), rel=2**-7)
-
-
-def calls(module, name, function):
-    with mock.patch.object(module, name, side_effect=getattr(module, name), autospec=True) as spy:
-        function()
-    return spy.call_count
+from fp8lora.ops import projection
 
 
 @pytest.mark.parametrize("scaling", ["row", "block", "tensor"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_matches_stock_block(device, family, scaling):
     fused, stock = build(device, family, scaling)
-    assert calls(blocks.fused, "swiglu", lambda: fused(tokens(device))) == 2
+    assert (fused_layers(fused, device), fused_layers(stock, device)) == (2, 0)
     assert_same_step(fused, stock, device)
 
 
@@ -113,8 +45,7 @@ def test_adapter_layouts(device, lora):
     assert_same_step(*build(device, lora=lora), device)
 
 
-def test_padding_and_mlp_backward_in_pieces(device, monkeypatch):
-    monkeypatch.setattr(blocks, "MLP_BACKWARD_TOKENS", 13)
+def test_padding(device):
     mask = torch.ones(2, 19, dtype=torch.long, device=device)
     mask[0, 15:] = 0
     assert_same_step(*build(device), device, attention_mask=mask)
@@ -136,9 +67,9 @@ def test_recomputation_skips_the_last_gemm():
     )
 
 
-def test_backward_twice_with_retain_graph():
-    fused, _ = build("cpu")
-    loss = fused(input_ids=tokens("cpu"), labels=tokens("cpu")).loss
+def test_backward_twice_with_retain_graph(device):
+    fused, _ = build(device, activations="fp8")
+    loss = fused(input_ids=tokens(device), labels=tokens(device)).loss
     parameters = [p for p in fused.parameters() if p.requires_grad]
     first = torch.autograd.grad(loss, parameters, retain_graph=True)
     torch.testing.assert_close(torch.autograd.grad(loss, parameters), first)
@@ -158,7 +89,7 @@ def test_hooks_and_extra_outputs_keep_working():
     ids = tokens("cpu")
     found, expected = (m(ids, output_hidden_states=True).hidden_states for m in (fused, stock))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    assert calls(blocks.fused, "swiglu", lambda: fused(ids)) == 2
+    assert fused_layers(fused) == 2
     for model in (fused, stock):
         up = model.get_base_model().model.layers[0].mlp.up_proj
         up.lora_B["default"].register_forward_hook(lambda module, args, output: 3 * output)

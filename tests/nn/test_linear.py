@@ -7,9 +7,9 @@ from torch import nn
 
 import fp8lora
 from fp8lora import FP8Linear, FP8LoRALinear
-from fp8lora.nn.logprobs import token_logprobs
-from fp8lora.nn.storage import join_weights, pack_projections
 from fp8lora.ops import packing
+from fp8lora.runtime.head import token_logprobs
+from fp8lora.runtime.storage import join_weights, pack_projections
 
 
 def layer_and_twin(device, **options):
@@ -108,7 +108,7 @@ def test_siblings_join_without_a_copy_or_requantizing(scaling, q_rows):
 
 @pytest.mark.parametrize("trainable_head", [False, True])
 def test_token_logprobs_in_chunks(device, trainable_head, monkeypatch):
-    monkeypatch.setattr("fp8lora.nn.logprobs.CHUNK_LOGITS", 1)
+    monkeypatch.setattr("fp8lora.runtime.head.CHUNK_LOGITS", 1)
     head = nn.Linear(16, 40, bias=False, device=device).requires_grad_(trainable_head)
     hidden = torch.randn(300, 16, device=device, requires_grad=True)
     targets, weights = torch.randint(40, (300,), device=device), torch.randn(300, device=device)
@@ -129,13 +129,10 @@ def test_packing_matches_its_reference(device, stored):
 
     groups = [
         packing.Group([factors(3, 40, 0.3, 0), factors(8, 40, 2.0, 0), factors(1, 9, 1, 51)], 60),
-        packing.Group([], 16),
         packing.Group([factors(4, 5000, 0.5, 5000 * i) for i in range(17)], 85000),
     ]
-    first, absent, last = packing.pack(groups, torch.bfloat16)
-    assert absent == (None, None)
-    found = [*first, *last]
-    expected = [m for group in groups[::2] for m in packing.reference(group, torch.bfloat16)]
+    found = list(packing.Packing(groups).pack(torch.bfloat16))
+    expected = [m for group in groups for m in packing.reference(group, torch.bfloat16)]
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     parts = [part for group in groups for f in group.factors for part in f[:2]]
     upstream = [torch.randn_like(matrix) for matrix in found]

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from fp8lora.ops import reference
+from fp8lora.ops import fused, reference
+from fp8lora.ops.quantize import Quantization
 
 ops = torch.ops.fp8lora
 EPS = 1e-6
@@ -61,6 +62,9 @@ def test_swiglu(random, assert_accurate, width, kind):
         found = op(*inputs, *how)
         assert_accurate(found[0], exact)
         assert_copy_is_right(*found, how)
+    in_place = fused.swiglu_backward_in_place(dy, gate_up, Quantization(*how))
+    assert in_place[0] is gate_up
+    assert all(torch.equal(a.float(), b.float()) for a, b in zip(in_place, found, strict=True))
 
 
 @quantizations

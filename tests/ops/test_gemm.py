@@ -3,7 +3,7 @@ import torch
 from shapes import MODELS
 
 from fp8lora.ops import backend, gemm, reference
-from fp8lora.ops.linear import backward_quantization
+from fp8lora.ops.projection import backward_quantization
 from fp8lora.ops.tiles import Tile, choose_tile
 
 ops = torch.ops.fp8lora

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,13 +11,15 @@ import pytest
 SELECTION = (
     "test_every_tile or (bit_for_bit and dtype0) or (test_special_tokens and fp8-fp8)"
     " or (test_fused and (grouped or folded or test_logprobs))"
+    " or (test_attention and ragged) or (test_dropout and ragged)"
 )
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_memcheck_is_clean():
-    sanitizer = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1"]
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_the_sanitizer_finds_nothing(tool):
+    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
     options = ["--kernel-name=kns=fp8lora", "--report-api-errors=no"]
     tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-k", SELECTION]
     # With the caching allocator, an access past a tensor's end would land in a live allocation.
@@ -24,4 +27,4 @@ def test_memcheck_is_clean():
     command = [*sanitizer, *options, *tests, Path(__file__).parent]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
-    assert "ERROR SUMMARY: 0 errors" in result.stdout
+    assert re.search(r"SUMMARY: 0 (errors|hazards)", result.stdout)

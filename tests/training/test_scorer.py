@@ -2,21 +2,20 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
+from fp8lora.models import FAMILIES
 from fp8lora.rollout import Sampling
-from fp8lora.training.attention import PACKABLE_MODEL_TYPES
-from fp8lora.training.passes import Sample, packed_layout, plan_passes
+from fp8lora.runtime.batch import Sample, TokenBatch
 from fp8lora.training.scorer import Scorer
 
 LONG, SHORT = [5, 9, 11, 20, 31, 7, 8], [17]
 SAMPLES = [
-    Sample(LONG, [3, 4, 5, 6, 1]),
-    Sample(LONG, [0]),
-    Sample(LONG, [40, 41, 42]),
-    Sample(SHORT, [12, 13]),
-    Sample(SHORT, [9, 9, 9, 9, 9, 9, 9, 9, 0]),
+    Sample(LONG, [3, 4, 5, 6, 1], group=0),
+    Sample(LONG, [0], group=0),
+    Sample(list(LONG), [40, 41, 42], group=0),
+    Sample(SHORT, [12, 13], group=1),
+    Sample([8, 7], [6, 5]),
+    Sample(SHORT, [9, 9, 9, 9, 9, 9, 9, 9, 0], group=1),
 ]
 
 
@@ -34,17 +33,36 @@ def plain(kit, model):
 
 
 def scored(model, packs=True):
-    scorer = Scorer(model.get_base_model(), longest=12).train()
+    scorer = Scorer(model.get_base_model()).train()
     assert scorer.packs == packs
     with scorer.scoring():
         return with_gradient(model, scorer(SAMPLES, Sampling(9, temperature=0.7)).logprobs)
 
 
-@pytest.mark.parametrize("model_type", PACKABLE_MODEL_TYPES)
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_packed_row_matches_each_sequence_alone(kit, model_type):
     model = kit.policy(kit.base(model_type))
     torch.testing.assert_close(scored(model), plain(kit, model), atol=1e-4, rtol=1e-4)
     assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("fp8", [False, "row"])
+@pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen3", "smollm3"])
+def test_a_sliding_window_applies_in_a_packed_row(kit, model_type, fp8):
+    layers = {"use_sliding_window": True, "layer_types": ["full_attention", "sliding_attention"]}
+    options = {} if model_type == "mistral" else layers
+    model = kit.policy(kit.base(model_type, sliding_window=4, **options), fp8=fp8)
+    torch.testing.assert_close(scored(model), plain(kit, model), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granite"])
+def test_only_the_loss_masks_tokens_are_scored(kit, model_type):
+    model = kit.policy(kit.base(model_type))
+    mask = [False, True, True, False, True]
+    scorer = Scorer(model.get_base_model())
+    with scorer.scoring():
+        found = scorer([Sample(LONG, [3, 4, 5, 6, 1], loss_mask=mask)]).logprobs
+    torch.testing.assert_close(found, kit.plain_logprobs(model, LONG, [3, 4, 5, 6, 1])[mask])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -74,7 +92,7 @@ def test_packing_on_the_gpu_is_as_close_to_fp32_as_the_plain_forward(kit, fp8):
 @pytest.mark.parametrize(
     ("model_type", "overrides", "plain_head"),
     [
-        ("mistral", {"sliding_window": 4}, True),
+        ("llama", {"attention_dropout": 1e-9}, True),
         ("gemma2", {"final_logit_softcapping": 1.5, "sliding_window": 4}, False),
         ("granite", {"logits_scaling": 4.0}, False),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, True),
@@ -84,32 +102,10 @@ def test_packing_on_the_gpu_is_as_close_to_fp32_as_the_plain_forward(kit, fp8):
 def test_other_models_fall_back_to_padding(kit, caplog, model_type, overrides, plain_head):
     model = kit.policy(kit.base(model_type, **overrides))
     torch.testing.assert_close(scored(model, False), plain(kit, model), atol=1e-4, rtol=1e-4)
-    assert Scorer(model.get_base_model(), 12).has_plain_head == plain_head
+    assert Scorer(model.get_base_model()).has_plain_head == plain_head
     assert "padded batches" in caplog.text
 
 
 def test_a_row_holds_each_prompt_once_and_no_padding():
-    layout = packed_layout(SAMPLES, torch.device("cpu"))
-    assert layout.input_ids.tolist() == [[*LONG, 3, 4, 5, 6, 40, 41, *SHORT, 12, *[9] * 8]]
-
-
-lengths = st.integers(1, 40)
-
-
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(
-    groups=st.lists(st.tuples(lengths, st.lists(lengths, min_size=1, max_size=6)), max_size=6),
-    budget=st.integers(1, 300),
-    most=st.integers(1, 12),
-    packed=st.booleans(),
-)
-def test_passes_cover_every_sample_within_their_limits(groups, budget, most, packed):
-    prompts = [[1] * length for length, _ in groups]
-    samples = [Sample(p, [2] * n) for p, (_, ns) in zip(prompts, groups, strict=True) for n in ns]
-    passes = plan_passes(samples, budget, most, packed=packed)
-    assert sorted(index for members in passes for index in members) == list(range(len(samples)))
-    for members in passes:
-        chosen = [samples[index] for index in members]
-        row = packed_layout(chosen, torch.device("cpu")).input_ids.numel()
-        tokens = row if packed else len(chosen) * max(sample.inputs for sample in chosen)
-        assert len(chosen) <= most and (tokens <= budget or len(chosen) == 1)
+    batch = TokenBatch.packed(SAMPLES, torch.device("cpu"))
+    assert batch.input_ids.tolist() == [[*LONG, 3, 4, 5, 6, 40, 41, *SHORT, 12, 8, 7, 6, *[9] * 8]]

@@ -13,8 +13,7 @@ from transformers import GenerationConfig
 
 from ..models.selection import select_layers, skipped_layers
 from ..nn import FP8Linear
-from ..nn.convert import model_modes
-from ..nn.storage import pack_projections
+from ..nn.convert import fuse, model_modes
 from ..save_guard import guard_save_pretrained
 from ..tensor import FP8Tensor, quantize, resolve_block_size
 from .architecture import build_skeleton, read_config
@@ -69,7 +68,7 @@ def from_pretrained(
     model.to(device)
     if scaling:
         guard_save_pretrained(model)
-        pack_projections(model)
+        fuse(model)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # a sampler sizes its KV cache by the memory that is free
     model.fp8lora_rollout_options = {

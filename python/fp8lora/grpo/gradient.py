@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from fp8lora.grpo.batch import Batch
 from fp8lora.grpo.config import GRPOConfig
 from fp8lora.grpo.losses import Completions, k3, policy_loss, token_weight
+from fp8lora.ops.transfer import to_device
 from fp8lora.rollout.protocol import Sampling
-from fp8lora.training.passes import Sample, per_token, plan_passes, to_device
+from fp8lora.runtime.batch import Sample, per_token
+from fp8lora.training.passes import plan_passes
 from fp8lora.training.scorer import Scorer
 
 
@@ -37,27 +39,37 @@ class PolicyGradient:
     reference: Mapping[str, Tensor]  # The starting values of `weights`, if `beta` needs them.
 
     def accumulate(self, batch: Batch) -> Tensor:
-        """Adds to each weight's `.grad` and returns `Sums`' fields, with no wait for the device."""
+        """Fills each weight's `.grad` and returns `Sums`' fields, with no wait for the device."""
         trained = [i for i in range(len(batch.completions)) if self._has_gradient(batch, i)]
         # A wrong policy earns equal rewards everywhere, so the gap is measured even then.
         passes = self._plan(batch, trained or list(range(self.args.num_generations)))
-        sums = torch.zeros(len(Sums._fields), device=self.scorer.device)
+
+        def run_passes() -> Tensor:
+            sums = torch.zeros(len(Sums._fields), device=self.scorer.device)
+            for number, members in enumerate(passes):
+                sums += self._pass(batch, number, members, references.get(number))
+            return sums
+
         with self.scorer.scoring():
             references = self._reference_logprobs(batch, passes if trained else [])
             self.scorer.train()
             with torch.set_grad_enabled(bool(trained)):
-                for number, members in enumerate(passes):
-                    sums += self._pass(batch, number, members, references.get(number))
-        return sums
+                return self.scorer.recomputation.retrying(run_passes)
 
     def _has_gradient(self, batch: Batch, index: int) -> bool:
         if self.args.mask_truncated_completions and batch.completions[index].truncated:
             return False
         return batch.advantages[index] != 0 or self.args.beta != 0
 
+    def _samples(self, batch: Batch, indices: list[int]) -> list[Sample]:
+        size = self.args.num_generations
+        return [
+            Sample(batch.prompts[i], batch.completions[i].token_ids, i // size) for i in indices
+        ]
+
     def _plan(self, batch: Batch, indices: list[int]) -> list[list[int]]:
         limits = self.args.max_tokens_per_pass, self.args.per_device_train_batch_size
-        passes = plan_passes(_samples(batch, indices), *limits, packed=self.scorer.packs)
+        passes = plan_passes(self._samples(batch, indices), *limits, packed=self.scorer.packs)
         return [[indices[i] for i in members] for members in passes]
 
     def _pass(
@@ -65,7 +77,9 @@ class PolicyGradient:
     ) -> Tensor:
         device = self.scorer.device
         is_first_update = number == len(batch.fixed)
-        scores = self.scorer(_samples(batch, members), self.sampling, as_sampled=is_first_update)
+        scores = self.scorer(
+            self._samples(batch, members), self.sampling, as_sampled=is_first_update
+        )
         if is_first_update:
             # The policy is still the one that was sampled, so these are the old log-probs too.
             sampled = per_token(
@@ -101,12 +115,10 @@ class PolicyGradient:
             return {}
         self.scorer.eval()
         with _swapped(self.weights, self.reference):
-            scores = (self.scorer(_samples(batch, members), self.sampling) for members in passes)
+            scores = (
+                self.scorer(self._samples(batch, members), self.sampling) for members in passes
+            )
             return {number: score.logprobs for number, score in enumerate(scores)}
-
-
-def _samples(batch: Batch, indices: list[int]) -> list[Sample]:
-    return [Sample(batch.prompts[i], batch.completions[i].token_ids) for i in indices]
 
 
 @contextmanager

@@ -1,21 +1,25 @@
-"""Puts FP8 layers, adapters and fused blocks into a model."""
+"""Puts FP8 layers, adapters and fused layers into a model."""
 
 import copy
-import functools
-from collections.abc import Callable, Sequence
-from types import MethodType
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import peft
+import torch
+from peft.tuners import lora
 from torch import nn
+from transformers import PreTrainedModel
 
+from ..interop.modules import hooks
+from ..models import FAMILIES
 from ..models.selection import select_layers
 from ..ops.checks import check_modes
+from ..runtime.storage import pack_projections
 from ..save_guard import guard_save_pretrained
 from ..tensor import FP8Tensor
-from . import decoder, loss
+from .decoder import FusedLayer, fused_class
 from .linear import FP8Linear, FP8LoRALinear
-from .storage import pack_projections
+from .loss import ChunkedLossForward
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -62,27 +66,15 @@ def quantize_model(
                 model.set_submodule(name, layer)
         else:  # a subclass keeps its own forward, which reaches the same op through the tensor
             linear.weight, linear.bias = layer.weight, layer.bias
-    pack_projections(model)
+    fuse(model)
     guard_save_pretrained(model)
     return model
-
-
-def _replace_forward(module: nn.Module, replacement: Callable[..., Any]) -> None:
-    if "forward" in vars(module):  # someone else got here first, such as accelerate's offloading
-        return
-
-    # Trainers and `generate` read the signature to learn which inputs the model takes.
-    @functools.wraps(type(module).forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return replacement(self, *args, **kwargs)
-
-    module.forward = MethodType(forward, module)
 
 
 def get_peft_model(
     model: nn.Module, config: peft.LoraConfig, adapter_name: str = "default", **kwargs: Any
 ) -> peft.PeftModel:
-    """`peft.get_peft_model`, with `FP8LoRALinear` layers and, where it can, fused blocks."""
+    """`peft.get_peft_model`, for LoRA. The config is copied, so it can be used again."""
     if not isinstance(config, peft.LoraConfig):
         raise TypeError(f"config must be a peft.LoraConfig, got {type(config).__name__}")
     model = peft.get_peft_model(model, copy.deepcopy(config), adapter_name, **kwargs)
@@ -91,15 +83,35 @@ def get_peft_model(
 
 
 def fuse(model: nn.Module) -> None:
-    """Switches a PEFT model over an FP8 base to the fused layers, keeping every parameter."""
+    """Puts a model with FP8 layers on the fast path, whenever and however it gets its adapters.
+
+    Modules, parameters and their names stay as they are.
+    """
     if not any(isinstance(module, FP8Linear) for module in model.modules()):
         return
     pack_projections(model)
     module: Any
     for module in model.modules():
-        if type(module) is peft.tuners.lora.Linear and isinstance(module.base_layer, FP8Linear):
-            module.__class__ = FP8LoRALinear  # it adds no state
-        elif decoder.family(module, "DecoderLayer"):
-            module.__class__ = decoder.fused_class(module.__class__)
-        elif decoder.family(module, "ForCausalLM"):
-            _replace_forward(module, loss.forward)
+        _adopt(module)
+        for family in FAMILIES.values():
+            if family.layer and family.defines(type(module), family.layer.class_name):
+                module.__class__ = fused_class(module.__class__, family.model_type)
+            # Someone else may have replaced it first, such as accelerate's offloading.
+            elif family.defines(type(module), family.causal_lm) and "forward" not in vars(module):
+                module.forward = ChunkedLossForward(module)
+        is_backbone = isinstance(module, PreTrainedModel) and module.base_model is module
+        if is_backbone and _adopt_later_adapters not in hooks(module):
+            module.register_forward_pre_hook(_adopt_later_adapters)
+
+
+def _adopt(module: Any) -> None:
+    if type(module) is lora.Linear and isinstance(module.base_layer, FP8Linear):
+        module.__class__ = FP8LoRALinear  # it adds no state
+
+
+def _adopt_later_adapters(module: nn.Module, inputs: Any = None) -> None:
+    """A hook that finds the layers that PEFT has added since. A plan needs no such help."""
+    if not (torch.compiler.is_compiling() or isinstance(module, FusedLayer | FP8LoRALinear)):
+        _adopt(module)
+        for child in module.children():
+            _adopt_later_adapters(child)

@@ -8,9 +8,11 @@ from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from ..ops.linear import autocast
+from ..interop.lora import Lora, active_adapters, why_not_packable
+from ..interop.modules import is_observed
+from ..ops.backend import autocast
+from ..runtime.adapters import PackedAdapters
 from ..tensor import FP8Tensor, quantize
-from .adapters import active_adapters, drops_out, is_observed, pack_adapters, why_not_packable
 
 
 class FP8Linear(nn.Linear):
@@ -99,21 +101,23 @@ class FP8LoRALinear(lora.Linear):
         layer = cls(base, adapter_name, config=config, r=r, lora_alpha=lora_alpha)
         return layer.train(linear.training)
 
-    def _can_fuse(self, names: list[str]) -> bool:
-        if type(self.base_layer).forward is not FP8Linear.forward or why_not_packable(self, names):
+    def _can_fuse(self, adapters: list[Lora]) -> bool:
+        if type(self.base_layer).forward is not FP8Linear.forward or why_not_packable(self):
             return False
-        if len(names) > 1 and any(drops_out(self, name) for name in names):
+        if len(adapters) > 1 and any(adapter.drops_out for adapter in adapters):
             return False  # each adapter would need its own input
-        skipped = [part[name] for part in (self.lora_A, self.lora_B) for name in names]
+        skipped = [module for adapter in adapters for module in (adapter.down, adapter.up)]
         return not any(is_observed(module) for module in (self.base_layer, *skipped))
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        names = active_adapters(self)
-        if args or kwargs or not names or not self._can_fuse(names):
+        adapters = active_adapters(self)
+        if args or kwargs or not adapters or not self._can_fuse(adapters):
             return super().forward(x, *args, **kwargs)
         x = autocast(x)
-        dropped = self.lora_dropout[names[0]](x) if drops_out(self, names[0]) else None
-        return self.base_layer.forward_with_adapter(x, *pack_adapters([self], x.dtype), dropped)
+        dropped = adapters[0].dropout(x) if adapters[0].drops_out else None
+        (packed,) = PackedAdapters([[self]]).pack(x.dtype)
+        assert packed is not None
+        return self.base_layer.forward_with_adapter(x, packed.a, packed.b, dropped)
 
     def merge(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError(

@@ -52,6 +52,12 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def autocast(x: torch.Tensor) -> torch.Tensor:
+    """`x` in the dtype that autocast would give a matmul, which it does not do for our ops."""
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
 def is_aligned(matrix: torch.Tensor) -> bool:
     """Whether TMA and 16-byte loads can address every row."""
     pitch, step = matrix.stride()

@@ -1,7 +1,7 @@
 """Elementwise stages of a decoder layer, each one pass over its activations.
 
 A stage that feeds a GEMM also returns its result's FP8 copy and scales, as its trailing
-`Quantization` arguments ask. These ops have no autograd: `nn.blocks` pairs them up.
+`Quantization` arguments ask. These ops have no autograd: `runtime` pairs them up.
 """
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import fused_reference as reference
 from .backend import packed, use_kernel
-from .checks import FLOATS, check_tensor
+from .checks import FLOATS, FP8, check_tensor
 from .quantize import Quantization
 from .registry import op
 
@@ -141,7 +141,24 @@ def swiglu_backward(
     amax_bound: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     quantization = Quantization(group, column_scale, amax_bound)
-    dx, q, scale = outputs = _swiglu_backward_outputs(dy, gate_up, *quantization)
+    outputs = _swiglu_backward_outputs(dy, gate_up, *quantization)
+    return _swiglu_backward_into(outputs, dy, gate_up, quantization)
+
+
+def swiglu_backward_in_place(dy: Tensor, gate_up: Tensor, quantization: Quantization) -> Quantized:
+    """The gradient takes the place of `gate_up`, and its FP8 copy that of `dy`.
+
+    They are the largest tensors of a step. Both arguments must be contiguous.
+    """
+    q = dy.view(FP8) if quantization.group and dy.itemsize == 2 else None
+    outputs = gate_up, *quantization.allocate(dy, gate_up.shape[0], gate_up.shape[1], q)
+    return _swiglu_backward_into(outputs, dy, gate_up, quantization)
+
+
+def _swiglu_backward_into(
+    outputs: Quantized, dy: Tensor, gate_up: Tensor, quantization: Quantization
+) -> Quantized:
+    dx, q, scale = outputs
     if _use_kernel(dx, quantization, dy.shape[1] % 8 == 0):
         inputs = (packed(dy), packed(gate_up))
         torch.ops._fp8lora.swiglu_backward(*inputs, dx, *quantization.launch_arguments(q, scale))

@@ -196,7 +196,7 @@ def gemm_backward(
 ) -> Tensor:
     """`dy [M, N] @ W + low [M, R] @ up [K, R].T`, reading `W` as it is stored.
 
-    An FP8 `dy` must be quantized as `linear.backward_quantization` says.
+    An FP8 `dy` must be quantized as `projection.backward_quantization` says.
     """
     operands = (dy, dy_scale, qdata, scale, block_size)
     dtype = _check_backward(*operands, low, up, out_dtype)

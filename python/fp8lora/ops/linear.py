@@ -6,46 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import gemm
-from .backend import aligned
 from .checks import FLOATS, check_modes, check_pair, check_tensor, check_weight
-from .quantize import Quantization, quantize_activations
+from .projection import Adapter, Operand, Projection, Stored
 from .registry import library, op
-from .tiles import DECODE_TOKENS
-
-
-def autocast(x: Tensor) -> Tensor:
-    """`x` in the dtype that autocast would give a matmul, which it does not do for our ops."""
-    device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
-
-
-def backward_quantization(scale: Tensor, block_size: Sequence[int], rows: int) -> Quantization:
-    """How `gemm_backward` wants an FP8 gradient, for a weight with `rows` rows.
-
-    It gets one scale a token. Row scales lie along the reduction, so they are folded in first.
-    """
-    if scale.shape[1] > 1:
-        return Quantization(group=rows)
-    row_scales = scale.expand(-1, min(block_size[0], rows)).flatten()[:rows]
-    return Quantization(group=rows, column_scale=row_scales)
-
-
-def input_gradient(
-    dy: Tensor,
-    qdata: Tensor,
-    scale: Tensor,
-    block_size: Sequence[int],
-    mode: str,
-    low: Tensor | None = None,
-    up: Tensor | None = None,
-) -> Tensor:
-    """`gemm_backward` in `dy`'s dtype, with `dy` quantized first if `mode` is "fp8"."""
-    operand = (dy, None)
-    if mode == "fp8":
-        quantization = backward_quantization(scale, block_size, qdata.shape[0])
-        operand = torch.ops.fp8lora.quantize_activations(dy, *quantization)
-    return torch.ops.fp8lora.gemm_backward(*operand, qdata, scale, block_size, low, up, dy.dtype)
 
 
 def _check_linear(
@@ -74,6 +37,10 @@ def _check_linear(
         check_tensor("lora_input", lora_input, (x.dtype,), x.shape, device)
 
 
+def _adapter(lora_a: Tensor | None, lora_b: Tensor | None) -> Adapter | None:
+    return None if lora_a is None or lora_b is None else Adapter(lora_a, lora_b)
+
+
 def _linear_forward_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     _check_linear(*arguments[:-1])
     x, qdata, _, _, _, lora_a, *_ = arguments
@@ -96,26 +63,32 @@ def _linear_forward(
     activation_bound: float | None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output and `x @ lora_a.T`, which the backward needs."""
-    adapter = (lora_a, lora_b, lora_input)
-    _check_linear(x, qdata, scale, block_size, bias, *adapter, activations, backward)
-    operand, x_scale = x, None
-    if activations == "fp8":
-        operand, x_scale = quantize_activations(x, block_size[1], None, activation_bound)
-    operands = (operand, x_scale, qdata, scale, block_size, bias)
+    inputs = (lora_a, lora_b, lora_input)
+    _check_linear(x, qdata, scale, block_size, bias, *inputs, activations, backward)
+    weight = Stored(qdata, scale, block_size)
+    projection = Projection([weight], bias, activations, backward, activation_bound)
+    adapter = _adapter(lora_a, lora_b) if lora_a is None or lora_a.shape[0] else None
+    low = adapter.down(lora_input) if adapter and lora_input is not None else None
+    y, low = projection.forward(Operand.quantized(x, projection.input_quantization), adapter, low)
+    return y, x.new_empty((x.shape[0], 0)) if low is None else low
 
-    tokens, rank = x.shape[0], 0 if lora_a is None else lora_a.shape[0]
-    low = x.new_empty((tokens, rank))
-    if lora_a is None or rank == 0:
-        return gemm.multiply(*operands).to(x.dtype), low
-    source = x if lora_input is None else lora_input
-    overlaps = (
-        tokens <= DECODE_TOKENS and x.dtype == torch.bfloat16 and rank % gemm.RANK_MULTIPLE == 0
-    )
-    if overlaps and gemm.has_kernel(qdata, block_size, x_scale is not None, backward=False):
-        factors = (aligned(source), aligned(lora_a))
-        return gemm.launch(*operands, low, lora_b, low_factors=factors), low
-    torch.mm(source, lora_a.t(), out=low)
-    return gemm.multiply(*operands, low, lora_b).to(x.dtype), low
+
+@op(fake=lambda dy, qdata, *_: dy.new_empty((dy.shape[0], qdata.shape[1])))
+def _linear_backward(
+    dy: Tensor,
+    qdata: Tensor,
+    scale: Tensor,
+    block_size: Sequence[int],
+    backward: str,
+    lora_a: Tensor | None = None,
+    lora_b: Tensor | None = None,
+    d_low: Tensor | None = None,
+) -> Tensor:
+    """The gradient of `x`."""
+    check_tensor("dy", dy, FLOATS, (None, qdata.shape[0]), qdata.device)
+    projection = Projection([Stored(qdata, scale, block_size)], backward=backward)
+    operand = Operand.quantized(dy, projection.gradient_quantization)
+    return projection.backward(operand, _adapter(lora_a, lora_b), d_low)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
@@ -131,18 +104,19 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
 
 def _backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     qdata, scale, lora_a, lora_b, source, low = ctx.saved_tensors
-    needs_x, _, _, _, needs_bias, needs_a, needs_b, needs_source, *_ = ctx.needs_input_grad
+    needs_x, _, _, _, needs_bias, _, needs_b, needs_source, *_ = ctx.needs_input_grad
     dy = dy.contiguous()
-    with torch.autocast(dy.device.type, enabled=False):
-        d_low = None if lora_b is None else dy @ lora_b
-        d_a = torch.mm(d_low.t(), source) if needs_a and d_low is not None else None
-        d_b = dy.t() @ low if needs_b else None
-        d_source = d_low @ lora_a if needs_source else None
+    d_low = d_a = d_b = d_source = dx = None
+    if adapter := _adapter(lora_a, lora_b):
+        with torch.autocast(dy.device.type, enabled=False):
+            d_low, d_a, d_b = adapter.gradients(dy, source, low if needs_b else None)
+            d_source = d_low @ lora_a if needs_source else None
     d_bias = dy.sum(0, dtype=torch.float32).to(ctx.bias_dtype) if needs_bias else None
-    dx = None
     if needs_x:
-        adapter = (d_low, lora_a.t()) if d_low is not None and ctx.shares_input else (None, None)
-        dx = input_gradient(dy, qdata, scale, ctx.block_size, ctx.mode, *adapter)
+        through_adapter = (lora_a, lora_b, d_low) if ctx.shares_input else ()
+        dx = torch.ops.fp8lora._linear_backward(
+            dy, qdata, scale, ctx.block_size, ctx.mode, *through_adapter
+        )
     return dx, None, None, None, d_bias, d_a, d_b, d_source, None, None, None
 
 

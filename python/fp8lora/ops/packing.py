@@ -1,7 +1,7 @@
 """Packs the adapters that share a GEMM into its one pair of matrices, differentiably.
 
 `a [R, K]` stacks their down-projections, each times its scaling. `b [N, R]` holds their
-up-projections along its diagonal. R is their total rank, padded with zeros for TMA.
+up-projections along its diagonal. Each adapter's rank is padded with zeros, for 16-byte loads.
 """
 
 from collections.abc import Sequence
@@ -23,81 +23,84 @@ class Factors(NamedTuple):
     scaling: float
     first_feature: int  # where its n outputs start among the GEMM's N
 
+    @property
+    def padded_rank(self) -> int:
+        return ceil_div(self.a.shape[0], RANK_MULTIPLE) * RANK_MULTIPLE
+
 
 class Group(NamedTuple):
-    factors: list[Factors]
+    factors: list[Factors]  # at least one
     features: int
 
 
-def _padded(rank: int) -> int:
-    return ceil_div(rank, RANK_MULTIPLE) * RANK_MULTIPLE
-
-
 def reference(group: Group, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    a = torch.cat([f.a * f.scaling for f in group.factors])
-    blocks = [
-        F.pad(f.b, (0, 0, f.first_feature, group.features - f.first_feature - f.b.shape[0]))
-        for f in group.factors
-    ]
-    padding = _padded(a.shape[0]) - a.shape[0]
-    return F.pad(a, (0, 0, 0, padding)).to(dtype), F.pad(torch.cat(blocks, 1), (0, padding)).to(
-        dtype
-    )
+    downs, ups = [], []
+    for f in group.factors:
+        padding = f.padded_rank - f.a.shape[0]
+        later_features = group.features - f.first_feature - f.b.shape[0]
+        downs.append(F.pad(f.a * f.scaling, (0, 0, 0, padding)))
+        ups.append(F.pad(f.b, (0, padding, f.first_feature, later_features)))
+    return torch.cat(downs).to(dtype), torch.cat(ups, 1).to(dtype)
+
+
+class Packing:
+    """Where each factor goes. That is worked out once, and the values are read at every call."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self.groups = groups
+        self.parts: list[Tensor] = []
+        self.shapes: list[tuple[int, int]] = []  # of the packed matrices
+        self.owners: list[int] = []  # each part's matrix
+        self.corners: list[int] = []  # and its first row and column there
+        self.multipliers: list[float] = []
+        for group in groups:
+            rank = 0
+            for f in group.factors:
+                self.parts += [f.a, f.b]
+                self.owners += [len(self.shapes), len(self.shapes) + 1]
+                self.corners += [rank, 0, f.first_feature, rank]
+                self.multipliers += [f.scaling, 1.0]
+                rank += f.padded_rank
+            self.shapes += [(rank, group.factors[0].a.shape[1]), (group.features, rank)]
+
+    def pack(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        """The first group's `a` and `b`, then the second's, and so on."""
+        if self._fits_kernel(dtype):
+            return _PackInOneLaunch.apply(self, *self.parts)
+        return [matrix for group in self.groups for matrix in reference(group, dtype)]
+
+    def _fits_kernel(self, dtype: torch.dtype) -> bool:
+        if torch.compiler.is_compiling() or not self.parts or dtype != torch.bfloat16:
+            return False
+        return has_kernels(self.parts[0].device) and all(
+            type(part) in (Tensor, torch.nn.Parameter)
+            and part.dtype in (torch.float32, torch.bfloat16)
+            and part.is_contiguous()
+            for part in self.parts
+        )
+
+    def copy(self, matrices: Sequence[Tensor], parts: Sequence[Tensor], *, unpack: bool) -> None:
+        owners = [matrices[i] for i in self.owners]
+        torch.ops._fp8lora.copy_blocks.default(
+            owners, parts, self.corners, self.multipliers, unpack
+        )
 
 
 class _PackInOneLaunch(torch.autograd.Function):
-    """`parts` are the groups' own `a` and `b` tensors again, where autograd can see them."""
+    """`parts` are the packing's own again, where autograd can see them."""
 
     @staticmethod
-    def forward(ctx: Any, groups: Sequence[Group], *parts: Tensor) -> tuple[Tensor, ...]:
-        shapes: list[tuple[int, int]] = []
-        owners, corners, factors = [], [], []
-        for group in groups:
-            rank = 0
-            for a, _, scaling, first_feature in group.factors:
-                owners += [len(shapes), len(shapes) + 1]
-                corners += [rank, 0, first_feature, rank]
-                factors += [scaling, 1.0]
-                rank += a.shape[0]
-            shapes += [(_padded(rank), a.shape[1]), (group.features, _padded(rank))]
-        sizes = [rows * columns for rows, columns in shapes]
+    def forward(ctx: Any, packing: Packing, *parts: Tensor) -> tuple[Tensor, ...]:
+        sizes = [rows * columns for rows, columns in packing.shapes]
         pieces = parts[0].new_zeros(sum(sizes), dtype=torch.bfloat16).split(sizes)
-        matrices = [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
-        torch.ops._fp8lora.copy_blocks(
-            [matrices[i] for i in owners], parts, corners, factors, False
-        )
-        ctx.layout = owners, corners, factors, [(part.shape, part.dtype) for part in parts]
+        matrices = [piece.view(shape) for piece, shape in zip(pieces, packing.shapes, strict=True)]
+        packing.copy(matrices, parts, unpack=False)
+        ctx.packing = packing
         return tuple(matrices)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> tuple:
-        owners, corners, factors, kinds = ctx.layout
-        matrices = [packed(gradient) for gradient in gradients]
-        parts = [matrices[0].new_empty(shape, dtype=dtype) for shape, dtype in kinds]
-        torch.ops._fp8lora.copy_blocks([matrices[i] for i in owners], parts, corners, factors, True)
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        parts = [torch.empty_like(part) for part in ctx.packing.parts]
+        ctx.packing.copy([packed(gradient) for gradient in gradients], parts, unpack=True)
         return None, *parts
-
-
-def _fits_kernel(parts: Sequence[Tensor], dtype: torch.dtype) -> bool:
-    if torch.compiler.is_compiling() or not parts or dtype != torch.bfloat16:
-        return False
-    return has_kernels(parts[0].device) and all(
-        type(part) in (Tensor, torch.nn.Parameter)
-        and part.dtype in (torch.float32, torch.bfloat16)
-        and part.is_contiguous()
-        for part in parts
-    )
-
-
-def pack(
-    groups: Sequence[Group], dtype: torch.dtype
-) -> list[tuple[Tensor, Tensor] | tuple[None, None]]:
-    """`a` and `b` for each group; both are None for one with no adapter."""
-    used = [group for group in groups if group.factors]
-    parts = [part for group in used for f in group.factors for part in (f.a, f.b)]
-    if _fits_kernel(parts, dtype):
-        matrices = iter(_PackInOneLaunch.apply(used, *parts))
-    else:
-        matrices = iter([matrix for group in used for matrix in reference(group, dtype)])
-    return [(next(matrices), next(matrices)) if g.factors else (None, None) for g in groups]

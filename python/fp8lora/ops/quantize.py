@@ -23,7 +23,9 @@ class Quantization(NamedTuple):
     column_scale: Tensor | None = None
     amax_bound: float | None = None
 
-    def allocate(self, like: Tensor, tokens: int, width: int) -> tuple[Tensor, Tensor]:
+    def allocate(
+        self, like: Tensor, tokens: int, width: int, q: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Scales are stored group by group, since a GEMM stage reads one group of many tokens."""
         if self.group < 0:
             raise ValueError(f"group must not be negative, got {self.group}")
@@ -32,7 +34,8 @@ class Quantization(NamedTuple):
         if self.column_scale is not None:
             check_tensor("column_scale", self.column_scale, (torch.float32,), (width,), like.device)
         groups = ceil_div(width, self.group) if self.group else 0
-        q = like.new_empty((tokens, width if self.group else 0), dtype=FP8)
+        if q is None:
+            q = like.new_empty((tokens, width if self.group else 0), dtype=FP8)
         return q, like.new_empty_strided((tokens, groups), (1, tokens), dtype=torch.float32)
 
     def fill(self, x: Tensor, q: Tensor, scale: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import fused_reference, reference
-from .linear import backward_quantization
+from .projection import backward_quantization
 
 ops = torch.ops.fp8lora
 

@@ -17,10 +17,14 @@ from fp8lora.rollout.protocol import Completion, Sampling
 # cuDNN builds a plan for each new shape, which takes far longer than the attention itself when
 # lengths change with every call.
 ANY_SHAPE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_FREE_PADDING = 128  # tokens
 
 
 class TransformersRollout:
-    """Samples at most `max_num_seqs` sequences at a time, or one prompt's group if that is more."""
+    """Samples at most `max_num_seqs` sequences at a time, or one prompt's group if that is more.
+
+    A batch is padded to its longest prompt, so far shorter ones get a batch of their own.
+    """
 
     def __init__(self, model: Any, *, max_num_seqs: int = 256) -> None:
         self._model = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -42,13 +46,15 @@ class TransformersRollout:
         self, prompts: list[list[int]], num_generations: int, sampling: Sampling, seed: int
     ) -> list[Completion]:
         generator = torch.Generator(self._model.device).manual_seed(seed)
-        chunk = max(1, self._max_num_seqs // num_generations)
-        completions = []
+        most = max(1, self._max_num_seqs // num_generations)
+        groups: dict[int, list[Completion]] = {}
         with torch.no_grad(), sdpa_kernel(ANY_SHAPE_ATTENTION), self._plain_generation():
-            for start in range(0, len(prompts), chunk):
+            for batch in _batches_by_length(prompts, most, sampling.max_new_tokens):
                 draw = _Draw(sampling, generator)
-                completions += self._generate(prompts[start : start + chunk], num_generations, draw)
-        return completions
+                drawn = self._generate([prompts[i] for i in batch], num_generations, draw)
+                for place, index in enumerate(batch):
+                    groups[index] = drawn[place * num_generations : (place + 1) * num_generations]
+        return [completion for index in range(len(prompts)) for completion in groups[index]]
 
     def _generate(self, prompts: list[list[int]], copies: int, draw: "_Draw") -> list[Completion]:
         stops, device = draw.sampling.stop_token_ids, self._model.device
@@ -103,6 +109,20 @@ class TransformersRollout:
         finally:
             model.generation_config = config
             model.train(was_training)
+
+
+def _batches_by_length(prompts: list[list[int]], most: int, new_tokens: int) -> list[list[int]]:
+    """A sequence is padded by at most its own length, or by what a decoding step hardly notices."""
+    batches: list[list[int]] = []
+    width = 0
+    for index in sorted(range(len(prompts)), key=lambda i: -len(prompts[i])):
+        length = len(prompts[index])
+        allowed = max(length + new_tokens, _FREE_PADDING)
+        if not batches or len(batches[-1]) == most or width - length > allowed:
+            batches.append([])
+            width = length
+        batches[-1].append(index)
+    return [sorted(batch) for batch in batches]
 
 
 class _Draw(LogitsProcessor):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.linear import autocast, input_gradient
+from ..ops.backend import autocast
 from .core import FP8Tensor, handles, unsupported
 
 aten = torch.ops.aten
@@ -39,7 +39,7 @@ class _BackwardProduct(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(qdata, scale)
         ctx.block_size = block_size
-        return input_gradient(grad, qdata, scale, block_size, mode)
+        return torch.ops.fp8lora._linear_backward(grad, qdata, scale, block_size, mode)
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

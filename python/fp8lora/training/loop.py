@@ -78,7 +78,7 @@ class Trainer(ABC, Generic[Config]):
 
         inner = language_model(model)
         set_gradient_checkpointing(inner, args.gradient_checkpointing)
-        self._scorer = Scorer(inner, longest)
+        self._scorer = Scorer(inner, args.gradient_checkpointing == "auto" and not fsdp)
         self._device = self._scorer.device
         if fsdp:
             shard(self._scorer, self._device.type, self._world)

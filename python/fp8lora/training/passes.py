@@ -1,55 +1,47 @@
-"""Splits a step's sequences into passes, and lays a pass out as tensors.
+"""Splits a step's sequences into as few passes as fit, of sizes as even as they can be."""
 
-A packed pass is one row with no padding. A prompt appears once, and a completion's last token not
-at all, since nothing is predicted from it:
+from bisect import bisect_left
+from collections.abc import Sequence
 
-    input_ids     p0 p1 p2 a0 a1 b0      prompt p, completions a0 a1 a2 and b0 b1
-    position_ids   0  1  2  3  4  3
-    sequences     [0 1 2 3 4]            each sequence's places in the row, for attention
-                  [0 1 2 5 .]
-    predictors     2 3 4 2 5             the places that predict a0 a1 a2 b0 b1
-"""
+from fp8lora.runtime.batch import Sample, per_token  # noqa: F401
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import chain
-
-import numpy as np
-import torch
-from numpy.typing import ArrayLike
-from torch import Tensor
-
-# Attention alone sees padding and repeated prompts. It may see this many times the token budget.
-_ATTENTION_ALLOWANCE = 4
+# A group that fits in a pass is split only if that repeats less than this share of a pass.
+_CHEAP_PROMPT = 1 / 16
+# Padding that a pass may have: this share of its real tokens, or this many if that is more.
+_PADDING_SHARE, _PADDING_TOKENS = 0.5, 512
+_OPEN = 16  # passes in which a piece looks for room, which keeps planning linear
 
 
-@dataclass(frozen=True)
-class Sample:
-    """A completion to score, and the prompt before it."""
+class _Pass:
+    def __init__(self, samples: Sequence[Sample], packed: bool) -> None:
+        self._samples, self._packed = samples, packed
+        self.members: list[int] = []
+        self._groups: set[int | None] = set()
+        self._real = self._longest = 0
 
-    prompt: list[int]
-    completion: list[int]
+    def add(self, indices: list[int]) -> None:
+        """The samples are all of one group."""
+        self._real, self._longest = self._sizes_with(indices)
+        self._groups.add(self._samples[indices[0]].group)
+        self.members += indices
+
+    def has_room(self, indices: list[int], max_tokens: int, max_sequences: int) -> bool:
+        real, longest = self._sizes_with(indices)
+        count = len(self.members) + len(indices)
+        tokens = real if self._packed else count * longest
+        little_padding = tokens - real <= max(_PADDING_SHARE * real, _PADDING_TOKENS)
+        return count <= max_sequences and tokens <= max_tokens and little_padding
 
     @property
-    def inputs(self) -> int:
-        return len(self.prompt) + len(self.completion) - 1
+    def tokens(self) -> int:
+        return self._real if self._packed else len(self.members) * self._longest
 
-
-@dataclass(frozen=True)
-class Packing:
-    """How attention finds whole sequences in a packed row."""
-
-    sequences: Tensor  # [sequences, longest]: places in the row
-    places: Tensor  # [row]: for each place, one spot in the flattened `sequences` that holds it
-
-
-@dataclass(frozen=True)
-class Layout:
-    input_ids: Tensor  # [1, row] if packed, otherwise [sequences, longest]
-    predictors: Tensor  # [completion tokens]: places in the flattened `input_ids`
-    targets: Tensor  # [completion tokens]
-    position_ids: Tensor | None = None
-    packing: Packing | None = None
+    def _sizes_with(self, indices: list[int]) -> tuple[int, int]:
+        first, lengths = self._samples[indices[0]], [self._samples[i].inputs for i in indices]
+        real = self._real + sum(lengths)
+        if self._packed and first.group is not None:
+            real -= len(first.prompt) * (len(indices) - (first.group not in self._groups))
+        return real, max(self._longest, *lengths)
 
 
 def plan_passes(
@@ -57,93 +49,36 @@ def plan_passes(
 ) -> list[list[int]]:
     """Indices into `samples` for each pass. A sequence over `max_tokens` gets a pass to itself.
 
-    Samples with one prompt stay together unless they cannot fit in a pass, and similar lengths
-    become neighbours.
+    The largest pass comes first, so that the later ones find their memory already allocated.
     """
+    pieces = _pieces(samples, max_tokens, max_sequences, packed)
 
-    def fits(indices: list[int]) -> bool:
-        members = [samples[i] for i in indices]
-        padded = len(members) * max(sample.inputs for sample in members)
-        if len(members) > max_sequences:
-            return False
-        if not packed:
-            return padded <= max_tokens
-        prompts = {id(sample.prompt): len(sample.prompt) for sample in members}
-        row = sum(prompts.values()) + sum(len(sample.completion) - 1 for sample in members)
-        return row <= max_tokens and padded <= _ATTENTION_ALLOWANCE * max_tokens
+    def fill(tokens: int) -> list[_Pass]:
+        passes: list[_Pass] = []
+        for piece in pieces:
+            room = (p for p in passes[-_OPEN:] if p.has_room(piece, tokens, max_sequences))
+            if (chosen := next(room, None)) is None:
+                passes.append(chosen := _Pass(samples, packed))
+            chosen.add(piece)
+        return passes
 
-    groups: dict[int, list[int]] = {}
-    for index, sample in enumerate(samples):
-        groups.setdefault(id(sample.prompt), []).append(index)
-    passes: list[list[int]] = []
-    for group in sorted(groups.values(), key=lambda g: -max(samples[i].inputs for i in g)):
-        for piece in [group] if fits(group) else [[index] for index in group]:
-            if passes and fits(passes[-1] + piece):
-                passes[-1] += piece
-            else:
-                passes.append(list(piece))
-    return passes
+    fewest = len(fill(max_tokens))
+    even = bisect_left(range(max_tokens), True, key=lambda tokens: len(fill(tokens)) <= fewest)
+    return [p.members for p in sorted(fill(even), key=lambda p: -p.tokens)]
 
 
-def packed_layout(samples: Sequence[Sample], device: torch.device) -> Layout:
-    """Samples share a prompt when they hold the same list object."""
-    ids: list[int] = []
-    positions: list[int] = []
-    prompt_starts: dict[int, int] = {}
-    paths = []
-    for sample in samples:
-        prompt, fed = sample.prompt, sample.completion[:-1]
-        if id(prompt) not in prompt_starts:
-            prompt_starts[id(prompt)] = len(ids)
-            ids += prompt
-            positions += range(len(prompt))
-        start = prompt_starts[id(prompt)]
-        paths.append(np.r_[start : start + len(prompt), len(ids) : len(ids) + len(fed)])
-        ids += fed
-        positions += range(len(prompt), sample.inputs)
-
-    longest = max(map(len, paths))
-    # Any token will do as right padding under causal attention. Different ones keep the backward
-    # pass from adding all its zeros to one address.
-    sequences = (np.arange(len(paths) * longest) % len(ids)).reshape(len(paths), longest)
-    places = np.empty(len(ids), dtype=np.int64)
-    for row, path in enumerate(paths):
-        sequences[row, : len(path)] = path
-        places[path] = row * longest + np.arange(len(path))
-    predictors = [path[len(s.prompt) - 1 :] for path, s in zip(paths, samples, strict=True)]
-    return Layout(
-        input_ids=to_device([ids], device),
-        predictors=to_device(np.concatenate(predictors), device),
-        targets=per_token((sample.completion for sample in samples), device),
-        position_ids=to_device([positions], device),
-        packing=Packing(to_device(sequences, device), to_device(places, device)),
-    )
-
-
-def padded_layout(samples: Sequence[Sample], device: torch.device) -> Layout:
-    """A row for each sample, padded on the right, where a causal model needs no mask."""
-    longest = max(sample.inputs for sample in samples)
-    ids = [s.prompt + s.completion[:-1] + [0] * (longest - s.inputs) for s in samples]
-    predictors = (
-        range(row * longest + len(sample.prompt) - 1, row * longest + sample.inputs)
-        for row, sample in enumerate(samples)
-    )
-    targets = (sample.completion for sample in samples)
-    return Layout(to_device(ids, device), per_token(predictors, device), per_token(targets, device))
-
-
-def per_token(
-    values: Iterable[Iterable[float]], device: torch.device, dtype: torch.dtype = torch.int64
-) -> Tensor:
-    """Joins each sample's per-token values, in the order of a layout's targets."""
-    return to_device(list(chain.from_iterable(values)), device, dtype)
-
-
-def to_device(values: ArrayLike, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Copies without waiting for the device, so the host lays out the next pass meanwhile."""
-    host = torch.from_numpy(np.asarray(values)).to(dtype)
-    return (
-        host.pin_memory().to(device, non_blocking=True)
-        if device.type == "cuda"
-        else host.to(device)
-    )
+def _pieces(
+    samples: Sequence[Sample], max_tokens: int, max_sequences: int, packed: bool
+) -> list[list[int]]:
+    """What is put into a pass as a whole, longest first. Packed groups stay next to each other."""
+    groups: dict[tuple[bool, int], list[int]] = {}
+    for index in sorted(range(len(samples)), key=lambda i: -samples[i].inputs):
+        group = samples[index].group if packed else None
+        groups.setdefault((group is None, index if group is None else group), []).append(index)
+    pieces = []
+    for members in groups.values():
+        is_costly = len(samples[members[0]].prompt) > _CHEAP_PROMPT * max_tokens
+        fits = _Pass(samples, packed).has_room(members, max_tokens, max_sequences)
+        stays_whole = fits and (is_costly or len(members) == max_sequences)
+        pieces += [members] if stays_whole else [[index] for index in members]
+    return pieces

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fp8lora.nn.logprobs import token_logprobs
+from fp8lora.interop.attention import SEGMENTS, packed_attention
+from fp8lora.models import FAMILIES
 from fp8lora.ops.fused_reference import chosen_logprobs
 from fp8lora.rollout.distribution import log_kept_mass, truncates
 from fp8lora.rollout.protocol import Sampling
-from fp8lora.training.attention import packed_attention, why_not_packable
-from fp8lora.training.passes import Layout, Sample, packed_layout, padded_layout
+from fp8lora.runtime.batch import Sample, TokenBatch
+from fp8lora.runtime.head import token_logprobs
+from fp8lora.training.recompute import GPUMemory, Recomputation
 
 logger = logging.getLogger(__name__)
 
@@ -22,23 +24,34 @@ _LOGIT_CHUNK = 256  # tokens
 
 
 class Scores(NamedTuple):
-    """fp32 `[completion tokens]`, one sample after another."""
+    """fp32 `[scored tokens]`, one sample after another."""
 
     logprobs: Tensor  # after temperature; differentiable
     as_sampled: Tensor  # after top-k and top-p too, if asked for, like a sampler's; detached
 
 
+def why_not_packable(config: Any) -> str | None:
+    """Why sequences cannot share a row in this model, if they cannot."""
+    if config.model_type not in FAMILIES:
+        return f"packing is not known to be right for {config.model_type} models"
+    if config.attention_dropout:
+        return "packed attention has no dropout: set the model's attention_dropout to 0"
+    return None
+
+
 class Scorer(nn.Module):
-    """Wraps a transformers model whose sequences have at most `longest` tokens.
+    """Wraps a transformers model. `sizes_recomputation` is `gradient_checkpointing="auto"`.
 
     It is a module so that FSDP has a root whose forward covers both the decoder and the head.
     """
 
-    def __init__(self, model: Any, longest: int) -> None:
+    def __init__(self, model: Any, sizes_recomputation: bool = False) -> None:
         super().__init__()
         self.model = model
         self.device = model.device
-        obstacle = why_not_packable(model.config, longest)
+        can_measure = sizes_recomputation and self.device.type == "cuda"
+        self.recomputation = Recomputation(model, GPUMemory(self.device) if can_measure else None)
+        obstacle = why_not_packable(model.config)
         self.packs = obstacle is None
         self.has_plain_head = self.packs or _logits_are_the_heads_output(model)
         if obstacle:
@@ -55,31 +68,32 @@ class Scorer(nn.Module):
         *,
         as_sampled: bool = False,
     ) -> Scores:
-        layout = (packed_layout if self.packs else padded_layout)(samples, self.device)
+        batch = (TokenBatch.packed if self.packs else TokenBatch.padded)(samples, self.device)
         temperature = sampling.temperature if sampling else 1.0
-        states = self._states(layout).flatten(0, 1).index_select(0, layout.predictors)
+        with self.recomputation.forward(batch.input_ids.numel()):
+            states = self._states(batch).flatten(0, 1).index_select(0, batch.predictors)
         if self.has_plain_head:
             head = self.model.get_output_embeddings()
-            logprobs = token_logprobs(states, head, layout.targets, temperature)
+            logprobs = token_logprobs(states, head, batch.targets, temperature)
         else:
             head = nn.Identity()
             logprobs = torch.cat(
                 [
                     checkpoint(chosen_logprobs, logits, targets, temperature, use_reentrant=False)
-                    for logits, targets in _chunks(states, layout.targets)
+                    for logits, targets in _chunks(states, batch.targets)
                 ]
             )
         if not (as_sampled and sampling and truncates(sampling)):
             return Scores(logprobs, logprobs.detach())
         with torch.no_grad():
-            kept = [log_kept_mass(head(s), t, sampling) for s, t in _chunks(states, layout.targets)]
+            kept = [log_kept_mass(head(s), t, sampling) for s, t in _chunks(states, batch.targets)]
             return Scores(logprobs, logprobs - torch.cat(kept))
 
-    def _states(self, layout: Layout) -> Tensor:
+    def _states(self, batch: TokenBatch) -> Tensor:
         """The head's input or, where the model does more to its logits, those logits."""
-        inputs: dict[str, Any] = {"input_ids": layout.input_ids, "use_cache": False}
-        if layout.packing:
-            inputs |= {"position_ids": layout.position_ids, "fp8lora_packing": layout.packing}
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if batch.segments:
+            inputs |= {"position_ids": batch.position_ids, SEGMENTS: batch.segments}
         if self.has_plain_head:
             return self.model.base_model(**inputs).last_hidden_state
         return self.model(**inputs).logits

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import fp8lora
-from fp8lora.nn.adapters import pack_adapters
 from fp8lora.rollout.vllm import VLLMRollout, support, why_unusable
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
+from fp8lora.runtime.adapters import PackedAdapters
 
 SIZES = {"max_model_len": 32, "max_num_seqs": 2}
 
@@ -85,12 +85,13 @@ def test_the_sampler_gets_the_trainers_matrices_bit_for_bit(cpu_lab, base):
     model.base_model.set_adapter(["default", "second"])
     attention = base.model.layers[0].self_attn
     layers = [attention.q_proj, attention.k_proj, attention.v_proj]
-    buffers = AdapterBuffers(torch.bfloat16, torch.device("cpu"))
+    buffers = AdapterBuffers(torch.bfloat16)
     matrices = buffers.allocate(layers)
     buffers.scramble()
     cpu_lab.update(model, seed=0)
     buffers.publish()
-    for found, expected in zip(matrices, pack_adapters(layers, torch.bfloat16), strict=True):
+    (adapter,) = PackedAdapters([layers]).pack(torch.bfloat16)
+    for found, expected in zip(matrices, (adapter.a, adapter.b), strict=True):
         assert torch.equal(found, expected)
 
 

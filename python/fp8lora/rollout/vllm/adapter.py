@@ -1,75 +1,62 @@
 """The sampler's copy of the adapter, at addresses that never change."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor
 
-from fp8lora.nn.adapters import active_adapters
-from fp8lora.ops.gemm import RANK_MULTIPLE
+from fp8lora.interop.lora import active_adapters
+from fp8lora.runtime.adapters import PackedAdapters
 
 
-class _Slot(NamedTuple):
-    """Where one adapter of one layer goes."""
-
-    layer: LoraLinear
-    adapter: str
-    lora_a: Tensor
-    lora_b: Tensor
+def _ranks(layers: Sequence[Any]) -> list[tuple[int, str, int]]:
+    return [
+        (index, lora.name, lora.down.weight.shape[0])
+        for index, layer in enumerate(layers)
+        for lora in active_adapters(layer)
+    ]
 
 
 class AdapterBuffers:
-    """Buffers for CUDA graphs to capture, and the copies that fill them from the trainer."""
+    """Buffers for CUDA graphs to capture. They are filled with what the trainer's GEMMs read."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._device = dtype, device
-        self._layers: list[LoraLinear] = []
-        self._slots: list[_Slot] = []
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._gemms: list[Sequence[Any]] = []
+        self._ranks: list[list[tuple[int, str, int]]] = []
+        self._buffers: list[Tensor] = []
 
     @property
     def largest_rank(self) -> int:
-        return max((slot.lora_a.shape[0] for slot in self._slots), default=0)
+        return max((rank for ranks in self._ranks for _, _, rank in ranks), default=0)
 
+    @torch.no_grad()
     def allocate(self, layers: Sequence[Any]) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """Returns `lora_a [R, K]` and a block-diagonal `lora_b [sum N, R]` for one shared input."""
-        self._layers += layers
-        rank = sum(layer.r[name] for layer in layers for name in active_adapters(layer))
-        if rank == 0:
+        self._gemms.append(layers)
+        self._ranks.append(_ranks(layers))
+        (adapter,) = PackedAdapters([layers]).pack(self._dtype)
+        if adapter is None:
             return None, None
-        rank += -rank % RANK_MULTIPLE
-        outputs = sum(layer.out_features for layer in layers)
-        lora_a = torch.zeros(rank, layers[0].in_features, dtype=self._dtype, device=self._device)
-        lora_b = lora_a.new_zeros(outputs, rank)
-        rows = ranks = slice(0, 0)
-        for layer in layers:
-            rows = slice(rows.stop, rows.stop + layer.out_features)
-            for name in active_adapters(layer):
-                ranks = slice(ranks.stop, ranks.stop + layer.r[name])
-                self._slots.append(_Slot(layer, name, lora_a[ranks], lora_b[rows, ranks]))
-        return lora_a, lora_b
+        a, b = adapter.a.clone(), adapter.b.clone()  # the compiler takes views for aliases
+        self._buffers += [a, b]
+        return a, b
 
     @torch.no_grad()
     def publish(self) -> None:
-        """Copies the adapter in. Its scaling goes into `lora_a`, as it does in the trainer."""
-        applied = [
-            (layer, name, layer.r[name])
-            for layer in self._layers
-            for name in active_adapters(layer)
-        ]
-        if applied != [(slot.layer, slot.adapter, len(slot.lora_a)) for slot in self._slots]:
+        if list(map(_ranks, self._gemms)) != self._ranks:
             raise RuntimeError(
                 "the model's active adapters changed after the vLLM sampler started (switched, "
                 "disabled, merged or resized): restore them, or start a new VLLMRollout"
             )
-        for layer, name, lora_a, lora_b in self._slots:
-            torch.mul(layer.lora_A[name].weight, layer.scaling[name], out=lora_a)
-            lora_b.copy_(layer.lora_B[name].weight)
+        adapters = PackedAdapters(self._gemms).pack(self._dtype)
+        if self._buffers:
+            matrices = [matrix for found in adapters if found for matrix in (found.a, found.b)]
+            torch._foreach_copy_(self._buffers, matrices)
 
     def scramble(self) -> None:
         """Writes a large random adapter, to find out whether the engine reads these buffers."""
-        generator = torch.Generator(self._device).manual_seed(0)
-        for slot in self._slots:
-            for matrix in (slot.lora_a, slot.lora_b):
-                matrix.normal_(std=0.5 * matrix.shape[1] ** -0.5, generator=generator)
+        generator = torch.Generator(self._buffers[0].device).manual_seed(0)
+        for matrix in self._buffers:
+            matrix.normal_(std=0.5 * matrix.shape[1] ** -0.5, generator=generator)

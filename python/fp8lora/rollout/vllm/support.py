@@ -11,10 +11,11 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from fp8lora.nn.adapters import why_not_packable
+from fp8lora.interop.lora import why_not_packable
+from fp8lora.models import FAMILIES
 
 TESTED_VERSIONS = ("0.26.0", "0.35.0")
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+MODEL_TYPES = tuple(name for name, family in FAMILIES.items() if family.layer)
 
 
 def installed_version() -> str | None:

@@ -10,11 +10,10 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fp8lora.nn.storage import join_weights
+from fp8lora.models import FAMILIES
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
+from fp8lora.runtime.storage import join_weights
 from fp8lora.tensor import FP8Tensor
-
-STACKED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 def alias(tensor: Tensor | None) -> nn.Parameter | None:
@@ -67,7 +66,7 @@ class Matmul(nn.Module):
         return f"{tensors}, {self.block_size}, {self.activations}, {self.activation_bound}"
 
 
-class Projection(nn.Module):
+class SharedLinear(nn.Module):
     """One of vLLM's linear layers: a single matmul where the weights lie next to each other."""
 
     def __init__(self, layers: Sequence[Any], adapters: AdapterBuffers, activations: str) -> None:
@@ -97,9 +96,12 @@ class SharedWeights:
     def __init__(self, model: PeftModel, activations: str) -> None:
         embeddings = model.get_input_embeddings().weight
         self.dtype, self.device = embeddings.dtype, embeddings.device
-        self.adapters = AdapterBuffers(self.dtype, self.device)
-        self.projections: dict[str, Projection] = {}
+        self.adapters = AdapterBuffers(self.dtype)
+        self.projections: dict[str, SharedLinear] = {}
         self.tensors: dict[str, Tensor] = {}
+        layer = FAMILIES[model.config.model_type].layer
+        assert layer is not None
+        self._stacked = {"qkv_proj": layer.mixer.qkv, "gate_up_proj": layer.feed_forward.gate_up}
         self._collect(model.get_base_model(), "", activations)
 
     def _collect(self, module: nn.Module, prefix: str, activations: str) -> None:
@@ -110,9 +112,11 @@ class SharedWeights:
                 linears[name] = child
             else:
                 self._collect(child, f"{prefix}{name}.", activations)
-        groups = {name: parts for name, parts in STACKED.items() if linears.keys() >= set(parts)}
+        groups = {
+            name: parts for name, parts in self._stacked.items() if linears.keys() >= set(parts)
+        }
         stacked = set(itertools.chain(*groups.values()))
         alone = {name: (name,) for name in linears if name not in stacked}
         for name, parts in (groups | alone).items():
             layers = [linears[part] for part in parts]
-            self.projections[prefix + name] = Projection(layers, self.adapters, activations)
+            self.projections[prefix + name] = SharedLinear(layers, self.adapters, activations)

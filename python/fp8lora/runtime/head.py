@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
+from ..interop.modules import is_observed
 from ..ops import fused_reference
-from .adapters import is_observed
 
 CHUNK_LOGITS = 2**27  # 256 MiB in bf16, and as much again for their gradient
 

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ..models import SHARED_INPUTS
+from ..ops.projection import Stored
 from ..tensor import FP8Tensor
-
-SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-
-Stored = tuple[Tensor, Tensor, tuple[int, int]]  # qdata, scale and block size, as the ops take them
 
 
 def _stacked_view(matrices: Sequence[Tensor]) -> Tensor | None:
@@ -39,7 +37,7 @@ def join_stored(weights: Sequence[FP8Tensor]) -> Stored | None:
     """Weights that share a quantized input, stacked by rows with no copy of their FP8 bytes."""
     first = weights[0]
     if len(weights) == 1:
-        return first.qdata, first.scale, first.block_size
+        return Stored(first.qdata, first.scale, first.block_size)
     qdata = _stacked_view([weight.qdata for weight in weights])
     if qdata is None:
         return None
@@ -53,7 +51,7 @@ def join_stored(weights: Sequence[FP8Tensor]) -> Stored | None:
             w.scale.expand(-1, w.block_size[0]).reshape(-1, 1)[: w.qdata.shape[0]] for w in weights
         ]
     scale = _stacked_view(scales)
-    return qdata, torch.cat(scales) if scale is None else scale, (bn, bk)
+    return Stored(qdata, torch.cat(scales) if scale is None else scale, (bn, bk))
 
 
 def join_weights(weights: Sequence[FP8Tensor]) -> FP8Tensor | None:
@@ -61,7 +59,7 @@ def join_weights(weights: Sequence[FP8Tensor]) -> FP8Tensor | None:
     stored = join_stored(weights) if share_quantized_input(weights) else None
     if stored is None:
         return None
-    return weights[0]._with(*stored[:2], block_size=stored[2])
+    return weights[0]._with(stored.qdata, stored.scale, block_size=stored.block_size)
 
 
 def _pack(weights: Sequence[FP8Tensor]) -> None:
@@ -76,7 +74,7 @@ def _pack(weights: Sequence[FP8Tensor]) -> None:
 def pack_projections(model: nn.Module) -> None:
     """Moves each layer's Q/K/V into one buffer, and its gate/up, one group at a time."""
     for module in model.modules():
-        for names in SIBLINGS:
+        for names in SHARED_INPUTS:
             found = [getattr(getattr(module, name, None), "weight", None) for name in names]
             weights = [weight for weight in found if isinstance(weight, FP8Tensor)]
             layouts = {(w.qdata.device, w.qdata.shape[1], w.scale.shape[1]) for w in weights}

@@ -1,0 +1,64 @@
+"""The parts from which a family is declared. Names are those in transformers' model file."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm, `weight * x / rms(x)`."""
+
+    attribute: str
+    class_name: str
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`stream + output(attention(rotary(head_norms(qkv(norm(stream))))))`."""
+
+    class_name: str
+    norm: Norm
+    head_norms: tuple[Norm, Norm] | None = None  # of each query head, and of each key head
+    window: Callable[[Any], int | None] | None = None  # reads it from the attention module
+    attribute: str = "self_attn"
+    qkv: tuple[str, str, str] = ("q_proj", "k_proj", "v_proj")
+    output: str = "o_proj"
+
+
+@dataclass(frozen=True)
+class GatedMLP:
+    """`stream + down(silu(gate(norm(stream))) * up(norm(stream)))`."""
+
+    class_name: str
+    norm: Norm
+    attribute: str = "mlp"
+    gate_up: tuple[str, str] = ("gate_proj", "up_proj")
+    activation: str = "act_fn"
+    down: str = "down_proj"
+
+
+@dataclass(frozen=True)
+class Layer:
+    class_name: str
+    mixer: Attention
+    feed_forward: GatedMLP
+
+
+@dataclass(frozen=True)
+class Family:
+    """Declaring a family says that its tokens meet only in causal attention, so that sequences can
+    share a row, and that its logits are its head's output, so that the loss can be chunked.
+
+    With a `layer`, its decoder layers are fused too, and vLLM samples from it.
+    """
+
+    model_type: str
+    causal_lm: str
+    layer: Layer | None = None
+
+    def defines(self, cls: type, class_name: str) -> bool:
+        """Whether `cls` is transformers' own class of that name, with its own `forward`."""
+        module = f"transformers.models.{self.model_type}.modeling_{self.model_type}"
+        forward: Any = getattr(cls, "forward", None)
+        return cls.__name__ == class_name and cls.__module__ == forward.__module__ == module

@@ -1,0 +1,13 @@
+"""Llama, and the models that reuse its class, such as SmolLM2."""
+
+from .family import Attention, Family, GatedMLP, Layer, Norm
+
+FAMILY = Family(
+    "llama",
+    "LlamaForCausalLM",
+    Layer(
+        "LlamaDecoderLayer",
+        Attention("LlamaAttention", Norm("input_layernorm", "LlamaRMSNorm")),
+        GatedMLP("LlamaMLP", Norm("post_attention_layernorm", "LlamaRMSNorm")),
+    ),
+)

@@ -1,0 +1,92 @@
+"""What sublayers are made of: linear layers that share an input, and norms."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops import fused
+from ..ops.projection import Operand, Projection, Stored
+from ..ops.quantize import Quantization
+from ..tensor import FP8Tensor
+from .storage import join_stored
+from .sublayer import Branch, Tape
+
+
+class _Saved(NamedTuple):
+    low: Tensor | None
+    x: Tensor | None
+
+
+class Linear:
+    """A projection in a plan. `index` finds its adapter on the tape."""
+
+    def __init__(self, index: int, weights: Sequence[FP8Tensor], biases: Sequence[Tensor]) -> None:
+        self.index, self._weights, self._biases = index, weights, biases
+        projection = self._join()
+        self.input_quantization = projection.input_quantization
+        # Joining copies biases, and some scales. A copy would miss a later `load_state_dict`.
+        is_view = projection.parts[0].scale.data_ptr() == weights[0].scale.data_ptr()
+        self._kept = projection if is_view and not biases else None
+
+    def _join(self) -> Projection:
+        weights, first = self._weights, self._weights[0]
+        joined = join_stored(weights)
+        parts = [joined] if joined else [Stored(w.qdata, w.scale, w.block_size) for w in weights]
+        bias = torch.cat(list(self._biases)) if self._biases else None
+        return Projection(parts, bias, first.activations, first.backward, first.activation_bound)
+
+    @property
+    def projection(self) -> Projection:
+        return self._kept or self._join()
+
+    def forward(self, x: Operand, tape: Tape) -> Tensor:
+        """Does not save `x`: the backward is told how to compute it again."""
+        y, low = self.projection.forward(x, tape.adapters[self.index])
+        tape.save(_Saved(low, None))
+        return y
+
+    def branch(self, stream: Tensor, x: Operand, tape: Tape) -> Branch:
+        """Saves all that the backward needs, and leaves the GEMM for later."""
+        adapter = tape.adapters[self.index]
+        low = adapter.down(x.value) if adapter else None
+        tape.save(_Saved(low, x.value if adapter else None))
+        return Branch(stream, lambda: self.projection.forward(x, adapter, low)[0])
+
+    def adapter_backward(
+        self, dy: Operand, tape: Tape, recompute_x: Callable[[], Tensor] | None = None
+    ) -> None:
+        """Comes before `input_backward`, so that the input is freed before its gradient exists."""
+        low, x = tape.take(_Saved)
+        if adapter := tape.adapters[self.index]:
+            x = recompute_x() if recompute_x else x
+            tape.gradients[self.index] = adapter.gradients(dy.value, x, low)
+
+    def input_backward(self, dy: Operand, tape: Tape) -> Tensor:
+        found = tape.gradients[self.index]
+        return self.projection.backward(dy, tape.adapters[self.index], found.low if found else None)
+
+
+class Norm(NamedTuple):
+    """Its output is never saved: one more pass over its input costs less than the memory."""
+
+    weight: Tensor
+    eps: float
+
+    def forward(self, stream: Tensor, quantization: Quantization) -> Operand:
+        return Operand(*fused.rms_norm(stream, None, *self, *quantization)[1:])
+
+    def after(self, branch: Branch, quantization: Quantization) -> tuple[Tensor, Operand]:
+        """The stream with the branch added, and its norm."""
+        stream, y, q, scale = fused.rms_norm(branch.finish(), branch.stream, *self, *quantization)
+        return stream, Operand(y, q, scale)
+
+    def again(self, stream: Tensor) -> Tensor:
+        return self.forward(stream, Quantization()).value
+
+    def backward(
+        self, dy: Tensor, stream: Tensor, d_stream: Tensor, quantization: Quantization
+    ) -> Operand:
+        """The stream's whole gradient: through the norm, plus `d_stream`, which went around it."""
+        return Operand(*fused.rms_norm_backward(dy, stream, d_stream, *self, *quantization))

@@ -1,0 +1,97 @@
+"""`gradient_checkpointing="auto"`: recomputes only as many layers as free memory demands."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from transformers import GradientCheckpointingLayer
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_USABLE_SHARE = 0.85  # of free memory; the rest is for fragmentation
+_HEAD_BYTES = 2**30  # a chunk of logits, and its gradient
+_WORKING_LAYERS = 2  # one layer recomputed, and as much again for its gradients
+
+
+class GPUMemory:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def allocated(self) -> int:
+        return torch.cuda.memory_allocated(self._device)
+
+    def free(self) -> int:
+        """What this process could still allocate, its allocator's cache included."""
+        unclaimed, total = torch.cuda.mem_get_info(self._device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
+        return min(unclaimed + torch.cuda.memory_reserved(self._device), allowed) - self.allocated()
+
+
+class Recomputation:
+    """Lets the last layers of a checkpointed model keep their activations, pass by pass.
+
+    What a layer keeps is measured on each pass for the next, so it holds for any model. With no
+    `memory` to measure, this leaves the model's checkpointing as it is.
+    """
+
+    def __init__(self, model: Any, memory: GPUMemory | None) -> None:
+        self._model, self._memory = model, memory
+        self._layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        self._budget: float | None = None  # bytes for one pass, during a step
+        self._token_bytes: float | None = None  # that one layer keeps
+        self._ceiling = float("inf")  # on tokens times layers that keep them
+        self._attempted = 0  # that product, in the latest pass
+
+    def retrying(self, passes: Callable[[], T]) -> T:
+        """Runs a step's passes, from no gradient. Out of memory, it starts them again with more
+        recomputed: a pass that failed in its backward has added part of its gradient."""
+        if self._memory is None:
+            return passes()
+        weights = [weight for weight in self._model.parameters() if weight.requires_grad]
+        gradient_bytes = sum(weight.nbytes for weight in weights)
+        while True:
+            self._budget = _USABLE_SHARE * self._memory.free() - _HEAD_BYTES - gradient_bytes
+            self._attempted = 0
+            try:
+                return passes()
+            except torch.OutOfMemoryError:
+                if not self._attempted:
+                    raise
+            finally:
+                self._budget = None
+            logger.warning("A pass ran out of memory. Trying again with more layers recomputed.")
+            self._ceiling = self._attempted // 2
+            for weight in weights:
+                weight.grad = None
+
+    @contextmanager
+    def forward(self, tokens: int) -> Iterator[None]:
+        """The context for a pass's forward."""
+        if self._memory is None or self._budget is None or not torch.is_grad_enabled():
+            yield
+            return
+        embeddings = self._model.get_input_embeddings().weight
+        input_bytes = len(self._layers) * tokens * embeddings.shape[1] * embeddings.itemsize
+        keeping = 1  # the last layer's activations are needed at once in any case
+        if self._token_bytes is not None:
+            room = (self._budget - input_bytes) / (tokens * self._token_bytes)
+            keeping = int(room) - _WORKING_LAYERS
+        keeping = max(0, int(min(keeping, len(self._layers), self._ceiling / tokens)))
+        self._attempted = keeping * tokens
+        layers = self._layers[len(self._layers) - keeping :]
+        were = [layer.gradient_checkpointing for layer in layers]
+        before = self._memory.allocated()
+        try:
+            for layer in layers:
+                layer.gradient_checkpointing = False
+            yield
+        finally:
+            for layer, was in zip(layers, were, strict=True):
+                layer.gradient_checkpointing = was
+        if keeping:
+            kept_bytes = self._memory.allocated() - before - input_bytes
+            self._token_bytes = max(1.0, kept_bytes / self._attempted)

@@ -1,0 +1,76 @@
+"""Sequences of any lengths cost about what they would cost apart, in passes of even size."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from workloads import WORKLOADS
+
+from fp8lora.rollout import Sampling
+from fp8lora.rollout.transformers import TransformersRollout
+from fp8lora.runtime.batch import Sample, TokenBatch
+from fp8lora.training.passes import plan_passes
+
+lengths = st.integers(1, 40)
+
+
+def batches(samples, passes, packed=True):
+    lay_out = TokenBatch.packed if packed else TokenBatch.padded
+    return [lay_out([samples[i] for i in members], torch.device("cpu")) for members in passes]
+
+
+def sizes(samples, passes, packed=True):
+    return [batch.input_ids.numel() for batch in batches(samples, passes, packed)]
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(
+    groups=st.lists(st.tuples(lengths, st.lists(lengths, min_size=1, max_size=6)), max_size=6),
+    budget=st.integers(1, 300),
+    most=st.integers(1, 12),
+    packed=st.booleans(),
+)
+def test_passes_cover_every_sample_within_their_limits(groups, budget, most, packed):
+    samples = [Sample([1] * p, [2] * n, g) for g, (p, ns) in enumerate(groups) for n in ns]
+    passes = plan_passes(samples, budget, most, packed=packed)
+    assert sorted(index for members in passes for index in members) == list(range(len(samples)))
+    for members, tokens in zip(passes, sizes(samples, passes, packed), strict=True):
+        assert len(members) <= most and (tokens <= budget or len(members) == 1)
+
+
+@pytest.mark.parametrize(("workload", "count"), [("equal", 5), ("long-tailed", 9)])
+def test_passes_are_few_and_even(workload, count):
+    prompt, generations, completions = WORKLOADS[workload]
+    samples = [Sample([1] * prompt, [2] * n, i // generations) for i, n in enumerate(completions)]
+    tokens = sizes(samples, plan_passes(samples, 8192, 64, packed=True))
+    assert len(tokens) == count and min(tokens) > 0.8 * tokens[0] == 0.8 * max(tokens)
+    assert sum(tokens) < 1.05 * (8 * prompt + sum(completions))
+
+
+def test_a_long_prompt_is_not_repeated_to_fill_a_pass():
+    samples = [Sample([1] * 3000, [2] * 200, i // 8) for i in range(32)]
+    assert sizes(samples, plan_passes(samples, 8192, 64, packed=True)) == [3000 + 8 * 199] * 4
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_one_long_row_does_not_pad_the_short_ones(packed):
+    samples = [Sample([1], [2] * n) for n in [16, 16, 4096, *[16] * 5]]
+    passes = plan_passes(samples, 2**16, 8, packed=packed)
+    assert sum(sizes(samples, passes, packed)) == 4096 + 7 * 16
+    if packed:
+        (batch,) = batches(samples, passes)
+        assert sorted(batch.segments.key_counts) == [*[16] * 7, 4096]
+
+
+def test_one_long_prompt_does_not_pad_the_samplers_short_ones(kit):
+    model = kit.policy(kit.base(max_position_embeddings=8192))
+    prompts = [[3 + i] * (4096 if i == 2 else 16) for i in range(8)]
+    embedded = []
+    embeddings = model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, args: embedded.append(args[0].numel()))
+    rollout, greedy = TransformersRollout(model), Sampling(3, temperature=0)
+    together = rollout.generate(prompts, 2, greedy, seed=0)
+    cost, embedded[:] = sum(embedded), []
+    apart = [c for prompt in prompts for c in rollout.generate([prompt], 2, greedy, seed=0)]
+    assert [c.token_ids for c in together] == [c.token_ids for c in apart]
+    assert cost == sum(embedded)
