@@ -31,7 +31,9 @@ def microseconds(call: Callable[[], object]) -> float:
 
 
 def torch_flash(q, k, v, segments, scale):
-    return flash.torch_forward(q, *attention._gathered(k, v, segments), segments, scale, None)[0]
+    if segments.shares_keys:
+        k, v = (x.index_select(0, segments.keys_from_tokens.rows) for x in (k, v))
+    return flash.torch_forward(q, k, v, segments, scale, None)[0]
 
 
 def cudnn(q, k, v, segments, scale):

@@ -109,11 +109,17 @@ def measure(contender: str, model: Any, ids: torch.Tensor, steps: int, profile: 
         torch.cuda.synchronize()
         times.append(1000 * (time.perf_counter() - start))
     peak = torch.cuda.max_memory_allocated()
+    start = time.perf_counter()
+    for _ in range(steps):
+        step()
+    torch.cuda.synchronize()
+    back_to_back = 1000 * (time.perf_counter() - start) / steps
     busy = kernel_ms(step, listed=profile)
     model.zero_grad()
     return {
         "ms": round(statistics.median(times), 1),
         "host_ms": round(statistics.median(host_times), 1),  # until the last kernel is queued
+        "back_to_back_ms": round(back_to_back, 1),  # with no wait for the GPU between steps
         "kernel_ms": busy,
         "model_gib": round(torch.cuda.memory_allocated() / 2**30, 2),
         "peak_gib": round(peak / 2**30, 2),

@@ -55,15 +55,17 @@ void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor 
 }
 
 // The trailing arguments of every op that ends in a quantizer.
-#define QUANTIZATION Tensor q, Tensor scale, OptionalTensor column_scale, double amax_bound
-#define QUANTIZATION_SCHEMA "Tensor(y!) q, Tensor(z!) scale, Tensor? column_scale, float amax_bound"
+#define QUANTIZATION \
+  OptionalTensor q, OptionalTensor scale, OptionalTensor column_scale, double amax_bound
+#define QUANTIZATION_SCHEMA \
+  "Tensor(y!)? q, Tensor(z!)? scale, Tensor? column_scale, float amax_bound"
 
 Rows rows_of(const Call& call, const Tensor& result, QUANTIZATION) {
   return {Call::size(result, 0),
           Call::size(result, 1),
-          call.contiguous<uint8_t>(q, "q"),
-          call.strided<float>(scale, "scale"),
-          scale.size(1) > 1,
+          call.optional<uint8_t>(q, "q"),
+          q ? call.strided<float>(scale.value(), "scale") : nullptr,
+          q && scale->size(1) > 1,
           call.optional<float>(column_scale, "column_scale"),
           float(amax_bound)};
 }
@@ -95,11 +97,11 @@ void quantize_blocks_op(Tensor x, Tensor q, Tensor scale, int64_t block_rows,
   quantize_blocks(data, dtype, blocks, call.stream());
 }
 
-void rms_norm_op(Tensor x, OptionalTensor residual, Tensor weight, double eps, Tensor total,
+void rms_norm_op(Tensor x, OptionalTensor residual, Tensor weight, double eps, OptionalTensor total,
                  Tensor y, QUANTIZATION) {
   const Call call(x);
   rms_norm(call.contiguous(x, "x"), call.optional(residual, "residual"),
-           {call.contiguous(weight, "weight"), float(eps)}, call.contiguous(total, "total"),
+           {call.contiguous(weight, "weight"), float(eps)}, call.optional(total, "total"),
            call.contiguous(y, "y"), rows_of(call, y, q, scale, column_scale, amax_bound),
            call.stream());
 }
@@ -162,13 +164,14 @@ void norm_rotary_backward_op(Tensor dq, Tensor dk, Tensor dv, ROTARY, Tensor dx,
                        rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
 }
 
-// `corners` holds each part's first row and column in its packed matrix.
+// `owners` holds each part's packed matrix, and `corners` its first row and column there.
 void copy_blocks_op(std::vector<Tensor> packed, std::vector<Tensor> parts,
-                    std::vector<int64_t> corners, std::vector<double> factors, bool unpack) {
+                    std::vector<int64_t> owners, std::vector<int64_t> corners,
+                    std::vector<double> factors, bool unpack) {
   const Call call(packed.at(0));
   std::vector<Block> blocks;
   for (size_t i = 0; i < parts.size(); ++i) {
-    const Tensor &whole = packed.at(i), &part = parts[i];
+    const Tensor &whole = packed.at(owners.at(i)), &part = parts[i];
     const int pitch = Call::size(whole, 1);
     bf16* corner =
         call.contiguous(whole, "packed") + corners.at(2 * i) * pitch + corners.at(2 * i + 1);
@@ -272,7 +275,7 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
       "quantize_blocks(Tensor x, Tensor(a!) q, Tensor(b!) scale, int block_rows, "
       "int block_columns) -> ()");
   m.def(
-      "rms_norm(Tensor x, Tensor? residual, Tensor weight, float eps, Tensor(a!) total, "
+      "rms_norm(Tensor x, Tensor? residual, Tensor weight, float eps, Tensor(a!)? total, "
       "Tensor(b!) y, " QUANTIZATION_SCHEMA ") -> ()");
   m.def(
       "rms_norm_backward(Tensor dy, Tensor x, Tensor d_total, Tensor weight, float eps, "
@@ -283,8 +286,8 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def("norm_rotary_backward(Tensor dq, Tensor dk, Tensor dv, " ROTARY_SCHEMA
         ", Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
   m.def(
-      "copy_blocks(Tensor[] packed, Tensor[] parts, int[] corners, float[] factors, bool unpack) "
-      "-> ()");
+      "copy_blocks(Tensor[] packed, Tensor[] parts, int[] owners, int[] corners, float[] factors, "
+      "bool unpack) -> ()");
   m.def(
       "logprobs(Tensor logits, Tensor targets, float temperature, Tensor(a!) chosen, "
       "Tensor(b!) gradient) -> ()");

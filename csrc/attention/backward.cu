@@ -12,7 +12,7 @@
 //   full[s], empty[s]       guard stages[s] and statistics[s]: the first from the consumers, until
 //                           TMA's bytes are in; the second from the producer, until every consumer
 //                           warp is done
-//   held_full, held_empty   do the same for `held`
+//   held_full, held_empty   do the same for each warpgroup's part of `held`
 //   staged_output[w]        belongs to warp w
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -32,8 +32,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& smem = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
   if (threadIdx.x == 0) {
-    smem.held_full.init(1);
-    smem.held_empty.init(kConsumerWarps);
+    for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
+      smem.held_full[warpgroup].init(1);
+      smem.held_empty[warpgroup].init(4);
+    }
     for (int stage = 0; stage < C::kStages; ++stage) {
       smem.full[stage].init(1);
       smem.empty[stage].init(kConsumerWarps);

@@ -36,8 +36,8 @@ struct SharedStorage {
   Pair stages[C::kStages];
   uint8_t staged_output[kConsumerWarps][16 * kRowBytes];
   Statistics statistics[C::kStages];  // of a stage's queries
-  cutlass::arch::ClusterTransactionBarrier held_full, full[C::kStages];
-  cutlass::arch::ClusterBarrier held_empty, empty[C::kStages];
+  cutlass::arch::ClusterTransactionBarrier held_full[2], full[C::kStages];
+  cutlass::arch::ClusterBarrier held_empty[2], empty[C::kStages];
 };
 
 struct TensorMaps {

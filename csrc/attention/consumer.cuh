@@ -14,10 +14,10 @@ class Consumer {
   __device__ Consumer(const Params& p, SharedStorage<C>& smem) : p(p), smem(smem) {}
 
   __device__ __forceinline__ void acquire_held() {
-    smem.held_full.wait(held_phase_);
+    smem.held_full[warpgroup].wait(held_phase_);
     held_phase_ ^= 1;
   }
-  __device__ __forceinline__ void release_held() { release(smem.held_empty); }
+  __device__ __forceinline__ void release_held() { release(smem.held_empty[warpgroup]); }
 
   // Waits for the next stage to be full, and returns its index.
   __device__ __forceinline__ int acquire_stage() {
@@ -37,20 +37,15 @@ class Consumer {
     return work.first + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
   }
 
-  // Starts block = held @ streamed^T. `held` is a tile, or its fragments.
-  template <class Held>
-  __device__ __forceinline__ static void start_scores(Block& block, const Held& held,
+  // Starts block = held @ streamed^T.
+  __device__ __forceinline__ static void start_scores(Block& block, const uint8_t* held,
                                                       const uint8_t* streamed) {
     cute::warpgroup_arrive();
     CUTE_UNROLL
     for (int step = 0; step < C::kDim / 16; ++step) {
       const int offset = (step / 4 * kBoxBytes + step % 4 * 32) / 16;
-      const Descriptor b = descriptor(streamed) + offset;
-      if constexpr (std::rank_v<Held> == 2) {
-        wgmma<cute::bfloat16_t, kRows>(block, held[step], b, step > 0);
-      } else {
-        wgmma<cute::bfloat16_t, kRows>(block, descriptor(held) + offset, b, step > 0);
-      }
+      wgmma<cute::bfloat16_t, kRows>(block, descriptor(held) + offset,
+                                     descriptor(streamed) + offset, step > 0);
     }
     cute::warpgroup_commit_batch();
   }

@@ -7,33 +7,29 @@
 
 namespace fp8lora::attention {
 
+// The dot products of this thread's two rows of one tile with the same rows of another.
 template <class C>
-__device__ __forceinline__ void load_fragments(const uint8_t* tile,
-                                               Fragment (&fragments)[C::kDim / 16]) {
+__device__ __forceinline__ void dot_rows(const uint8_t* a, const uint8_t* b, float (&dots)[2]) {
   const int lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane % 16;
+  dots[0] = dots[1] = 0.f;
   CUTE_UNROLL
   for (int step = 0; step < C::kDim / 16; ++step) {
     const int offset = step / 4 * kBoxBytes + swizzled<kRowBytes>(row, step % 4 * 2 + lane / 16);
-    load_matrices<cute::SM75_U32x4_LDSM_N>(tile + offset, fragments[step]);
-  }
-}
-
-// The dot products of this thread's two rows of `a` with the same rows of `b`.
-template <int steps>
-__device__ __forceinline__ void dot_rows(const Fragment (&a)[steps], const Fragment (&b)[steps],
-                                         float (&dots)[2]) {
-  dots[0] = dots[1] = 0.f;
-  CUTE_UNROLL
-  for (int i = 0; i < 4 * steps; ++i) {
-    const float2 x = from_bf16x2(a[i / 4][i % 4]), y = from_bf16x2(b[i / 4][i % 4]);
-    dots[i % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, dots[i % 2]));
+    Fragment of_a, of_b;
+    load_matrices<cute::SM75_U32x4_LDSM_N>(a + offset, of_a);
+    load_matrices<cute::SM75_U32x4_LDSM_N>(b + offset, of_b);
+    CUTE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float2 x = from_bf16x2(of_a[i]), y = from_bf16x2(of_b[i]);
+      dots[i % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, dots[i % 2]));
+    }
   }
   CUTE_UNROLL
   for (int i = 0; i < 4; ++i) dots[i % 2] += __shfl_xor_sync(~0u, dots[i % 2], 1 + i / 2);
 }
 
-// Q and dO stay in registers, which frees their tiles for the next work's. The first stage holds
-// the forward's output, from which this also computes `delta` for the other kernel.
+// The first stage holds the forward's output, from which this computes `delta` for both kernels.
+// Q and dO would fit in registers, but ptxas 13.0 overwrites an A operand that a loop reuses.
 template <class C>
 __device__ __forceinline__ void query_gradient(Consumer<C>& c, const Work<C>& work) {
   const int64_t head_start = int64_t(work.head) * c.p.q.rows;
@@ -42,14 +38,10 @@ __device__ __forceinline__ void query_gradient(Consumer<C>& c, const Work<C>& wo
   for (int half = 0; half < 2; ++half) {
     log2_sum[half] = __ldg(c.p.lse + head_start + min(c.row(work, half), work.end - 1)) * kLog2E;
   }
-  Fragment q[C::kDim / 16], d_out[C::kDim / 16], out[C::kDim / 16];
+  const auto& [q, d_out] = c.smem.held[c.warpgroup];
   c.acquire_held();
-  load_fragments<C>(c.smem.held[c.warpgroup][0], q);
-  load_fragments<C>(c.smem.held[c.warpgroup][1], d_out);
-  load_fragments<C>(c.smem.stages[c.acquire_stage()][c.warpgroup], out);
-  dot_rows(out, d_out, delta);
+  dot_rows<C>(c.smem.stages[c.acquire_stage()][c.warpgroup], d_out, delta);
   c.release_stage();
-  c.release_held();
   CUTE_UNROLL
   for (int half = 0; half < 2; ++half) {
     const int row = c.row(work, half);
@@ -79,6 +71,7 @@ __device__ __forceinline__ void query_gradient(Consumer<C>& c, const Work<C>& wo
     cute::warpgroup_wait<0>();
     pin(dq);
   }
+  c.release_held();
   c.store(dq, c.p.scale, work, c.p.dq);
 }
 

@@ -11,24 +11,25 @@ class Producer {
   __device__ Producer(const Params& p, const TensorMaps& maps, SharedStorage<C>& smem)
       : p_(p), maps_(maps), smem_(smem), group_(p.heads / p.kv_heads) {}
 
+  // The held rows cannot be replaced until the last work is done. Meanwhile they get as far as L2,
+  // and the first stages are filled.
   __device__ __forceinline__ void load(const Work<C>& work) {
-    load_held(work);
-    if constexpr (C::kHoldsKeys) {
-      CUTE_NO_UNROLL
-      for (int step = 0; step < work.steps; ++step) {
-        CUTE_NO_UNROLL
-        for (int i = 0; i < group_; ++i)
-          stream_queries(work.streamed_row(step), work.head * group_ + i);
-      }
-    } else {
-      smem_.empty[at_.stage].wait(at_.phase ^ 1);
-      fill_stage(maps_.out, work.first, maps_.out, work.first + kRows, work.head);
-      const int kv_head = work.head / group_;
-      CUTE_NO_UNROLL
-      for (int step = 0; step < work.steps; ++step) {
-        const int row = work.streamed_row(step);
+    prefetch_held(work);
+    const int stages = C::kHoldsKeys ? work.steps * group_ : work.steps + 1;
+    CUTE_NO_UNROLL
+    for (int i = 0;; ++i) {
+      if (i == min(stages, 2)) load_held(work);
+      if (i == stages) return;
+      if constexpr (C::kHoldsKeys) {
+        stream_queries(work.streamed_row(i / group_), work.head * group_ + i % group_);
+      } else {
         smem_.empty[at_.stage].wait(at_.phase ^ 1);
-        fill_stage(maps_.streamed[0], row, maps_.streamed[1], row, kv_head);
+        if (i == 0) {
+          fill_stage(maps_.out, maps_.out, work.first, kRows, work.head);
+        } else {
+          fill_stage(maps_.streamed[0], maps_.streamed[1], work.streamed_row(i - 1), 0,
+                     work.head / group_);
+        }
       }
     }
   }
@@ -36,38 +37,49 @@ class Producer {
  private:
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-  __device__ __forceinline__ static void copy(const CUtensorMap& map, Barrier& full, uint8_t* to,
-                                              int row, int head) {
+  // 64 rows of `first` from `row` on, and 64 of `second` from `second_offset` rows further.
+  __device__ __forceinline__ static void load_pair(typename SharedStorage<C>::Pair& to,
+                                                   Barrier& full, const CUtensorMap& first,
+                                                   const CUtensorMap& second, int row,
+                                                   int second_offset, int head) {
+    __syncwarp();
+    if (!cute::elect_one_sync()) return;
+    full.arrive_and_expect_tx(sizeof(to));
     CUTE_UNROLL
-    for (int box = 0; box < C::kBoxes; ++box) {
-      cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<uint64_t*>(&full),
+    for (int i = 0; i < 2 * C::kBoxes; ++i) {
+      const int which = i / C::kBoxes, box = i % C::kBoxes;
+      cute::SM90_TMA_LOAD_2D::copy(which ? &second : &first, reinterpret_cast<uint64_t*>(&full),
                                    uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                   to + box * kBoxBytes, head * C::kDim + box * kBoxColumns, row);
+                                   to[which] + box * kBoxBytes, head * C::kDim + box * kBoxColumns,
+                                   row + which * second_offset);
+    }
+  }
+
+  __device__ __forceinline__ void prefetch_held(const Work<C>& work) const {
+    __syncwarp();
+    if (!cute::elect_one_sync()) return;
+    CUTE_UNROLL
+    for (int i = 0; i < 4 * C::kBoxes; ++i) {
+      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&maps_.held[i % 2],
+                                             work.head * C::kDim + i / 4 * kBoxColumns,
+                                             work.first + i / 2 % 2 * kRows);
     }
   }
 
   __device__ __forceinline__ void load_held(const Work<C>& work) {
-    smem_.held_empty.wait(held_phase_ ^= 1);
-    __syncwarp();
-    if (cute::elect_one_sync()) {
-      smem_.held_full.arrive_and_expect_tx(sizeof(smem_.held));
-      CUTE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        copy(maps_.held[i % 2], smem_.held_full, smem_.held[i / 2][i % 2],
-             work.first + i / 2 * kRows, work.head);
-      }
+    held_phase_ ^= 1;
+    CUTE_NO_UNROLL
+    for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
+      smem_.held_empty[warpgroup].wait(held_phase_);
+      load_pair(smem_.held[warpgroup], smem_.held_full[warpgroup], maps_.held[0], maps_.held[1],
+                work.first + warpgroup * kRows, 0, work.head);
     }
   }
 
-  __device__ __forceinline__ void fill_stage(const CUtensorMap& first, int first_row,
-                                             const CUtensorMap& second, int second_row, int head) {
-    __syncwarp();
-    if (cute::elect_one_sync()) {
-      Barrier& full = smem_.full[at_.stage];
-      full.arrive_and_expect_tx(sizeof(smem_.stages[0]));
-      copy(first, full, smem_.stages[at_.stage][0], first_row, head);
-      copy(second, full, smem_.stages[at_.stage][1], second_row, head);
-    }
+  __device__ __forceinline__ void fill_stage(const CUtensorMap& first, const CUtensorMap& second,
+                                             int row, int second_offset, int head) {
+    load_pair(smem_.stages[at_.stage], smem_.full[at_.stage], first, second, row, second_offset,
+              head);
     at_.advance();
   }
 
@@ -87,7 +99,7 @@ class Producer {
       smem_.statistics[at_.stage].log2_sum[32 * i + lane] = lse[i] * kLog2E;
       smem_.statistics[at_.stage].delta[32 * i + lane] = delta[i];
     }
-    fill_stage(maps_.streamed[0], row, maps_.streamed[1], row, head);
+    fill_stage(maps_.streamed[0], maps_.streamed[1], row, 0, head);
   }
 
   const Params& p_;

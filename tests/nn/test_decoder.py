@@ -13,6 +13,7 @@ from fp8lora.ops import projection
 
 @pytest.mark.parametrize("scaling", ["row", "block", "tensor"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("attention")
 def test_matches_stock_block(device, family, scaling):
     fused, stock = build(device, family, scaling)
     assert (fused_layers(fused, device), fused_layers(stock, device)) == (2, 0)
@@ -41,6 +42,7 @@ def test_fp8_activations_and_gradients_stay_close_to_exact(device, scaling):
     ],
     ids=lambda lora: "-".join(lora),
 )
+@pytest.mark.usefixtures("attention")
 def test_adapter_layouts(device, lora):
     assert_same_step(*build(device, lora=lora), device)
 
@@ -52,6 +54,7 @@ def test_padding(device):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.usefixtures("attention")
 def test_checkpointing_reaches_every_adapter(device, reentrant):
     fused, _ = build(device)
     plain = step(fused, tokens(device))[1]
@@ -59,6 +62,7 @@ def test_checkpointing_reaches_every_adapter(device, reentrant):
     assert distance(step(fused, tokens(device))[1], plain) < (1e-6 if device == "cpu" else 2**-7)
 
 
+@pytest.mark.usefixtures("attention")
 def test_recomputation_skips_the_last_gemm():
     fused, _ = build("cpu")
     fused.gradient_checkpointing_enable({"use_reentrant": False})
@@ -67,18 +71,39 @@ def test_recomputation_skips_the_last_gemm():
     )
 
 
-def test_backward_twice_with_retain_graph(device):
+@pytest.mark.usefixtures("attention")
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_backward_twice_with_retain_graph(device, checkpointed):
     fused, _ = build(device, activations="fp8")
+    if checkpointed:
+        fused.gradient_checkpointing_enable({"use_reentrant": False})
     loss = fused(input_ids=tokens(device), labels=tokens(device)).loss
     parameters = [p for p in fused.parameters() if p.requires_grad]
     first = torch.autograd.grad(loss, parameters, retain_graph=True)
     torch.testing.assert_close(torch.autograd.grad(loss, parameters), first)
 
 
+@pytest.mark.usefixtures("attention")
+@pytest.mark.parametrize("how", ["plain", "selective", "unfused"])
+def test_a_checkpointed_layer_keeps_little_more_than_its_input(how):
+    fused, stock = build("cpu", lora={"r": 1}, hidden_size=512)
+    options = {"determinism_check": "none"} if how == "selective" else {}
+    fused.gradient_checkpointing_enable({"use_reentrant": False, **options})
+    layer, saved = fused.get_base_model().model.layers[0], []
+    if how == "unfused":
+        layer.mlp.register_forward_hook(lambda *_: None)
+    x = torch.randn(2, 19, 512, requires_grad=True)
+    rotary = tuple(torch.randn(2, 1, 19, 64))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), id):
+        layer(x, position_embeddings=rotary)
+    assert x.numel() <= sum(saved) < 1.2 * x.numel()
+    assert_same_step(fused, stock)
+
+
 def test_generate_in_inference_mode_then_train(device):
     fused, stock = build(device)
     with torch.inference_mode():
-        options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+        options = {"max_new_tokens": 4, "do_sample": False, "use_cache": True, "pad_token_id": 0}
         found, expected = (m.eval().generate(tokens(device), **options) for m in (fused, stock))
     assert device != "cpu" or torch.equal(found, expected)
     assert_same_step(fused.train(), stock.train(), device)

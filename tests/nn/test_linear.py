@@ -131,7 +131,7 @@ def test_packing_matches_its_reference(device, stored):
         packing.Group([factors(3, 40, 0.3, 0), factors(8, 40, 2.0, 0), factors(1, 9, 1, 51)], 60),
         packing.Group([factors(4, 5000, 0.5, 5000 * i) for i in range(17)], 85000),
     ]
-    found = list(packing.Packing(groups).pack(torch.bfloat16))
+    found = list(packing.Packing(groups).pack_differentiably(torch.bfloat16))
     expected = [m for group in groups for m in packing.reference(group, torch.bfloat16)]
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     parts = [part for group in groups for f in group.factors for part in f[:2]]

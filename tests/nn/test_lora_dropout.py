@@ -1,5 +1,6 @@
 """LoRA dropout inside the fused layer."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 from twins import assert_same_step, build, distance, fused_layers, step, tokens
 
 from fp8lora.ops import dropout
+from fp8lora.runtime.adapters import PackedAdapters
 
 P = 0.25
 ORDER = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -25,23 +27,25 @@ class FixedMask(nn.Module):
 
 
 @pytest.mark.parametrize("scaling", ["row", "block"])
+@pytest.mark.usefixtures("attention")
 def test_matches_peft_given_the_same_masks(device, scaling):
     fused, stock = build(device, scaling=scaling, lora={"lora_dropout": P})
     for name, module in stock.named_modules():
         if (leaf := name.rpartition(".")[2]) in ORDER:
             module.lora_dropout["default"] = FixedMask(ORDER.index(leaf))
     assert fused_layers(fused, device) == 2
-    randint = torch.randint
+    seeds = itertools.cycle(range(len(ORDER)))
 
-    def counting(high, size, **options):
-        is_seed = high == dropout.SEEDS
-        return torch.arange(*size, **options) if is_seed else randint(high, size, **options)
+    def in_order(adapters):
+        count = len(adapters.parameters) // 2
+        return torch.tensor(list(itertools.islice(seeds, count)), device=device)
 
-    with mock.patch.object(torch, "randint", counting):
+    with mock.patch.object(PackedAdapters, "draw_seeds", in_order):
         assert_same_step(fused, stock, device)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.usefixtures("attention")
 def test_recomputation_regenerates_the_masks(device, reentrant):
     fused, _ = build(device, lora={"lora_dropout": P})
 

@@ -11,22 +11,23 @@ from torch import nn
 
 import fp8lora
 from fp8lora import models
-from fp8lora.ops import fused as fused_ops
+from fp8lora.ops import stages
 
 FAMILIES = [name for name, family in models.FAMILIES.items() if family.layer]
 
 
-def bf16_or_fp32_base(device, family="qwen3", dtype=None):
+def bf16_or_fp32_base(device, family="qwen3", dtype=None, hidden_size=192):
     config = transformers.AutoConfig.for_model(
         family,
         vocab_size=96,
-        hidden_size=192,  # blocks of 128 straddle Q, K and V, but not gate and up
+        hidden_size=hidden_size,
         intermediate_size=256,
         num_hidden_layers=2,
-        num_attention_heads=3,
+        num_attention_heads=3,  # blocks of 128 straddle Q, K and V, but not gate and up
         num_key_value_heads=1,
         head_dim=64,
         initializer_range=0.05,
+        use_cache=False,
         **({"sliding_window": 8} if family == "mistral" else {}),
     )
     dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
@@ -42,9 +43,9 @@ def lora_config(**options):
     return peft.LoraConfig(task_type="CAUSAL_LM", lora_alpha=2, **(defaults | options))
 
 
-def build(device, family="qwen3", scaling="row", dtype=None, lora=None, **modes):
+def build(device, family="qwen3", scaling="row", dtype=None, lora=None, hidden_size=192, **modes):
     """Returns a fused model, and one on stock PEFT and stock layers with the same numbers."""
-    base = bf16_or_fp32_base(device, family, dtype)
+    base = bf16_or_fp32_base(device, family, dtype, hidden_size)
     twin = copy.deepcopy(base)
     fp8lora.quantize_model(base, scaling, **({"activations": "bf16"} | modes))
     for name, layer in base.named_modules():
@@ -95,4 +96,4 @@ def calls(module, name, function):
 
 def fused_layers(model, device="cpu"):
     """How many layers of a forward pass really run on their plans."""
-    return calls(fused_ops, "swiglu", lambda: model(tokens(device)))
+    return calls(stages, "swiglu", lambda: model(tokens(device)))

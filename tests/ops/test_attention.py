@@ -43,8 +43,11 @@ def with_gradients(attend, qkv, heads, d_out):
 
 @pytest.fixture
 def check(device, random, assert_accurate):
-    def check(lengths, parents, heads, dim, window=None, dtype=torch.bfloat16):
-        segments, scale = Segments(lengths, parents, torch.device(device)), 1.3 * dim**-0.5
+    def check(lengths, parents, heads, dim, window=None, dtype=torch.bfloat16, segments=None):
+        segments, scale = (
+            segments or Segments(lengths, parents, torch.device(device)),
+            1.3 * dim**-0.5,
+        )
         sees = dense_mask(lengths, parents, window).to(device)
         qkv, d_out = (random(sum(lengths), n, dim, dtype=dtype) for n in (sum(heads), heads[0]))
         found = with_gradients(lambda *x: attention(*x, segments, scale, window), qkv, heads, d_out)
@@ -80,6 +83,15 @@ def test_more_tiles_than_multiprocessors(check, monkeypatch, dim, forward, windo
     if forward == "torch":
         monkeypatch.setattr(flash, "flash3", lambda: None)
     check([900, 1100, 30, 517, 1000], [None, 0, 0, 0, None], (16, 8, 8), dim, window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize(("batch", "length"), [(3, 150), (1, 19)])
+def test_whole_rows_without_flash_attention_3(check, monkeypatch, batch, length):
+    monkeypatch.setattr(flash, "flash3", lambda: None)
+    rows = Segments.rows(batch, length, torch.device("cuda"))
+    check([length] * batch, [None] * batch, (4, 2, 2), 128, segments=rows)
 
 
 @pytest.mark.gpu

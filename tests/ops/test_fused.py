@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from fp8lora.ops import fused, reference
+from fp8lora.ops import reference, stages
 from fp8lora.ops.quantize import Quantization
 
 ops = torch.ops.fp8lora
@@ -62,7 +62,7 @@ def test_swiglu(random, assert_accurate, width, kind):
         found = op(*inputs, *how)
         assert_accurate(found[0], exact)
         assert_copy_is_right(*found, how)
-    in_place = fused.swiglu_backward_in_place(dy, gate_up, Quantization(*how))
+    in_place = stages.swiglu_backward(dy, gate_up, Quantization(*how), in_place=True).as_results()
     assert in_place[0] is gate_up
     assert all(torch.equal(a.float(), b.float()) for a, b in zip(in_place, found, strict=True))
 

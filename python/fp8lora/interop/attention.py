@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from ..ops.attention import attention, is_fastest
+from ..ops.attention import attention, has_kernel
 from ..ops.segments import Segments
 
 SEGMENTS = "fp8lora_segments"  # the keyword under which a model hands them down to its layers
@@ -48,9 +47,28 @@ def _attend_packed(
     return attention(q, k, v, kwargs[SEGMENTS], scaling, sliding_window).unsqueeze(0), None
 
 
-@functools.lru_cache(maxsize=1024)
-def _whole_rows(batch: int, length: int, device: torch.device) -> Segments:
-    return Segments([length] * batch, [None] * batch, device)
+def segments_of(module: Any, x: Tensor, options: dict[str, Any]) -> Segments | None:
+    """How our attention would see a call to the stock `module`, if it should take the call."""
+    if SEGMENTS in options:
+        return options[SEGMENTS]
+    if any(
+        options.get(name) is not None for name in ("attention_mask", "past_key_values", "cache")
+    ):
+        return None
+    drops_out = module.training and module.attention_dropout
+    is_causal = module.is_causal and options.get("is_causal") is not False
+    if _chosen(module) is not sdpa_attention_forward or drops_out or not is_causal:
+        return None
+    return _rows(x.shape[0], x.shape[1], x.device) if has_kernel(x, module.head_dim) else None
+
+
+_rows = functools.lru_cache(maxsize=1024)(Segments.rows)
+
+
+def _chosen(module: Any) -> Any:
+    modeling = sys.modules[type(module).__module__]
+    name = module.config._attn_implementation
+    return modeling.ALL_ATTENTION_FUNCTIONS.get_interface(name, modeling.eager_attention_forward)
 
 
 def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
@@ -66,17 +84,8 @@ def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
         keys, values = cache.update(keys, values, module.layer_idx, kwargs=options)
     elif old_style is not None:
         keys, values = old_style.update(keys, values, module.layer_idx)
-    modeling = sys.modules[type(module).__module__]
-    function = modeling.ALL_ATTENTION_FUNCTIONS.get_interface(
-        module.config._attn_implementation, modeling.eager_attention_forward
-    )
-    dropout = module.attention_dropout if module.training else 0.0
-
-    batch, length = q.shape[:2]
-    is_plain = function is sdpa_attention_forward and mask is None and not dropout
-    is_causal = module.is_causal and options.get("is_causal") is not False
-    if is_plain and is_causal and keys.shape[2] == length > 1 and is_fastest(q):
-        rows = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        return attention(*rows, _whole_rows(batch, length, q.device), module.scaling).view_as(q)
-    options |= {"dropout": dropout, "scaling": module.scaling}
-    return function(module, q.transpose(1, 2), keys, values, mask, **options)[0]
+    options |= {
+        "dropout": module.attention_dropout if module.training else 0.0,
+        "scaling": module.scaling,
+    }
+    return _chosen(module)(module, q.transpose(1, 2), keys, values, mask, **options)[0]

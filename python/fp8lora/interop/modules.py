@@ -1,6 +1,7 @@
 """What can be hung on a module or swapped in it, and a quick way to notice that it was."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+from copy import copy
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
@@ -30,40 +31,51 @@ def keeps_graph() -> bool:
 
 
 class Snapshot:
-    """Everything that a module's descendants are, by identity, apart from their tensors' values.
+    """Everything that a module's descendants are, apart from their tensors' values.
 
     Comparing takes a few passes in C, where reading the modules again would take a millisecond.
     """
 
     def __init__(self, root: nn.Module) -> None:
         self._modules = [module for module in root.modules() if module is not root]
+        self._containers: list[Any] = [root._modules]
+        for module in self._modules:
+            if isinstance(module, nn.ModuleDict | nn.ParameterDict):  # never called
+                self._containers.append(module._modules)
+                continue
+            self._containers += [vars(module)] + [
+                value
+                for name, value in vars(module).items()
+                if isinstance(value, dict | list) and (name in _HOOKS or "hooks" not in name)
+            ]
         parameters = list(root.parameters())
         self._plain = [p for p in parameters if type(p) in (Tensor, nn.Parameter)]
         # A subclass keeps its data in attributes, and is slow to ask for anything else.
         self._wrappers = [p for p in parameters if type(p) not in (Tensor, nn.Parameter)]
-        self._views: list[Collection[Any]] = [root._modules.values()]
-        self._views += [vars(wrapper).values() for wrapper in self._wrappers]
-        for module in self._modules:
-            self._views.append(vars(module).values())
-            for name, value in vars(module).items():
-                if isinstance(value, dict) and (name in _HOOKS or not name.endswith("hooks")):
-                    self._views.append(value.values())
-                elif isinstance(value, list):
-                    self._views.append(value)
-        self._taken = self._sizes(), list(self._objects())
+        # Comparing two different tensors would compare their values, so those go by identity.
+        self._containers += map(vars, self._wrappers)
+        self._by_identity = [c.values() for c in self._containers if _holds_tensors(c)]
+        self._containers = [c for c in self._containers if not _holds_tensors(c)]
+        self._copies = [copy(container) for container in self._containers]
+        self._objects, self._facts = list(self._identities()), self._read_facts()
 
     def is_current(self) -> bool:
-        sizes, objects = self._taken
-        return sizes == self._sizes() and all(map(is_, objects, self._objects()))
+        if self._facts != self._read_facts() or not all(
+            map(is_, self._objects, self._identities())
+        ):
+            return False
+        return self._containers == self._copies
 
-    def _sizes(self) -> list[int]:
-        return [*map(len, self._views), *map(Tensor.numel, self._plain)]
+    def _identities(self) -> Iterable[Any]:
+        return chain(chain.from_iterable(self._by_identity), map(vars, self._wrappers))
 
-    def _objects(self) -> Iterable[Any]:
-        return chain(
-            chain.from_iterable(filter(None, self._views)),
-            map(type, self._modules),
-            map(vars, self._wrappers),
-            map(attrgetter("requires_grad"), self._plain),
-            map(attrgetter("dtype"), self._plain),
-        )
+    def _read_facts(self) -> list[Any]:
+        return [
+            *map(type, self._modules),
+            *map(len, self._by_identity),
+            *map(attrgetter("requires_grad", "dtype", "nbytes"), self._plain),
+        ]
+
+
+def _holds_tensors(container: Any) -> bool:
+    return isinstance(container, dict) and any(isinstance(v, Tensor) for v in container.values())

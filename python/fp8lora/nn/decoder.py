@@ -8,6 +8,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from ..interop.checkpointing import CHECKPOINT, DefersCheckpointing
 from ..interop.modules import Snapshot
 from ..models import FAMILIES, Family
 from ..ops.backend import say_once
@@ -25,7 +26,7 @@ class _Binding(NamedTuple):
 _bindings: WeakKeyDictionary[nn.Module, _Binding] = WeakKeyDictionary()
 
 
-class FusedLayer(nn.Module):
+class FusedLayer(DefersCheckpointing, nn.Module):
     """Mixed into a declared layer's class. transformers checkpoints a class's `forward` only."""
 
     _family: ClassVar[Family]
@@ -44,12 +45,15 @@ class FusedLayer(nn.Module):
         return binding.plan
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        checkpoint = kwargs.pop(CHECKPOINT, None)
         if not torch.compiler.is_compiling():  # the compiler fuses the stock layer by itself
             plan = self.plan()
             reason = plan if isinstance(plan, str) else _why_not(plan, hidden_states, args, kwargs)
             if isinstance(plan, Plan) and reason is None:
-                return plan.forward(hidden_states, kwargs)
+                return plan.forward(hidden_states, kwargs, checkpoint)
             say_once(f"a decoder layer runs unfused, and slower, because {reason}.")
+        if checkpoint:
+            return checkpoint(functools.partial(super().forward, **kwargs), hidden_states, *args)
         return super().forward(hidden_states, *args, **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
@@ -63,10 +67,9 @@ class FusedLayer(nn.Module):
 def _why_not(plan: Plan, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> str | None:
     if args or kwargs.get("position_embeddings") is None:
         return "it is not given position_embeddings and the rest by keyword"
-    config: Any = plan.attention.config
-    if kwargs.get("output_attentions", config.output_attentions):
+    if kwargs.get("output_attentions", plan.attention.config.output_attentions):
         return "output_attentions is set"
-    return plan.why_not(x, kwargs["position_embeddings"][0])
+    return plan.why_not(x, *kwargs["position_embeddings"])
 
 
 @functools.cache

@@ -115,7 +115,7 @@ class FP8LoRALinear(lora.Linear):
             return super().forward(x, *args, **kwargs)
         x = autocast(x)
         dropped = adapters[0].dropout(x) if adapters[0].drops_out else None
-        (packed,) = PackedAdapters([[self]]).pack(x.dtype)
+        (packed,) = PackedAdapters([[self]]).pack_differentiably(x.dtype)
         assert packed is not None
         return self.base_layer.forward_with_adapter(x, packed.a, packed.b, dropped)
 

@@ -1,6 +1,6 @@
 """Causal attention over the segments of one row, with no padding."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,26 +18,17 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None = None
 ) -> Tensor:
     """`[tokens, heads, dim]` in and out. A query sees its last `window` keys, itself included."""
-    q, k, v = map(autocast, (q, k, v))
-    if window is not None and window >= segments.most_keys:
-        window = None
-    if use_kernel(q.device, _is_tuned(q), "attention of this dtype or head size"):
-        return _HopperAttention.apply(q, k, v, segments, scale, window)
-    if _torch_has_flash(q):
-        return flash.torch_forward(q, *_gathered(k, v, segments), segments, scale, window)[0]
-    return reference(q, k, v, segments, scale, window)
+    return _Function.apply(Attention(segments, scale, window), *map(autocast, (q, k, v)))
 
 
-def is_fastest(q: Tensor) -> bool:
-    """Whether this beats torch's own attention even on a batch with no padding to save."""
-    return _is_tuned(q) and has_kernels(q.device) and flash.flash3() is not None
+def has_kernel(like: Tensor, head_dim: int) -> bool:
+    return _is_tuned(like, head_dim) and like.numel() > 0 and has_kernels(like.device)
 
 
 def reference(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None = None
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None
 ) -> Tensor:
-    """One segment at a time."""
-    k, v = _gathered(k, v, segments)
+    """One segment at a time, on gathered keys and values."""
     counts = segments.query_counts, segments.key_counts, segments.key_counts
     pieces = [x.transpose(0, 1)[None].split(n, 2) for x, n in zip((q, k, v), counts, strict=True)]
     outputs = []
@@ -54,75 +45,111 @@ def reference(
     return torch.cat(outputs)
 
 
-def _is_tuned(q: Tensor) -> bool:
-    return q.dtype == torch.bfloat16 and q.shape[-1] in KERNEL_HEAD_DIMS
+class Attended(NamedTuple):
+    """Shared keys are not saved as gathered: their copies can outweigh a whole layer."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    lse: Tensor | None
+
+
+class Attention:
+    """The two directions, without autograd."""
+
+    def __init__(self, segments: Segments, scale: float, window: int | None) -> None:
+        self._segments, self._scale = segments, scale
+        self._window = window if window and window < segments.most_keys else None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        arguments = q, *self._gathered(k, v), self._segments, self._scale, self._window
+        if _use_kernel(q):
+            return Attended(q, k, v, *flash.fastest_forward(*arguments))
+        if _torch_has_flash(q):
+            return Attended(q, k, v, *flash.torch_forward(*arguments))
+        return Attended(q, k, v, reference(*arguments), None)
+
+    def backward(self, d_out: Tensor, saved: Attended) -> tuple[Tensor, Tensor, Tensor]:
+        segments, scale, window = self._segments, self._scale, self._window
+        inputs = saved.q, *self._gathered(saved.k, saved.v)
+        if saved.lse is None:
+            with torch.enable_grad():
+                q, k, v = (x.detach().requires_grad_() for x in inputs)
+                out = reference(q, k, v, segments, scale, window)
+            dq, dk, dv = torch.autograd.grad(out, (q, k, v), d_out)
+        elif _use_kernel(saved.q):
+            dq, dk, dv = self._launch_backward(d_out, inputs, saved.out, saved.lse)
+        else:
+            dq, dk, dv = flash.torch_backward(
+                d_out, *inputs, saved.out, saved.lse, segments=segments, scale=scale, window=window
+            )
+        if segments.shares_keys:
+            dk, dv = (_sum_rows(x, segments.tokens_from_keys) for x in (dk, dv))
+        return dq, dk, dv
+
+    def _gathered(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if not self._segments.shares_keys:
+            return k, v
+        gather = self._segments.keys_from_tokens
+        return _sum_rows(k, gather), _sum_rows(v, gather)
+
+    def _launch_backward(
+        self, d_out: Tensor, inputs: tuple[Tensor, ...], out: Tensor, lse: Tensor
+    ) -> list[Tensor]:
+        gradients = [x.new_empty(x.shape) for x in inputs]
+        torch.ops._fp8lora.attention_backward.default(
+            *(aligned(x.flatten(1)) for x in (d_out, *inputs, out)),
+            lse,
+            self._segments.query_tiles,
+            self._segments.key_tiles,
+            self._scale,
+            self._window or self._segments.most_keys,
+            torch.empty_like(lse),
+            *(gradient.flatten(1) for gradient in gradients),
+        )
+        return gradients
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        saved = attention.forward(q, k, v)
+        ctx.attention = attention
+        ctx.save_for_backward(*saved)
+        return saved.out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.attention.backward(d_out, Attended(*ctx.saved_tensors))
+
+
+def _is_tuned(like: Tensor, head_dim: int) -> bool:
+    return like.dtype == torch.bfloat16 and head_dim in KERNEL_HEAD_DIMS
+
+
+def _use_kernel(q: Tensor) -> bool:
+    return use_kernel(q.device, _is_tuned(q, q.shape[2]), "attention of this dtype or head size")
 
 
 def _torch_has_flash(q: Tensor) -> bool:
-    if not (q.is_cuda and q.itemsize == 2 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256):
+    if not (q.is_cuda and q.itemsize == 2 and q.shape[2] % 8 == 0 and q.shape[2] <= 256):
         return False
     is_built = torch.backends.cuda.is_flash_attention_available()
     return is_built and torch.cuda.get_device_capability(q.device) >= (8, 0)
 
 
-def _gathered(k: Tensor, v: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
-    if not segments.shares_keys:
-        return k, v
-    rows = segments.keys_from_tokens.rows
-    return k.index_select(0, rows), v.index_select(0, rows)
-
-
-def _matrix(heads: Tensor) -> Tensor:
-    return aligned(heads.flatten(1))
-
-
 def _sum_rows(x: Tensor, gather: Gather) -> Tensor:
-    """Unlike `index_add_`, it sums in fp32 and in a fixed order."""
-    count = len(gather.rows) if gather.offsets is None else len(gather.offsets) - 1
-    out = x.new_empty((count, *x.shape[1:]))
-    torch.ops._fp8lora.sum_rows.default(_matrix(x), *gather, out.flatten(1))
-    return out
-
-
-class _HopperAttention(torch.autograd.Function):
-    """Shared keys are gathered again for the backward: their copies can outweigh a whole layer."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        segments: Segments,
-        scale: float,
-        window: int | None,
-    ) -> Tensor:
-        keys, values = k, v
-        if segments.shares_keys:
-            keys, values = (_sum_rows(x, segments.keys_from_tokens) for x in (k, v))
-        out, lse = flash.hopper_forward(q, keys, values, segments, scale, window)
-        ctx.save_for_backward(q, k, v, out, lse)
-        ctx.segments, ctx.scale, ctx.window = segments, scale, window
+    """The kernel adds in a fixed order, which `index_add_` does not on a GPU."""
+    rows, offsets = gather
+    shape = (len(rows) if offsets is None else len(offsets) - 1, *x.shape[1:])
+    if _use_kernel(x):
+        out = x.new_empty(shape)
+        torch.ops._fp8lora.sum_rows.default(aligned(x.flatten(1)), rows, offsets, out.flatten(1))
         return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
-        segments: Segments = ctx.segments
-        if segments.shares_keys:
-            k, v = (_sum_rows(x, segments.keys_from_tokens) for x in (k, v))
-        dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-        torch.ops._fp8lora.attention_backward.default(
-            *map(_matrix, (d_out, q, k, v, out)),
-            lse,
-            segments.query_tiles,
-            segments.key_tiles,
-            ctx.scale,
-            ctx.window or segments.most_keys,
-            torch.empty_like(lse),
-            *(gradient.flatten(1) for gradient in (dq, dk, dv)),
-        )
-        if segments.shares_keys:
-            dk, dv = (_sum_rows(x, segments.tokens_from_keys) for x in (dk, dv))
-        return dq, dk, dv, None, None, None
+    if offsets is None:
+        return x.index_select(0, rows)
+    owners = torch.repeat_interleave(offsets.diff(), output_size=len(rows))
+    sums = x.new_zeros(shape, dtype=torch.float32)
+    return sums.index_add_(0, owners, x.index_select(0, rows).float()).to(x.dtype)

@@ -1,13 +1,14 @@
-"""The forward of variable-length causal attention: vLLM's FlashAttention 3, or else torch's.
+"""Others' kernels for variable-length causal attention: vLLM's FlashAttention 3, and torch's.
 
-Both take `[tokens, heads, dim]` with the keys gathered, and return the output and each softmax's
-log-sum-exp, `[heads, queries]`.
+They take `[tokens, heads, dim]` with the keys gathered. A forward returns the output and each
+softmax's log-sum-exp, `[heads, queries]`.
 """
 
 import functools
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,54 +16,50 @@ from torch import Tensor
 from .backend import say_once
 from .segments import Segments
 
+aten = torch.ops.aten
+
+_FIXED = {
+    "is_causal": True,
+    "softcap": 0.0,
+    "is_rotary_interleaved": True,
+    "num_splits": 1,  # so that a token's result does not depend on its batch
+    "sm_margin": 0,
+    "cp_world_size": 1,
+    "cp_rank": 0,
+}
+
 
 @functools.cache
-def flash3() -> Callable[..., list[Tensor]] | None:
-    """Loads the kernels alone. Importing vLLM takes seconds, and changes torch's settings."""
+def flash3() -> tuple[Callable[..., list[Tensor]], dict[str, Any]] | None:
+    """Its op, and that op's arguments in order, as far as they never change.
+
+    It loads the kernels alone: importing vLLM takes seconds, and changes torch's settings.
+    """
     spec = importlib.util.find_spec("vllm")
     if spec is None or spec.origin is None:
         return None
     for library in Path(spec.origin).parent.glob("vllm_flash_attn/_vllm_fa3_C*.so"):
         try:
             torch.ops.load_library(str(library))
-            return torch.ops._vllm_fa3_C.fwd.default
+            forward = torch.ops._vllm_fa3_C.fwd.default
         except (OSError, AttributeError) as error:
             say_once(f"vLLM's FlashAttention 3 does not load, so torch's slower one runs: {error}")
+        else:  # each release adds optional tensors, and the schema gives none of them a default
+            return forward, dict.fromkeys(a.name for a in forward._schema.arguments) | _FIXED
     return None
 
 
-def torch_forward(
+def fastest_forward(
     q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None
 ) -> tuple[Tensor, Tensor]:
-    """Differentiable, by torch's own backward."""
-    out, lse, *_ = torch.ops.aten._flash_attention_forward.default(
-        q,
-        k,
-        v,
-        segments.query_starts,
-        segments.key_starts,
-        segments.most_queries,
-        segments.most_keys,
-        dropout_p=0.0,
-        is_causal=True,
-        return_debug_mask=False,
-        scale=scale,
-        window_size_left=None if window is None else window - 1,
-        window_size_right=None if window is None else 0,
-    )
-    return out, lse
-
-
-def hopper_forward(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None
-) -> tuple[Tensor, Tensor]:
-    """The fastest that is installed."""
-    forward = flash3()
-    if forward is None:
+    """On Hopper."""
+    if (found := flash3()) is None:
+        # cuDNN builds a plan for each new shape, so it takes only what torch would give it anyway.
+        if segments.is_rows and window is None and torch.backends.cuda.cudnn_sdp_enabled():
+            return _cudnn_forward(q, k, v, segments, scale)
         return torch_forward(q, k, v, segments, scale, window)
-    # Each release adds optional tensors, and the schema gives none of them a default.
-    absent = dict.fromkeys(argument.name for argument in forward._schema.arguments)  # type: ignore[attr-defined]
-    arguments = {
+    forward, fixed = found
+    arguments = fixed | {
         "q": q,
         "k": k,
         "v": v,
@@ -71,15 +68,52 @@ def hopper_forward(
         "max_seqlen_q": segments.most_queries,
         "max_seqlen_k": segments.most_keys,
         "softmax_scale": scale,
-        "is_causal": True,
         "window_size_left": -1 if window is None else window - 1,
         "window_size_right": -1 if window is None else 0,
-        "softcap": 0.0,
-        "is_rotary_interleaved": True,
-        "num_splits": 1,  # so that a token's result does not depend on its batch
-        "sm_margin": 0,
-        "cp_world_size": 1,
-        "cp_rank": 0,
     }
-    out, lse, *_ = forward(*(absent | arguments).values())
+    out, lse, *_ = forward(*arguments.values())
     return out, lse
+
+
+def _cudnn_forward(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float
+) -> tuple[Tensor, Tensor]:
+    if segments.most_queries == 1:  # which cuDNN refuses
+        return torch_forward(q, k, v, segments, scale, None)
+    rows = (x.unflatten(0, (-1, segments.most_queries)).transpose(1, 2) for x in (q, k, v))
+    out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(
+        *rows, None, compute_log_sumexp=True, is_causal=True, scale=scale
+    )
+    return out.transpose(1, 2).reshape(q.shape), lse.transpose(0, 1).flatten(1).contiguous()
+
+
+def _torch_arguments(segments: Segments, scale: float, window: int | None) -> dict[str, Any]:
+    return {
+        "cum_seq_q": segments.query_starts,
+        "cum_seq_k": segments.key_starts,
+        "max_q": segments.most_queries,
+        "max_k": segments.most_keys,
+        "dropout_p": 0.0,
+        "is_causal": True,
+        "scale": scale,
+        "window_size_left": None if window is None else window - 1,
+        "window_size_right": None if window is None else 0,
+    }
+
+
+def torch_forward(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None
+) -> tuple[Tensor, Tensor]:
+    options = _torch_arguments(segments, scale, window)
+    return aten._flash_attention_forward.default(q, k, v, return_debug_mask=False, **options)[:2]
+
+
+def torch_backward(
+    d_out: Tensor, *saved: Tensor, segments: Segments, scale: float, window: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`saved` is `q`, `k`, `v` and the forward's results."""
+    no_dropout = d_out.new_empty(2, dtype=torch.uint64)
+    options = _torch_arguments(segments, scale, window) | dict.fromkeys(
+        ("rng_state", "unused"), no_dropout
+    )
+    return aten._flash_attention_backward.default(d_out, *saved, **options)

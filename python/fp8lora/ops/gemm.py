@@ -89,7 +89,7 @@ def launch(
     """
     (tokens, depth), (n, k) = x.shape, qdata.shape
     features = k if backward else n
-    out = x.new_empty((tokens, features), dtype=torch.bfloat16)
+    out = x.new_empty(tokens, features, dtype=torch.bfloat16)
     is_fp8 = x_scale is not None
     if tokens > 0:
         torch.ops._fp8lora.gemm.default(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .checks import FLOATS, check_modes, check_pair, check_tensor, check_weight
-from .projection import Adapter, Operand, Projection, Stored
+from .projection import Adapter, Projection, Stored
 from .registry import library, op
 
 
@@ -68,8 +68,10 @@ def _linear_forward(
     weight = Stored(qdata, scale, block_size)
     projection = Projection([weight], bias, activations, backward, activation_bound)
     adapter = _adapter(lora_a, lora_b) if lora_a is None or lora_a.shape[0] else None
-    low = adapter.down(lora_input) if adapter and lora_input is not None else None
-    y, low = projection.forward(Operand.quantized(x, projection.input_quantization), adapter, low)
+    operand = projection.input_quantization.check(x.shape[1], x.device).apply(x)
+    with torch.autocast(x.device.type, enabled=False):
+        low = adapter.down(lora_input) if adapter and lora_input is not None else None
+        y, low = projection.forward(operand, adapter, low)
     return y, x.new_empty((x.shape[0], 0)) if low is None else low
 
 
@@ -87,7 +89,7 @@ def _linear_backward(
     """The gradient of `x`."""
     check_tensor("dy", dy, FLOATS, (None, qdata.shape[0]), qdata.device)
     projection = Projection([Stored(qdata, scale, block_size)], backward=backward)
-    operand = Operand.quantized(dy, projection.gradient_quantization)
+    operand = projection.gradient_quantization.apply(dy)
     return projection.backward(operand, _adapter(lora_a, lora_b), d_low)
 
 

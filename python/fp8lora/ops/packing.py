@@ -1,4 +1,4 @@
-"""Packs the adapters that share a GEMM into its one pair of matrices, differentiably.
+"""Packs the adapters that share a GEMM into its one pair of matrices.
 
 `a [R, K]` stacks their down-projections, each times its scaling. `b [N, R]` holds their
 up-projections along its diagonal. Each adapter's rank is padded with zeros, for 16-byte loads.
@@ -47,60 +47,79 @@ class Packing:
     """Where each factor goes. That is worked out once, and the values are read at every call."""
 
     def __init__(self, groups: Sequence[Group]) -> None:
-        self.groups = groups
+        self._groups = groups
         self.parts: list[Tensor] = []
-        self.shapes: list[tuple[int, int]] = []  # of the packed matrices
-        self.owners: list[int] = []  # each part's matrix
-        self.corners: list[int] = []  # and its first row and column there
-        self.multipliers: list[float] = []
+        self._owners: list[int] = []  # each part's packed matrix
+        self._corners: list[int] = []  # and its first row and column there
+        self._multipliers: list[float] = []
+        self._views: list[tuple[tuple[int, int], tuple[int, int], int]] = []  # of one buffer
+        self._size = 0
         for group in groups:
             rank = 0
             for f in group.factors:
                 self.parts += [f.a, f.b]
-                self.owners += [len(self.shapes), len(self.shapes) + 1]
-                self.corners += [rank, 0, f.first_feature, rank]
-                self.multipliers += [f.scaling, 1.0]
+                self._owners += [len(self._views), len(self._views) + 1]
+                self._corners += [rank, 0, f.first_feature, rank]
+                self._multipliers += [f.scaling, 1.0]
                 rank += f.padded_rank
-            self.shapes += [(rank, group.factors[0].a.shape[1]), (group.features, rank)]
-
-    def pack(self, dtype: torch.dtype) -> Sequence[Tensor]:
-        """The first group's `a` and `b`, then the second's, and so on."""
-        if self._fits_kernel(dtype):
-            return _PackInOneLaunch.apply(self, *self.parts)
-        return [matrix for group in self.groups for matrix in reference(group, dtype)]
-
-    def _fits_kernel(self, dtype: torch.dtype) -> bool:
-        if torch.compiler.is_compiling() or not self.parts or dtype != torch.bfloat16:
-            return False
-        return has_kernels(self.parts[0].device) and all(
+            for rows, columns in ((rank, group.factors[0].a.shape[1]), (group.features, rank)):
+                self._views.append(((rows, columns), (columns, 1), self._size))
+                self._size += rows * columns
+        self._is_plain = bool(groups) and all(
             type(part) in (Tensor, torch.nn.Parameter)
             and part.dtype in (torch.float32, torch.bfloat16)
             and part.is_contiguous()
             for part in self.parts
         )
 
-    def copy(self, matrices: Sequence[Tensor], parts: Sequence[Tensor], *, unpack: bool) -> None:
-        owners = [matrices[i] for i in self.owners]
-        torch.ops._fp8lora.copy_blocks.default(
-            owners, parts, self.corners, self.multipliers, unpack
-        )
+    def pack(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        """The first group's `a` and `b`, then the second's, and so on. Call it without autograd."""
+        if not self._fits_kernel(dtype):
+            return self._reference(dtype)
+        whole = self.parts[0].new_zeros(self._size, dtype=dtype)
+        matrices = [whole.as_strided(*view) for view in self._views]
+        self._copy(matrices, self.parts, unpack=False)
+        return matrices
+
+    def unpack(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        """The gradients of `parts`, from those of the packed matrices."""
+        results = [torch.empty_like(part) for part in self.parts]
+        if gradients and self._fits_kernel(gradients[0].dtype):
+            self._copy([packed(gradient) for gradient in gradients], results, unpack=True)
+            return results
+        for i, result in enumerate(results):
+            (row, column), (rows, columns) = self._corners[2 * i : 2 * i + 2], result.shape
+            block = gradients[self._owners[i]][row : row + rows, column : column + columns]
+            result.copy_(block).mul_(self._multipliers[i])
+        return results
+
+    def pack_differentiably(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        if self._fits_kernel(dtype):
+            return _Pack.apply(self, dtype, *self.parts)
+        return self._reference(dtype)
+
+    def _reference(self, dtype: torch.dtype) -> list[Tensor]:
+        return [matrix for group in self._groups for matrix in reference(group, dtype)]
+
+    def _fits_kernel(self, dtype: torch.dtype) -> bool:
+        if torch.compiler.is_compiling() or not self._is_plain or dtype != torch.bfloat16:
+            return False
+        return has_kernels(self.parts[0].device)
+
+    def _copy(self, matrices: Sequence[Tensor], parts: Sequence[Tensor], *, unpack: bool) -> None:
+        places = self._owners, self._corners, self._multipliers
+        torch.ops._fp8lora.copy_blocks.default(matrices, parts, *places, unpack)
 
 
-class _PackInOneLaunch(torch.autograd.Function):
+class _Pack(torch.autograd.Function):
     """`parts` are the packing's own again, where autograd can see them."""
 
     @staticmethod
-    def forward(ctx: Any, packing: Packing, *parts: Tensor) -> tuple[Tensor, ...]:
-        sizes = [rows * columns for rows, columns in packing.shapes]
-        pieces = parts[0].new_zeros(sum(sizes), dtype=torch.bfloat16).split(sizes)
-        matrices = [piece.view(shape) for piece, shape in zip(pieces, packing.shapes, strict=True)]
-        packing.copy(matrices, parts, unpack=False)
+    def forward(ctx: Any, packing: Packing, dtype: torch.dtype, *parts: Tensor) -> tuple:
         ctx.packing = packing
-        return tuple(matrices)
+        return tuple(packing.pack(dtype))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        parts = [torch.empty_like(part) for part in ctx.packing.parts]
-        ctx.packing.copy([packed(gradient) for gradient in gradients], parts, unpack=True)
-        return None, *parts
+        return None, None, *ctx.packing.unpack(gradients)

@@ -5,15 +5,17 @@ The fused layers call it directly, and `torch.ops.fp8lora.linear`, which the sam
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import gemm
 from .backend import aligned
 from .dropout import Dropout
-from .quantize import Quantization, quantize_activations
+from .quantize import Operand, Quantization
 from .tiles import DECODE_TOKENS
 
 
@@ -23,25 +25,6 @@ class Stored(NamedTuple):
     qdata: Tensor
     scale: Tensor
     block_size: Sequence[int]
-
-
-class Operand(NamedTuple):
-    """Activations or a gradient `[tokens, width]`, with an FP8 copy if its GEMM asked for one."""
-
-    value: Tensor
-    q: Tensor | None = None
-    scale: Tensor | None = None
-
-    @classmethod
-    def quantized(cls, value: Tensor, quantization: Quantization) -> Self:
-        if not quantization.group:
-            return cls(value)
-        return cls(value, *quantize_activations(value, *quantization))
-
-    def for_gemm(self) -> tuple[Tensor, Tensor | None]:
-        if self.q is None or self.q.shape[1] == 0:
-            return self.value, None
-        return self.q, self.scale
 
 
 class AdapterGradients(NamedTuple):
@@ -60,8 +43,7 @@ class Adapter(NamedTuple):
     def down(self, x: Tensor) -> Tensor:
         if self.dropout:
             return self.dropout.down(x, self.a)
-        # With `out`, autocast leaves the dtype alone.
-        return torch.mm(x, self.a.t(), out=x.new_empty((x.shape[0], self.a.shape[0])))
+        return F.linear(x, self.a)
 
     def gradients(self, dy: Tensor, x: Tensor | None, low: Tensor | None) -> AdapterGradients:
         """`x` is needed only for the gradient of `a`, and `low` only for that of `b`."""
@@ -82,6 +64,11 @@ def backward_quantization(scale: Tensor, block_size: Sequence[int], rows: int) -
     return Quantization(group=rows, column_scale=row_scales)
 
 
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` takes microseconds even to do nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 class Projection:
     """Weights that share an input. There is one part, unless they cannot be read as one matrix."""
 
@@ -98,7 +85,7 @@ class Projection:
         group = parts[0].block_size[1] if activations == "fp8" else 0
         self.input_quantization = Quantization(group, None, activation_bound)
 
-    @property
+    @cached_property
     def gradient_quantization(self) -> Quantization:
         """Separate parts quantize their own columns of the gradient."""
         return Quantization() if self.parts[1:] else self._gradient_quantization(self.parts[0])
@@ -117,12 +104,14 @@ class Projection:
                 )
                 return y, low
             low = adapter.down(x.value)
-        biases, ups = self._by_part(self.bias), self._by_part(adapter.b if adapter else None)
-        outputs = [
-            gemm.multiply(values, scales, *part, bias, low, up).to(dtype)
-            for part, bias, up in zip(self.parts, biases, ups, strict=True)
-        ]
-        return torch.cat(outputs, 1) if outputs[1:] else outputs[0], low
+        up = adapter.b if adapter else None
+        if not self.parts[1:]:
+            return _cast(
+                gemm.multiply(values, scales, *self.parts[0], self.bias, low, up), dtype
+            ), low
+        pieces = zip(self.parts, self._by_part(self.bias), self._by_part(up), strict=True)
+        outputs = [gemm.multiply(values, scales, *part, bias, low, b) for part, bias, b in pieces]
+        return torch.cat([_cast(output, dtype) for output in outputs], 1), low
 
     def backward(
         self, dy: Operand, adapter: Adapter | None = None, d_low: Tensor | None = None
@@ -144,11 +133,11 @@ class Projection:
         if self.parts[1:]:
             columns = dy.value.split([part.qdata.shape[0] for part in self.parts], 1)
             quantizations = map(self._gradient_quantization, self.parts)
-            first, *others = map(Operand.quantized, columns, quantizations)
+            first, *others = map(Quantization.apply, quantizations, columns)
         dx = gemm.multiply(*first.for_gemm(), *self.parts[0], None, low, up, backward=True)
         for operand, part in zip(others, self.parts[1:], strict=True):
             dx += gemm.multiply(*operand.for_gemm(), *part, backward=True)
-        return dx.to(dy.value.dtype)
+        return _cast(dx, dy.value.dtype)
 
     def _gradient_quantization(self, part: Stored) -> Quantization:
         if not self._quantizes_gradient:
@@ -156,8 +145,8 @@ class Projection:
         return backward_quantization(part.scale, part.block_size, part.qdata.shape[0])
 
     def _by_part(self, rows: Tensor | None) -> Sequence[Tensor | None]:
-        if rows is None or not self.parts[1:]:
-            return [rows] * len(self.parts)
+        if rows is None:
+            return [None] * len(self.parts)
         return rows.split([part.qdata.shape[0] for part in self.parts])
 
     def _overlaps_down(self, x: Operand, adapter: Adapter) -> bool:

@@ -1,7 +1,7 @@
 """The weight and activation quantizers."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +16,31 @@ KERNEL_GROUP = 128
 MAX_ROW_BYTES = 224 * 1024
 
 
+class Operand(NamedTuple):
+    """Activations or a gradient `[tokens, width]`, with an FP8 copy if its GEMM asked for one."""
+
+    value: Tensor
+    q: Tensor | None = None
+    scale: Tensor | None = None
+
+    def for_gemm(self) -> tuple[Tensor, Tensor | None]:
+        return (self.value, None) if self.q is None else (self.q, self.scale)
+
+    def as_results(self) -> tuple[Tensor, Tensor, Tensor]:
+        """As an op returns it: an absent copy is empty."""
+        value, q, scale = self
+        if q is None or scale is None:
+            q = value.new_empty((value.shape[0], 0), dtype=FP8)
+            scale = _allocate_scales(value, 0)
+        return value, q, scale
+
+
+def _allocate_scales(x: Tensor, groups: int) -> Tensor:
+    """They are stored group by group, since a GEMM stage reads one group of many tokens."""
+    tokens = x.shape[0]
+    return x.new_empty_strided((tokens, groups), (1, tokens), dtype=torch.float32)
+
+
 class Quantization(NamedTuple):
     """How the next GEMM wants its activations: the last arguments of every quantizing op."""
 
@@ -23,25 +48,41 @@ class Quantization(NamedTuple):
     column_scale: Tensor | None = None
     amax_bound: float | None = None
 
-    def allocate(
-        self, like: Tensor, tokens: int, width: int, q: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Scales are stored group by group, since a GEMM stage reads one group of many tokens."""
+    def check(self, width: int, device: torch.device) -> Self:
         if self.group < 0:
             raise ValueError(f"group must not be negative, got {self.group}")
         if self.amax_bound is not None and not self.amax_bound > 0:
             raise ValueError(f"amax_bound must be positive, got {self.amax_bound}")
         if self.column_scale is not None:
-            check_tensor("column_scale", self.column_scale, (torch.float32,), (width,), like.device)
-        groups = ceil_div(width, self.group) if self.group else 0
-        if q is None:
-            q = like.new_empty((tokens, width if self.group else 0), dtype=FP8)
-        return q, like.new_empty_strided((tokens, groups), (1, tokens), dtype=torch.float32)
+            check_tensor("column_scale", self.column_scale, (torch.float32,), (width,), device)
+        return self
 
-    def fill(self, x: Tensor, q: Tensor, scale: Tensor) -> None:
-        """Quantizes `x` into `q` and `scale` with the reference."""
-        if self.group:
-            reference_q, reference_scale = reference.quantize_activations(x, *self)
+    def allocate(self, value: Tensor, q: Tensor | None = None) -> Operand:
+        """`value`, and room for its copy, which may be `q`."""
+        if not self.group:
+            return Operand(value)
+        tokens, width = value.shape
+        q = value.new_empty(tokens, width, dtype=FP8) if q is None else q
+        return Operand(value, q, _allocate_scales(value, ceil_div(width, self.group)))
+
+    def apply(self, x: Tensor) -> Operand:
+        operand = self.allocate(x)
+        if not self.group:
+            return operand
+        tuned = self.has_kernel(x.shape[1], x.dtype)
+        if use_kernel(x.device, tuned, "quantizing rows of this width or group"):
+            torch.ops._fp8lora.quantize_rows.default(packed(x), *self.launch_arguments(operand))
+        else:
+            self.fill(operand)
+        return operand
+
+    def fill(self, operand: Operand, result: Tensor | None = None) -> None:
+        """Rounds any `result` into the operand's value, and quantizes that with the reference."""
+        value, q, scale = operand
+        if result is not None:
+            value.copy_(result)
+        if q is not None and scale is not None:
+            reference_q, reference_scale = reference.quantize_activations(value, *self)
             q.copy_(reference_q)
             scale.copy_(reference_scale)
 
@@ -50,21 +91,21 @@ class Quantization(NamedTuple):
         fits = width % 8 == 0 and 0 < row_bytes <= MAX_ROW_BYTES
         return fits and (self.group in (0, KERNEL_GROUP) or self.group >= width)
 
-    def launch_arguments(self, q: Tensor, scale: Tensor) -> tuple:
+    def launch_arguments(self, operand: Operand) -> tuple:
         column_scale = None if self.column_scale is None else packed(self.column_scale)
-        return q, scale, column_scale, self.amax_bound or torch.inf
+        return operand.q, operand.scale, column_scale, self.amax_bound or torch.inf
 
 
-def _quantize_activations_outputs(
+def _check_activations(
     x: Tensor, group: int, column_scale: Tensor | None = None, amax_bound: float | None = None
-) -> tuple[Tensor, Tensor]:
+) -> Quantization:
     check_tensor("x", x, FLOATS, (None, None))
     if group < 1:
         raise ValueError(f"group must be positive, got {group}")
-    return Quantization(group, column_scale, amax_bound).allocate(x, *x.shape)
+    return Quantization(group, column_scale, amax_bound).check(x.shape[1], x.device)
 
 
-@op(fake=_quantize_activations_outputs)
+@op(fake=lambda x, *how: _check_activations(x, *how).allocate(x)[1:])
 def quantize_activations(
     x: Tensor, group: int, column_scale: Tensor | None = None, amax_bound: float | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -72,14 +113,7 @@ def quantize_activations(
 
     `column_scale [K]` is multiplied in first. Values past `amax_bound` saturate.
     """
-    q, scale = _quantize_activations_outputs(x, group, column_scale, amax_bound)
-    quantization = Quantization(group, column_scale, amax_bound)
-    tuned = quantization.has_kernel(x.shape[1], x.dtype)
-    if use_kernel(x.device, tuned, "quantizing rows of this width or group"):
-        torch.ops._fp8lora.quantize_rows(packed(x), *quantization.launch_arguments(q, scale))
-    else:
-        quantization.fill(x, q, scale)
-    return q, scale
+    return _check_activations(x, group, column_scale, amax_bound).apply(x).as_results()[1:]
 
 
 def _quantize_outputs(weight: Tensor, block_size: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -98,7 +132,7 @@ def quantize(weight: Tensor, block_size: Sequence[int]) -> tuple[Tensor, Tensor]
     if not use_kernel(weight.device, tuned, "quantizing blocks whose width is no multiple of 8"):
         return reference.quantize(weight, block_size)
     if (bn, bk) == (1, columns) and Quantization().has_kernel(columns, weight.dtype):
-        torch.ops._fp8lora.quantize_rows(packed(weight), qdata, scale, None, torch.inf)
+        torch.ops._fp8lora.quantize_rows.default(packed(weight), qdata, scale, None, torch.inf)
     else:
-        torch.ops._fp8lora.quantize_blocks(packed(weight), qdata, scale, bn, bk)
+        torch.ops._fp8lora.quantize_blocks.default(packed(weight), qdata, scale, bn, bk)
     return qdata, scale

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ class Segments:
     def __init__(
         self, lengths: Sequence[int], parents: Sequence[int | None], device: torch.device
     ) -> None:
-        self.device = device
+        self.device, self.is_rows = device, False
         self.query_counts = list(lengths)
         self._query_starts = np.cumsum([0, *lengths])
         self._keys: list[np.ndarray] = []
@@ -46,6 +46,13 @@ class Segments:
         self._key_starts = np.cumsum([0, *self.key_counts])
         self.shares_keys = self.key_counts != self.query_counts
         self.most_queries, self.most_keys = max(self.query_counts), max(self.key_counts)
+
+    @classmethod
+    def rows(cls, batch: int, length: int, device: torch.device) -> Self:
+        """A `[batch, length]` input, flattened."""
+        segments = cls([length] * batch, [None] * batch, device)
+        segments.is_rows = True
+        return segments
 
     def positions(self) -> np.ndarray:
         """Each token's place in its own sequence."""

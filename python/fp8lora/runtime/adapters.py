@@ -2,14 +2,23 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..interop.lora import active_adapters
 from ..ops.dropout import LEVELS, SEEDS, Dropout
 from ..ops.packing import Factors, Group, Packing
-from ..ops.projection import Adapter
+from ..ops.projection import Adapter, AdapterGradients
+
+
+class _Adapted(NamedTuple):
+    """A GEMM that has adapters, and what `Dropout` needs of each."""
+
+    gemm: int
+    rank_ends: list[int]
+    thresholds: list[int]
 
 
 class PackedAdapters:
@@ -21,8 +30,7 @@ class PackedAdapters:
 
     def __init__(self, gemms: Sequence[Sequence[Any]], *, with_dropout: bool = False) -> None:
         self._count = len(gemms)
-        self._adapted: list[int] = []  # the GEMMs that have any
-        self._dropouts: list[tuple[list[int], list[int]]] = []  # their rank ends and thresholds
+        self._adapted: list[_Adapted] = []
         groups = []
         for index, layers in enumerate(gemms):
             factors, thresholds, features = [], [], 0
@@ -37,25 +45,44 @@ class PackedAdapters:
                 features += layer.out_features
             if factors:
                 groups.append(Group(factors, features))
-                self._adapted.append(index)
-                self._dropouts.append(
-                    (list(accumulate([f.padded_rank for f in factors])), thresholds)
-                )
+                rank_ends = list(accumulate([f.padded_rank for f in factors]))
+                self._adapted.append(_Adapted(index, rank_ends, thresholds))
         self._packing = Packing(groups)
-        self._drops_out = any(any(thresholds) for _, thresholds in self._dropouts)
+        self._drops_out = any(any(adapted.thresholds) for adapted in self._adapted)
 
-    def pack(self, dtype: torch.dtype) -> list[Adapter | None]:
-        """One for each GEMM, differentiable. Dropout draws from the device's generator."""
-        matrices = self._packing.pack(dtype)
-        dropouts: list[Dropout | None] = [None] * len(self._adapted)
-        if self._drops_out:
-            counts = [len(thresholds) for _, thresholds in self._dropouts]
-            seeds = torch.randint(SEEDS, (sum(counts),), device=matrices[0].device).split(counts)
-            dropouts = [
-                Dropout(rank_ends, thresholds, own) if any(thresholds) else None
-                for (rank_ends, thresholds), own in zip(self._dropouts, seeds, strict=True)
-            ]
+    @property
+    def parameters(self) -> list[Tensor]:
+        return self._packing.parts
+
+    def draw_seeds(self) -> Tensor | None:
+        """For one pass's dropout masks, from the device's generator."""
+        if not self._drops_out:
+            return None
+        return torch.randint(SEEDS, (len(self.parameters) // 2,), device=self.parameters[0].device)
+
+    def pack(self, dtype: torch.dtype, seeds: Tensor | None = None) -> list[Adapter | None]:
+        """One for each GEMM. Call it without autograd."""
+        return self.of(self._packing.pack(dtype), seeds)
+
+    def pack_differentiably(self, dtype: torch.dtype) -> list[Adapter | None]:
+        return self.of(self._packing.pack_differentiably(dtype))
+
+    def of(self, matrices: Sequence[Tensor], seeds: Tensor | None = None) -> list[Adapter | None]:
+        """The adapters whose `matrices_of` these are."""
         adapters: list[Adapter | None] = [None] * self._count
-        for i, index in enumerate(self._adapted):
-            adapters[index] = Adapter(matrices[2 * i], matrices[2 * i + 1], dropouts[i])
+        first = 0
+        for i, (index, rank_ends, thresholds) in enumerate(self._adapted):
+            dropout = None
+            if seeds is not None and any(thresholds):
+                dropout = Dropout(rank_ends, thresholds, seeds[first : first + len(thresholds)])
+            adapters[index] = Adapter(matrices[2 * i], matrices[2 * i + 1], dropout)
+            first += len(thresholds)
         return adapters
+
+    def unpack(self, gradients: Sequence[AdapterGradients | None]) -> list[Tensor]:
+        """The gradients of `parameters`."""
+        return self._packing.unpack(matrices_of(gradients))
+
+
+def matrices_of(adapters: Sequence[Adapter | AdapterGradients | None]) -> list[Any]:
+    return [matrix for found in adapters if found for matrix in (found.a, found.b)]

@@ -1,13 +1,13 @@
-"""The sublayers on either side of a layer's attention."""
+"""A layer's attention, as three sublayers, so that the middle one can be the model's own."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ..ops import fused
-from ..ops.projection import Operand
-from ..ops.quantize import Quantization
+from ..ops import stages
+from ..ops.attention import Attended, Attention
+from ..ops.quantize import Operand, Quantization
 from .parts import Linear, Norm
 from .sublayer import Branch, Tape
 
@@ -23,7 +23,8 @@ class _Saved(NamedTuple):
 class AttentionInput:
     """Norm, Q/K/V, head norms and rotary: from `(stream, cos, sin)` to `(q, k, v, stream)`.
 
-    The stream passes through so that the norm's backward can add its gradient on the way.
+    The stream is `[tokens, hidden]`, and the heads `[batch, length, heads, dim]`. The stream passes
+    through so that the norm's backward can add its gradient on the way.
     """
 
     norm: Norm
@@ -34,18 +35,13 @@ class AttentionInput:
     q_heads: int
     gradient_quantization = Quantization()
 
-    @property
-    def indices(self) -> list[int]:
-        return [self.qkv.index]
-
     def forward(self, inputs: tuple[Tensor, ...], tape: Tape) -> tuple[Tensor, ...]:
         stream, cos, sin = inputs
-        normed = self.norm.forward(stream.flatten(0, 1), self.qkv.input_quantization)
+        normed = self.norm.forward(stream, self.qkv.input_quantization)
         qkv = self.qkv.forward(normed, tape)
-        qkv = qkv.view(*stream.shape[:2], qkv.shape[1] // cos.shape[-1], cos.shape[-1])
-        q, k = fused.norm_rotary(
-            qkv, self.q_norm, self.k_norm, cos, sin, self.q_heads, self.head_eps
-        )
+        _, length, dim = cos.shape
+        qkv = qkv.view(-1, length, qkv.shape[1] // dim, dim)
+        q, k = stages.norm_rotary(qkv, self._rotary(cos, sin), self.q_heads)
         tape.save(_Saved(stream, qkv, cos, sin))
         return q, k, qkv[:, :, -k.shape[2] :], stream
 
@@ -54,16 +50,37 @@ class AttentionInput:
     ) -> tuple[Tensor | None, ...]:
         dq, dk, dv, d_stream = gradient
         stream, qkv, cos, sin = tape.take(_Saved)
-        rows = stream.flatten(0, 1)
-        rotary = qkv, self.q_norm, self.k_norm, cos, sin, self.head_eps
         wanted = self.qkv.projection.gradient_quantization
-        d_qkv = Operand(*fused.norm_rotary_backward(dq, dk, dv, *rotary, *wanted))
-        self.qkv.adapter_backward(d_qkv, tape, lambda: self.norm.again(rows))
+        d_qkv = stages.norm_rotary_backward(dq, dk, dv, qkv, self._rotary(cos, sin), wanted)
+        self.qkv.adapter_backward(d_qkv, tape, lambda: self.norm.again(stream))
         if not tape.needs_input_gradient:
             return None, None, None
         d_normed = self.qkv.input_backward(d_qkv, tape)
-        d_rows = self.norm.backward(d_normed, rows, d_stream.flatten(0, 1), quantization)
-        return d_rows.value.view_as(stream), None, None
+        return self.norm.backward(d_normed, stream, d_stream, quantization).value, None, None
+
+    def _rotary(self, cos: Tensor, sin: Tensor) -> stages.Rotary:
+        return stages.Rotary(self.q_norm, self.k_norm, cos, sin, self.head_eps)
+
+
+class SegmentAttention(NamedTuple):
+    """From `(q, k, v, stream)` to `(attended, stream)`."""
+
+    attention: Attention
+    batch: int
+    gradient_quantization: Quantization = Quantization()
+
+    def forward(self, inputs: tuple[Tensor, ...], tape: Tape) -> tuple[Tensor, Tensor]:
+        q, k, v, stream = inputs
+        saved = self.attention.forward(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
+        tape.save(saved)
+        return saved.out.flatten(1), stream
+
+    def backward(
+        self, gradient: tuple[Tensor, ...], tape: Tape, quantization: Quantization
+    ) -> tuple[Tensor, ...]:
+        (d_attended, d_stream), saved = gradient, tape.take(Attended)
+        heads = self.attention.backward(d_attended.view_as(saved.out), saved)
+        return *(d.view(self.batch, -1, *d.shape[1:]) for d in heads), d_stream
 
 
 @dataclass(frozen=True)
@@ -73,16 +90,12 @@ class AttentionOutput:
     output: Linear
 
     @property
-    def indices(self) -> list[int]:
-        return [self.output.index]
-
-    @property
     def gradient_quantization(self) -> Quantization:
         return self.output.projection.gradient_quantization
 
     def forward(self, inputs: tuple[Tensor, ...], tape: Tape) -> Branch:
         attended, stream = inputs
-        operand = Operand.quantized(attended, self.output.input_quantization)
+        operand = self.output.input_quantization.apply(attended)
         return self.output.branch(stream, operand, tape)
 
     def backward(

@@ -38,9 +38,20 @@ def bind(layer: nn.Module, family: declared.Family, linear_classes: Sequence[typ
     mixer = family.layer.mixer
     before, output = binder.attention(mixer)
     after = output, binder.gated_mlp(family.layer.feed_forward)
-    adapters = PackedAdapters(binder.gemms, with_dropout=True)
-    attention = layer.get_submodule(mixer.attribute)
-    return Plan(before, attention, mixer.window, after, adapters, binder.dtype())
+    qkv, *others = binder.gemms
+    adapters = (
+        PackedAdapters(gemms, with_dropout=True) for gemms in (binder.gemms, [qkv], [[], *others])
+    )
+    return Plan(
+        before_attention=before,
+        attention=layer.get_submodule(mixer.attribute),
+        window=mixer.window,
+        after_attention=after,
+        adapters=next(adapters),
+        adapters_before=next(adapters),
+        adapters_after=next(adapters),
+        dtype=binder.dtype(),
+    )
 
 
 class _Binder:

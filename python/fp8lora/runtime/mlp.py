@@ -6,9 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..interop.modules import keeps_graph
-from ..ops import fused
-from ..ops.projection import Operand
-from ..ops.quantize import Quantization
+from ..ops import stages
+from ..ops.quantize import Operand, Quantization
 from .parts import Linear, Norm
 from .sublayer import Branch, Tape
 
@@ -25,10 +24,6 @@ class GatedMLP:
     down: Linear
 
     @property
-    def indices(self) -> list[int]:
-        return [self.gate_up.index, self.down.index]
-
-    @property
     def gradient_quantization(self) -> Quantization:
         return self.down.projection.gradient_quantization
 
@@ -37,16 +32,17 @@ class GatedMLP:
         gates = self.gate_up.forward(normed, tape)
         del normed
         tape.save(_Saved(stream, gates))
-        activated = Operand(*fused.swiglu(gates, *self.down.input_quantization))
+        wanted = Quantization() if tape.is_replay else self.down.input_quantization
+        activated = stages.swiglu(gates, wanted)
         return self.down.branch(stream, activated, tape)
 
     def backward(self, gradient: Operand, tape: Tape, quantization: Quantization) -> Operand:
         self.down.adapter_backward(gradient, tape)
         d_activated = self.down.input_backward(gradient, tape)
         stream, gates = tape.take(_Saved)
-        gates = gates.clone() if keeps_graph() else gates
+        gates = gates.clone() if keeps_graph() and not tape.is_replay else gates
         wanted = self.gate_up.projection.gradient_quantization
-        d_gates = Operand(*fused.swiglu_backward_in_place(d_activated, gates, wanted))
+        d_gates = stages.swiglu_backward(d_activated, gates, wanted, in_place=True)
         del d_activated, gates
         self.gate_up.adapter_backward(d_gates, tape, lambda: self.norm.again(stream))
         d_normed = self.gate_up.input_backward(d_gates, tape)

@@ -6,12 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops import fused
-from ..ops.projection import Operand, Projection, Stored
-from ..ops.quantize import Quantization
+from ..ops import stages
+from ..ops.projection import Projection, Stored
+from ..ops.quantize import Operand, Quantization
 from ..tensor import FP8Tensor
 from .storage import join_stored
 from .sublayer import Branch, Tape
+
+# An adapter's `low` is kept for a replay if it is this many times narrower than the input.
+_NARROW = 64
 
 
 class _Saved(NamedTuple):
@@ -24,10 +27,12 @@ class Linear:
 
     def __init__(self, index: int, weights: Sequence[FP8Tensor], biases: Sequence[Tensor]) -> None:
         self.index, self._weights, self._biases = index, weights, biases
+        self._in_features = weights[0].shape[1]
         projection = self._join()
         self.input_quantization = projection.input_quantization
         # Joining copies biases, and some scales. A copy would miss a later `load_state_dict`.
-        is_view = projection.parts[0].scale.data_ptr() == weights[0].scale.data_ptr()
+        scales = projection.parts[0].scale, projection.gradient_quantization.column_scale
+        is_view = all(s is None or s.data_ptr() == weights[0].scale.data_ptr() for s in scales)
         self._kept = projection if is_view and not biases else None
 
     def _join(self) -> Projection:
@@ -43,16 +48,22 @@ class Linear:
 
     def forward(self, x: Operand, tape: Tape) -> Tensor:
         """Does not save `x`: the backward is told how to compute it again."""
-        y, low = self.projection.forward(x, tape.adapters[self.index])
-        tape.save(_Saved(low, None))
+        y, low = self.projection.forward(x, tape.adapters[self.index], tape.lows.get(self.index))
+        self._save(low, None, tape)
         return y
 
     def branch(self, stream: Tensor, x: Operand, tape: Tape) -> Branch:
         """Saves all that the backward needs, and leaves the GEMM for later."""
-        adapter = tape.adapters[self.index]
-        low = adapter.down(x.value) if adapter else None
-        tape.save(_Saved(low, x.value if adapter else None))
+        adapter, low = tape.adapters[self.index], tape.lows.get(self.index)
+        if adapter and low is None:
+            low = adapter.down(x.value)
+        self._save(low, x.value if adapter else None, tape)
         return Branch(stream, lambda: self.projection.forward(x, adapter, low)[0])
+
+    def _save(self, low: Tensor | None, x: Tensor | None, tape: Tape) -> None:
+        tape.save(_Saved(low, x))
+        if low is not None and _NARROW * low.shape[1] <= self._in_features:
+            tape.lows[self.index] = low
 
     def adapter_backward(
         self, dy: Operand, tape: Tape, recompute_x: Callable[[], Tensor] | None = None
@@ -75,12 +86,11 @@ class Norm(NamedTuple):
     eps: float
 
     def forward(self, stream: Tensor, quantization: Quantization) -> Operand:
-        return Operand(*fused.rms_norm(stream, None, *self, *quantization)[1:])
+        return stages.rms_norm(stream, None, *self, quantization)[1]
 
     def after(self, branch: Branch, quantization: Quantization) -> tuple[Tensor, Operand]:
         """The stream with the branch added, and its norm."""
-        stream, y, q, scale = fused.rms_norm(branch.finish(), branch.stream, *self, *quantization)
-        return stream, Operand(y, q, scale)
+        return stages.rms_norm(branch.finish(), branch.stream, *self, quantization)
 
     def again(self, stream: Tensor) -> Tensor:
         return self.forward(stream, Quantization()).value
@@ -89,4 +99,4 @@ class Norm(NamedTuple):
         self, dy: Tensor, stream: Tensor, d_stream: Tensor, quantization: Quantization
     ) -> Operand:
         """The stream's whole gradient: through the norm, plus `d_stream`, which went around it."""
-        return Operand(*fused.rms_norm_backward(dy, stream, d_stream, *self, *quantization))
+        return stages.rms_norm_backward(dy, stream, d_stream, *self, quantization)

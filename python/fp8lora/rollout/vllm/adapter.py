@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8lora.interop.lora import active_adapters
-from fp8lora.runtime.adapters import PackedAdapters
+from fp8lora.runtime.adapters import PackedAdapters, matrices_of
 
 
 def _ranks(layers: Sequence[Any]) -> list[tuple[int, str, int]]:
@@ -52,8 +52,7 @@ class AdapterBuffers:
             )
         adapters = PackedAdapters(self._gemms).pack(self._dtype)
         if self._buffers:
-            matrices = [matrix for found in adapters if found for matrix in (found.a, found.b)]
-            torch._foreach_copy_(self._buffers, matrices)
+            torch._foreach_copy_(self._buffers, matrices_of(adapters))
 
     def scramble(self) -> None:
         """Writes a large random adapter, to find out whether the engine reads these buffers."""

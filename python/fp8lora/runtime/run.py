@@ -1,0 +1,105 @@
+"""The one autograd function, which runs sublayers in a row and can recompute them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..ops.quantize import Quantization
+from .adapters import PackedAdapters, matrices_of
+from .sublayer import Branch, Sublayer, Tape
+
+
+@dataclass
+class Run:
+    """One call. With `recomputes`, it keeps its inputs and replays the forward in the backward."""
+
+    sublayers: Sequence[Sublayer]
+    adapters: PackedAdapters
+    recomputes: bool = False
+    unfinished: Branch | None = None
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Differentiable in `inputs` and the adapters. A final `Branch` is returned as its sum."""
+        outputs = _Function.apply(self, torch.is_grad_enabled(), *self.adapters.parameters, *inputs)
+        branch, self.unfinished = self.unfinished, None
+        if branch is None:
+            return outputs
+        # torch's checkpointing stops recomputing once the last tensor is saved, which has happened
+        # by now: this GEMM runs once, not twice. Its backward is already that of `outputs`.
+        with torch.no_grad():
+            update = branch.finish()
+        return (outputs[0] + update,)
+
+    def forward(self, value: Any, tape: Tape) -> Any:
+        for sublayer in self.sublayers:
+            value = sublayer.forward(value, tape)
+        return value
+
+    def backward(self, gradient: Any, tape: Tape) -> Any:
+        for i in reversed(range(len(self.sublayers))):
+            wanted = self.sublayers[i - 1].gradient_quantization if i else Quantization()
+            gradient = self.sublayers[i].backward(gradient, tape, wanted)
+        return gradient
+
+
+class _Function(torch.autograd.Function):
+    """Every tensor is saved through autograd, where checkpointing and offloading can reach it."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Run, is_grad_enabled: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = tensors[len(run.adapters.parameters) :]
+        has_backward = is_grad_enabled and any(ctx.needs_input_grad)
+        ctx.run, ctx.input_count, ctx.seeds = run, len(inputs), run.adapters.draw_seeds()
+        adapters = run.adapters.pack(inputs[0].dtype, ctx.seeds)
+        tape = Tape(adapters, saves=has_backward and not run.recomputes)
+        value = run.forward(inputs, tape)
+        if tape.saves:
+            ctx.kinds = [type(record) for record in tape.records]
+            ctx.save_for_backward(
+                *(t for saved in tape.records for t in saved), *matrices_of(adapters)
+            )
+        elif has_backward:
+            ctx.low_indices = list(tape.lows)
+            ctx.save_for_backward(*inputs, *tape.lows.values())
+        ctx.ends_in_branch = isinstance(value, Branch)
+        if not ctx.ends_in_branch:
+            return value
+        run.unfinished = value
+        return (value.stream,)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        run: Run = ctx.run
+        tape = _replay(ctx, run) if run.recomputes else _rewind(ctx, run)
+        tape.needs_input_gradient = any(ctx.needs_input_grad[-ctx.input_count :])
+        gradient: Any = gradients
+        if ctx.ends_in_branch:
+            wanted = run.sublayers[-1].gradient_quantization
+            gradient = wanted.apply(gradients[0].contiguous())
+        d_inputs = run.backward(gradient, tape)
+        return None, None, *run.adapters.unpack(tape.gradients), *d_inputs
+
+
+def _rewind(ctx: Any, run: Run) -> Tape:
+    """The tape as the forward left it. From here on it alone holds the saved tensors."""
+    saved = iter(ctx.saved_tensors)
+    ctx.maybe_clear_saved_tensors()
+    records = [kind(*islice(saved, len(kind._fields))) for kind in ctx.kinds]
+    tape = Tape(run.adapters.of(list(saved), ctx.seeds), saves=True)
+    tape.records = records
+    return tape
+
+
+def _replay(ctx: Any, run: Run) -> Tape:
+    saved = ctx.saved_tensors
+    tape = Tape(run.adapters.pack(saved[0].dtype, ctx.seeds), saves=True)
+    tape.lows = dict(zip(ctx.low_indices, saved[ctx.input_count :], strict=True))
+    tape.is_replay = True
+    run.forward(saved[: ctx.input_count], tape)
+    return tape
