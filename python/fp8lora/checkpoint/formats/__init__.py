@@ -14,6 +14,7 @@ _READERS = {
     "compressed-tensors": compressed_tensors.read,
     "torchao": torchao.read,
     "modelopt": modelopt.read,
+    "modelopt_fp8": lambda config: modelopt.read({"quant_algo": "FP8"} | config),
 }
 
 
@@ -21,6 +22,8 @@ def read_format(config: Any) -> Describe:
     """Refuses what the configuration alone rules out, before any weight is fetched."""
     if not isinstance(config, dict):
         raise CheckpointError(f"quantization_config must be a JSON object, got {config!r}")
+    if isinstance(nested := config.get("quantization"), dict):  # as ModelOpt's own file has it
+        config = config | nested
     method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
     reader = _READERS.get(str(method).lower())
     if reader is None:

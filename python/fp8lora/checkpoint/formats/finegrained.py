@@ -9,7 +9,7 @@ COARSE_BLOCK_FIELD = "coarse_block_size"
 
 
 def read(config: dict[str, Any]) -> Describe:
-    one_of("fmt", config.get("fmt") or "e4m3", ["e4m3"])
+    one_of("fmt", config.get("fmt") or "e4m3", ["e4m3", "e4m3fn", "float8_e4m3fn"])
     one_of("scale_fmt", config.get("scale_fmt") or "float", ["float", "ue8m0"])
     one_of("activation_scheme", config.get("activation_scheme") or "dynamic", ["dynamic", "static"])
     blocks: tuple[Block, ...]
