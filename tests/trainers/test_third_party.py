@@ -1,5 +1,6 @@
 """The examples in `examples/trainers`, run on the real libraries."""
 
+import math
 import re
 import runpy
 from pathlib import Path
@@ -101,6 +102,21 @@ def test_trl_may_add_the_adapter_itself(checkpoints, tmp_path):
     )
     trainer.train()
     assert all(weight.any() for weight in adapter(tmp_path / "checkpoint-2").values())
+
+
+def test_trl_dpo_precomputes_its_reference(checkpoints, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    pairs = {"prompt": ["1 + 2 ="] * 2, "chosen": [" 3"] * 2, "rejected": [" 4"] * 2}
+    options = {"max_steps": 2, "learning_rate": 1e-3, "bf16": False, "logging_steps": 1}
+    trainer = trl.DPOTrainer(
+        fp8lora.from_pretrained(checkpoints / "fp8"),
+        args=trl.DPOConfig(tmp_path, precompute_ref_log_probs=True, **options),
+        train_dataset=datasets.Dataset.from_dict(pairs),
+        peft_config=peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"),
+    )
+    trainer.train()
+    first, second = (line["loss"] for line in trainer.state.log_history[:2])
+    assert second < first == pytest.approx(math.log(2), abs=0.01)
 
 
 def test_transformers_own_adapter_methods(checkpoints, tmp_path):

@@ -58,6 +58,12 @@ def _set_data(weight: FP8Tensor, value: torch.Tensor) -> None:
     weight.__dict__.update(value._settings(), qdata=value.qdata, scale=value.scale)
 
 
+@handles(torch.Tensor.numpy)
+def _numpy(weight: FP8Tensor, **options: Any) -> Any:
+    """A copy of the values. TRL hashes a model this way to cache its reference log-probs."""
+    return weight.dequantize().numpy(**options)
+
+
 @handles(aten.is_pinned.default)
 def _is_pinned(weight: FP8Tensor, device: Any = None) -> bool:
     return weight.qdata.is_pinned()
