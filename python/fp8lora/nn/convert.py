@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import peft
 from torch import nn
 
+from ..lora_checks import check_lora_config
 from ..models.selection import select_layers
 from ..ops.checks import check_modes
 from ..save_guard import guard_save_pretrained
@@ -85,6 +86,7 @@ def get_peft_model(
     """`peft.get_peft_model`, with `FP8LoRALinear` layers and, where it can, fused blocks."""
     if not isinstance(config, peft.LoraConfig):
         raise TypeError(f"config must be a peft.LoraConfig, got {type(config).__name__}")
+    check_lora_config(model, config)
     model = peft.get_peft_model(model, copy.deepcopy(config), adapter_name, **kwargs)
     fuse(model)
     return model
