@@ -10,6 +10,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from ..nesting import nests_deeper_than
+from ..terminal import printable
 
 MAX_JSON_BYTES = 128 * 2**20  # the largest published shard indexes are about a tenth of this
 MAX_JSON_DEPTH = 64
@@ -19,6 +20,9 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "s
 
 class CheckpointError(ValueError):
     """A checkpoint that cannot be read faithfully. The message names the file, tensor or field."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # those names come from someone else's files
 
 
 def parse_json(text: str | bytes, origin: object) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..disk import flush, flush_tree
+from ..disk import flush, flush_tree, move_files, writing
 from .report import ExportReport
 from .source import Source
 
@@ -28,22 +28,38 @@ _LICENCE_FILES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
 
 def check_destination(path: str | os.PathLike[str]) -> Path:
     destination = Path(path).expanduser().resolve()
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+    if destination.exists() and not _is_empty_directory(destination):
         raise FileExistsError(f"{path} already exists, and is never overwritten; choose a new path")
     return destination
 
 
+def _is_empty_directory(path: Path) -> bool:
+    """A new file system has a lost+found, and a writer that was killed leaves its staging."""
+    return path.is_dir() and all(
+        entry.name == "lost+found" or entry.match(".*.partial") for entry in path.iterdir()
+    )
+
+
 @contextmanager
 def staged(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a hidden directory, which takes the name `path` once it is complete and on disk."""
+    """Yields a hidden directory, whose files appear at `path` once all are on disk."""
     destination = check_destination(path)
-    staging = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
+    # A directory that exists may be a mount point, which no rename can replace or enter.
+    exists = destination.exists()
+    name = f".{destination.name}.{uuid.uuid4().hex[:8]}.partial"
+    staging = (destination if exists else destination.parent) / name
     staging.mkdir(parents=True)
     try:
-        yield staging
-        flush_tree(staging)
-        staging.rename(destination)  # fails, and harms nothing, if another writer was faster
-        flush(destination.parent)
+        with writing(destination):
+            yield staging
+            if exists:
+                move_files(staging, check_destination(path))
+            else:
+                flush_tree(staging)
+                staging.rename(
+                    destination
+                )  # fails, and harms nothing, if another writer was faster
+                flush(destination.parent)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

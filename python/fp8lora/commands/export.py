@@ -2,6 +2,7 @@
 
 import argparse
 
+from ..terminal import printable
 from .quantize import add_output_arguments
 
 _SCALINGS = ("block", "row", "tensor")
@@ -39,5 +40,5 @@ def run(args: argparse.Namespace) -> int:
         block_size=args.block_size,
         shard_bytes=args.shard_mib * 2**20,
     )
-    print(f"{report}\nWrote {args.output_dir}")
+    print(printable(f"{report}\nWrote {args.output_dir}"))
     return 0

@@ -16,6 +16,7 @@ from fp8lora.data import demo
 from fp8lora.data.files import read_rows
 from fp8lora.data.rows import Row
 from fp8lora.nn.convert import fuse
+from fp8lora.terminal import printable
 from fp8lora.training.config import TrainingConfig, check_limits, option
 from fp8lora.training.model import load_tokenizer
 from fp8lora.training.reports import Metrics, series
@@ -150,4 +151,4 @@ def print_summary(history: list[Metrics], metric: str, folder: Path | None) -> N
     if held_out:
         ends = dict([held_out[0], held_out[-1]]).items()
         print(f"Held-out {metric}:", ", ".join(f"{v:.3f} at step {step}" for step, v in ends))
-    print(f"Saved to {folder}")
+    print(f"Saved to {printable(folder)}")

@@ -2,6 +2,8 @@
 
 import argparse
 
+from ..terminal import printable
+
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     """The options that `quantize` and `export` share."""
@@ -52,5 +54,5 @@ def run(args: argparse.Namespace) -> int:
         shard_bytes=args.shard_mib * 2**20,
         trust_remote_code=args.trust_remote_code,
     )
-    print(f"{report}\nWrote {args.output_dir}")
+    print(printable(f"{report}\nWrote {args.output_dir}"))
     return 0

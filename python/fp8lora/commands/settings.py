@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
@@ -22,6 +23,20 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "one value"}
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads numbers as people mean them. PyYAML would make 1e9 a string, and 010 eight."""
+
+    def construct_whole_number(self, node: yaml.ScalarNode) -> int:
+        is_decimal = re.fullmatch(r"[-+]?\d+", node.value)
+        return int(node.value) if is_decimal else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
 
 
 def add_settings(parser: argparse.ArgumentParser, sections: Mapping[str, type]) -> None:
@@ -97,6 +112,8 @@ def _scalar(spec: Field[Any], kind: type, text: Any, where: str) -> Any:
         if "choices" in spec.metadata:
             return spec.metadata.get("switch", {}).get(_BOOLEANS.get(word), word)
         try:
+            if kind is int and "e" in word and float(word).is_integer():
+                return int(float(word))
             return _BOOLEANS[word] if kind is bool else kind(text)
         except (KeyError, ValueError):
             pass
@@ -119,7 +136,7 @@ def _read_config(path: Path, specs: Mapping[str, Field[Any]]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     try:
         _check_shape(text, path)
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = yaml.compose(text, _Loader)
         if not isinstance(root, yaml.MappingNode):
             raise ValueError(f"{path} must hold lines of the form `name: value`")
         for key, node in root.value:
@@ -137,11 +154,11 @@ def _read_config(path: Path, specs: Mapping[str, Field[Any]]) -> dict[str, Any]:
 
 
 def _node_value(node: yaml.Node) -> Any:
-    """Scalars stay text for the field to parse. YAML would make 1e-4 a string and 010 eight."""
+    """Scalars stay text for the field to parse, as its flag would be."""
     if isinstance(node, yaml.SequenceNode):
         return [_node_value(item) for item in node.value]
     if isinstance(node, yaml.MappingNode):
-        return yaml.SafeLoader("").construct_document(node)
+        return _Loader("").construct_document(node)
     return node.value
 
 

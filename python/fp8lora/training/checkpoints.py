@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from fp8lora.disk import flush, flush_tree
+from fp8lora.disk import flush, flush_tree, writing
 
 FORMAT_VERSION = 1
 STATE_FILE = "training_state.json"
@@ -102,6 +102,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     scratch = parent / f"{SCRATCH_PREFIX}{os.urandom(4).hex()}"
     scratch.mkdir()
     try:
-        yield scratch
+        with writing(parent):
+            yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -33,10 +33,17 @@ def check_limits(settings: Any) -> None:
         for item in value if isinstance(value, list) else [value]:
             if "choices" in limits and item not in limits["choices"]:
                 raise ValueError(f"{spec.name} must be one of {limits['choices']}, not {item!r}")
+        if isinstance(value, str) and not limits.keys().isdisjoint(_COMPARISONS):
+            raise TypeError(f"{spec.name} must be a number, not the text {value!r}")
         for name, holds in _COMPARISONS.items():
             if name in limits and not (math.isfinite(value) and holds(value, limits[name])):
                 wanted = f"{name.replace('_', ' ')} {limits[name]}"
                 raise ValueError(f"{spec.name} must be {wanted}, not {value}")
+
+
+def in_steps(amount: float, total: int) -> int:
+    """As in transformers, an amount below 1 is a share of the run's `total` steps."""
+    return math.ceil(amount * total if amount < 1 else amount)
 
 
 @dataclass(kw_only=True)
@@ -69,13 +76,17 @@ class TrainingConfig:
     adam_epsilon: float = option(1e-8, "AdamW's epsilon", above=0)
     max_grad_norm: float = option(1.0, "the gradient's norm is clipped to it; 0: never", at_least=0)
 
-    eval_steps: int = option(50, "steps between evaluations; 0: first and last only", at_least=0)
-    save_steps: int = option(50, "steps between checkpoints; 0: none at all", at_least=0)
+    eval_steps: float = option(
+        50, "steps between evaluations, or a share of the run; 0: first and last only", at_least=0
+    )
+    save_steps: float = option(
+        50, "steps between checkpoints, or a share of the run; 0: none at all", at_least=0
+    )
     save_total_limit: int | None = option(2, "checkpoints to keep; none: all", at_least=1)
     report_to: list[str] = option(
         [], "where else metrics go", choices=("none", "tensorboard", "wandb")
     )
-    logging_steps: int = option(1, "steps between reports to report_to", at_least=1)
+    logging_steps: float = option(1, "steps between reports to report_to, or a share", above=0)
     run_name: str | None = option(None, "the run's name in Weights & Biases")
     disable_tqdm: bool = option(False, "hide the progress bar")
 
@@ -85,6 +96,11 @@ class TrainingConfig:
         names = self.report_to
         self.report_to = [names] if isinstance(names, str) else list(names or [])
         check_limits(self)
+        for name in ("eval_steps", "save_steps", "logging_steps"):
+            steps = getattr(self, name) or 0
+            if steps > 1 and steps % 1:
+                raise ValueError(f"{name} must be whole, or a share below 1, not {steps}")
+            setattr(self, name, steps if steps % 1 else int(steps))
         if self.max_steps == 0:
             raise ValueError("max_steps must be at least 1, or -1 to use num_train_epochs, not 0")
 

@@ -16,8 +16,9 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import TrainerState, set_seed
 
+from fp8lora.lora_checks import check_trainable
 from fp8lora.training import checkpoints, run_folder
-from fp8lora.training.config import TrainingConfig
+from fp8lora.training.config import TrainingConfig, in_steps
 from fp8lora.training.model import (
     describe,
     language_model,
@@ -60,6 +61,7 @@ class Trainer(ABC, Generic[Config]):
     ) -> None:
         """`rows_fingerprint` stands for the raw rows, and `data_fingerprint` for their tokens."""
         check_installed(args.report_to)
+        check_trainable(model)
         if not any(weight.requires_grad for weight in model.parameters()):
             raise ValueError(
                 "the model has nothing to train. Add an adapter with fp8lora.get_peft_model, or "
@@ -142,12 +144,15 @@ class Trainer(ABC, Generic[Config]):
             initial = {}
             if self._device.type == "cuda":
                 metrics["peak_memory_gib"] = torch.cuda.max_memory_allocated(self._device) / 2**30
-            if is_last or (args.eval_steps and step % args.eval_steps == 0):
+            if is_last or (
+                args.eval_steps and step % in_steps(args.eval_steps, state.max_steps) == 0
+            ):
                 metrics |= self._seeded_evaluation()
             if reporter:
                 reporter.step(step, metrics, samples)
             if args.save_steps:
-                due = step // args.save_steps > saved // args.save_steps
+                every = in_steps(args.save_steps, state.max_steps)
+                due = step // every > saved // every
                 # A batch that is used for several steps is not stored, so wait for its last.
                 if is_last or (due and step % self._steps_per_batch == 0):
                     self._save_checkpoint(folder)

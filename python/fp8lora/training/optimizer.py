@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fp8lora.training.config import TrainingConfig
+from fp8lora.training.config import TrainingConfig, in_steps
 from fp8lora.training.sharding import is_sharded, shard_like, whole
 from fp8lora.training.world import World
 
@@ -15,7 +15,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 def learning_rate(args: TrainingConfig, done: int, total: int) -> float:
     """The rate after `done` of `total` steps, as transformers' schedule of that name gives it."""
-    warmup = math.ceil(args.warmup_steps * total if args.warmup_steps < 1 else args.warmup_steps)
+    warmup = in_steps(args.warmup_steps, total)
     if done < warmup:
         return args.learning_rate * done / warmup
     progress = min(1.0, (done - warmup) / max(1, total - warmup))

@@ -11,8 +11,10 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from fp8lora.disk import writing
+from fp8lora.terminal import printable
 from fp8lora.training.checkpoints import scratch_folder
-from fp8lora.training.config import TrainingConfig
+from fp8lora.training.config import TrainingConfig, in_steps
 
 METRICS_FILE = "metrics.jsonl"
 SAMPLES_FILE = "completions.jsonl"
@@ -56,7 +58,7 @@ class Reporter:
     """Continues the folder's records after step `done`, dropping any later ones."""
 
     def __init__(self, folder: Path, args: TrainingConfig, done: int, total: int) -> None:
-        self._folder, self._args = folder, args
+        self._folder, self._logging_steps = folder, in_steps(args.logging_steps, total)
         for name in (METRICS_FILE, SAMPLES_FILE):
             _rewind(folder / name, done)
         self._board: Any = None
@@ -84,7 +86,7 @@ class Reporter:
             k.removeprefix(INITIAL): v for k, v in metrics.items() if k.startswith(INITIAL)
         }:
             self._send(0, initial)
-        if step % self._args.logging_steps == 0 or any(k.startswith("eval_") for k in metrics):
+        if step % self._logging_steps == 0 or any(k.startswith("eval_") for k in metrics):
             self._send(step, {k: v for k, v in metrics.items() if not k.startswith(INITIAL)})
         for name in _ON_THE_BAR:
             if (value := metrics.get(name, initial.get(name))) is not None:
@@ -108,8 +110,9 @@ class Reporter:
 
 
 def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    with path.open("a", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        file.writelines(json.dumps(r, ensure_ascii=False, default=str) + "\n" for r in records)
+    lines = (printable(json.dumps(r, ensure_ascii=False, default=str)) + "\n" for r in records)
+    with writing(path), path.open("a", encoding="utf-8", newline="\n") as file:
+        file.writelines(lines)
 
 
 def _rewind(path: Path, step: int) -> None:

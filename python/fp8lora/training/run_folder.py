@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fp8lora.disk import flush_tree
+from fp8lora.disk import move_files
 from fp8lora.training.checkpoints import SCRATCH_PREFIX, list_checkpoints, scratch_folder
 from fp8lora.training.reports import METRICS_FILE
 
@@ -73,16 +73,11 @@ def owning(folder: Path) -> Iterator[None]:
 
 
 def write_result(folder: Path, write: Callable[[Path], None]) -> None:
-    """Moves in what `write` saves, whole files only, and last those that mark it as a model."""
     with scratch_folder(folder) as scratch:
         write(scratch)
-        flush_tree(scratch)
-        files = [path for path in scratch.rglob("*") if path.is_file()]
-        for path in sorted(files, key=lambda p: p.name in ("adapter_config.json", "config.json")):
-            target = folder / path.relative_to(scratch)
-            if path.name != "README.md" or not target.exists():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                path.replace(target)
+        if (folder / "README.md").exists():  # The user's own, perhaps.
+            (scratch / "README.md").unlink(missing_ok=True)
+        move_files(scratch, folder)
 
 
 def _results(folder: Path) -> list[Path]:
