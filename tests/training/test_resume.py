@@ -114,7 +114,7 @@ def test_the_adapter_is_applied_once_when_the_model_already_has_it(kit, tmp_path
 def test_checkpoints_are_pickle_free_adapters(kit, unbroken):
     assert sorted(p.name for p in unbroken.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-6"]
     suffixes = {path.suffix for path in (unbroken / "checkpoint-6").iterdir()}
-    assert suffixes <= {".json", ".safetensors", ".md"}
+    assert suffixes <= {".json", ".safetensors", ".md", ".jinja"}
     stored = load_file(unbroken / "checkpoint-6" / "training_state.safetensors")
     for folder in (unbroken, unbroken / "checkpoint-6"):
         model = peft.PeftModel.from_pretrained(kit.base(), folder, is_trainable=True)

@@ -6,18 +6,16 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import peft
-import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import AutoTokenizer
 
 from ..models.selection import select_layers
 from ..tensor import quantize, resolve_block_size
+from .adapter import Adapter
 from .architecture import build_skeleton, read_config, stored_names
 from .export_format import ExportFormat
-from .load import adopt_fp8_weights, from_pretrained, load_as_stored, resolve_device
+from .load import from_pretrained, resolve_device
+from .origin import origin_of
 from .reader import Checkpoint
 from .report import ErrorMeter, ExportReport
 from .save import save_merged
@@ -114,7 +112,7 @@ def export_checkpoint(
     path: str | os.PathLike[str],
     format: str = "bf16",
     *,
-    load_in_fp8: str | None = None,
+    load_in_fp8: str | bool | None = None,
     skip: Sequence[str] = (),
     trust_remote_code: bool = False,
     **save_options: Any,
@@ -123,54 +121,35 @@ def export_checkpoint(
 
     Args:
         name_or_path: the base; by default, the one that the adapter names.
-        load_in_fp8: first round a bf16 base with this scaling, as it was during training.
+        load_in_fp8: first round a bf16 base with this scaling. By default, as the adapter's folder
+            records it; with no record, the base stays as it is stored.
         skip: layers whose name contains one of these are neither rounded nor written as FP8.
         save_options: passed to `save_merged`.
     """
     check_destination(path)
-    files = None if adapter is None else Source(adapter)
-    if files is not None:
-        adapter_config = files.read_json("adapter_config.json")
-        if adapter_config is None or files.find("adapter_model.safetensors") is None:
-            raise CheckpointError(
-                f"{adapter} lacks adapter_config.json or adapter_model.safetensors"
-            )
-        name_or_path = name_or_path or adapter_config.get("base_model_name_or_path")
-    if not name_or_path:
+    files = None if adapter is None else Adapter(adapter)
+    recorded = files.base_options if files else {}
+    if recorded.get("dtype") == "float32":  # it holds the stored values exactly, in twice the room
+        del recorded["dtype"]
+    if not (name := name_or_path or recorded.get("model")):
         raise ValueError("no base model: name one, or give an adapter that does")
 
-    remote = {"trust_remote_code": trust_remote_code}
-    if load_in_fp8:
-        block_size = save_options.get("block_size", (128, 128))
-        options: dict[str, Any] = {"block_size": block_size, "device_map": "cpu", **remote}
-        model = from_pretrained(name_or_path, load_in_fp8, skip=skip, **options)
+    options: dict[str, Any] = {"device_map": "cpu", "trust_remote_code": trust_remote_code}
+    if load_in_fp8 is not None:
+        options["load_in_fp8"] = load_in_fp8
+    elif "load_in_fp8" not in recorded:
+        revision = None if name_or_path else recorded.get("revision")
+        options["load_in_fp8"] = Checkpoint(Source(name, revision=revision)).is_quantized
+    if skip:
+        options["skip"] = skip
+    # Beside `scaling` alone, the block size describes the output and not the base.
+    if "block_size" in save_options and (load_in_fp8 or not save_options.get("scaling")):
+        options["block_size"] = save_options["block_size"]
+    if files is None:
+        model = from_pretrained(name, **options)
     else:
-        model, _ = load_as_stored(name_or_path, {}, **remote)
-        adopt_fp8_weights(model, torch.device("cpu"))
-    Source(name_or_path).matching(TOKENIZER_FILES)  # into the cache, where `save_merged` looks
-    if files is not None and adapter_config is not None:
-        model = _with_adapter(model, files, adapter_config)
-        if files.find("tokenizer_config.json"):  # training may have added tokens or a template
-            save_options.setdefault(
-                "tokenizer", AutoTokenizer.from_pretrained(files.name, **remote)
-            )
+        model = files.load(name_or_path, **options)
+    origin = origin_of(model)
+    # Into the cache, where `save_merged` looks.
+    Source(origin.model, revision=origin.revision).matching(TOKENIZER_FILES)
     return save_merged(model, path, format, skip=skip, **save_options)
-
-
-def _with_adapter(model: Any, files: Source, settings: dict[str, Any]) -> peft.PeftModel:
-    """Refuses an adapter that fits only in part, which PEFT would load with at most a warning."""
-    try:
-        config = peft.PeftConfig.from_peft_type(**settings)
-        adapted = peft.PeftModel.from_pretrained(
-            model, files.name, config=config, torch_device="cpu"
-        )
-    except (KeyError, RuntimeError, TypeError, ValueError, SafetensorError) as error:
-        reason = "\n".join(str(error).splitlines()[:2])
-        raise CheckpointError(f"{files.name} does not load on this model: {reason}") from error
-    with safe_open(files.find("adapter_model.safetensors"), framework="pt") as file:
-        stored = set(file.keys())
-    expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
-    strays = {name for name in stored - expected if "lora_" in name} | (expected - stored)
-    if strays:
-        raise CheckpointError(f"{files.name} was made for another model: see {min(strays)}")
-    return adapted

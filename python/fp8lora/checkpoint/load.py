@@ -18,6 +18,7 @@ from ..nn.storage import pack_projections
 from ..save_guard import guard_save_pretrained
 from ..tensor import FP8Tensor, quantize, resolve_block_size
 from .architecture import build_skeleton, read_config
+from .origin import Origin, location, vocab_size
 from .reader import Checkpoint, check_bytes
 from .source import HUB_OPTIONS, CheckpointError, Source
 
@@ -59,13 +60,13 @@ def from_pretrained(
     device = resolve_device(kwargs.pop("device_map", None))
     wants_info = kwargs.pop("output_loading_info", False)
 
-    model, info = load_as_stored(name_or_path, modes, **kwargs)
+    model, info = _load_as_stored(name_or_path, modes, **kwargs)
     is_quantized = any(isinstance(parameter, FP8Tensor) for parameter in model.parameters())
     if scaling and not is_quantized:
         _quantize(model, device, str(scaling), skip, block_size=block_size, **modes)
     else:
         names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-        adopt_fp8_weights(model, device, skipped_layers(names, skip) if scaling else set(names))
+        _adopt_fp8_weights(model, device, skipped_layers(names, skip) if scaling else set(names))
     model.to(device)
     if scaling:
         guard_save_pretrained(model)
@@ -95,7 +96,7 @@ def resolve_device(device_map: Any) -> torch.device:
     return device
 
 
-def load_as_stored(
+def _load_as_stored(
     name_or_path: str | os.PathLike[str], modes: dict[str, str], **options: Any
 ) -> tuple[Any, dict[str, Any]]:
     """The model on the CPU, its parameters still backed by the files; and transformers' report."""
@@ -105,7 +106,8 @@ def load_as_stored(
     if options.pop("use_safetensors", None) is False:
         raise ValueError("use_safetensors=False is not supported: pickled weights are never read")
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
-    checkpoint = Checkpoint(Source(name_or_path, **hub), options.pop("variant", None))
+    variant = options.pop("variant", None)
+    checkpoint = Checkpoint(Source(name_or_path, **hub), variant)
     remote = {"trust_remote_code": bool(options.pop("trust_remote_code", False))}
     if remote["trust_remote_code"]:
         remote |= hub | {"code_revision": options.pop("code_revision", None)}
@@ -142,6 +144,14 @@ def load_as_stored(
     )
     _check_complete(checkpoint.source.name, info, tolerates_mismatch)
     model.name_or_path = model.config.name_or_path = checkpoint.source.name
+    model.fp8lora_origin = Origin(
+        location(name_or_path),
+        checkpoint.source.revision,
+        str(hub["subfolder"]) if hub.get("subfolder") else None,
+        variant,
+        vocab_size(model),
+        checkpoint.is_quantized,
+    )
     return model, info
 
 
@@ -197,9 +207,7 @@ def _quantize(
         )
 
 
-def adopt_fp8_weights(
-    model: nn.Module, device: torch.device, dequantize: Collection[str] = ()
-) -> None:
+def _adopt_fp8_weights(model: nn.Module, device: torch.device, dequantize: Collection[str]) -> None:
     """Puts a checkpoint's FP8 weights in FP8 layers.
 
     Those of the layers in `dequantize` are expanded, as is any that no linear layer owns.

@@ -98,8 +98,7 @@ class Checkpoint:
             return config
         if self.source.find("adapter_config.json"):
             raise CheckpointError(
-                f"{self.source.name} is an adapter: load its base model, then call "
-                "peft.PeftModel.from_pretrained(model, path)"
+                f"{self.source.name} is an adapter: load it with fp8lora.from_adapter, or --adapter"
             )
         raise CheckpointError(
             f"found no config.json for {self.source.name}, in a directory, the cache or the Hub"

@@ -17,6 +17,7 @@ from ..tensor import FP8Tensor, quantize, resolve_block_size
 from . import merge
 from .architecture import with_stored_names
 from .export_format import ExportFormat, Shape
+from .origin import origin_of
 from .report import ErrorMeter, ExportReport
 from .source import CheckpointError, Source
 from .writer import SHARD_BYTES, copy_companions, staged, write_report, write_shards
@@ -42,7 +43,8 @@ def save_merged(
         scaling, block_size: for `"fp8"`. By default an FP8 model keeps its own scaling, and any
             other gets blocks.
         skip: layers whose name contains one of these are not written as FP8.
-        tokenizer: saved with the model. By default, the files of the base model's are copied.
+        tokenizer: saved with the model. By default, the one that `from_adapter` found, or
+            else the files of the base model's.
     """
     if format not in ("bf16", "fp8"):
         raise ValueError(f"format must be 'bf16' or 'fp8', got {format!r}")
@@ -160,8 +162,10 @@ def _write_configs(directory: Path, model: Any, config: Any, exporter: _Exporter
 
 
 def _write_tokenizer(directory: Path, model: Any, tokenizer: Any) -> None:
+    origin = origin_of(model)
+    tokenizer = origin.tokenizer if tokenizer is None else tokenizer
     try:
-        source = Source(model.name_or_path, local_files_only=True)
+        source = Source(origin.model, revision=origin.revision, local_files_only=True)
     except CheckpointError:  # the model was built in memory, or its directory is gone
         pass
     else:

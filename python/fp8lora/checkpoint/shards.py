@@ -43,7 +43,7 @@ def _shard_paths(source: Source, variant: str | None) -> tuple[list[Path], list[
     return list(paths.values()), list(weight_map)
 
 
-def _diagnose(path: Path, error: Exception) -> str:
+def diagnose(path: Path, error: Exception) -> str:
     """Why safetensors refuses a file, in terms of its tensors where that is possible."""
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -57,7 +57,7 @@ def _diagnose(path: Path, error: Exception) -> str:
     for name, fields in header.items():
         match fields:
             case {"data_offsets": [_, int(end)]} if 8 + length + end > size:
-                return f"is cut off at {size} bytes, before the end of {name}: download it again"
+                return f"is cut off at {size} bytes, before the end of {name}: fetch it again"
             case {"dtype": str(dtype)} if dtype in str(error).partition("expected")[0]:
                 return f"stores {name} as {dtype}, which is not supported"
     return f"is damaged: {error}"
@@ -89,7 +89,7 @@ class Shards:
             try:
                 self._open_files[path] = safe_open(path, framework="pt")
             except SafetensorError as error:
-                raise CheckpointError(f"{path} {_diagnose(path, error)}") from None
+                raise CheckpointError(f"{path} {diagnose(path, error)}") from None
         return self._open_files[path]
 
     def read(self, name: str) -> torch.Tensor:

@@ -59,6 +59,11 @@ class Source:
             except ValueError:
                 raise CheckpointError(f"{self.name} is not a directory or a Hub name") from None
 
+    @property
+    def revision(self) -> str | None:
+        """The commit that a Hub checkpoint's files come from, once one has been found."""
+        return None if self._is_local else self._hub_options.get("revision")
+
     def find(self, filename: str) -> Path | None:
         relative = self._subfolder / filename
         if self._is_local:

@@ -65,7 +65,7 @@ def staged(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    path.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
 
 
 def write_report(directory: Path, report: ExportReport) -> None:

@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--load-in-fp8",
-        choices=_SCALINGS,
-        help="round a bf16 base to FP8 before merging, as it was during training",
+        choices=(*_SCALINGS, "off"),
+        help="round a bf16 base to FP8 before merging (default: as the adapter's folder records)",
     )
 
 
@@ -33,12 +33,12 @@ def run(args: argparse.Namespace) -> int:
         args.adapter,
         args.output_dir,
         args.format,
-        load_in_fp8=args.load_in_fp8,
+        load_in_fp8=False if args.load_in_fp8 == "off" else args.load_in_fp8,
         skip=args.skip,
         trust_remote_code=args.trust_remote_code,
         scaling=args.scaling,
-        block_size=args.block_size,
         shard_bytes=args.shard_mib * 2**20,
+        **({"block_size": args.block_size} if args.block_size else {}),
     )
     print(printable(f"{report}\nWrote {args.output_dir}"))
     return 0

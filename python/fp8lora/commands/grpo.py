@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
             )
 
     with training_process(config, data) as world:
-        tokenizer, model = options.load_tokenizer(), options.load_with_adapter(config.seed)
+        model, tokenizer = options.load_policy(config, settings)
         with closing(
             GRPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer)
         ) as trainer:

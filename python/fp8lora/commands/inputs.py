@@ -1,6 +1,7 @@
 """What `grpo` and `sft` are given on the command line besides their config: a model and data."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,16 +13,19 @@ import torch.distributed as dist
 from transformers import set_seed
 
 import fp8lora
+from fp8lora.checkpoint.adapter import Adapter
+from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data import demo
 from fp8lora.data.files import read_rows
 from fp8lora.data.rows import Row
-from fp8lora.nn.convert import fuse
 from fp8lora.terminal import printable
 from fp8lora.training.config import TrainingConfig, check_limits, option
 from fp8lora.training.model import load_tokenizer
 from fp8lora.training.reports import Metrics, series
 from fp8lora.training.run_folder import find_start
 from fp8lora.training.world import World
+
+logger = logging.getLogger(__name__)
 
 _LATEST = "latest"
 
@@ -52,7 +56,7 @@ class ModelOptions:
     lora_dropout: float = option(0.0, "dropout before the adapter", at_least=0, below=1)
     lora_target_modules: list[str] = option(["all-linear"], "the layers that get an adapter")
     use_rslora: bool = option(False, "scale by lora_alpha / sqrt(lora_r)")
-    adapter: str | None = option(None, "a PEFT adapter to start from, in place of a new one")
+    adapter: str | None = option(None, "an adapter to start from; its folder supplies the base")
 
     def __post_init__(self) -> None:
         check_limits(self)
@@ -62,22 +66,23 @@ class ModelOptions:
         return load_tokenizer(self.tokenizer) if self.tokenizer else None
 
     def load_base(self) -> Any:
-        automatic = torch.bfloat16 if torch.cuda.is_available() else torch.float32
-        return fp8lora.from_pretrained(
-            self.model,
-            load_in_fp8=False if self.load_in_fp8 == "off" else self.load_in_fp8,
-            skip=self.skip,
-            activations=self.activations,
-            backward=self.backward,
-            dtype=automatic if self.dtype == "auto" else getattr(torch, self.dtype),
-        )
+        return fp8lora.from_pretrained(self.model, **self._base_options())
 
-    def load_with_adapter(self, seed: int) -> Any:
-        base = self.load_base()
+    def load_policy(self, config: TrainingConfig, given: Collection[str]) -> tuple[Any, Any]:
+        """The model with its adapter, and any tokenizer. `given` names what the user set."""
+        tokenizer = self.load_tokenizer()
         if self.adapter:
-            return _load_adapter(base, self.adapter)
-        targets = self.lora_target_modules
-        config = peft.LoraConfig(
+            model = self._load_adapter(Adapter(self.adapter), config, given)
+            own = origin_of(model).tokenizer
+            if tokenizer and own and _text_handling(tokenizer) != _text_handling(own):
+                logger.warning(
+                    "Using the tokenizer of %s, though %s has another.",
+                    self.tokenizer,
+                    self.adapter,
+                )
+            return model, own if tokenizer is None else tokenizer
+        base, targets = self.load_base(), self.lora_target_modules
+        lora = peft.LoraConfig(
             r=self.lora_r,
             lora_alpha=int(self.lora_alpha) if self.lora_alpha % 1 == 0 else self.lora_alpha,
             lora_dropout=self.lora_dropout,
@@ -85,17 +90,43 @@ class ModelOptions:
             use_rslora=self.use_rslora,
             task_type="CAUSAL_LM",
         )
-        set_seed(seed)
-        return fp8lora.get_peft_model(base, config)
+        set_seed(config.seed)
+        return fp8lora.get_peft_model(base, lora), tokenizer
+
+    def _base_options(self) -> dict[str, Any]:
+        automatic = "bfloat16" if torch.cuda.is_available() else "float32"
+        return {
+            "load_in_fp8": False if self.load_in_fp8 == "off" else self.load_in_fp8,
+            "skip": self.skip,
+            "activations": self.activations,
+            "backward": self.backward,
+            "dtype": automatic if self.dtype == "auto" else self.dtype,
+        }
+
+    def _load_adapter(
+        self, adapter: Adapter, config: TrainingConfig, given: Collection[str]
+    ) -> Any:
+        for name in given:
+            if name.startswith(("lora_", "use_rslora")):
+                logger.warning("%s has no effect: %s has its own.", name, self.adapter)
+        recorded = adapter.record.chat_template_kwargs if adapter.record else None
+        if "chat_template_kwargs" not in given:
+            config.chat_template_kwargs = recorded
+        elif recorded and recorded != config.chat_template_kwargs:
+            logger.warning(
+                "Using chat_template_kwargs = %r, though %s was trained with %r.",
+                *(config.chat_template_kwargs, self.adapter, recorded),
+            )
+        options = {"model": self.model, **self._base_options()}
+        for name in ("model", "dtype"):  # The command's defaults are not the library's.
+            if name not in given:
+                adapter.base_options.setdefault(name, options[name])
+        chosen = {name: value for name, value in options.items() if name in given}
+        return adapter.load(chosen.pop("model", None), is_trainable=True, **chosen)
 
 
-def _load_adapter(base: Any, folder: str) -> Any:
-    # Without this file, PEFT would go on to unpickle adapter_model.bin.
-    if not Path(folder, "adapter_model.safetensors").is_file():
-        raise FileNotFoundError(f"{folder} is not a folder with an adapter_model.safetensors")
-    model = peft.PeftModel.from_pretrained(base, folder, is_trainable=True)
-    fuse(model)
-    return model
+def _text_handling(tokenizer: Any) -> tuple[Any, ...]:
+    return tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token
 
 
 @dataclass(kw_only=True)

@@ -14,7 +14,6 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
         "--block-size",
         type=int,
         nargs=2,
-        default=(128, 128),
         metavar=("ROWS", "COLUMNS"),
         help="for block scaling (default: 128 128)",
     )
@@ -48,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         args.model,
         args.output_dir,
         args.scaling,
-        block_size=args.block_size,
+        block_size=args.block_size or (128, 128),
         skip=args.skip,
         device=args.device,
         shard_bytes=args.shard_mib * 2**20,

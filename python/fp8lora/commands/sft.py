@@ -72,11 +72,10 @@ def run(args: argparse.Namespace) -> int:
     train_rows, eval_rows = data.load()
 
     with training_process(config, data) as world:
-        tokenizer = options.load_tokenizer()
         if full.full_finetuning:
-            model = _trainable_model(options, full)
+            tokenizer, model = options.load_tokenizer(), _trainable_model(options, full)
         else:
-            model = options.load_with_adapter(config.seed)
+            model, tokenizer = options.load_policy(config, settings)
         trainer = SFTTrainer(model, config, train_rows, eval_rows, tokenizer)
         history = trainer.train(data.resume_from)
         if world.is_main:

@@ -12,22 +12,23 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
-from peft import PeftModel
 from torch import Tensor
 from transformers import TrainerState, set_seed
 
+from fp8lora.checkpoint.record import add_end_tokens
+from fp8lora.data.encoding import Encoder
 from fp8lora.lora_checks import check_trainable
 from fp8lora.training import checkpoints, run_folder
 from fp8lora.training.config import TrainingConfig, in_steps
 from fp8lora.training.model import (
     describe,
     language_model,
-    model_writer,
     set_gradient_checkpointing,
 )
 from fp8lora.training.optimizer import Optimizer, learning_rate
 from fp8lora.training.order import batch_indices, derive_seed
 from fp8lora.training.plot import plot_curve
+from fp8lora.training.policy import PolicyFiles
 from fp8lora.training.reports import INITIAL, Metrics, Reporter, check_installed
 from fp8lora.training.scorer import Scorer
 from fp8lora.training.sharding import shard
@@ -44,6 +45,7 @@ class Trainer(ABC, Generic[Config]):
 
     _kind: ClassVar[str]
     _headline: ClassVar[str]  # The metric to plot.
+    _encoder: Encoder  # Set before this class's `__init__` runs.
 
     def __init__(
         self,
@@ -76,9 +78,14 @@ class Trainer(ABC, Generic[Config]):
         self.state = TrainerState(
             max_steps=args.max_steps if args.max_steps > 0 else steps, epoch=0.0
         )
-        self._settings = asdict(args) | describe(model) | {"processes": self._world.size}
-
         inner = language_model(model)
+        if hasattr(self, "_encoder"):
+            add_end_tokens(inner, list(self._encoder.stop_token_ids))
+        self._files = PolicyFiles(model, tokenizer, args.chat_template_kwargs)
+        self._settings = asdict(args) | describe(model) | {"processes": self._world.size}
+        for name in ("revision", "dtype", "skip"):
+            self._settings[name] = getattr(self._files.record, name)
+
         set_gradient_checkpointing(inner, args.gradient_checkpointing)
         self._scorer = Scorer(inner, longest)
         self._device = self._scorer.device
@@ -229,6 +236,7 @@ class Trainer(ABC, Generic[Config]):
         tensors = checkpoints.read_tensors(
             checkpoint, self._optimizer.state_shapes() | extra_shapes
         )
+        self._files.restore_embeddings(checkpoint)
         self._optimizer.load_state(tensors, stored.step)
         for name, tensor in self._extra_state.items():
             tensor.copy_(tensors[name])
@@ -238,8 +246,7 @@ class Trainer(ABC, Generic[Config]):
         if not (self._world.is_main or self._optimizer.is_sharded):
             return
         tensors = self._optimizer.state() | self._extra_state
-        # A whole model would double what is already there under weight/.
-        write = model_writer(self.model) if isinstance(self.model, PeftModel) else lambda _: None
+        write = self._files.writer(whole_model=False)  # That would double what is under weight/.
         if self._world.is_main:
             state = checkpoints.TrainingState(
                 self.state.global_step, self._identity, self._settings
@@ -247,12 +254,6 @@ class Trainer(ABC, Generic[Config]):
             checkpoints.write_checkpoint(folder, state, tensors, write, self.args.save_total_limit)
 
     def _save_result(self, folder: Path) -> None:
-        write_model = model_writer(self.model)
-
-        def write(scratch: Path) -> None:
-            write_model(scratch)
-            if self.processing_class is not None:
-                self.processing_class.save_pretrained(scratch)
-
+        write = self._files.writer(whole_model=True)
         if self._world.is_main:
             run_folder.write_result(folder, write)

@@ -1,15 +1,13 @@
-"""What a trainer asks of its model: tokenizer, stop tokens, context length and saving."""
+"""What a trainer asks of its model: tokenizer, stop tokens, context length and settings."""
 
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
 from transformers import AutoTokenizer
 
+from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data.encoding import Encoder
 from fp8lora.tensor import FP8Tensor
-from fp8lora.training.sharding import is_sharded, whole
 
 
 def language_model(model: Any) -> Any:
@@ -21,12 +19,22 @@ def language_model(model: Any) -> Any:
     return model.get_base_model()
 
 
-def load_tokenizer(name_or_path: str) -> Any:
+def default_tokenizer(model: Any) -> Any:
+    """The tokenizer that came with the model's adapter, or else its base's."""
+    origin = origin_of(model)
+    if origin.tokenizer is not None:
+        return origin.tokenizer
+    return load_tokenizer(origin.model, origin.revision)
+
+
+def load_tokenizer(name_or_path: str, revision: str | None = None) -> Any:
     advice = "Name one with --tokenizer, or pass it as processing_class"
     if not name_or_path:
         raise ValueError(f"the model was made in memory, so it has no tokenizer. {advice}")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            name_or_path, revision=revision, trust_remote_code=False
+        )
     except (OSError, ValueError, TypeError, ImportError) as error:
         raise ValueError(
             f"cannot load a tokenizer from {name_or_path}. {advice}.\n{error}"
@@ -81,19 +89,3 @@ def set_gradient_checkpointing(model: Any, enabled: bool) -> None:
         getattr(model, f"{name}_checkpointing_enable")({"use_reentrant": False})
         # Only the reentrant kind needs a gradient for the frozen embeddings.
         model.disable_input_require_grads()
-
-
-def model_writer(model: Any) -> Callable[[Path], None]:
-    """Gathers what is to be saved, which takes every rank. Any one of them can then write it."""
-    options: dict[str, Any] = {}
-    is_adapter = isinstance(model, PeftModel)
-    if any(map(is_sharded, model.parameters())):
-        options["state_dict"] = {
-            name: whole(weight.detach()).cpu()
-            for name, weight in model.named_parameters()
-            if not is_adapter or weight.requires_grad or "lora_" in name
-        }
-    if is_adapter:
-        # The default asks the Hub whether the base model's vocabulary has changed.
-        options["save_embedding_layers"] = False
-    return lambda folder: model.save_pretrained(str(folder), **options)

@@ -1,0 +1,44 @@
+"""Where a model in memory came from."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from .source import CheckpointError, Source
+
+
+@dataclass(frozen=True)
+class Origin:
+    """`from_pretrained` leaves one on the model, as `fp8lora_origin`."""
+
+    model: str  # a Hub name or an absolute path; empty for a model made in memory
+    revision: str | None = None
+    subfolder: str | None = None
+    variant: str | None = None
+    vocab_size: int | None = None  # as stored, if that is known
+    is_stored_as_fp8: bool = False
+    # What an adapter brought along, in place of the base's own.
+    has_adapters_embeddings: bool = False
+    tokenizer: Any = None
+
+
+def location(name_or_path: str | os.PathLike[str]) -> str:
+    """A name that means the same from any working directory."""
+    name = os.path.expanduser(name_or_path)
+    return os.path.abspath(name) if os.path.isdir(name) else name
+
+
+def vocab_size(model: Any) -> int:
+    return model.config.get_text_config().vocab_size
+
+
+def origin_of(model: Any) -> Origin:
+    """For a model that transformers loaded, as much as the files at hand can tell."""
+    if hasattr(model, "fp8lora_origin"):
+        return model.fp8lora_origin
+    name, config = model.name_or_path or "", {}
+    with suppress(CheckpointError):  # it was made in memory, or its directory is gone
+        config = Source(name, local_files_only=True).read_json("config.json") or {}
+    text = config.get("text_config") or config
+    return Origin(location(name), vocab_size=text.get("vocab_size"))

@@ -1,0 +1,118 @@
+"""What an adapter's folder records, besides the adapter, to get the trained policy back."""
+
+import warnings
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from ..models.selection import select_layers
+from ..tensor import FP8Tensor, resolve_block_size
+from . import merge
+from .origin import origin_of
+from .source import CheckpointError, Source
+from .writer import write_json
+
+RECORD_FILE = "fp8lora_policy.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    """Up to `skip`, these are `from_pretrained`'s arguments. None stands for its default."""
+
+    model: str
+    revision: str | None
+    subfolder: str | None
+    variant: str | None
+    dtype: str
+    load_in_fp8: str | bool
+    block_size: list | None
+    activations: str | None
+    backward: str | None
+    skip: list
+    eos_token_id: list
+    chat_template_kwargs: dict | None
+
+    def base_options(self) -> dict[str, Any]:
+        others = ("eos_token_id", "chat_template_kwargs")
+        return {k: v for k, v in asdict(self).items() if k not in others and v not in (None, "")}
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+
+def read_record(source: Source) -> Record | None:
+    stored = source.read_json(RECORD_FILE)
+    if stored is None:
+        return None
+    where = Path(source.name, RECORD_FILE)
+    if (version := stored.get("format_version")) != FORMAT_VERSION:
+        raise CheckpointError(f"{where} has format version {version!r}: upgrade fp8lora to read it")
+    for spec in fields(Record):
+        value = stored.get(spec.name)
+        kind: Any = spec.type
+        item = str if spec.name == "skip" else int
+        has_stray = isinstance(value, list) and not all(isinstance(v, item) for v in value)
+        if has_stray or not isinstance(value, kind):
+            raise CheckpointError(f"{where} is damaged: {spec.name} is {value!r:.60}")
+    if stored["dtype"] not in ("bfloat16", "float16", "float32", "float64"):
+        raise CheckpointError(f"{where} is damaged: dtype is {stored['dtype']!r:.60}")
+    values: dict[str, Any] = {spec.name: stored.get(spec.name) for spec in fields(Record)}
+    return Record(**values)
+
+
+def record_of(model: Any, chat_template_kwargs: dict[str, Any] | None) -> Record:
+    """Describes a transformers model as it is now, with or without adapters inside it."""
+    origin = origin_of(model)
+    weights = [weight for weight in model.parameters() if isinstance(weight, FP8Tensor)]
+    scaling = _scaling(weights)
+    is_uniform = len({(weight.activations, weight.backward) for weight in weights}) == 1
+    if weights and not (is_uniform and (scaling or origin.is_stored_as_fp8)):
+        warnings.warn(
+            "the model's FP8 layers differ in scaling or mode, so from_adapter cannot rebuild it: "
+            "quantize the base again yourself, and load the adapter with PEFT",
+            stacklevel=2,
+        )
+    return Record(
+        origin.model,
+        origin.revision,
+        origin.subfolder,
+        origin.variant,
+        dtype=str(model.dtype).removeprefix("torch."),
+        load_in_fp8=(scaling or "row") if weights else False,
+        block_size=list(weights[0].block_size) if scaling == "block" else None,
+        activations=weights[0].activations if weights else None,
+        backward=weights[0].backward if weights else None,
+        skip=left_out(model),
+        eos_token_id=end_tokens(model),
+        chat_template_kwargs=chat_template_kwargs,
+    )
+
+
+def _scaling(weights: list[FP8Tensor]) -> str | None:
+    for scaling in ("row", "block", "tensor") if weights else ():
+        first = weights[0].block_size
+        if all(w.block_size == resolve_block_size(w.shape, scaling, first) for w in weights):
+            return scaling
+    return None
+
+
+def left_out(model: Any) -> list[str]:
+    """The layers of an FP8 model that could be FP8 too, and are not."""
+    plain = {name: merge.without_adapters(layer) for name, layer in merge.layers(model)}
+    names = select_layers(model, layers=plain.items())
+    ordinary = [name for name in names if not isinstance(plain[name].weight, FP8Tensor)]
+    return [] if ordinary == names else ordinary
+
+
+def end_tokens(model: Any) -> list[int]:
+    tokens = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return [tokens] if isinstance(tokens, int) else list(tokens or ())
+
+
+def add_end_tokens(model: Any, tokens: list[int]) -> None:
+    """Makes `generate`, and any export of the model, stop at these tokens too."""
+    known = end_tokens(model)
+    added = [token for token in tokens if token not in known]
+    if added and getattr(model, "generation_config", None) is not None:
+        model.generation_config.eos_token_id = known + added

@@ -1,0 +1,91 @@
+"""Saves what is trained, with all that it takes to load it again."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from fp8lora.checkpoint.adapter import WEIGHT_FILE
+from fp8lora.checkpoint.embeddings import own_embeddings
+from fp8lora.checkpoint.record import record_of
+from fp8lora.training.model import language_model
+from fp8lora.training.sharding import is_sharded, shard_like, whole
+
+Writer = Callable[[Path], None]
+
+
+class PolicyFiles:
+    """Make it before the model is sharded, while its FP8 weights can still be told apart."""
+
+    def __init__(self, model: Any, tokenizer: Any, template_kwargs: dict[str, Any] | None) -> None:
+        self._model, self._tokenizer = model, tokenizer
+        self.record = record_of(language_model(model), template_kwargs)
+        self._is_adapter = isinstance(model, PeftModel)
+        self._embeddings = own_embeddings(model) if self._is_adapter else []
+
+    def writer(self, *, whole_model: bool) -> Writer:
+        """Gathers what is to be saved, which takes every rank. Any one of them can then write it.
+
+        An adapter is always written. A model that has none is written only with `whole_model`.
+        """
+        if not (self._is_adapter or whole_model):
+            return self._write_tokenizer
+        weights = dict(self._model.named_parameters())
+        embeddings = {name: whole(weights[name].detach()).cpu() for name in self._embeddings}
+        options: dict[str, Any] = {}
+        if any(map(is_sharded, weights.values())):
+            options["state_dict"] = {
+                name: whole(weight.detach()).cpu()
+                for name, weight in weights.items()
+                if not self._is_adapter or weight.requires_grad or "lora_" in name
+            }
+        if self._is_adapter:
+            # The default asks the Hub whether the base model's vocabulary has changed.
+            options["save_embedding_layers"] = False
+
+        def write(folder: Path) -> None:
+            self._model.save_pretrained(str(folder), **options)
+            self._write_tokenizer(folder)
+            for adapter in self._adapter_folders(folder):
+                self._complete(adapter, embeddings)
+                if adapter != folder:
+                    self._write_tokenizer(adapter)
+
+        return write
+
+    @torch.no_grad()
+    def restore_embeddings(self, checkpoint: Path) -> None:
+        """A script that resizes the embeddings draws other rows each time that it starts."""
+        if not self._embeddings:
+            return
+        path = self._adapter_folders(checkpoint)[0] / WEIGHT_FILE
+        with safe_open(path, framework="pt") as file:
+            stored = set(file.keys())  # Format version 1 has none.
+            for name in (name for name in self._embeddings if name in stored):
+                weight, value = self._model.get_parameter(name), file.get_tensor(name)
+                if value.shape != weight.shape:
+                    raise ValueError(
+                        f"{checkpoint} is of another vocabulary: {name} is {list(value.shape)} "
+                        f"there, and {list(weight.shape)} here"
+                    )
+                weight.copy_(shard_like(weight, value))
+
+    def _adapter_folders(self, folder: Path) -> list[Path]:
+        """PEFT puts an adapter with a name of its own in a folder of that name."""
+        names = self._model.peft_config if self._is_adapter else ()
+        return [folder if name == "default" else folder / name for name in names]
+
+    def _complete(self, adapter: Path, embeddings: dict[str, Tensor]) -> None:
+        self.record.write(adapter)
+        if embeddings:
+            stored = {name: t.clone() for name, t in load_file(adapter / WEIGHT_FILE).items()}
+            save_file(stored | embeddings, adapter / WEIGHT_FILE, metadata={"format": "pt"})
+
+    def _write_tokenizer(self, folder: Path) -> None:
+        if self._tokenizer is not None:
+            self._tokenizer.save_pretrained(folder)
