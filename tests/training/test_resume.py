@@ -4,6 +4,7 @@ import json
 import os
 import random
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,8 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 
+import fp8lora
+from fp8lora.cli import main
 from fp8lora.training import checkpoints
 from fp8lora.training.order import batch_indices
 
@@ -114,7 +117,7 @@ def test_the_adapter_is_applied_once_when_the_model_already_has_it(kit, tmp_path
 def test_checkpoints_are_pickle_free_adapters(kit, unbroken):
     assert sorted(p.name for p in unbroken.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-6"]
     suffixes = {path.suffix for path in (unbroken / "checkpoint-6").iterdir()}
-    assert suffixes <= {".json", ".safetensors", ".md", ".jinja"}
+    assert suffixes <= {".json", ".safetensors", ".md", ".jinja", ""}
     stored = load_file(unbroken / "checkpoint-6" / "training_state.safetensors")
     for folder in (unbroken, unbroken / "checkpoint-6"):
         model = peft.PeftModel.from_pretrained(kit.base(), folder, is_trainable=True)
@@ -122,21 +125,37 @@ def test_checkpoints_are_pickle_free_adapters(kit, unbroken):
             assert torch.equal(weight, stored[f"weight/{name}"])
 
 
-def test_format_version_1_still_opens(kit, tmp_path):
-    """Written by hand from docs/grpo.md, so that a change of format fails here."""
-    trainer = kit.grpo(tmp_path, max_steps=3)
-    values = {"weight": 0.25, "exp_avg": 0.0, "exp_avg_sq": 1.0}
-    weights = kit.trainable(trainer.model).items()
-    tensors = {f"{k}/{n}": torch.full_like(w, v) for n, w in weights for k, v in values.items()}
-    (folder := tmp_path / "checkpoint-3").mkdir()
-    checkpoints.save_file(tensors, folder / "training_state.safetensors")
-    identity = {"trainer": "grpo", "seed": 42, "rows_per_batch": 4, "steps_per_batch": 1}
-    state = {"format_version": 1, "step": 3, "identity": identity, "settings": {}}
-    (folder / "training_state.json").write_text(json.dumps(state))
-    assert trainer.train(True) == []
-    assert all(
-        (w == 0.25).all() for w in load_file(tmp_path / "adapter_model.safetensors").values()
-    )
+@pytest.fixture
+def version_1(tmp_path, monkeypatch):
+    """Two runs of fp8lora 0.1.0, less their last checkpoints, plots and model cards."""
+    shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # They were made on a CPU.
+
+
+VERSION_1_FLAGS = {
+    "sft": "--per-device-train-batch-size 2",
+    "grpo": "--reward-funcs reward.py:token_sum --beta 0.1 --num-generations 4 "
+    "--max-completion-length 3 --no-use-vllm",
+}
+
+
+@pytest.mark.parametrize("command", VERSION_1_FLAGS)
+def test_format_version_1_resumes_to_its_own_result(kit, version_1, command, caplog):
+    result = Path(command, "adapter_model.safetensors")
+    expected = {name: weight.clone() for name, weight in load_file(result).items()}
+    with pytest.warns(UserWarning, match="default scaling"):
+        model = fp8lora.from_adapter(command)
+    torch.testing.assert_close(peft.get_peft_model_state_dict(model), expected)
+
+    flags = "--model base --data rows.jsonl --lora-r 2 --lora-target-modules q_proj v_proj "
+    flags += "--activations bf16 --learning-rate 0.01 --max-steps 4 --save-steps 2 --disable-tqdm"
+    line = f"{command} {flags} {VERSION_1_FLAGS[command]} --output-dir {command} --resume"
+    result.unlink()
+    assert main(line.split()) == 0
+    torch.testing.assert_close(load_file(result), expected, atol=1e-4, rtol=0)
+    assert [line["step"] for line in kit.read_lines(Path(command, "metrics.jsonl"))] == [1, 2, 3, 4]
+    assert "Resuming with" not in caplog.text and "tokens differ" not in caplog.text
 
 
 def test_data_order_is_part_of_the_format():
@@ -170,20 +189,55 @@ def test_a_refused_run_changes_nothing(kit, unbroken, overrides, resume, message
     assert contents(unbroken) == before
 
 
+def zeroed(data):
+    return data[:-2000] + bytes(2000)
+
+
 @pytest.mark.parametrize(
-    ("name", "damage", "message"),
+    ("name", "damage"),
     [
-        ("training_state.json", lambda b: b.replace(b'n": 1,', b'n": 2,', 1), "Upgrade fp8lora"),
-        ("training_state.json", lambda b: b[:40], "is damaged"),
-        ("training_state.safetensors", lambda b: b[:-8], "is damaged"),
+        ("training_state.safetensors", lambda data: data[:-8]),
+        ("training_state.safetensors", zeroed),
+        ("adapter_model.safetensors", zeroed),
+        ("training_state.json", lambda data: data[:40]),
+        ("training_state.json", lambda data: data.replace(b'"step": 6', b'"step": 2')),
+        ("training_state.json", None),
+        ("SHA256SUMS", lambda data: b""),
     ],
 )
-def test_an_unreadable_checkpoint_is_named(kit, tmp_path, unbroken, name, damage, message):
-    (copy := tmp_path / "copy").mkdir()
-    for path, data in contents(unbroken / "checkpoint-4").items():
-        (copy / path.name).write_bytes(damage(data) if path.name == name else data)
-    with pytest.raises(ValueError, match=message):
-        trainer_for(kit, tmp_path / "run").train(copy)
+def test_a_damaged_checkpoint_leads_to_the_one_before(
+    kit, tmp_path, unbroken, name, damage, caplog
+):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    file = tmp_path / "checkpoint-6" / name
+    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    with pytest.raises(ValueError, match=rf"{name} is .* Resume from .*checkpoint-4"):
+        trainer_for(kit, tmp_path).train(file.parent)
+    resume = True if damage else tmp_path / "checkpoint-4"
+    assert [line["step"] for line in trainer_for(kit, tmp_path).train(resume)] == [5, 6]
+    assert (name in caplog.text) == (resume is True)
+    assert outcome(kit, tmp_path) == outcome(kit, unbroken)
+    assert len(list(tmp_path.glob("damaged-checkpoint-6*"))) == 1
+
+
+def test_a_run_with_no_intact_checkpoint_is_left_alone(kit, tmp_path, unbroken):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    for file in tmp_path.glob("checkpoint-*/adapter_model.safetensors"):
+        file.write_bytes(zeroed(file.read_bytes()))
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="No earlier one is intact"):
+        trainer_for(kit, tmp_path).train(True)
+    with pytest.raises(ValueError, match="does not match"):
+        fp8lora.from_adapter(tmp_path / "checkpoint-6")
+    assert contents(tmp_path) == before
+
+
+def test_a_later_format_is_not_taken_for_damage(kit, tmp_path, unbroken):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    file = tmp_path / "checkpoint-6/training_state.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
+    with pytest.raises(ValueError, match="Upgrade fp8lora"):
+        trainer_for(kit, tmp_path).train(True)
 
 
 def test_changed_settings_are_pointed_out(kit, tmp_path, unbroken, caplog):

@@ -22,7 +22,7 @@ from fp8lora.terminal import printable
 from fp8lora.training.config import TrainingConfig, check_limits, option
 from fp8lora.training.model import load_tokenizer
 from fp8lora.training.reports import Metrics, series
-from fp8lora.training.run_folder import find_start
+from fp8lora.training.run_folder import possible_starts
 from fp8lora.training.world import World
 
 logger = logging.getLogger(__name__)
@@ -169,7 +169,7 @@ class DataOptions:
 def training_process(config: TrainingConfig, data: DataOptions) -> Iterator[World]:
     """Takes this rank's GPU, and refuses a used output folder before the model is loaded."""
     if config.output_dir:
-        find_start(Path(config.output_dir), data.resume_from)
+        possible_starts(Path(config.output_dir), data.resume_from)
     ours = not dist.is_initialized()
     world = World.join()
     yield world

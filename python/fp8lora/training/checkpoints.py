@@ -1,4 +1,4 @@
-"""Training checkpoints: JSON and safetensors, whole or absent. docs/grpo.md has the format."""
+"""Training checkpoints: JSON and safetensors, whole or absent. docs/runs.md has the format."""
 
 import json
 import os
@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from fp8lora.checksums import CHECKSUM_FILE, DamageError, verify_checksums, write_checksums
 from fp8lora.disk import flush, flush_tree, writing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FILE = "training_state.json"
 TENSOR_FILE = "training_state.safetensors"
 SCRATCH_PREFIX = ".fp8lora-partial-"
@@ -28,11 +29,12 @@ class TrainingState:
     step: int
     identity: dict[str, Any]  # What must be equal for a run to be this one's continuation.
     settings: dict[str, Any]
+    format_version: int = FORMAT_VERSION
 
 
 def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first. Other trainers name their folders the same way, and those are not ours."""
-    folders = (path.parent for path in run.glob(f"checkpoint-*/{STATE_FILE}"))
+    folders = (path.parent for path in run.glob("checkpoint-*/training_state.*"))
     steps = {int(m[1]): f for f in folders if (m := re.fullmatch(r"checkpoint-(\d+)", f.name))}
     return [steps[step] for step in sorted(steps)]
 
@@ -47,8 +49,9 @@ def write_checkpoint(
     with scratch_folder(run) as scratch:
         write_adapter(scratch)
         save_file({name: t.contiguous() for name, t in tensors.items()}, scratch / TENSOR_FILE)
-        document = {"format_version": FORMAT_VERSION, **asdict(state)}
+        document = {"format_version": state.format_version, **asdict(state)}
         (scratch / STATE_FILE).write_text(json.dumps(document, indent=2, default=str) + "\n")
+        write_checksums(scratch)
         flush_tree(scratch)
         scratch.rename(run / f"checkpoint-{state.step}")
     flush(run)
@@ -61,21 +64,37 @@ def write_checkpoint(
 def read_state(checkpoint: Path) -> TrainingState:
     path = checkpoint / STATE_FILE
     if not path.is_file():
+        if (checkpoint / TENSOR_FILE).is_file():
+            raise DamageError(f"{path} is missing")
         raise ValueError(f"{checkpoint} is not an fp8lora checkpoint: it has no {STATE_FILE}")
     try:
         document = json.loads(path.read_bytes())
         version = document["format_version"]
-        if version == FORMAT_VERSION:
-            step, identity, settings = (document[key] for key in ("step", "identity", "settings"))
-            if "training_data" in identity:
+        if version in (1, FORMAT_VERSION):
+            identity, settings = dict(document["identity"]), dict(document["settings"])
+            if "training_data" in identity:  # Version 1 knew the rows only by their tokens.
                 settings["training_tokens"] = identity.pop("training_data")
-            return TrainingState(int(step), dict(identity), dict(settings))
+            return TrainingState(int(document["step"]), identity, settings, version)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged: {error!r}") from None
+        raise DamageError(f"{path} is damaged: {error!r:.200}") from None
     raise ValueError(
-        f"{checkpoint} has format version {version!r}, and this fp8lora reads version "
+        f"{checkpoint} has format version {version!r}, and this fp8lora reads up to version "
         f"{FORMAT_VERSION}. Upgrade fp8lora to resume from it"
     )
+
+
+def find_damage(checkpoint: Path) -> str | None:
+    """What is wrong with the checkpoint, if anything. It reads all of it."""
+    try:
+        if read_state(checkpoint).format_version == 1:  # With no checksums, only a cut shows.
+            safe_open(checkpoint / TENSOR_FILE, framework="pt")
+        elif not verify_checksums(checkpoint) >= {STATE_FILE, TENSOR_FILE}:
+            return f"{checkpoint / CHECKSUM_FILE} is damaged"
+    except DamageError as error:
+        return str(error)
+    except (SafetensorError, FileNotFoundError) as error:
+        return f"{checkpoint / TENSOR_FILE} is damaged: {error}"
+    return None
 
 
 def read_tensors(checkpoint: Path, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:

@@ -1,8 +1,8 @@
 """The loop around a trainer's step: resuming, evaluating, reporting and saving."""
 
+import json
 import logging
 import math
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -30,6 +30,7 @@ from fp8lora.training.order import batch_indices, derive_seed
 from fp8lora.training.plot import plot_curve
 from fp8lora.training.policy import PolicyFiles
 from fp8lora.training.reports import INITIAL, Metrics, Reporter, check_installed
+from fp8lora.training.run_folder import Resume
 from fp8lora.training.scorer import Scorer
 from fp8lora.training.sharding import shard
 from fp8lora.training.world import World
@@ -37,7 +38,6 @@ from fp8lora.training.world import World
 logger = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=TrainingConfig)
-Resume = bool | str | os.PathLike[str] | None
 
 
 class Trainer(ABC, Generic[Config]):
@@ -101,6 +101,7 @@ class Trainer(ABC, Generic[Config]):
             "rows_per_batch": self._rows_per_batch,
             "steps_per_batch": steps_per_batch,
             "training_rows": rows_fingerprint or data_fingerprint,
+            "rows_in_use": rows,
         }
         # The same rows may give other tokens: some templates print the date.
         self._settings["training_tokens"] = data_fingerprint
@@ -126,6 +127,7 @@ class Trainer(ABC, Generic[Config]):
                 raise ValueError("this trainer has already taken steps: resume, or make a new one")
             reporter = None
             if self._world.is_main:
+                run_folder.set_aside_after(folder, self.state.global_step)
                 reporter = Reporter(folder, self.args, self.state.global_step, self.state.max_steps)
                 stack.enter_context(closing(reporter))
             history = list(self._steps(folder, reporter))
@@ -206,13 +208,13 @@ class Trainer(ABC, Generic[Config]):
         if self._world.is_main:
             folder = self.output_dir or run_folder.default_folder(self._kind, resume=resume is True)
             try:
-                run_folder.find_start(folder, resume)  # Refuse before leaving a lock file there.
+                run_folder.possible_starts(folder, resume)  # Refuse before leaving a lock file.
                 stack.enter_context(run_folder.owning(folder))
                 found = folder, run_folder.find_start(folder, resume)
-            except OSError as error:
+            except (OSError, ValueError) as error:
                 found = error
         found = self._world.gather(found)[0]
-        if isinstance(found, OSError):
+        if isinstance(found, Exception):
             raise found
         self.output_dir, start = found
         if resume and not start:
@@ -229,9 +231,21 @@ class Trainer(ABC, Generic[Config]):
                 )
         if stored.step > self.state.max_steps:
             raise ValueError(f"{checkpoint} is already past the last step, {self.state.max_steps}")
-        for name, value in self._settings.items():
-            if name != "output_dir" and (was := stored.settings.get(name, value)) != value:
+        # Through JSON, as the stored ones went: a tuple is then a list, and a date is text.
+        for name, value in json.loads(json.dumps(self._settings, default=str)).items():
+            if name == "output_dir" or (was := stored.settings.get(name, value)) == value:
+                continue
+            if name != "training_tokens":
                 logger.warning("Resuming with %s changed from %r to %r.", name, was, value)
+            elif "training_rows" in stored.identity:
+                logger.warning(
+                    "The same rows now give other tokens, as when a template has a date."
+                )
+            else:
+                logger.warning(
+                    "The training tokens differ from the checkpoint's, whose format version "
+                    "cannot tell if the rows changed or only how they are written out."
+                )
         extra_shapes = {name: tensor.shape for name, tensor in self._extra_state.items()}
         tensors = checkpoints.read_tensors(
             checkpoint, self._optimizer.state_shapes() | extra_shapes

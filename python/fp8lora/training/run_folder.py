@@ -1,6 +1,7 @@
 """A run's folder. One run owns it, and what an earlier run left there is never replaced."""
 
 import itertools
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -10,8 +11,18 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fp8lora.disk import move_files
-from fp8lora.training.checkpoints import SCRATCH_PREFIX, list_checkpoints, scratch_folder
+from fp8lora.terminal import printable
+from fp8lora.training.checkpoints import (
+    SCRATCH_PREFIX,
+    find_damage,
+    list_checkpoints,
+    scratch_folder,
+)
 from fp8lora.training.reports import METRICS_FILE
+
+logger = logging.getLogger(__name__)
+
+Resume = bool | str | os.PathLike[str] | None
 
 _MODELS = ("adapter_*.json", "adapter_model.*", "config.json", "*.safetensors")
 
@@ -27,22 +38,52 @@ def default_folder(kind: str, *, resume: bool) -> Path:
     return last
 
 
-def find_start(folder: Path, resume: bool | str | os.PathLike[str] | None) -> Path | None:
-    """The checkpoint to continue from, or None to start at step 0. Changes nothing."""
+def find_start(folder: Path, resume: Resume) -> Path | None:
+    """The intact checkpoint to continue from, or None to start at step 0. Changes nothing."""
+    candidates, damage = possible_starts(folder, resume), []
+    for checkpoint in candidates:
+        if problem := find_damage(checkpoint):
+            damage.append(problem)
+            continue
+        if damage:
+            logger.warning("%s", printable(f"{'. '.join(damage)}. Resuming from {checkpoint}."))
+        return checkpoint
+    if not candidates:
+        return None
+    run = list_checkpoints(candidates[0].parent)
+    earlier = run[: run.index(candidates[-1])] if candidates[-1] in run else []
+    intact = next((path for path in reversed(earlier) if not find_damage(path)), None)
+    advice = f"Resume from {intact}, which is intact" if intact else "No earlier one is intact"
+    raise ValueError(f"{'. '.join(damage)}. {advice}")
+
+
+def set_aside_after(folder: Path, step: int) -> None:
+    """Frees the names of the damaged checkpoints that `find_start` passed over."""
+    for path in list_checkpoints(folder):
+        if int(path.name.removeprefix("checkpoint-")) > step:
+            path.rename(folder / f"damaged-{path.name}-{os.urandom(2).hex()}")
+
+
+def possible_starts(folder: Path, resume: Resume) -> list[Path]:
+    """The checkpoints to try, latest first. Refuses a folder that this run must not write to."""
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"the output folder {folder} is a file")
-    results, checkpoints = _results(folder), list_checkpoints(folder)
+    results, checkpoints = _results(folder), list_checkpoints(folder)[::-1]
     if resume is True and checkpoints:
-        return checkpoints[-1]
+        return checkpoints
     if resume is True and all(path.name == METRICS_FILE for path in results):
-        return None  # Stopped before its first checkpoint.
+        return []  # Stopped before its first checkpoint.
     start = Path(resume) if isinstance(resume, str | os.PathLike) else None
     if start and not start.is_dir():
         raise FileNotFoundError(f"there is no checkpoint {start}")
-    if start:
-        start = (list_checkpoints(start) or [start])[-1]
-    if not results or (start and checkpoints and start.samefile(checkpoints[-1])):
-        return start
+    starts = (list_checkpoints(start)[::-1] or [start]) if start else []
+    if not results:
+        return starts
+    for checkpoint in checkpoints if starts else []:
+        if starts[0].samefile(checkpoint):
+            return starts
+        if not find_damage(checkpoint):
+            break
     if resume is True:
         problem = f"has {results[0].name} but no checkpoint to resume from. Choose"
     elif start:
