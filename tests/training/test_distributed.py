@@ -4,6 +4,7 @@ This file is also the script that torchrun starts.
 """
 
 import runpy
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -58,6 +59,36 @@ CASES = {
 }
 
 
+def stop_sharded_runs(kit, folder):
+    def signal_one_rank(*unused):
+        if torch.distributed.get_rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    trainer = sft(kit, folder / "signalled", 2, 3, fsdp=True)
+    trainer.model.get_input_embeddings().register_forward_hook(signal_one_rank)
+    with pytest.raises(SystemExit):
+        trainer.train()
+
+    trainer = sft(kit, folder / "diverged", 2, 3, fsdp=True)
+    trainer.model.get_input_embeddings().register_forward_hook(
+        lambda module, ids, states: states * (torch.nan if trainer.state.global_step else 1)
+    )
+    with pytest.raises(FloatingPointError):
+        trainer.train()
+
+
+def fail_on_the_second_rank(kit, folder):
+    """The first is left waiting for it, and then gets torchrun's SIGTERM."""
+    trainer = sft(kit, folder / "failed", 2, 3)
+
+    def fail(*unused):
+        if torch.distributed.get_rank() == 1 and trainer.state.global_step:
+            raise MemoryError("on purpose")
+
+    trainer.model.get_input_embeddings().register_forward_hook(fail)
+    trainer.train()
+
+
 def run_as_one_rank(folder):
     kit = runpy.run_path(str(Path(__file__).with_name("conftest.py")))["KIT"]
     for name, (make, options) in CASES.items():
@@ -68,7 +99,8 @@ def run_as_one_rank(folder):
             assert isinstance(weight.to_local(), fp8lora.FP8Tensor)
             assert weight.to_local().qdata.shape == (64, 64)  # Half of 128 x 64.
         trainer.train(resume_from_checkpoint=True)
-    torch.distributed.destroy_process_group()
+    stop_sharded_runs(kit, folder)
+    fail_on_the_second_rank(kit, folder)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +111,9 @@ def two_ranks(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        subprocess.run([*torchrun, *local, __file__, str(folder)], check=True, timeout=600)
+        command = [*torchrun, *local, __file__, str(folder)]
+        errors = subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=600).stderr
+    assert "MemoryError: on purpose" in errors, errors
     return folder
 
 
@@ -108,6 +142,15 @@ def test_one_process_resumes_a_sharded_run(kit, tmp_path, two_ranks):
     folders = (tmp_path, two_ranks / "sft-fsdp-row")
     alone, together = (load_file(folder / "adapter_model.safetensors") for folder in folders)
     torch.testing.assert_close(alone, together, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "like"),
+    [("failed", "sft"), ("signalled", "sft-fsdp-row"), ("diverged", "sft-fsdp-row")],
+)
+def test_stopped_ranks_save_their_last_step(two_ranks, name, like):
+    state = "checkpoint-1/training_state.safetensors"
+    assert (two_ranks / name / state).read_bytes() == (two_ranks / like / state).read_bytes()
 
 
 def test_fsdp_needs_two_processes(kit, tmp_path):

@@ -1,5 +1,6 @@
 """A run stopped anywhere continues to the weights of an unbroken one, and loses nothing."""
 
+import contextlib
 import json
 import os
 import random
@@ -42,10 +43,14 @@ def trainer_for(kit, folder, reward=noisy, **overrides):
     return kit.grpo(folder, model, reward, **(SETTINGS | overrides))
 
 
-def stopping_after(steps):
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def stopping_after(steps, stop=interrupt, *, evaluating=False):
     def noisy_until(completion_ids, trainer_state):
-        if trainer_state.global_step == steps:
-            raise KeyboardInterrupt
+        if trainer_state.global_step == steps and evaluating == (len(completion_ids) == 1):
+            stop()
         return noisy(completion_ids)
 
     noisy_until.__name__ = "noisy"
@@ -66,14 +71,114 @@ def unbroken(kit, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("steps", [1, 2, 5])
-def test_an_interrupted_run_reaches_the_same_bytes(kit, tmp_path, unbroken, steps):
-    with pytest.raises(KeyboardInterrupt):
-        trainer_for(kit, tmp_path, stopping_after(steps)).train()
+def saved(folder):
+    return sorted(path.name for path in folder.glob("checkpoint-*"))
+
+
+def send(number):
+    """Where nothing handles SIGTERM, it would end the tests too."""
+    assert callable(signal.getsignal(number))
+    signal.raise_signal(number)
+
+
+def swallow_ctrl_c():
+    with contextlib.suppress(KeyboardInterrupt):
+        send(signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    ("stop", "error", "last"),
+    [
+        (lambda: send(signal.SIGINT), KeyboardInterrupt, 4),
+        (lambda: send(signal.SIGTERM), SystemExit, 4),
+        (lambda: 1 / 0, ValueError, 4),
+        (swallow_ctrl_c, KeyboardInterrupt, 5),
+    ],
+    ids=["ctrl-c", "sigterm", "reward", "swallowed"],
+)
+def test_whatever_stops_a_run_its_last_step_is_saved(kit, tmp_path, unbroken, stop, error, last):
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    with pytest.raises(error):
+        trainer_for(kit, tmp_path, stopping_after(4, stop), save_steps=50).train()
+    assert saved(tmp_path) == [f"checkpoint-{last}"]
+    assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "lo')
     trainer_for(kit, tmp_path).train(resume_from_checkpoint=True)
     assert outcome(kit, tmp_path) == outcome(kit, unbroken)
+
+
+def test_the_step_before_a_nan_gradient_is_saved(kit, tmp_path, unbroken):
+    trainer = trainer_for(kit, tmp_path, save_steps=50)
+    weight = next(weight for weight in trainer.model.parameters() if weight.requires_grad)
+    weight.register_hook(lambda grad: grad * torch.nan if trainer.state.global_step == 2 else grad)
+    with pytest.raises(FloatingPointError):
+        trainer.train()
+    assert saved(tmp_path) == ["checkpoint-2"]
+    trainer_for(kit, tmp_path).train(True)
+    assert outcome(kit, tmp_path) == outcome(kit, unbroken)
+
+
+def during_update(trainer, step, action):
+    """Acts when the weights have changed, and the step is not yet counted."""
+    trainer._optimizer._adamw.register_step_post_hook(
+        lambda *unused: action() if trainer.state.global_step + 1 == step else None
+    )
+    return trainer
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_signals_wait_for_an_update_and_for_the_save(kit, tmp_path, unbroken, step, monkeypatch):
+    trainer = trainer_for(kit, tmp_path, save_steps=50)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(checkpoints, "flush_tree", lambda folder: send(signal.SIGINT))
+        during_update(trainer, step, lambda: send(signal.SIGINT)).train()
+    assert saved(tmp_path) == [f"checkpoint-{step}"]
+    trainer_for(kit, tmp_path).train(True)
+    assert outcome(kit, tmp_path) == outcome(kit, unbroken)
+
+
+def test_a_half_applied_step_is_never_saved(kit, tmp_path, caplog):
+    with pytest.raises(ZeroDivisionError):
+        during_update(trainer_for(kit, tmp_path), 4, lambda: 1 / 0).train()
+    assert saved(tmp_path) == ["checkpoint-2"] and "Step 3 could not be saved" in caplog.text
+
+
+def test_no_checkpoints_means_none_on_the_way_out(kit, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        trainer_for(kit, tmp_path, stopping_after(1), save_steps=0).train()
+    assert saved(tmp_path) == []
+
+
+def test_the_programs_own_handler_decides(kit, tmp_path):
+    seen = []
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: seen.append(number))
+    try:
+        reward = stopping_after(1, lambda: send(signal.SIGTERM))
+        assert len(trainer_for(kit, tmp_path, reward, max_steps=2).train()) == 2
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert seen == [signal.SIGTERM]
+
+
+def test_the_result_is_saved_before_the_final_evaluation(kit, tmp_path, unbroken):
+    with pytest.raises(ValueError, match="ZeroDivisionError"):
+        trainer_for(kit, tmp_path, stopping_after(6, lambda: 1 / 0, evaluating=True)).train()
+    assert outcome(kit, tmp_path)[2] == outcome(kit, unbroken)[2]
+    assert trainer_for(kit, tmp_path).train(True) == []
+    assert outcome(kit, tmp_path) == outcome(kit, unbroken)
+
+
+def test_a_bad_line_in_a_log_never_blocks(kit, tmp_path, unbroken, caplog):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    junk = b'\0\0\xff\n[1]\n{"step": "2"}\n'
+    for log in tmp_path.glob("*.jsonl"):
+        log.write_bytes(junk + log.read_bytes())
+    trainer_for(kit, tmp_path).train(True)
+    assert outcome(kit, tmp_path) == outcome(kit, unbroken)
+    assert (tmp_path / "metrics.jsonl.damaged").read_bytes() == junk
+    assert "3 unreadable lines" in caplog.text
 
 
 def die_in_the_second_save(folder):
@@ -98,11 +203,10 @@ def test_a_run_killed_while_saving_resumes_from_the_checkpoint_before(kit, tmp_p
 
 def test_a_batch_in_use_for_several_steps_resumes_too(kit, tmp_path):
     trainer_for(kit, tmp_path / "whole", num_iterations=3).train()
-    broken = trainer_for(
-        kit, tmp_path / "broken", stopping_after(3), num_iterations=3, eval_steps=0
-    )
+    broken = trainer_for(kit, tmp_path / "broken", num_iterations=3, eval_steps=0)
     with pytest.raises(KeyboardInterrupt):
-        broken.train()
+        during_update(broken, 2, lambda: send(signal.SIGINT)).train()
+    assert saved(tmp_path / "broken") == ["checkpoint-3"]
     trainer_for(kit, tmp_path / "broken", num_iterations=3).train(True)
     assert outcome(kit, tmp_path / "broken")[2] == outcome(kit, tmp_path / "whole")[2]
 

@@ -18,8 +18,10 @@ from transformers import TrainerState, set_seed
 from fp8lora.checkpoint.record import add_end_tokens
 from fp8lora.data.encoding import Encoder
 from fp8lora.lora_checks import check_trainable
+from fp8lora.terminal import printable
 from fp8lora.training import checkpoints, run_folder
 from fp8lora.training.config import TrainingConfig, in_steps
+from fp8lora.training.interrupts import Interrupts
 from fp8lora.training.model import (
     describe,
     language_model,
@@ -94,6 +96,9 @@ class Trainer(ABC, Generic[Config]):
         self._weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
         self._optimizer = Optimizer(self._weights, args, self._world)
         self._extra_state: dict[str, Tensor] = {}  # Saved in checkpoints, and restored in place.
+        self._interrupts = Interrupts()
+        self._is_half_applied = False
+        self._saved_step = 0
         self._identity = {
             "trainer": self._kind,
             "seed": args.seed,
@@ -118,6 +123,7 @@ class Trainer(ABC, Generic[Config]):
         """Trains to the last step, saves the result in `output_dir`, and returns all metrics.
 
         `resume_from_checkpoint` is a checkpoint's folder, or True for `output_dir`'s latest.
+        If anything stops the run, its last completed step is saved as a checkpoint first.
         """
         with ExitStack() as stack:
             folder, start = self._open(resume_from_checkpoint, stack)
@@ -130,43 +136,106 @@ class Trainer(ABC, Generic[Config]):
                 run_folder.set_aside_after(folder, self.state.global_step)
                 reporter = Reporter(folder, self.args, self.state.global_step, self.state.max_steps)
                 stack.enter_context(closing(reporter))
-            history = list(self._steps(folder, reporter))
-            self._save_result(folder)
+            self._saved_step = self.state.global_step
+            stack.enter_context(self._interrupts)
+            try:
+                try:
+                    history = list(self._steps(folder, reporter))
+                finally:
+                    self._interrupts.hold()  # Even a signal that comes right now is caught below.
+            except BaseException as error:
+                self._save_on_the_way_out(folder, error)
+                raise
             if reporter and history:
                 plot_curve(folder, self._headline)
         self._world.gather(None)  # No rank returns before the result can be loaded.
         return history
 
     def _steps(self, folder: Path, reporter: Reporter | None) -> Iterator[Metrics]:
-        args, state = self.args, self.state
-        initial = self._seeded_evaluation() if state.global_step == 0 else {}
-        saved = state.global_step
+        state, initial = self.state, Metrics()
+        self._allow_interrupts(folder)
+        if state.global_step == 0:
+            initial = {INITIAL + name: v for name, v in self._seeded_evaluation().items()}
+        else:  # The run may have stopped between a step and its evaluation.
+            is_owed = self._world.gather(bool(reporter and reporter.lacks_evaluation))[0]
+            self._save_and_evaluate(folder, reporter, may_evaluate=is_owed)
         while state.global_step < state.max_steps:
             self._seed("step")
             timing: Metrics = {}
             with self._timed("step", timing):
                 metrics, samples = self._step()
-            step, is_last = state.global_step, state.global_step == state.max_steps
-            metrics |= (
-                timing | {"epoch": state.epoch} | {INITIAL + k: v for k, v in initial.items()}
-            )
+            metrics |= timing | {"epoch": state.epoch} | initial
             initial = {}
             if self._device.type == "cuda":
                 metrics["peak_memory_gib"] = torch.cuda.max_memory_allocated(self._device) / 2**30
-            if is_last or (
-                args.eval_steps and step % in_steps(args.eval_steps, state.max_steps) == 0
-            ):
-                metrics |= self._seeded_evaluation()
             if reporter:
-                reporter.step(step, metrics, samples)
-            if args.save_steps:
-                every = in_steps(args.save_steps, state.max_steps)
-                due = step // every > saved // every
-                # A batch that is used for several steps is not stored, so wait for its last.
-                if is_last or (due and step % self._steps_per_batch == 0):
-                    self._save_checkpoint(folder)
-                    saved = step
-            yield {"step": step, **metrics}
+                reporter.step(state.global_step, metrics, samples)
+            metrics |= self._save_and_evaluate(folder, reporter)
+            yield {"step": state.global_step, **metrics}
+
+    def _save_and_evaluate(
+        self, folder: Path, reporter: Reporter | None, *, may_evaluate: bool = True
+    ) -> Metrics:
+        """Does what is due after this step. Saving comes first, since evaluating may fail."""
+        step, total = self.state.global_step, self.state.max_steps
+        save_every = in_steps(self.args.save_steps, total)
+        evaluate_every = in_steps(self.args.eval_steps, total)
+        # A batch that is used for several steps is not stored, so wait for its last.
+        ends_batch = step % self._steps_per_batch == 0
+        is_due = save_every and step // save_every > self._saved_step // save_every
+        if step == total or (is_due and ends_batch):
+            self._save_checkpoint(folder)
+        if step == total:
+            self._save_result(folder)
+        is_on_schedule = evaluate_every and step % evaluate_every == 0
+        evaluates = may_evaluate and (step == total or is_on_schedule)
+        if ends_batch or evaluates:
+            self._allow_interrupts(folder)
+        metrics = self._seeded_evaluation() if evaluates else {}
+        if reporter and metrics:
+            reporter.evaluation(metrics)
+        return metrics
+
+    def _allow_interrupts(self, folder: Path) -> None:
+        """From here until the next update. Sharded ranks can only save together, so only here."""
+        if not self._optimizer.is_sharded:
+            self._interrupts.release()
+            return
+        self._interrupts.hold()
+        if number := max(self._world.gather(self._interrupts.pending)):
+            self._interrupts.pending = number
+            self._save_last_step(folder)
+            self._interrupts.release()
+            self._interrupts.hold()
+
+    def _save_on_the_way_out(self, folder: Path, error: BaseException) -> None:
+        if not self._has_unsaved_steps:
+            return
+        if self._is_half_applied:
+            obstacle = "the optimizer failed partway through the next one"
+        # The gradient's norm is shared, so that error alone is sure to stop every rank at once.
+        elif self._optimizer.is_sharded and not isinstance(error, FloatingPointError):
+            obstacle = "that takes every rank"
+        else:
+            try:
+                return self._save_last_step(folder)
+            except Exception as failure:  # It must not hide what stopped the run.
+                obstacle = printable(failure)
+        logger.warning("Step %d could not be saved: %s.", self.state.global_step, obstacle)
+
+    @property
+    def _has_unsaved_steps(self) -> bool:
+        return bool(self.args.save_steps) and self.state.global_step > self._saved_step
+
+    def _save_last_step(self, folder: Path) -> None:
+        if self._has_unsaved_steps and self._world.is_main:
+            logger.warning(
+                "Saving step %d to %s before stopping. Continue it with --resume.",
+                *(self.state.global_step, printable(folder)),
+            )
+        self._save_checkpoint(folder)
+        if self._optimizer.is_sharded:
+            self._world.gather(None)  # torchrun ends the other ranks once one has gone.
 
     def _next_indices(self) -> list[int]:
         """The rows of this step, for all ranks."""
@@ -176,8 +245,12 @@ class Trainer(ABC, Generic[Config]):
 
     def _apply_gradient(self) -> Metrics:
         rate = learning_rate(self.args, self.state.global_step, self.state.max_steps)
-        norm = self._optimizer.step(rate)
+        norm = self._optimizer.clip_gradients()
+        self._interrupts.hold()  # Until this step is whole, and in the log.
+        self._is_half_applied = True
+        self._optimizer.step(rate)
         self._set_step(self.state.global_step + 1)
+        self._is_half_applied = False
         return {"grad_norm": norm, "learning_rate": rate}
 
     def _set_step(self, step: int) -> None:
@@ -255,17 +328,19 @@ class Trainer(ABC, Generic[Config]):
         for name, tensor in self._extra_state.items():
             tensor.copy_(tensors[name])
         self._set_step(stored.step)
+        self._is_half_applied = False
 
     def _save_checkpoint(self, folder: Path) -> None:
-        if not (self._world.is_main or self._optimizer.is_sharded):
+        if not self._has_unsaved_steps:
             return
-        tensors = self._optimizer.state() | self._extra_state
-        write = self._files.writer(whole_model=False)  # That would double what is under weight/.
+        step = self.state.global_step
+        if self._world.is_main or self._optimizer.is_sharded:
+            tensors = self._optimizer.state() | self._extra_state
+            write = self._files.writer(whole_model=False)  # That would double the tensors.
         if self._world.is_main:
-            state = checkpoints.TrainingState(
-                self.state.global_step, self._identity, self._settings
-            )
+            state = checkpoints.TrainingState(step, self._identity, self._settings)
             checkpoints.write_checkpoint(folder, state, tensors, write, self.args.save_total_limit)
+        self._saved_step = step
 
     def _save_result(self, folder: Path) -> None:
         write = self._files.writer(whole_model=True)

@@ -70,8 +70,8 @@ class Optimizer:
             )
 
     @torch.no_grad()
-    def step(self, learning_rate: float) -> float:
-        """Returns the gradient's norm before clipping. Changes nothing if that is not finite."""
+    def clip_gradients(self) -> float:
+        """Readies them for `step`, and returns their norm before clipping, if that is finite."""
         self.reduce_gradients()
         limit = self._args.max_grad_norm or math.inf
         norm = whole(nn.utils.clip_grad_norm_(self._masters.values(), limit)).item()
@@ -80,12 +80,15 @@ class Optimizer:
                 f"the gradient's norm is {norm}, so the step was not taken. Try a lower "
                 "learning_rate, or activations='bf16' and backward='exact' to rule out FP8"
             )
+        return norm
+
+    @torch.no_grad()
+    def step(self, learning_rate: float) -> None:
         for group in self._adamw.param_groups:
             group["lr"] = learning_rate
         self._adamw.step()
         self._adamw.zero_grad()
         self._copy_to_model()
-        return norm
 
     def state(self) -> dict[str, Tensor]:
         """Whole tensors on the CPU. Under FSDP, every rank must call it."""

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +17,8 @@ from fp8lora.terminal import printable
 from fp8lora.training.checkpoints import scratch_folder
 from fp8lora.training.config import TrainingConfig, in_steps
 
+logger = logging.getLogger(__name__)
+
 METRICS_FILE = "metrics.jsonl"
 SAMPLES_FILE = "completions.jsonl"
 # Step 1's line also holds the evaluation made before it, so that every line is a whole step.
@@ -27,24 +30,31 @@ _ON_THE_BAR = ("loss", "reward", "logprob_gap", "eval_reward", "eval_loss")
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
-    """The lines of a file that `Reporter` wrote, less a last one that a kill cut short."""
-    records = []
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):
-        if not line.strip():
-            continue
+    """The steps' records in a file that `Reporter` wrote. Any other line is passed over."""
+    return _read(path)[0]
+
+
+def _read(path: Path) -> tuple[list[dict[str, Any]], list[bytes]]:
+    """The records, and the lines that are none, less a last one that a kill cut short."""
+    records, others = [], []
+    *lines, unended = path.read_bytes().split(b"\n")
+    for line in (*lines, unended):
         try:
-            records.append(json.loads(line))
-            int(records[-1]["step"])
-        except (ValueError, KeyError, TypeError):
-            raise ValueError(f"{path}, line {number}: not a step's record") from None
-    return records
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        if isinstance(record, dict) and type(record.get("step")) is int:
+            records.append(record)
+        elif line.strip() and line is not unended:
+            others.append(line)
+    return records, others
 
 
 def series(records: Iterable[Mapping[str, Any]], name: str) -> Iterator[tuple[int, float]]:
     """`(step, value)` wherever `name` was measured, step 0 included."""
     for record in records:
         for step, key in ((0, INITIAL + name), (record["step"], name)):
-            if record.get(key) is not None:
+            if isinstance(record.get(key), int | float):
                 yield step, record[key]
 
 
@@ -59,8 +69,9 @@ class Reporter:
 
     def __init__(self, folder: Path, args: TrainingConfig, done: int, total: int) -> None:
         self._folder, self._logging_steps = folder, in_steps(args.logging_steps, total)
-        for name in (METRICS_FILE, SAMPLES_FILE):
-            _rewind(folder / name, done)
+        _rewind(folder / SAMPLES_FILE, done)
+        kept = _rewind(folder / METRICS_FILE, done)
+        self._last = kept[-1] if kept and kept[-1]["step"] == done else {}
         self._board: Any = None
         self._wandb: Any = None
         if "tensorboard" in args.report_to:
@@ -77,22 +88,36 @@ class Reporter:
         self._shown: dict[str, str] = {}
         self._bar = tqdm(total=total, initial=done, unit="step", disable=args.disable_tqdm)
 
+    @property
+    def lacks_evaluation(self) -> bool:
+        """Whether the latest step has a line, with no evaluation on it."""
+        return bool(self._last) and not any(name.startswith("eval_") for name in self._last)
+
     def step(self, step: int, metrics: Metrics, samples: list[dict[str, Any]]) -> None:
-        finite = {name: v if math.isfinite(v) else None for name, v in metrics.items()}
-        _append(self._folder / METRICS_FILE, [{"step": step, **finite}])
+        self._last = {"step": step, **_finite(metrics)}
+        _append(self._folder / METRICS_FILE, [self._last])
         if samples:
             _append(self._folder / SAMPLES_FILE, [{"step": step, **sample} for sample in samples])
         if initial := {
             k.removeprefix(INITIAL): v for k, v in metrics.items() if k.startswith(INITIAL)
         }:
             self._send(0, initial)
-        if step % self._logging_steps == 0 or any(k.startswith("eval_") for k in metrics):
+        if step % self._logging_steps == 0:
             self._send(step, {k: v for k, v in metrics.items() if not k.startswith(INITIAL)})
-        for name in _ON_THE_BAR:
-            if (value := metrics.get(name, initial.get(name))) is not None:
-                self._shown[name] = f"{value:.3g}"
-        self._bar.set_postfix(self._shown, refresh=False)
+        self._show(initial | metrics)
         self._bar.update()
+
+    def evaluation(self, metrics: Metrics) -> None:
+        """Adds to the latest step's line, which was written first in case evaluating failed."""
+        path, old = self._folder / METRICS_FILE, _line(self._last)
+        self._last |= _finite(metrics)
+        with writing(path), path.open("r+b") as file:
+            start = file.seek(max(0, path.stat().st_size - len(old)))
+            if file.read() == old:
+                file.seek(start)
+            file.write(_line(self._last))
+        self._send(self._last["step"], metrics)
+        self._show(metrics)
 
     def close(self) -> None:
         self._bar.close()
@@ -100,6 +125,10 @@ class Reporter:
             self._board.close()
         if self._wandb:
             self._wandb.finish()
+
+    def _show(self, metrics: Metrics) -> None:
+        self._shown |= {name: f"{metrics[name]:.3g}" for name in _ON_THE_BAR if name in metrics}
+        self._bar.set_postfix(self._shown, refresh=False)
 
     def _send(self, step: int, metrics: Metrics) -> None:
         if self._board:
@@ -109,14 +138,31 @@ class Reporter:
             self._wandb.log(metrics, step=step)
 
 
+def _finite(metrics: Metrics) -> dict[str, Any]:
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def _line(record: Mapping[str, Any]) -> bytes:
+    return printable(json.dumps(record, ensure_ascii=False, default=str)).encode() + b"\n"
+
+
 def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    lines = (printable(json.dumps(r, ensure_ascii=False, default=str)) + "\n" for r in records)
-    with writing(path), path.open("a", encoding="utf-8", newline="\n") as file:
-        file.writelines(lines)
+    with writing(path), path.open("ab") as file:
+        file.writelines(map(_line, records))
 
 
-def _rewind(path: Path, step: int) -> None:
-    if path.exists():
-        with scratch_folder(path.parent) as scratch:
-            _append(scratch / path.name, (r for r in read_records(path) if r["step"] <= step))
-            (scratch / path.name).replace(path)
+def _rewind(path: Path, step: int) -> list[dict[str, Any]]:
+    """Leaves the records up to `step`, and returns them."""
+    if not path.exists():
+        return []
+    records, others = _read(path)
+    if others:
+        aside = path.with_name(f"{path.name}.damaged")
+        with writing(aside), aside.open("ab") as file:
+            file.writelines(line + b"\n" for line in others)
+        logger.warning("Moved %d unreadable lines to %s.", len(others), printable(aside))
+    kept = [record for record in records if record["step"] <= step]
+    with scratch_folder(path.parent) as scratch:
+        _append(scratch / path.name, kept)
+        (scratch / path.name).replace(path)
+    return kept
