@@ -44,6 +44,7 @@ def transformers_loss(kit, model, marked):
         (ROWS[0], {"max_length": 3}, "|a b"),
         (ROWS[1], {}, "1 + 2 =| 3<end>"),
         (ROWS[1], {"completion_only_loss": False}, "|1 + 2 = 3<end>"),
+        (ROWS[1], {"completion_only_loss": None}, "1 + 2 =| 3<end>"),
         ({"prompt": "n=", "completion": 0}, {}, "n=|0<end>"),
         (ROWS[2], {}, "|" + RENDERED.replace("|", "")),
         (ROWS[2], {"assistant_only_loss": True}, RENDERED),
@@ -59,6 +60,13 @@ def transformers_loss(kit, model, marked):
 def test_each_kind_of_row_learns_the_right_tokens(kit, tmp_path, row, settings, marked):
     trainer = trainer_for(kit, tmp_path, rows=[row], **settings)
     expected = transformers_loss(kit, trainer.model, [marked]).item()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_templates_end_of_turn_ends_a_base_models_mask(kit, tmp_path):
+    model = kit.policy(kit.base(eos_token_id=0))
+    trainer = trainer_for(kit, tmp_path, model, [ROWS[2]], assistant_only_loss=True)
+    expected = transformers_loss(kit, model, [RENDERED]).item()
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-5)
 
 

@@ -1,13 +1,22 @@
 """Rows to token ids: prompts for GRPO, and sequences with their targets for SFT."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
-from unicodedata import normalize
 
-from fp8lora.data.rows import Row, is_token_ids
-
-Messages = list[dict[str, Any]]
+from fp8lora.data.chat import Chat, render_chat
+from fp8lora.data.messages import (
+    Messages,
+    check_text_only,
+    continued,
+    read_messages,
+    read_variables,
+)
+from fp8lora.data.prefix import common_length
+from fp8lora.data.rows import Row, RowWarnings, is_token_ids
+from fp8lora.data.template import ChatTemplate
 
 
 @dataclass(frozen=True)
@@ -20,41 +29,44 @@ class Example:
 
 @dataclass(frozen=True)
 class Encoder:
+    """`stop_token_ids` gains the chat template's end-of-turn tokens, which a base model lacks."""
+
     tokenizer: Any
     vocab_size: int
     stop_token_ids: tuple[int, ...]
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        ends = self._template.stop_token_ids - set(self.stop_token_ids)
+        stops = (*self.stop_token_ids, *sorted(end for end in ends if end < self.vocab_size))
+        object.__setattr__(self, "stop_token_ids", stops)
+
     def prompt(self, row: Row) -> list[int]:
         """The ids that the model continues."""
+        check_text_only(row, self._warn)
         prompt = row.require("prompt")
         if is_token_ids(prompt):
             ids = prompt
         elif isinstance(prompt, str):
             ids = self._text(row, prompt)
         else:
-            messages = _messages(row, "prompt")
-            # A prompt that ends in the assistant's turn is an answer begun for it.
-            begun = messages[-1]["role"] == "assistant"
-            ids = self._chat(
-                row, messages, add_generation_prompt=not begun, continue_final_message=begun
+            ids = self._encode(
+                row, self._chat(row, read_messages(row, "prompt"), as_prompt=True).text
             )
         return self._checked(row, ids)
 
     def example(self, row: Row, *, completion_only: bool, assistant_only: bool) -> Example:
         """The sequence of a prompt/completion, messages or text row, in that order of choice."""
+        check_text_only(row, self._warn)
         # In a table that mixes kinds of row, the other kinds' columns are there but empty.
         present = [column for column in ("completion", "messages", "text") if column in row]
         kinds = [column for column in present if row[column] not in (None, "", [])] or present
         if "completion" in kinds:
-            prompt, ids = self.prompt(row), self._with_completion(row)
-            # A token that straddles the boundary belongs to the completion.
-            start = _common_length(prompt, ids) if completion_only else 0
-            is_target = [index >= start for index in range(len(ids))]
+            ids, is_target = self._with_completion(row, completion_only, assistant_only)
         elif "messages" in kinds:
-            messages = _messages(row, "messages")
-            ids = self._chat(row, messages)
-            is_target = self._replies(row, messages, ids) if assistant_only else [True] * len(ids)
+            chat = self._chat(row, read_messages(row, "messages"))
+            ids = self._encode(row, chat.text)
+            is_target = self._replies(row, chat, len(ids)) if assistant_only else [True] * len(ids)
         elif "text" in kinds:
             ids = self._ended(self._text(row, _string(row, "text")))
             is_target = [True] * len(ids)
@@ -64,54 +76,90 @@ class Encoder:
             )
         return Example(self._checked(row, ids), [False, *is_target[1:]])
 
-    def _with_completion(self, row: Row) -> list[int]:
-        prompt, completion = row["prompt"], row.require("completion")
-        if is_token_ids(prompt) and is_token_ids(completion):
-            return prompt + completion
-        if isinstance(prompt, str):
-            return self._ended(self._text(row, prompt + _string(row, "completion")))
-        if isinstance(completion, list):
-            reply = _messages(row, "completion")
-        else:
-            reply = [{"role": "assistant", "content": _string(row, "completion")}]
-        return self._chat(row, _messages(row, "prompt") + reply)
+    def decode(self, completions: list[list[int]]) -> list[str]:
+        """Their text, with no special tokens and no end-of-turn token, special or not."""
+        ends = self._template.stop_token_ids
+        bodies = [ids[:-1] if ids[-1] in ends else ids for ids in completions]
+        return [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in bodies]
 
-    def _replies(self, row: Row, messages: Messages, ids: list[int]) -> list[bool]:
-        """Marks each assistant turn, from the end of its header through its stop token."""
-        is_target, end = [False] * len(ids), 0
-        for turn, message in enumerate(messages):
-            if message["role"] != "assistant" or turn == 0:
-                continue
-            before = self._chat(row, messages[:turn], add_generation_prompt=True)
-            start = _common_length(before, ids)
-            stop = next((i for i in range(start, len(ids)) if ids[i] in self.stop_token_ids), None)
-            if stop is None or start < end:
-                raise row.error(
-                    f"cannot find message {turn + 1} in what the chat template wrote. Turn "
-                    "assistant_only_loss off, or use prompt/completion rows"
-                )
-            end = stop + 1
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.chat_template_kwargs)
+
+    @cached_property
+    def _warn(self) -> RowWarnings:
+        return RowWarnings()
+
+    def _with_completion(
+        self, row: Row, completion_only: bool, assistant_only: bool
+    ) -> tuple[list[int], list[bool]]:
+        prompt_ids, prompt, completion = self.prompt(row), row["prompt"], row.require("completion")
+        if is_token_ids(prompt) and is_token_ids(completion):
+            ids, chat = prompt + completion, None
+        elif isinstance(prompt, str):
+            ids, chat = self._ended(self._text(row, prompt + _string(row, "completion"))), None
+        else:
+            if isinstance(completion, list):
+                reply = read_messages(row, "completion")
+            else:
+                reply = [{"role": "assistant", "content": _string(row, "completion")}]
+            chat = self._chat(row, continued(read_messages(row, "prompt"), reply))
+            ids = self._encode(row, chat.text)
+        # A token that straddles the boundary belongs to the completion.
+        start = common_length(prompt_ids, ids) if completion_only else 0
+        if chat and completion_only and start < len(prompt_ids):
+            # The template may write the prompt differently once it has been answered.
+            first = len(chat.messages) - len(reply)
+            spans = [(t.start, t.end) for t in chat.turns() or () if t.message == first]
+            for turn_start, _ in self._token_spans(chat.text, spans[:1]):
+                is_continued = first < len(prompt)
+                start = max(start, turn_start) if is_continued else turn_start
+        allowed = (
+            self._replies(row, chat, len(ids)) if chat and assistant_only else [True] * len(ids)
+        )
+        return ids, [False] * start + allowed[start:]
+
+    def _replies(self, row: Row, chat: Chat, length: int) -> list[bool]:
+        """Marks each assistant turn, from the end of its header through its end-of-turn token."""
+        if (turns := chat.turns()) is None:
+            raise row.error(
+                f"cannot find the assistant's turns in what {self._template.name} wrote. Turn "
+                "assistant_only_loss off, or use prompt/completion rows"
+            )
+        if chat.messages[0]["role"] == "assistant":
+            self._warn(row, "message 1 is the assistant's but answers nothing, so it is not taught")
+        is_target = [False] * length
+        for start, end in self._token_spans(chat.text, [(t.start, t.end) for t in turns]):
             is_target[start:end] = [True] * (end - start)
         return is_target
 
+    def _token_spans(self, text: str, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """The tokens that overlap each span of characters."""
+        options = {"add_special_tokens": False, "verbose": False}
+        if not getattr(self.tokenizer, "is_fast", False):  # It keeps no offsets.
+            ids = self.tokenizer.encode(text, **options)
+            heads = ([self.tokenizer.encode(text[:at], **options) for at in s] for s in spans)
+            return [(common_length(before, ids), len(through)) for before, through in heads]
+        offsets = self.tokenizer(text, return_offsets_mapping=True, **options)["offset_mapping"]
+        starts, ends = zip(*offsets, strict=True)
+        return [(bisect_right(ends, start), bisect_left(starts, end)) for start, end in spans]
+
+    def _chat(self, row: Row, messages: Messages, *, as_prompt: bool = False) -> Chat:
+        return render_chat(self._template, row, messages, self._warn, as_prompt=as_prompt)
+
     def _text(self, row: Row, text: str) -> list[int]:
+        for name in read_variables(row, self._warn):
+            self._warn(row, f"the model is not shown {name!r}: only chat messages use a template")
+        # Text that went through a chat template already has its start token.
+        start = self.tokenizer.bos_token
+        return self._encode(row, text, add_special_tokens=not (start and text.startswith(start)))
+
+    def _encode(self, row: Row, text: str, *, add_special_tokens: bool = False) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise row.error(f"the text has half of a character: {text[error.start]!a}") from None
-        # Text that went through a chat template already has its start token.
-        start = self.tokenizer.bos_token
-        has_start = bool(start) and text.startswith(start)
-        return self.tokenizer.encode(text, add_special_tokens=not has_start, verbose=False)
-
-    def _chat(self, row: Row, messages: Messages, **options: bool) -> list[int]:
-        try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, **options, **self.chat_template_kwargs
-            )
-            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        except Exception as error:  # A template is a program, and raises what it likes.
-            raise row.error(f"the tokenizer's chat template failed: {error}") from error
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def _ended(self, ids: list[int]) -> list[int]:
         end = self.tokenizer.eos_token_id
@@ -134,26 +182,3 @@ def _string(row: Row, column: str) -> str:
     if type(value) not in (str, int, float):
         raise row.error(f"{column!r} must be text, not {value!r:.60}")
     return str(value)
-
-
-def _messages(row: Row, column: str) -> Messages:
-    value = row.require(column)
-    if not isinstance(value, list):
-        raise row.error(f"{column!r} is {value!r:.60}, where text or chat messages belong")
-    for number, message in enumerate(value, start=1):
-        has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
-        if not has_role or (message.get("content") is None and not message.get("tool_calls")):
-            raise row.error(
-                f"message {number} of {column!r} needs a 'role' and a 'content': {message!r:.80}"
-            )
-    # Parquet gives every message the keys of all the others, as nulls.
-    return [
-        {key: part for key, part in message.items() if part is not None}
-        | {"role": normalize("NFKC", message["role"]).strip(" .:").lower()}
-        for message in value
-    ]
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

@@ -2,13 +2,14 @@
 
 import codecs
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fp8lora.data import arrow
 from fp8lora.data.delimited import delimited_records
 from fp8lora.data.json_text import json_records
-from fp8lora.data.rows import DataError, Row, make_row, rows_in_memory
+from fp8lora.data.rows import DataError, Row, make_rows, rows_in_memory
 
 MAX_BYTES = 4 << 30  # Rows are held in memory.
 
@@ -40,17 +41,19 @@ def read_rows(
     path, rename = Path(path), rename or {}
     if not path.is_file():
         raise DataError(f"{path} is a folder, not a file" if path.is_dir() else f"no file {path}")
-    suffix = path.suffix.lower()
+    suffix, schema = path.suffix.lower(), None
+    records: Iterable[tuple[str, Any]]
     if suffix in _JSON_SUFFIXES:
         records = json_records(read_text(path, encoding), str(path))
     elif suffix in _DELIMITED_SUFFIXES:
-        records = delimited_records(read_text(path, encoding), str(path), rename)
+        text = read_text(path, encoding)
+        records = delimited_records(text, str(path), rename, is_tsv=suffix == ".tsv")
     elif suffix in _PARQUET_SUFFIXES:
-        records = _parquet_records(path)
+        records, schema = _parquet_records(path)
     else:
         known = ", ".join(_JSON_SUFFIXES + _DELIMITED_SUFFIXES + _PARQUET_SUFFIXES)
         raise DataError(f"{path}: cannot tell the format. The name must end in one of {known}")
-    rows = [make_row(value, origin, rename) for origin, value in records]
+    rows = make_rows(records, rename, schema)
     if not rows:
         raise DataError(f"{path} has no rows")
     return rows
@@ -82,7 +85,8 @@ def read_text(path: Path, encoding: str | None = None, max_bytes: int = MAX_BYTE
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
+def _parquet_records(path: Path) -> tuple[list[tuple[str, Any]], Any]:
+    """Each record with its place, and their Arrow schema."""
     import pyarrow
     import pyarrow.parquet
 
@@ -92,12 +96,20 @@ def _parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
             # Run-length encoding can hide any number of rows in a few bytes.
             size = sum(max(group.total_byte_size, 64 * group.num_rows) for group in groups)
             _check_size(path, size, MAX_BYTES)
-            values = file.read().to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
+            table = file.read()
+            values = table.to_pylist()
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise DataError(f"{path} is not a whole Parquet file: {error}") from None
+    records, kind = [], pyarrow.struct(table.schema)
     for number, value in enumerate(values, start=1):
+        origin = f"{path}, row {number}"
+        try:
+            value = arrow.restored(value, kind, drop_nulls=False, parse_json=True)
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{origin}: a JSON column holds invalid JSON: {error}") from None
         if any(cell is not None for cell in value.values()):
-            yield f"{path}, row {number}", value
+            records.append((origin, value))
+    return records, table.schema
 
 
 def _check_size(path: Path, size: int, limit: int) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fp8lora.data.rows import KNOWN_COLUMNS, MAX_NESTING, DataError, is_token_ids
+from fp8lora.data.rows import KNOWN_COLUMNS, MAX_NESTING, DataError, is_chat, is_token_ids
 
 # Files joined with `cat` have byte-order marks between their lines.
 _GAP = re.compile(r"[\s\ufeff]*")
@@ -58,7 +58,7 @@ def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _as_table(document: Any) -> list[Any] | None:
     """The records of a file that is one JSON value, or None if that value is itself a record."""
     if isinstance(document, list):
-        return None if _is_chat(document) else document
+        return None if is_chat(document) else document
     if not isinstance(document, dict) or not document:
         return None
     columns = list(document.values())
@@ -68,7 +68,7 @@ def _as_table(document: Any) -> list[Any] | None:
     if not any(key.strip().casefold() in KNOWN_COLUMNS for key in document):
         # A wrapper, as in {"version": 2, "data": [{...}, ...]}.
         tables = [c for c in columns if c and isinstance(c, list) and isinstance(c[0], dict)]
-        if len(tables) == 1 and not _is_chat(tables[0]):
+        if len(tables) == 1 and not is_chat(tables[0]):
             return tables[0]
     is_tokenized = is_token_ids(document.get("prompt"))
     if not is_tokenized and all(_is_column(c) and len(c) == len(columns[0]) for c in columns):
@@ -76,9 +76,5 @@ def _as_table(document: Any) -> list[Any] | None:
     return None
 
 
-def _is_chat(value: list[Any]) -> bool:
-    return bool(value) and all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in value)
-
-
 def _is_column(value: Any) -> bool:
-    return isinstance(value, list) and not _is_chat(value)
+    return isinstance(value, list) and not is_chat(value)

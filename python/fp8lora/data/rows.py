@@ -1,12 +1,28 @@
 """A row of training data, and what counts as one whatever its source."""
 
-from collections.abc import Iterable, Mapping, Sized
+import logging
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sized
 from typing import Any
 
+from fp8lora.data import arrow
+from fp8lora.data.literals import parse_objects
 from fp8lora.nesting import nests_deeper_than
 
+logger = logging.getLogger(__name__)
+
 KNOWN_COLUMNS = ("prompt", "completion", "messages", "text", "answer")
+TEMPLATE_COLUMNS = (
+    "prompt",
+    "completion",
+    "messages",
+    "tools",
+    "documents",
+    "chat_template_kwargs",
+)
 MAX_NESTING = 64
+
+_SCHEMA_KEYS = {"function", "parameters", "properties", "items"}
 
 
 class DataError(ValueError):
@@ -32,8 +48,32 @@ class Row(dict[str, Any]):
         return value
 
 
+class RowWarnings:
+    """Warns of the first row with each kind of problem, since thousands may share it."""
+
+    def __init__(self) -> None:
+        self._kinds: set[Hashable] = set()
+
+    def __call__(self, row: Row, problem: str, kind: Hashable = None) -> None:
+        if (kind := kind or problem) not in self._kinds:
+            self._kinds.add(kind)
+            logger.warning("%s: %s. Later rows like it are not listed.", row.origin, problem)
+
+
 def is_token_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
+
+
+def is_chat(value: Any) -> bool:
+    """Whether `value` is a list of chat messages. A message that calls a tool needs no content."""
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(
+            isinstance(m, dict) and "role" in m and ("content" in m or "tool_calls" in m)
+            for m in value
+        )
+    )
 
 
 def column_name(name: str, rename: Mapping[str, str]) -> str:
@@ -45,7 +85,42 @@ def column_name(name: str, rename: Mapping[str, str]) -> str:
     return name.casefold() if name.casefold() in KNOWN_COLUMNS else name
 
 
-def make_row(value: Any, origin: str, rename: Mapping[str, str]) -> Row:
+def make_rows(
+    records: Iterable[tuple[str, Any]], rename: Mapping[str, str], schema: Any = None
+) -> list[Row]:
+    """The rows of records and their origins. `schema` is Arrow's, if they came out of it."""
+    rows, made = [], []
+    kinds = {column_name(field.name, rename): field.type for field in schema or ()}
+    for origin, value in records:
+        if not isinstance(value, Row):
+            made.append(value := _make_row(value, origin, rename, kinds))
+        rows.append(value)
+    for column in TEMPLATE_COLUMNS if schema is None else ():
+        arrow.drop_padding([row.get(column) for row in made])
+    return rows
+
+
+def rows_in_memory(dataset: Any, name: str) -> list[Row]:
+    """The rows of a list, a `datasets.Dataset`, a DataFrame or any other sized collection."""
+    if hasattr(dataset, "iterrows"):  # Iterating over a DataFrame gives its columns' names.
+        dataset = dataset.to_dict("records")
+    if isinstance(dataset, Mapping):
+        raise DataError(
+            f"{name} is a mapping with keys {list(dataset)[:8]}: pass one split, or a list of rows"
+        )
+    if not (isinstance(dataset, Sized) and isinstance(dataset, Iterable)):
+        raise DataError(
+            f"{name} must be a list, a Dataset or a file's path, not {type(dataset).__name__}. "
+            "Take the rows you want from a stream first, as in list(stream.take(n))"
+        )
+    schema = getattr(getattr(dataset, "features", None), "arrow_schema", None)
+    rows = make_rows(((f"{name}[{i}]", value) for i, value in enumerate(dataset)), {}, schema)
+    if not rows:
+        raise DataError(f"{name} has no rows")
+    return rows
+
+
+def _make_row(value: Any, origin: str, rename: Mapping[str, str], kinds: Mapping[str, Any]) -> Row:
     """A mapping is a row as it is. A bare string or list of messages is a row's prompt."""
     if isinstance(value, str | list):
         value = {"prompt": value}
@@ -56,27 +131,48 @@ def make_row(value: Any, origin: str, rename: Mapping[str, str]) -> Row:
         name = column_name(str(key), rename)
         if name in row:
             raise row.error(f"two columns are both named {name!r}")
+        if name in kinds and name in TEMPLATE_COLUMNS:
+            cell = arrow.restored(cell, kinds[name], drop_nulls=True, parse_json=False)
         row[name] = cell
+    _parse_json_columns(row)
     if nests_deeper_than(row, MAX_NESTING):
         raise row.error(f"values are nested more than {MAX_NESTING} levels deep")
+    for name in row.keys() & {*TEMPLATE_COLUMNS, "text"}:
+        is_gap = isinstance(row[name], float) and math.isnan(row[name])  # As pandas has it.
+        row[name] = None if is_gap else _plain_copy(row[name])
+    if isinstance(row.get("tools"), list):
+        row["tools"] = [_with_parsed_schemas(tool) for tool in row["tools"]]
     return row
 
 
-def rows_in_memory(dataset: Any, name: str) -> list[Row]:
-    """The rows of a list, a `datasets.Dataset` or any other sized collection."""
-    if isinstance(dataset, Mapping):
-        raise DataError(
-            f"{name} is a mapping with keys {list(dataset)[:8]}: pass one split, or a list of rows"
-        )
-    if not (isinstance(dataset, Sized) and isinstance(dataset, Iterable)):
-        raise DataError(
-            f"{name} must be a list, a Dataset or a file's path, not {type(dataset).__name__}. "
-            "Take the rows you want from a stream first, as in list(stream.take(n))"
-        )
-    rows = [
-        value if isinstance(value, Row) else make_row(value, f"{name}[{index}]", {})
-        for index, value in enumerate(dataset)
-    ]
-    if not rows:
-        raise DataError(f"{name} has no rows")
-    return rows
+def _parse_json_columns(row: Row) -> None:
+    """Tables often hold a nested value as text, since its shape differs from row to row."""
+    for name in ("messages", "tools", "chat_template_kwargs"):
+        if (parsed := parse_objects(row.get(name))) is not None:
+            row[name] = parsed
+    # A completion may be meant as JSON, unless its prompt was stored that way too.
+    for name in ("prompt", "completion"):
+        if not is_chat(parsed := parse_objects(row.get(name))):
+            break
+        row[name] = parsed
+
+
+def _with_parsed_schemas(schema: Any, depth: int = 0, *, of_names: bool = False) -> Any:
+    """Parts of a tool's schema are often JSON text, where only an object has any meaning."""
+    if not isinstance(schema, dict) or depth > MAX_NESTING:
+        return schema
+    parsed = dict(schema)
+    for key in schema if of_names else schema.keys() & _SCHEMA_KEYS:
+        part = {} if schema[key] == "{}" else parse_objects(schema[key]) or schema[key]
+        is_names = key == "properties" and not of_names
+        parsed[key] = _with_parsed_schemas(part, depth + 1, of_names=is_names)
+    return parsed
+
+
+def _plain_copy(value: Any) -> Any:
+    """Lists for pandas' arrays. It is a copy, so that cleaning it leaves the caller's alone."""
+    if isinstance(value, Mapping):
+        return {key: _plain_copy(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain_copy(part) for part in value]
+    return _plain_copy(value.tolist()) if hasattr(value, "tolist") else value

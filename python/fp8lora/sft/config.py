@@ -1,4 +1,4 @@
-"""SFT's settings. A name that TRL also has means the same here."""
+"""SFT's settings. docs/sft.md lists where they differ from TRL's."""
 
 from dataclasses import dataclass
 
@@ -12,3 +12,8 @@ class SFTConfig(TrainingConfig):
     completion_only_loss: bool = option(True, "in prompt/completion rows, skip the prompt's loss")
     assistant_only_loss: bool = option(False, "in chat rows, learn the assistant's turns only")
     fsdp: bool = option(False, "under torchrun, shard every weight across the processes (FSDP2)")
+
+    def __post_init__(self) -> None:
+        if self.completion_only_loss is None:  # TRL's default: on, wherever there is a completion.
+            self.completion_only_loss = True
+        super().__post_init__()

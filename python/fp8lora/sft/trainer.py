@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp8lora.data.encoding import Encoder, Example
 from fp8lora.data.files import load_rows
+from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import DataError, Row, is_token_ids
 from fp8lora.sft.config import SFTConfig
 from fp8lora.training.loop import Trainer
@@ -44,16 +45,17 @@ class SFTTrainer(Trainer[SFTConfig]):
         eval_rows = [] if eval_dataset is None else load_rows(eval_dataset, "eval_dataset")
         if processing_class is None and not all(map(_is_tokenized, train_rows + eval_rows)):
             processing_class = load_tokenizer(inner.name_or_path)
-        encoder = make_encoder(inner, processing_class, args.chat_template_kwargs)
+        self._encoder = make_encoder(inner, processing_class, args.chat_template_kwargs)
         limit = min(filter(None, (args.max_length, context_length(inner))), default=None)
-        self._train = _examples(train_rows, encoder, args, limit)
-        self._eval = _examples(eval_rows, encoder, args, limit)
+        self._train, kept_rows = _examples(train_rows, self._encoder, args, limit)
+        self._eval, _ = _examples(eval_rows, self._encoder, args, limit)
         super().__init__(
             model,
             args,
             processing_class,
             rows=len(self._train),
             rows_per_rank=args.sequences_per_rank,
+            rows_fingerprint=rows_fingerprint(kept_rows),
             data_fingerprint=fingerprint(example.token_ids for example in self._train),
             longest=max(len(example.token_ids) for example in self._train + self._eval),
             fsdp=args.fsdp,
@@ -121,8 +123,9 @@ def _is_tokenized(row: Row) -> bool:
 
 def _examples(
     rows: list[Row], encoder: Encoder, args: SFTConfig, limit: int | None
-) -> list[Example]:
-    examples, cut, empty = [], [], []
+) -> tuple[list[Example], list[Row]]:
+    """The examples that have something to learn, and the rows that they come from."""
+    examples, kept, cut, empty = [], [], [], []
     for row in rows:
         whole = encoder.example(
             row, completion_only=args.completion_only_loss, assistant_only=args.assistant_only_loss
@@ -134,6 +137,7 @@ def _examples(
         if example != whole:
             cut.append(row)
         examples.append(example)
+        kept.append(row)
     if rows and not examples:
         raise DataError(
             f"no row has a token to learn within max_length = {limit}, as in {rows[0].origin}"
@@ -147,4 +151,4 @@ def _examples(
             "Leaving out %d rows with no token to learn within max_length = %s. The first is %s.",
             *(len(empty), limit, empty[0].origin),
         )
-    return examples
+    return examples, kept

@@ -1,0 +1,149 @@
+"""What a row holds for a chat template, checked and in one form."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+from unicodedata import normalize
+
+from fp8lora.data.rows import Row, RowWarnings
+
+Message = dict[str, Any]
+Messages = list[Message]
+
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+_MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+# These are arguments of `apply_chat_template` that decide what it returns, not what it writes.
+_NOT_VARIABLES = (
+    *("conversation", "messages", "tokenize", "chat_template"),
+    *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
+)
+
+
+def read_messages(row: Row, column: str) -> Messages:
+    """Each message's content is text, or a tool's structured result, or absent beside a call."""
+    value = row.require(column)
+    if not isinstance(value, list):
+        raise row.error(f"{column!r} is {value!r:.60}, where text or chat messages belong")
+    messages = []
+    for number, message in enumerate(value, start=1):
+        try:
+            messages.append(_message(message))
+        except ValueError as error:
+            raise row.error(f"message {number} of {column!r} {error}") from None
+    return messages
+
+
+def continued(prompt: Messages, reply: Messages) -> Messages:
+    """A prompt that ends in the assistant's turn began the reply's first message."""
+    begun, rest = prompt[-1], reply[0]
+    if not (begun["role"] == rest["role"] == "assistant") or begun.get("tool_calls"):
+        return prompt + reply
+    texts = {
+        key: begun.get(key, "") + rest.get(key, "")
+        for key in ("content", *THOUGHT_KEYS)
+        if key in begun or key in rest
+    }
+    return [*prompt[:-1], begun | rest | texts, *reply[1:]]
+
+
+def read_variables(row: Row, warn: RowWarnings) -> dict[str, Any]:
+    """The row's own `tools`, `documents` and `chat_template_kwargs`."""
+    variables = {}
+    if not _is_blank(tools := row.get("tools")):
+        if _is_list_of(tools, lambda tool: isinstance(tool, Mapping) or callable(tool)):
+            variables["tools"] = tools
+        elif _is_list_of(tools, lambda tool: isinstance(tool, str)):
+            warn(row, "'tools' holds names, not JSON schemas, so the chat template is not given it")
+        else:
+            raise row.error(f"'tools' must be a list of JSON schemas, not {tools!r:.60}")
+    # In any other form, it is a column for the reward functions.
+    if _is_list_of(row.get("documents"), lambda document: isinstance(document, Mapping)):
+        variables["documents"] = row["documents"]
+    if not _is_blank(own := row.get("chat_template_kwargs")):
+        if not isinstance(own, Mapping):
+            raise row.error(f"'chat_template_kwargs' must be a mapping, not {own!r:.60}")
+        if reserved := [name for name in own if name in _NOT_VARIABLES]:
+            raise row.error(f"'chat_template_kwargs' cannot set {reserved[0]!r}")
+        variables |= own
+    return variables
+
+
+def check_text_only(row: Row, warn: RowWarnings) -> None:
+    for column in _MEDIA_KEYS:
+        if _is_blank(value := row.get(column)):
+            continue
+        if not isinstance(value, str):
+            raise row.error(
+                f"fp8lora trains on text only, and the row has {column!r}. Remove or rename that "
+                "column to train without it"
+            )
+        warn(row, f"the model is not shown {column!r}: fp8lora trains on text only")
+
+
+def _message(value: Any) -> Message:
+    has_role = isinstance(value, Mapping) and isinstance(value.get("role"), str)
+    if not has_role or (value.get("content") is None and not value.get("tool_calls")):
+        raise ValueError(f"needs a 'role' and a 'content': {value!r:.80}")
+    message = {key: part for key, part in value.items() if part is not None}
+    message["role"] = normalize("NFKC", value["role"]).strip(" .:").lower()
+    if media := [key for key in _MEDIA_KEYS if not _is_blank(message.get(key))]:
+        raise ValueError(f"has {media[0]!r}, and fp8lora trains on text only")
+    # Some templates ask only whether the key is there.
+    if _is_blank(calls := message.pop("tool_calls", None)):
+        pass
+    elif _is_list_of(calls, _is_call):
+        message["tool_calls"] = calls
+    else:
+        raise ValueError(f"needs 'tool_calls' that each name a function, not {calls!r:.60}")
+    if not all(isinstance(message.get(key, ""), str) for key in THOUGHT_KEYS):
+        raise ValueError("has thoughts that are not text")
+
+    content = message.get("content", "")
+    is_result = message["role"] not in ("system", "developer", "user", "assistant")
+    if isinstance(content, int | float):
+        message["content"] = json.dumps(content)
+    elif isinstance(content, list) and (not is_result or any(map(_is_part, content))):
+        message |= _joined(content)
+    elif not isinstance(content, str) and not is_result:
+        message |= _joined([content])
+    return message
+
+
+def _joined(parts: list[Any]) -> Message:
+    """Most templates print a list of parts as Python would, or not at all."""
+    texts, thoughts = [], []
+    for part in parts:
+        part = {"text": part} if isinstance(part, str) else part
+        kind = part.get("type", "text") if isinstance(part, Mapping) else "text"
+        if kind == "thinking" and isinstance(part.get("thinking"), str):
+            thoughts.append(part["thinking"])
+        elif kind not in _TEXT_PARTS:
+            raise ValueError(f"has a part of type {kind!r:.40}, and fp8lora trains on text only")
+        elif isinstance(part, Mapping) and isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        else:
+            raise ValueError(f"has content that is not text: {part!r:.60}")
+    thought = {"reasoning_content": "".join(thoughts)} if thoughts else {}
+    return {"content": "".join(texts), **thought}
+
+
+def _is_part(value: Any) -> bool:
+    kind = str(value.get("type")) if isinstance(value, Mapping) else ""
+    return kind in _TEXT_PARTS or any(key in kind for key in _MEDIA_KEYS)
+
+
+def _is_call(value: Any) -> bool:
+    function = value.get("function", value) if isinstance(value, Mapping) else None
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str)
+
+
+def _is_list_of(value: Any, fits: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(fits, value))
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}", "null")
+    return value is None or (isinstance(value, list | dict) and not value)

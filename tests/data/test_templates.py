@@ -1,0 +1,147 @@
+"""Every chat template that the installed TRL ships: text, masks and end tokens against TRL's."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from fp8lora.data import DataError
+
+trl = pytest.importorskip("trl")
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id  # noqa: E402
+
+NAMES = sorted(path.stem for path in Path(trl.__file__).parent.glob("chat_templates/*.jinja"))
+CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}}
+FUNCTION = {"name": "weather", "description": "Tells the weather.", "parameters": CITY}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def name(request):
+    """Its scope runs a template's tests together, while transformers still has it compiled."""
+    return request.param
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def reply(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def call(city):
+    function = {"name": "weather", "arguments": {"city": city}}
+    return {"type": "function", "id": f"call{city:0>5}", "function": function}
+
+
+def result(city, content):
+    return {"role": "tool", "name": "weather", "tool_call_id": call(city)["id"], "content": content}
+
+
+# Whatever the assistant writes holds OURS, and whatever it is given holds THEIRS.
+PLAIN = [user("THEIRS1"), reply("OURS1"), user("THEIRS2"), reply("OURS2")]
+TOOL_ROUND = [
+    user("THEIRS1"),
+    reply("", reasoning_content="OURS1", tool_calls=[call("OURS2")]),
+    result("OURS2", "THEIRS2"),
+    reply("OURS3", reasoning_content="OURS4"),
+    user("THEIRS3"),
+    reply("OURS5", reasoning_content="OURS6"),
+]
+PARALLEL_CALLS = [
+    {"role": "system", "content": "THEIRS1"},
+    user("THEIRS2"),
+    reply("OURS1", tool_calls=[call("OURS2"), call("OURS3")]),
+    result("OURS2", {"sky": "THEIRS3"}),
+    result("OURS3", {"sky": "THEIRS4"}),
+    reply("OURS4"),
+    user("THEIRS5"),
+    {"role": "assistant", "tool_calls": [call("OURS5")]},
+]
+
+
+def as_trl_passes(name, messages):
+    """Vision models' templates get their text in parts."""
+    needs_parts = re.match("idefics|llava|smolvlm(?!_v2)", name)
+    return trl.data_utils.prepare_multimodal_messages(messages) if needs_parts else messages
+
+
+def found(word, text):
+    # A call's id holds the city too, and comes back with the result.
+    return re.findall(rf"(?<!call){word}\d", text)
+
+
+def test_the_assistants_turns_are_taught_through_their_end_token(lesson, name):
+    teach = lesson(name)
+    text, turns = teach({"messages": PLAIN})
+    row = {"messages": as_trl_passes(name, PLAIN)}
+    theirs = trl.apply_chat_template(row, teach.tokenizer)["text"]
+    # GLM leaves the last turn open, and TRL's training template closes it as we do.
+    assert text == theirs or (name.startswith("glm") and text == theirs + "<|user|>")
+    assert [found("(?:OURS|THEIRS)", turn) for turn in turns] == [["OURS1"], ["OURS2"]]
+    assert turns[-1].endswith(tuple(teach.stops))
+
+    # TRL's search needs plain text, and takes the header that llama3_1_v2 always adds for the end.
+    if not re.match("idefics|llava|smolvlm|llama3_1_v2", name):
+        end = get_chat_template_end_of_turn_token_id(teach.tokenizer)
+        assert end is None or end in teach.encoder.stop_token_ids
+
+
+@pytest.mark.parametrize("messages", [TOOL_ROUND, PARALLEL_CALLS], ids=["round", "parallel"])
+def test_tool_use_is_taught_and_what_is_left_out_is_named(lesson, caplog, name, messages):
+    teach = lesson(name)
+    try:
+        text, turns = teach({"messages": messages, "tools": TOOLS})
+    except DataError as error:
+        assert "rows[0]: the tokenizer's chat template failed" in str(error)
+        with pytest.raises(Exception):  # noqa: B017
+            trl.apply_chat_template({"messages": messages}, teach.tokenizer, TOOLS)
+        return
+    assert found("OURS", "".join(turns)) == found("OURS", text)
+    assert not found("THEIRS", "".join(turns))
+    assert "{'sky'" not in text and "{'city': 'OURS" not in text
+    written = str(messages)
+    is_whole = all(word in text for word in found("OURS", written) + found("THEIRS", written))
+    assert is_whole != ("rows[0]: the tokenizer's chat template leaves out" in caplog.text)
+    assert ("Tells the weather" in text) != ("does not use 'tools'" in caplog.text)
+
+
+def bare(turn):
+    """TRL's marks differ among themselves on space, and on the tags of an empty thought."""
+    turn = re.sub(r"</?think>|\s", "", turn)
+    return re.sub(r"(?<=<\|end\|>)</s>$", "", turn)  # Phi's follows its end of turn.
+
+
+@pytest.mark.parametrize("marked", [name for name in NAMES if name.endswith("_training")])
+def test_the_mask_is_that_of_trls_generation_marks(lesson, marked):
+    teach = lesson(marked)
+    theirs = teach.tokenizer.apply_chat_template(
+        as_trl_passes(marked, PLAIN), return_dict=True, return_assistant_tokens_mask=True
+    )
+    expected = teach.runs(theirs["input_ids"], theirs["assistant_masks"])
+    assert list(map(bare, teach({"messages": PLAIN})[1])) == list(map(bare, expected))
+
+
+def test_a_prompt_is_trls_and_only_its_completion_is_taught(lesson, name):
+    teach, row = lesson(name), {"prompt": PLAIN[:3], "completion": PLAIN[3:]}
+    prompt = {"prompt": as_trl_passes(name, PLAIN[:3])}
+    assert teach.prompt(row) == trl.apply_chat_template(prompt, teach.tokenizer)["prompt"]
+    (taught,) = teach(row, assistant_only=False)[1]
+    assert found("OURS", taught) == ["OURS2"] and not found("THEIRS", taught)
+    assert any(stop in taught for stop in teach.stops)
+
+
+@pytest.mark.parametrize(
+    ("template", "stops"),
+    [
+        ("qwen3", {"<|im_end|>"}),
+        ("gptoss", {"<|return|>", "<|call|>"}),  # <|end|> also closes its thoughts.
+        ("glm4moe", {"<|user|>", "<|observation|>"}),
+        ("gemma4", {"<turn|>", "<|tool_response>"}),
+        ("cohere2", {"<|END_OF_TURN_TOKEN|>"}),
+        ("llama3_1_v2", {"<|eot_id|>"}),
+    ],
+)
+def test_nothing_else_stops_a_rollout(lesson, template, stops):
+    assert lesson(template).stops == {"</s>", *stops}
