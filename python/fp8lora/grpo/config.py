@@ -1,9 +1,21 @@
-"""GRPO's settings. A name that TRL also has means the same here."""
+"""GRPO's settings. docs/grpo.md lists where they differ from TRL's."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from fp8lora.rollout.vllm.limits import check_engine_arguments, temperature_obstacle
 from fp8lora.training.config import TrainingConfig, option
+
+_NO_CAP = 1e38  # About the largest fp32 number.
+
+# The trainer gives the sampler these, each from the setting beside it.
+_SAMPLER_ARGUMENTS = {
+    "max_model_len": "max_completion_length",
+    "max_num_seqs": "per_device_train_batch_size",
+    "activations": "vllm_activations",
+    "gpu_memory_utilization": "vllm_gpu_memory_utilization",
+    "max_lora_rank": "from_pretrained's max_lora_rank",
+}
 
 
 @dataclass(kw_only=True)
@@ -12,7 +24,9 @@ class GRPOConfig(TrainingConfig):
 
     num_generations: int = option(8, "completions for each prompt", at_least=2)
     max_prompt_length: int | None = option(None, "longer prompts are left out", at_least=1)
-    max_completion_length: int = option(256, "tokens in a completion, at most", at_least=1)
+    max_completion_length: int | None = option(
+        256, "tokens in a completion, at most; none: what the context has room for", at_least=1
+    )
     temperature: float = option(1.0, "sampling temperature", above=0)
     top_p: float = option(1.0, "nucleus sampling's mass", above=0, at_most=1)
     top_k: int = option(0, "sample from this many tokens; 0: all", at_least=0)
@@ -35,6 +49,9 @@ class GRPOConfig(TrainingConfig):
         switch={True: "group", False: "none"},
     )
     reward_weights: list[float] | None = option(None, "one for each reward function")
+    reward_timeout: float | None = option(
+        None, "seconds that a reward function may take on a batch; none: any", above=0
+    )
     mask_truncated_completions: bool = option(False, "leave unfinished completions out of the loss")
 
     use_vllm: bool | None = option(None, "sample with vLLM; none: when it is installed and usable")
@@ -42,13 +59,18 @@ class GRPOConfig(TrainingConfig):
         None, "the sampler's activations; none: its default", choices=("fp8", "bf16")
     )
     vllm_gpu_memory_utilization: float | None = option(
-        None, "vLLM's share of the GPU; none: what one step needs", above=0, at_most=1
+        None,
+        "the KV cache's largest share of the GPU; none: what one step needs",
+        above=0,
+        at_most=1,
     )
     vllm_engine_kwargs: dict[str, Any] | None = option(None, "passed on to vllm.LLM")
     vllm_importance_sampling_correction: bool = option(
         True, "weight each token by trainer over sampler probability, with any sampler"
     )
-    vllm_importance_sampling_clip_max: float = option(3.0, "the largest such weight", above=0)
+    vllm_importance_sampling_clip_max: float | None = option(
+        3.0, "the largest such weight; none: any", above=0
+    )
     max_logprob_gap: float | None = option(
         0.5, "stop when sampler and trainer differ by more on average; none: never", above=0
     )
@@ -58,11 +80,26 @@ class GRPOConfig(TrainingConfig):
     def __post_init__(self) -> None:
         if isinstance(self.scale_rewards, bool):
             self.scale_rewards = "group" if self.scale_rewards else "none"
-        self.top_k = self.top_k or 0
+        if self.top_k in (None, -1):  # As transformers and vLLM spell "all".
+            self.top_k = 0
+        if self.vllm_importance_sampling_clip_max is None:
+            self.vllm_importance_sampling_clip_max = _NO_CAP
         super().__post_init__()
+        if self.loss_type == "dr_grpo" and self.max_completion_length is None:
+            raise ValueError("loss_type dr_grpo divides by max_completion_length, so set that")
+        if self.use_vllm is not False:
+            self._check_for_vllm()
         if self.sequences_per_rank % self.num_generations:
             raise ValueError(
                 f"per_device_train_batch_size x gradient_accumulation_steps = "
                 f"{self.sequences_per_rank} completions, which is not a whole number of groups "
                 f"of num_generations = {self.num_generations}"
             )
+
+    def _check_for_vllm(self) -> None:
+        if self.use_vllm and (obstacle := temperature_obstacle(self.temperature)):
+            raise ValueError(f"{obstacle}. Change it, or turn use_vllm off")
+        check_engine_arguments(self.vllm_engine_kwargs or ())
+        for name, setting in _SAMPLER_ARGUMENTS.items():
+            if name in (self.vllm_engine_kwargs or ()):
+                raise ValueError(f"vllm_engine_kwargs cannot set {name}: it follows {setting}")

@@ -13,24 +13,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from vllm import envs
 
 import fp8lora.ops
+from fp8lora.rollout.vllm.limits import FIXED, check_engine_arguments
 from fp8lora.rollout.vllm.weights import SharedWeights
 
 LARGEST_KV_BLOCK = 128  # tokens
 FREE_MEMORY_SHARE = 0.6
 PREFILL_TOKENS = 8192
-
-# Any other value would change the policy, or the meaning of its log-probs.
-FIXED: dict[str, Any] = {
-    "distributed_executor_backend": "external_launcher",
-    "tensor_parallel_size": 1,
-    "pipeline_parallel_size": 1,
-    "data_parallel_size": 1,
-    "skip_tokenizer_init": True,
-    "generation_config": "vllm",
-    "logprobs_mode": "processed_logprobs",
-    "enable_lora": False,
-}
-RESERVED = {*FIXED, "model", "dtype", "quantization", "load_format"}
 
 
 def engine_arguments(
@@ -41,8 +29,7 @@ def engine_arguments(
     gpu_memory_utilization: float | None,
     overrides: dict[str, Any],
 ) -> dict[str, Any]:
-    if reserved := sorted(RESERVED & overrides.keys()):
-        raise ValueError(f"the vLLM sampler sets {', '.join(reserved)} itself")
+    check_engine_arguments(overrides)
     tokens = max_model_len * max_num_seqs
     needed = kv_cache_bytes(model.config, weights.dtype, max_model_len, max_num_seqs)
     defaults: dict[str, Any] = {

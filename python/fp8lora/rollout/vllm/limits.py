@@ -1,0 +1,34 @@
+"""Settings that vLLM would refuse or quietly change. Checking them does not import vLLM."""
+
+from collections.abc import Iterable
+from typing import Any
+
+# vLLM raises a lower temperature to the first, and refuses one above the second.
+MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0
+
+# Any other value would change the policy, or the meaning of its log-probs.
+FIXED: dict[str, Any] = {
+    "distributed_executor_backend": "external_launcher",
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+    "skip_tokenizer_init": True,
+    "generation_config": "vllm",
+    "logprobs_mode": "processed_logprobs",
+    "enable_lora": False,
+}
+RESERVED = {*FIXED, "model", "dtype", "quantization", "load_format"}
+
+
+def temperature_obstacle(temperature: float) -> str | None:
+    if temperature == 0 or MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE:
+        return None
+    return (
+        f"vLLM takes a temperature from {MIN_TEMPERATURE:g} to {MAX_TEMPERATURE:g}, "
+        f"not {temperature:g}"
+    )
+
+
+def check_engine_arguments(names: Iterable[str]) -> None:
+    if reserved := sorted(RESERVED.intersection(names)):
+        raise ValueError(f"the vLLM sampler sets {', '.join(reserved)} itself")
