@@ -1,5 +1,6 @@
 """Whole runs: they learn, and they report."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -116,6 +117,11 @@ def test_long_prompts(kit, tmp_path, caplog):
         ({"loss_type": "ppo"}, "loss_type must be one of"),
         ({"report_to": "mlflow"}, "report_to must be one of"),
         ({"max_steps": 0}, "max_steps"),
+        ({"temperature": 3, "use_vllm": True}, "from 0.01 to 2, not 3"),
+        ({"temperature": 0.001, "use_vllm": True}, "from 0.01 to 2, not 0.001"),
+        ({"vllm_engine_kwargs": {"dtype": "half"}}, "sets dtype itself"),
+        ({"vllm_engine_kwargs": {"gpu_memory_utilization": 0.5}}, "vllm_gpu_memory_utilization"),
+        ({"loss_type": "dr_grpo", "max_completion_length": None}, "dr_grpo divides by"),
     ],
 )
 def test_bad_settings_are_named(settings, message):
@@ -132,3 +138,39 @@ def test_schedules_are_transformers(name):
         assert learning_rate(args, done, 10) == pytest.approx(schedule.get_last_lr()[0])
         optimizer.step()
         schedule.step()
+
+
+def test_the_templates_end_of_turn_stops_a_base_models_rollouts(kit, tmp_path):
+    model = kit.policy(kit.base(eos_token_id=0))
+    rows = [[{"role": "user", "content": f"say {n}"}] for n in range(4)]
+    batch = kit.grpo(tmp_path, model, rows=rows, max_completion_length=40).generate()
+    end_of_turn = kit.tokenizer().convert_tokens_to_ids("<eot>")
+    assert not any(end_of_turn in completion.token_ids[:-1] for completion in batch.completions)
+    assert any(c.token_ids[-1] == end_of_turn and not c.truncated for c in batch.completions)
+
+
+def test_no_completion_limit_means_the_models_context(kit, tmp_path, caplog):
+    batch = kit.grpo(tmp_path, rows=["a" * 250], max_completion_length=None).generate()
+    assert max(len(completion.token_ids) for completion in batch.completions) == 6
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("temperature", [3, 0.005])
+def test_a_temperature_beyond_vllm_is_sampled_without_it(kit, tmp_path, caplog, temperature):
+    trainer = kit.grpo(tmp_path, temperature=temperature, use_vllm=None, max_steps=1)
+    trainer.model.fp8lora_rollout_options = {"fast_inference": True}
+    with mock.patch("importlib.util.find_spec", return_value=True):
+        assert type(trainer.rollout).__name__ == "TransformersRollout"
+    assert f"vLLM takes a temperature from 0.01 to 2, not {temperature}" in caplog.text
+    assert trainer.train()[0]["logprob_gap"] < 1e-2
+
+
+def test_trls_none_leaves_the_samplers_correction_uncapped(kit, tmp_path):
+    def gradient(cap):
+        options = {"vllm_importance_sampling_clip_max": cap, "max_logprob_gap": None}
+        trainer = kit.grpo(tmp_path, scripted=True, max_grad_norm=0, **options)
+        trainer.rollout.offset = -2.0
+        trainer.score(batch := trainer.generate())
+        return trainer.update(batch)["grad_norm"]
+
+    assert gradient(None) == pytest.approx(gradient(1.0) * math.e**2, rel=1e-3)

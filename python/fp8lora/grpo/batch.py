@@ -84,5 +84,5 @@ class Outcome:
 
 
 def _mean(values: Iterable[float]) -> float:
-    present = [value for value in values if not math.isnan(value)]
+    present = [value for value in values if math.isfinite(value)]
     return statistics.fmean(present) if present else math.nan

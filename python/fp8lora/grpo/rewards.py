@@ -1,26 +1,41 @@
 """Calls reward functions as TRL does, and checks what they return."""
 
 import asyncio
+import copy
 import inspect
+import logging
 import math
+import os
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, chdir
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
+from transformers import TrainerState
 
 from fp8lora.data.rows import Row
+from fp8lora.grpo.reward_identity import digest
+from fp8lora.grpo.reward_logs import RewardLog
+from fp8lora.grpo.verifiers import accuracy, check_answers
+from fp8lora.grpo.watchdog import Overdue, call_within
+
+logger = logging.getLogger(__name__)
 
 RewardFunc = Callable[..., Any]
+
+SLOW_SECONDS = 60.0
 
 _NOT_FROM_COLUMNS = ("prompt", "completion", "completion_ids")
 
 
 class RewardError(ValueError):
-    """A reward function raised, or returned something other than one number a completion."""
+    """A reward function raised, timed out, or returned anything but one number a completion."""
 
 
 @dataclass
@@ -35,7 +50,10 @@ class Rewards:
 
 class RewardFunctions:
     def __init__(
-        self, functions: RewardFunc | Sequence[RewardFunc], weights: list[float] | None
+        self,
+        functions: RewardFunc | Sequence[RewardFunc],
+        weights: list[float] | None,
+        timeout: float | None = None,
     ) -> None:
         functions = list(functions) if isinstance(functions, list | tuple) else [functions]  # type: ignore[list-item]
         if not functions:
@@ -53,9 +71,25 @@ class RewardFunctions:
                 f"function, not {weights}"
             )
         self._functions = dict(zip(_distinct_names(functions), functions, strict=True))
+        self._timeout, self._log, self._slow = timeout, RewardLog(), set[str]()
+
+    @property
+    def identity(self) -> list[str]:
+        """What a resumed run compares."""
+        return [f"{name} {digest(function)}" for name, function in self._functions.items()]
+
+    def check(self, rows: list[Row]) -> None:
+        """Refuses, before any step, the rows that a built-in function cannot judge."""
+        if any(_unwrapped(function) is accuracy for function in self._functions.values()):
+            check_answers(rows)
 
     def __call__(
-        self, rows: list[Row], completions: list[Any], ids: list[list[int]], trainer_state: Any
+        self,
+        rows: list[Row],
+        completions: list[Any],
+        ids: list[list[int]],
+        trainer_state: Any,
+        still_thinking: list[bool] | None = None,
     ) -> Rewards:
         """`rows` has an entry for each completion."""
         rewards = Rewards()
@@ -64,40 +98,76 @@ class RewardFunctions:
             "prompts": [row["prompt"] for row in rows],
             "completions": completions,
             "completion_ids": ids,
+            "still_thinking": still_thinking or [False] * len(rows),
             "trainer_state": trainer_state,
-            "log_metric": lambda name, value: rewards.logged_metrics[name].append(float(value)),
-            "log_extra": lambda name, values: rewards.logged_columns[name].extend(values),
+            "log_metric": partial(self._log.metric, rewards.logged_metrics),
+            "log_extra": partial(self._log.extra, rewards.logged_columns),
         }
-        # Every async function starts before any is awaited, so that they overlap.
-        pending = {name: _start(name, f, arguments, rows) for name, f in self._functions.items()}
-        for name, result in pending.items():
-            rewards.by_function[name] = _numbers(name, result(), rows)
+        # A function that runs code may change folder, and `output_dir` may be a relative path.
+        with chdir(os.curdir), ExitStack() as stack:
+            guarded = partial(self._guarded, keywords=list(arguments), rows=rows)
+            # Every async function starts before any is awaited, so that they overlap.
+            results = {
+                name: guarded(name, partial(_start, function, arguments, stack))
+                for name, function in self._functions.items()
+            }
+            for name, result in results.items():
+                values = guarded(name, result.result) if isinstance(result, Future) else result
+                rewards.by_function[name] = _numbers(name, values, rows)
         for values in zip(*rewards.by_function.values(), strict=True):
             terms = [w * v for w, v in zip(self._weights, values, strict=True) if not math.isnan(v)]
             rewards.total.append(math.fsum(terms) if terms else math.nan)
         return rewards
 
-
-def _start(
-    name: str, function: RewardFunc, arguments: dict[str, Any], rows: list[Row]
-) -> Callable[[], Any]:
-    """Calls `function`, and returns a function that waits for its result."""
-
-    def explained(call: Callable[[], Any]) -> Any:
+    def _guarded(
+        self, name: str, call: Callable[[], Any], keywords: list[str], rows: list[Row]
+    ) -> Any:
+        """`call()`, with the function's name on whatever goes wrong or takes long."""
+        reminder = threading.Timer(SLOW_SECONDS, self._warn_of_slowness, [name])
+        reminder.daemon = True
+        reminder.start()
         try:
-            return call()
-        except Exception as error:
+            return call_within(self._timeout, call)
+        except (Exception, Overdue) as error:
+            problem = f"raised {type(error).__name__}: {error}"
+            if isinstance(error, Overdue):
+                problem = f"gave no result within reward_timeout = {self._timeout:g} s"
             origins = list(dict.fromkeys(row.origin for row in rows))
             raise RewardError(
-                f"the reward function {name} raised {type(error).__name__}: {error}\n"
-                f"It was given the keywords {list(arguments)}, for the rows "
+                f"the reward function {name} {problem}\n"
+                f"It was given the keywords {keywords}, for the rows "
                 f"{'; '.join(origins[:8])}{'; ...' if origins[8:] else ''}"
             ) from error
+        finally:
+            reminder.cancel()
 
-    result = explained(partial(function, **_accepted(function, arguments)))
+    def _warn_of_slowness(self, name: str) -> None:
+        if name not in self._slow:
+            self._slow.add(name)
+            logger.warning(
+                "The reward function %s has been running for %g s on one batch. reward_timeout "
+                "sets when the run gives up on it.",
+                *(name, SLOW_SECONDS),
+            )
+
+
+def _start(function: RewardFunc, arguments: dict[str, Any], stack: ExitStack) -> Any:
+    """The result or, from an async function, a future that `stack` cancels."""
+    result = function(**_own_copy(_accepted(function, arguments)))
     if inspect.iscoroutine(result):
-        return partial(explained, asyncio.run_coroutine_threadsafe(result, _event_loop()).result)
-    return lambda: result
+        result = asyncio.run_coroutine_threadsafe(result, _event_loop())
+        stack.callback(result.cancel)
+    return list(result) if isinstance(result, Iterator) else result
+
+
+def _own_copy(value: Any) -> Any:
+    """Copies data, which a function may change in place, but not a client or a sandbox in a row."""
+    if type(value) is dict:
+        return {key: _own_copy(part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_own_copy, value))
+    is_data = isinstance(value, dict | list | set | bytearray | np.ndarray | Tensor | TrainerState)
+    return copy.deepcopy(value) if is_data else value
 
 
 def _accepted(function: RewardFunc, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -135,10 +205,14 @@ def _numbers(name: str, result: Any, rows: list[Row]) -> list[float]:
     return [math.nan if value is None else float(value) for value in values]
 
 
+def _unwrapped(function: RewardFunc) -> RewardFunc:
+    return function.func if isinstance(function, partial) else function
+
+
 def _distinct_names(functions: Iterable[RewardFunc]) -> list[str]:
     names, seen = [], Counter[str]()
     for function in functions:
-        inner = function.func if isinstance(function, partial) else function
+        inner = _unwrapped(function)
         name = getattr(inner, "__name__", type(inner).__name__)
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name}-{seen[name]}")

@@ -1,5 +1,6 @@
 """The GRPO step: publish, generate, score, update."""
 
+import importlib.util
 import logging
 import math
 from collections.abc import Sequence
@@ -11,8 +12,10 @@ from peft import PeftModel
 
 from fp8lora.data.encoding import Encoder
 from fp8lora.data.files import load_rows
+from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import DataError, Row, is_token_ids, rows_in_memory
 from fp8lora.grpo.advantages import group_advantages
+from fp8lora.grpo.answers import is_still_thinking
 from fp8lora.grpo.batch import Batch, Outcome
 from fp8lora.grpo.config import GRPOConfig
 from fp8lora.grpo.gap import check_gap
@@ -20,6 +23,7 @@ from fp8lora.grpo.gradient import PolicyGradient, Sums
 from fp8lora.grpo.rewards import RewardFunc, RewardFunctions
 from fp8lora.grpo.sampler import start_rollout
 from fp8lora.rollout.protocol import Rollout, Sampling
+from fp8lora.rollout.vllm.limits import temperature_obstacle
 from fp8lora.training.loop import Trainer
 from fp8lora.training.model import context_length, language_model, load_tokenizer, make_encoder
 from fp8lora.training.order import fingerprint
@@ -28,6 +32,8 @@ from fp8lora.training.reports import Metrics
 logger = logging.getLogger(__name__)
 
 Prompt = tuple[Row, list[int]]
+
+_PROMPT_END_TOKENS = 24  # Enough for a tag that opens thoughts, even a byte at a time.
 
 
 class GRPOTrainer(Trainer[GRPOConfig]):
@@ -56,9 +62,11 @@ class GRPOTrainer(Trainer[GRPOConfig]):
                 f"GRPO trains an adapter: pass the {type(model).__name__} to get_peft_model first"
             )
         args, inner = args or GRPOConfig(), language_model(model)
-        self._rewards = RewardFunctions(reward_funcs, args.reward_weights)
+        self._rewards = RewardFunctions(reward_funcs, args.reward_weights, args.reward_timeout)
         train_rows = load_rows(train_dataset, "train_dataset")
         eval_rows = [] if eval_dataset is None else load_rows(eval_dataset, "eval_dataset")
+        self._rewards.check(train_rows)
+        self._rewards.check(eval_rows)
         has_text = not all(is_token_ids(row.require("prompt")) for row in train_rows + eval_rows)
         if processing_class is None and has_text:
             processing_class = load_tokenizer(inner.name_or_path)
@@ -77,6 +85,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             processing_class,
             rows=len(self._train),
             rows_per_rank=args.sequences_per_rank // args.num_generations,
+            rows_fingerprint=rows_fingerprint(row for row, _ in self._train),
             data_fingerprint=fingerprint(ids for _, ids in self._train),
             longest=self._longest,
             steps_per_batch=args.num_iterations,
@@ -84,6 +93,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         reference = {n: w.detach().clone() for n, w in self._weights.items()} if args.beta else {}
         self._extra_state = {f"reference/{name}": value for name, value in reference.items()}
         self._identity["use_of_beta"] = bool(args.beta)
+        self._settings["reward_funcs"] = self._rewards.identity
         self._gradient = PolicyGradient(
             self._scorer, args, self._sampling, self._weights, reference
         )
@@ -94,7 +104,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
     def rollout(self) -> Rollout:
         """The sampler. It starts on first use, after everything that could refuse the run."""
         if self._rollout is None:
-            self._rollout = start_rollout(self.model, self.args, self._longest)
+            self._rollout = start_rollout(self.model, _for_sampler(self.args), self._longest)
         return self._rollout
 
     def close(self) -> None:
@@ -212,17 +222,33 @@ class GRPOTrainer(Trainer[GRPOConfig]):
     def _reward(self, batch: Batch) -> list[Outcome]:
         """Rewards this rank's completions, and returns every rank's outcome."""
         ids = [completion.token_ids for completion in batch.completions]
+        thinking = None
         if self.processing_class is None:
             batch.texts = list(ids)
-        elif ids:
-            texts = self.processing_class.batch_decode(ids, skip_special_tokens=True)
+        else:
+            # These keep special tokens, which the tags around thoughts may be.
+            decode = self.processing_class.decode
+            thinking = [
+                is_still_thinking(decode(prompt[-_PROMPT_END_TOKENS:]), decode(completion))
+                for prompt, completion in zip(batch.prompts, ids, strict=True)
+            ]
+            texts = self._encoder.decode(ids)
             batch.texts = [
                 [{"role": "assistant", "content": text}] if _is_chat(row["prompt"]) else text
                 for row, text in zip(batch.rows, texts, strict=True)
             ]
         if ids:
-            batch.rewards = self._rewards(batch.rows, batch.texts, ids, self.state)
+            batch.rewards = self._rewards(batch.rows, batch.texts, ids, self.state, thinking)
         return self._world.gather(Outcome.of(batch))
+
+
+def _for_sampler(args: GRPOConfig) -> GRPOConfig:
+    """Left to choose, a run does without vLLM rather than sample at another temperature."""
+    if args.use_vllm is not None or not (obstacle := temperature_obstacle(args.temperature)):
+        return args
+    if importlib.util.find_spec("vllm"):
+        logger.warning("Sampling with transformers, which is slower: %s.", obstacle)
+    return replace(args, use_vllm=False)
 
 
 def _is_chat(prompt: Any) -> bool:
@@ -243,17 +269,22 @@ def _prompts(rows: list[Row], encoder: Encoder, limit: int | None) -> list[Promp
     return [(row, ids) for row, ids in prompts if not limit or len(ids) <= limit]
 
 
-def _room_after(row: Row, prompt_length: int, wanted: int, context: int | None) -> int:
+def _room_after(row: Row, prompt_length: int, wanted: int | None, context: int | None) -> int:
     """How many tokens a completion may have, given the longest prompt."""
-    if context is None or prompt_length + wanted <= context:
+    if context is None:
+        if wanted is None:
+            raise ValueError("the model states no context length, so set max_completion_length")
+        return wanted
+    if wanted is not None and prompt_length + wanted <= context:
         return wanted
     if prompt_length >= context:
         raise row.error(
             f"the prompt has {prompt_length} tokens, and the model's context {context}. "
             "Set max_prompt_length to leave such prompts out"
         )
-    logger.warning(
-        "Completions stop at %d tokens, not %d: the model's context is %d, and %s takes %d.",
-        *(context - prompt_length, wanted, context, row.origin, prompt_length),
-    )
+    if wanted is not None:
+        logger.warning(
+            "Completions stop at %d tokens, not %d: the model's context is %d, and %s takes %d.",
+            *(context - prompt_length, wanted, context, row.origin, prompt_length),
+        )
     return context - prompt_length

@@ -1,0 +1,52 @@
+"""What reward functions log, kept apart from what the run itself records."""
+
+import json
+import logging
+import re
+from collections.abc import Iterable
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+_OWN_METRICS = re.compile(
+    r"step|epoch|loss|grad_norm|learning_rate|peak_memory_gib|logprob_gap|sampler_kl|clip_ratio|kl"
+    r"|reward|reward_std|frac_reward_zero_std|rewards/.*/mean"
+    r"|completions/(mean_length|clipped_ratio)|time/(step|publish|generate|score|update)"
+    r"|(initial|eval)_.*"
+)
+_OWN_COLUMNS = re.compile("step|prompt|completion|reward|advantage")
+
+
+class RewardLog:
+    """`log_metric` and `log_extra`. A name that the run uses is moved under `logged/`."""
+
+    def __init__(self) -> None:
+        self._moved: set[str] = set()
+
+    def metric(self, metrics: dict[str, list[float]], name: str, value: float) -> None:
+        number = float(value)
+        metrics[self._free(str(name), _OWN_METRICS)].append(number)
+
+    def extra(self, columns: dict[str, list[Any]], name: str, values: Iterable[Any]) -> None:
+        # A value that JSON cannot hold fails here, in the function's name, and not in the report.
+        text = json.dumps(list(values), default=_as_json)
+        columns[self._free(str(name), _OWN_COLUMNS)] += json.loads(text, parse_constant=_null)
+
+    def _free(self, name: str, taken: re.Pattern[str]) -> str:
+        if not taken.fullmatch(name):
+            return name
+        if name not in self._moved:
+            self._moved.add(name)
+            logger.warning(
+                "The run has its own %r, so a reward function's is logged as %r.",
+                *(name, f"logged/{name}"),
+            )
+        return f"logged/{name}"
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _null(constant: str) -> None:
+    """For NaN and the infinities, which are not JSON."""
