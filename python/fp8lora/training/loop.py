@@ -1,8 +1,8 @@
 """The loop around a trainer's step: resuming, evaluating, reporting and saving."""
 
+import json
 import logging
 import math
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,22 +12,25 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
-from peft import PeftModel
 from torch import Tensor
 from transformers import TrainerState, set_seed
 
+from fp8lora.checkpoint.record import add_end_tokens
+from fp8lora.data.encoding import Encoder
+from fp8lora.lora_checks import check_trainable
 from fp8lora.training import checkpoints, run_folder
-from fp8lora.training.config import TrainingConfig
+from fp8lora.training.config import TrainingConfig, in_steps
 from fp8lora.training.model import (
     describe,
     language_model,
-    model_writer,
     set_gradient_checkpointing,
 )
 from fp8lora.training.optimizer import Optimizer, learning_rate
 from fp8lora.training.order import batch_indices, derive_seed
 from fp8lora.training.plot import plot_curve
+from fp8lora.training.policy import PolicyFiles
 from fp8lora.training.reports import INITIAL, Metrics, Reporter, check_installed
+from fp8lora.training.run_folder import Resume
 from fp8lora.training.scorer import Scorer
 from fp8lora.training.sharding import shard
 from fp8lora.training.world import World
@@ -35,7 +38,6 @@ from fp8lora.training.world import World
 logger = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=TrainingConfig)
-Resume = bool | str | os.PathLike[str] | None
 
 
 class Trainer(ABC, Generic[Config]):
@@ -43,6 +45,7 @@ class Trainer(ABC, Generic[Config]):
 
     _kind: ClassVar[str]
     _headline: ClassVar[str]  # The metric to plot.
+    _encoder: Encoder  # Set before this class's `__init__` runs.
 
     def __init__(
         self,
@@ -60,6 +63,7 @@ class Trainer(ABC, Generic[Config]):
     ) -> None:
         """`rows_fingerprint` stands for the raw rows, and `data_fingerprint` for their tokens."""
         check_installed(args.report_to)
+        check_trainable(model)
         if not any(weight.requires_grad for weight in model.parameters()):
             raise ValueError(
                 "the model has nothing to train. Add an adapter with fp8lora.get_peft_model, or "
@@ -74,9 +78,14 @@ class Trainer(ABC, Generic[Config]):
         self.state = TrainerState(
             max_steps=args.max_steps if args.max_steps > 0 else steps, epoch=0.0
         )
-        self._settings = asdict(args) | describe(model) | {"processes": self._world.size}
-
         inner = language_model(model)
+        if hasattr(self, "_encoder"):
+            add_end_tokens(inner, list(self._encoder.stop_token_ids))
+        self._files = PolicyFiles(model, tokenizer, args.chat_template_kwargs)
+        self._settings = asdict(args) | describe(model) | {"processes": self._world.size}
+        for name in ("revision", "dtype", "skip"):
+            self._settings[name] = getattr(self._files.record, name)
+
         set_gradient_checkpointing(inner, args.gradient_checkpointing)
         self._scorer = Scorer(inner, longest)
         self._device = self._scorer.device
@@ -92,6 +101,7 @@ class Trainer(ABC, Generic[Config]):
             "rows_per_batch": self._rows_per_batch,
             "steps_per_batch": steps_per_batch,
             "training_rows": rows_fingerprint or data_fingerprint,
+            "rows_in_use": rows,
         }
         # The same rows may give other tokens: some templates print the date.
         self._settings["training_tokens"] = data_fingerprint
@@ -117,6 +127,7 @@ class Trainer(ABC, Generic[Config]):
                 raise ValueError("this trainer has already taken steps: resume, or make a new one")
             reporter = None
             if self._world.is_main:
+                run_folder.set_aside_after(folder, self.state.global_step)
                 reporter = Reporter(folder, self.args, self.state.global_step, self.state.max_steps)
                 stack.enter_context(closing(reporter))
             history = list(self._steps(folder, reporter))
@@ -142,12 +153,15 @@ class Trainer(ABC, Generic[Config]):
             initial = {}
             if self._device.type == "cuda":
                 metrics["peak_memory_gib"] = torch.cuda.max_memory_allocated(self._device) / 2**30
-            if is_last or (args.eval_steps and step % args.eval_steps == 0):
+            if is_last or (
+                args.eval_steps and step % in_steps(args.eval_steps, state.max_steps) == 0
+            ):
                 metrics |= self._seeded_evaluation()
             if reporter:
                 reporter.step(step, metrics, samples)
             if args.save_steps:
-                due = step // args.save_steps > saved // args.save_steps
+                every = in_steps(args.save_steps, state.max_steps)
+                due = step // every > saved // every
                 # A batch that is used for several steps is not stored, so wait for its last.
                 if is_last or (due and step % self._steps_per_batch == 0):
                     self._save_checkpoint(folder)
@@ -194,13 +208,13 @@ class Trainer(ABC, Generic[Config]):
         if self._world.is_main:
             folder = self.output_dir or run_folder.default_folder(self._kind, resume=resume is True)
             try:
-                run_folder.find_start(folder, resume)  # Refuse before leaving a lock file there.
+                run_folder.possible_starts(folder, resume)  # Refuse before leaving a lock file.
                 stack.enter_context(run_folder.owning(folder))
                 found = folder, run_folder.find_start(folder, resume)
-            except OSError as error:
+            except (OSError, ValueError) as error:
                 found = error
         found = self._world.gather(found)[0]
-        if isinstance(found, OSError):
+        if isinstance(found, Exception):
             raise found
         self.output_dir, start = found
         if resume and not start:
@@ -217,13 +231,26 @@ class Trainer(ABC, Generic[Config]):
                 )
         if stored.step > self.state.max_steps:
             raise ValueError(f"{checkpoint} is already past the last step, {self.state.max_steps}")
-        for name, value in self._settings.items():
-            if name != "output_dir" and (was := stored.settings.get(name, value)) != value:
+        # Through JSON, as the stored ones went: a tuple is then a list, and a date is text.
+        for name, value in json.loads(json.dumps(self._settings, default=str)).items():
+            if name == "output_dir" or (was := stored.settings.get(name, value)) == value:
+                continue
+            if name != "training_tokens":
                 logger.warning("Resuming with %s changed from %r to %r.", name, was, value)
+            elif "training_rows" in stored.identity:
+                logger.warning(
+                    "The same rows now give other tokens, as when a template has a date."
+                )
+            else:
+                logger.warning(
+                    "The training tokens differ from the checkpoint's, whose format version "
+                    "cannot tell if the rows changed or only how they are written out."
+                )
         extra_shapes = {name: tensor.shape for name, tensor in self._extra_state.items()}
         tensors = checkpoints.read_tensors(
             checkpoint, self._optimizer.state_shapes() | extra_shapes
         )
+        self._files.restore_embeddings(checkpoint)
         self._optimizer.load_state(tensors, stored.step)
         for name, tensor in self._extra_state.items():
             tensor.copy_(tensors[name])
@@ -233,8 +260,7 @@ class Trainer(ABC, Generic[Config]):
         if not (self._world.is_main or self._optimizer.is_sharded):
             return
         tensors = self._optimizer.state() | self._extra_state
-        # A whole model would double what is already there under weight/.
-        write = model_writer(self.model) if isinstance(self.model, PeftModel) else lambda _: None
+        write = self._files.writer(whole_model=False)  # That would double what is under weight/.
         if self._world.is_main:
             state = checkpoints.TrainingState(
                 self.state.global_step, self._identity, self._settings
@@ -242,12 +268,6 @@ class Trainer(ABC, Generic[Config]):
             checkpoints.write_checkpoint(folder, state, tensors, write, self.args.save_total_limit)
 
     def _save_result(self, folder: Path) -> None:
-        write_model = model_writer(self.model)
-
-        def write(scratch: Path) -> None:
-            write_model(scratch)
-            if self.processing_class is not None:
-                self.processing_class.save_pretrained(scratch)
-
+        write = self._files.writer(whole_model=True)
         if self._world.is_main:
             run_folder.write_result(folder, write)
