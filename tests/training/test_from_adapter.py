@@ -140,6 +140,21 @@ def test_export_follows_the_record(after_sft):
         assert AutoTokenizer.from_pretrained(folder).chat_template == OWN_TEMPLATE
 
 
+def test_an_exported_model_stops_where_training_did(kit):
+    Path("base/generation_config.json").write_text('{"eos_token_id": 2}')
+    model = train(kit.policy(load()))
+    fp8lora.save_merged(model, "saved")
+    assert main(["export", "--adapter", "out", "-o", "exported"]) == 0
+    for folder in ("saved", "exported"):
+        stops = AutoModelForCausalLM.from_pretrained(folder).generation_config.eos_token_id
+        assert sorted(stops) == [0, 1, 2]  # The tokenizer's, the template's and the base's.
+
+
+def test_a_trainer_takes_the_adapters_tokenizer(after_sft):
+    train(fp8lora.from_adapter("out", is_trainable=True), folder="next")
+    assert AutoTokenizer.from_pretrained("next").chat_template == OWN_TEMPLATE
+
+
 def test_an_adapter_with_no_record_says_what_it_assumes(kit):
     model = kit.policy(load())
     model.save_pretrained("plain")

@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import peft
@@ -19,6 +20,7 @@ from safetensors.torch import load_file
 
 import fp8lora
 from fp8lora.cli import main
+from fp8lora.sft import SFTConfig, SFTTrainer
 from fp8lora.training import checkpoints
 from fp8lora.training.order import batch_indices
 
@@ -348,7 +350,35 @@ def test_changed_settings_are_pointed_out(kit, tmp_path, unbroken, caplog):
     model = kit.policy(fp8="block", lora_dropout=0.05, lora_alpha=16)
     kit.grpo(tmp_path, model, **SETTINGS, temperature=0.5).train(unbroken)
     changed = [message.split()[2] for message in caplog.messages if "Resuming with" in message]
-    assert changed == ["temperature", "block_size", "lora_alpha"]
+    assert changed == ["temperature", "block_size", "lora_alpha", "reward_funcs"]
+
+
+def test_other_answers_are_refused_and_another_dtype_is_pointed_out(kit, tmp_path, caplog):
+    def trainer(answer, dtype=torch.float32):
+        rows = [{"prompt": "1 + 1?", "answer": answer}]
+        return kit.grpo(tmp_path, kit.policy().to(dtype), rows=rows, max_steps=1)
+
+    trainer("2").train()
+    with pytest.raises(ValueError, match="training_rows was"):
+        trainer("3").train(True)
+    trainer("2", torch.bfloat16).train(True)
+    assert "dtype changed from 'float32' to 'bfloat16'" in caplog.text
+
+
+def test_a_template_that_prints_the_date_resumes_on_the_next_day(kit, tmp_path):
+    tokenizer = kit.tokenizer()
+    tokenizer.chat_template = "{{ strftime_now('%j') }}" + tokenizer.chat_template
+    rows = [{"messages": [{"role": role, "content": "a"} for role in ("user", "assistant")]}]
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            for steps, zone in ((1, "AAA+12"), (2, "BBB-12")):  # A day apart.
+                patch.setenv("TZ", zone)
+                time.tzset()
+                config = SFTConfig(output_dir=tmp_path, max_steps=steps, disable_tqdm=True)
+                history = SFTTrainer(kit.policy(), config, rows, None, tokenizer).train(True)
+                assert [line["step"] for line in history] == [steps]
+    finally:
+        time.tzset()
 
 
 def test_another_adapter_cannot_resume(kit, tmp_path, unbroken):

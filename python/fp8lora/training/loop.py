@@ -58,7 +58,7 @@ class Trainer(ABC, Generic[Config]):
         rows: int,
         rows_per_rank: int,
         data_fingerprint: str,
-        rows_fingerprint: str | None = None,
+        rows_fingerprint: str,
         longest: int,
         steps_per_batch: int = 1,
         fsdp: bool = False,
@@ -81,8 +81,7 @@ class Trainer(ABC, Generic[Config]):
             max_steps=args.max_steps if args.max_steps > 0 else steps, epoch=0.0
         )
         inner = language_model(model)
-        if hasattr(self, "_encoder"):
-            add_end_tokens(inner, list(self._encoder.stop_token_ids))
+        add_end_tokens(inner, list(self._encoder.stop_token_ids))
         self._files = PolicyFiles(model, tokenizer, args.chat_template_kwargs)
         self._settings = asdict(args) | describe(model) | {"processes": self._world.size}
         for name in ("revision", "dtype", "skip"):
@@ -105,8 +104,7 @@ class Trainer(ABC, Generic[Config]):
             "shuffle_dataset": args.shuffle_dataset,
             "rows_per_batch": self._rows_per_batch,
             "steps_per_batch": steps_per_batch,
-            "training_rows": rows_fingerprint or data_fingerprint,
-            "rows_in_use": rows,
+            "training_rows": rows_fingerprint,
         }
         # The same rows may give other tokens: some templates print the date.
         self._settings["training_tokens"] = data_fingerprint
