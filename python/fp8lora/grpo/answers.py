@@ -37,6 +37,9 @@ _NOT_WORDS = re.compile(
 _WORD = re.compile(r"(?<![\w^+*/(-])[^\W\d_]{3,}|[^\W\d_]{4,}|\b(?:[Ii][st]|[Ss]o|of)\b")
 # A date, a time, a version or a code, such as B12: arithmetic would find false equals.
 _LABEL = re.compile(r"\d+([-/:.])\d+\1\d+|\d+-\d+|[A-Z]+\d\w*")
+_SIGN_OF_MATHEMATICS = re.compile(r"[\d\\^=+\u03c0]|\b[a-z] ?[-/] ?[a-z]\b")
+_QUANTITY = re.compile(r"\d|\\(?:pi|infty|d?frac|sqrt)")
+_LEAD_IN = re.compile(r"\A\\text\{[^{}\d]*\}\s*(?=[-\d\\])")  # \text{The answer is }7
 _TEXT_COMMAND = re.compile(r"\\(?:text|mathrm|mathbf)\w*\{([^{}]*)\}")
 
 
@@ -59,6 +62,7 @@ def final_answer(text: str) -> Answer:
     text = _LATEX_THOUSANDS.sub(",", text.rpartition("</think>")[2].partition("<think>")[0])
     marked = _boxed(text) or _TAGGED.findall(text) or _hashed(text)
     answer = (marked or [text])[-1].strip().removesuffix(".")
+    answer = _LEAD_IN.sub("", answer.removeprefix("**").removesuffix("**"))
     if delimited := _DELIMITED.fullmatch(answer):
         return Answer("".join(delimited.groups("")).strip(), True)
     return Answer(answer, bool(marked))
@@ -77,11 +81,15 @@ def words(text: str) -> list[str]:
     return _TEXT_COMMAND.sub(r"\1", text).casefold().split()
 
 
-def is_mathematics(text: str) -> bool:
+def has_words(text: str) -> bool:
     """To a parser, any word is a product of variables, and equal to its anagrams."""
-    if _LABEL.fullmatch(text) or _WORD.search(_NOT_WORDS.sub(" ", text)):
+    return bool(_WORD.search(_NOT_WORDS.sub(" ", text)))
+
+
+def is_mathematics(text: str) -> bool:
+    if _LABEL.fullmatch(text) or has_words(text):
         return False
-    return bool(re.search(r"[\d\\^=+\u03c0]", _TEXT_COMMAND.sub(_only_digits, text)))
+    return bool(_SIGN_OF_MATHEMATICS.search(_TEXT_COMMAND.sub(_only_digits, text)))
 
 
 def last_expression(prose: str) -> str | None:
@@ -89,13 +97,13 @@ def last_expression(prose: str) -> str | None:
     candidates = [
         (match.end(), "".join(match.groups("")))
         for match in _DELIMITED.finditer(prose)
-        if re.search(r"\d|\\pi|\\infty", match[0]) and is_mathematics(match[0])
+        if _QUANTITY.search(match[0]) and is_mathematics(match[0])
     ]
     end, delimited = candidates[-1] if candidates else (0, None)
-    later = [run for run in _EXPRESSION.findall(prose, end) if re.search(r"\d|\\[a-z]", run)]
+    later = [run for run in _EXPRESSION.findall(prose, end) if _QUANTITY.search(run)]
     if not later:
         return delimited
-    last = later[-1].rpartition("=")[2].lstrip(" *$").rstrip(" *$.,;:!?")
+    last = later[-1].rpartition("=")[2].lstrip(" *$").rstrip(" *$.,;:!?\\")
     return last if _OPERATION.search(last) and is_mathematics(last) else None
 
 

@@ -25,7 +25,7 @@ from fp8lora.grpo.sampler import start_rollout
 from fp8lora.rollout.protocol import Rollout, Sampling
 from fp8lora.rollout.vllm.limits import temperature_obstacle
 from fp8lora.training.loop import Trainer
-from fp8lora.training.model import context_length, language_model, load_tokenizer, make_encoder
+from fp8lora.training.model import context_length, default_tokenizer, language_model, make_encoder
 from fp8lora.training.order import fingerprint
 from fp8lora.training.reports import Metrics
 
@@ -69,7 +69,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         self._rewards.check(eval_rows)
         has_text = not all(is_token_ids(row.require("prompt")) for row in train_rows + eval_rows)
         if processing_class is None and has_text:
-            processing_class = load_tokenizer(inner.name_or_path)
+            processing_class = default_tokenizer(inner)
         self._encoder = make_encoder(inner, processing_class, args.chat_template_kwargs)
         self._train = _prompts(train_rows, self._encoder, args.max_prompt_length)
         self._eval = _prompts(eval_rows, self._encoder, args.max_prompt_length)

@@ -105,13 +105,13 @@ def _is_right(completion: str, expected: str) -> bool:
     if value is None and not answers.is_mathematics(expected):
         return False
     # Unmarked, "1, 2, so 3" is a line of working and not a set.
-    is_whole = answers.is_mathematics(given) and (is_marked or value is None)
+    is_whole = (is_marked or value is None) and not answers.has_words(given)
     expression = given if is_whole else answers.last_expression(given)
     found = answers.last_number(given) if expression is None else answers.number(expression)
     if found is not None and value is not None:
         return found == value  # Exactly: math-verify rounds to six places.
     if found is not None:
         expression = format(found, "f")
-    if expression is None or len(expression) > MAX_EXPRESSION_CHARACTERS:
+    if not expression or len(expression) > MAX_EXPRESSION_CHARACTERS:
         return False
     return are_equal(expected if value is None else format(value, "f"), expression)

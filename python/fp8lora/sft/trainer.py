@@ -13,7 +13,7 @@ from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import DataError, Row, is_token_ids
 from fp8lora.sft.config import SFTConfig
 from fp8lora.training.loop import Trainer
-from fp8lora.training.model import context_length, language_model, load_tokenizer, make_encoder
+from fp8lora.training.model import context_length, default_tokenizer, language_model, make_encoder
 from fp8lora.training.order import fingerprint
 from fp8lora.training.passes import Sample, per_token, plan_passes
 from fp8lora.training.reports import Metrics
@@ -44,7 +44,7 @@ class SFTTrainer(Trainer[SFTConfig]):
         train_rows = load_rows(train_dataset, "train_dataset")
         eval_rows = [] if eval_dataset is None else load_rows(eval_dataset, "eval_dataset")
         if processing_class is None and not all(map(_is_tokenized, train_rows + eval_rows)):
-            processing_class = load_tokenizer(inner.name_or_path)
+            processing_class = default_tokenizer(inner)
         self._encoder = make_encoder(inner, processing_class, args.chat_template_kwargs)
         limit = min(filter(None, (args.max_length, context_length(inner))), default=None)
         self._train, kept_rows = _examples(train_rows, self._encoder, args, limit)
