@@ -9,6 +9,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from tokenizers import Regex, decoders
 
 import fp8lora
 from fp8lora.cli import main
@@ -106,7 +107,10 @@ def test_escape_codes_in_names_and_keys_are_shown(sft, capsys, caplog):
 
 def test_escape_codes_in_a_completion_are_stored_inert(kit):
     trainer = kit.grpo("out", max_steps=1, scripted=True)
-    trainer.processing_class.batch_decode = lambda ids, **options: [ESCAPES] * len(ids)
+    everything = decoders.Replace(Regex(r"(?m)[\s\S]+"), ESCAPES)
+    trainer.processing_class.backend_tokenizer.decoder = decoders.Sequence(
+        [decoders.Fuse(), everything]
+    )
     trainer.train()
     assert is_inert(Path("out/completions.jsonl").read_text())
     assert kit.read_lines(Path("out/completions.jsonl"))[0]["completion"] == ESCAPES

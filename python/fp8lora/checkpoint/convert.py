@@ -97,7 +97,10 @@ def _linear_shapes(
         raise CheckpointError(f"{type(model).__name__} has no nn.Linear layer left to quantize")
     entries, shapes = checkpoint.shards.entries, {}
     stored = stored_names(model, checkpoint.names)
+    present = {weight for name, weight in weights.items() if name in stored}
     for name, weight in weights.items():
+        if name not in stored and weight in present:  # a shared layer is stored once
+            continue
         if name not in stored or entries[stored[name]].shape != weight.shape:
             raise CheckpointError(
                 f"config.json implies {name} {list(weight.shape)}, which the files do not hold"
