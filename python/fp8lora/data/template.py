@@ -137,7 +137,7 @@ class ChatTemplate:
             role, [after_call, [_USER, _REPLY], []]
         )
         message = _RESULT | {"role": role} if role not in ("user", "assistant") else {"role": role}
-        contents = ["1", "2", {"key": 3}] if role == "tool" else ["1", "2"]
+        contents: list[Any] = ["1", "2", {"key": 3}] if role == "tool" else ["1", "2"]
         options = {"add_generation_prompt": True, **variables}
         for context in contexts:
             chats = ([*context, self.fitted(message | {"content": c})] for c in contents)
@@ -224,7 +224,7 @@ class ChatTemplate:
 
     @cached_property
     def _added_tokens(self) -> list[str]:
-        tokens = getattr(self._tokenizer, "get_added_vocab", dict)()
+        tokens: dict[str, int] = getattr(self._tokenizer, "get_added_vocab", dict)()
         return sorted((token for token in tokens if token.strip()), key=len, reverse=True)
 
     def _tag_pattern(self, text: str) -> str:
