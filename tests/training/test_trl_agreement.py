@@ -1,11 +1,15 @@
 """TRL's trainer samples and scores a batch. Ours must find its advantages, loss and gradient."""
 
 import copy
+from dataclasses import fields
+from pathlib import Path
 
 import pytest
 import torch
 
+from fp8lora.grpo import GRPOConfig
 from fp8lora.rollout import Completion
+from fp8lora.sft import SFTConfig
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
@@ -93,3 +97,15 @@ def test_same_batch_same_numbers(kit, tmp_path, options):
     assert metrics["clip_ratio"] > 0 or options.get("importance_sampling_level") == "sequence"
     expected = torch.cat([part.flatten() for part in gradient])
     torch.testing.assert_close(kit.last_gradient(ours), expected, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("page", "config"), [("grpo.md", GRPOConfig), ("sft.md", SFTConfig)])
+def test_the_docs_list_every_default_that_differs(page, config):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    section = text.partition("# Against TRL")[2].partition("\n## ")[0]
+    theirs = {spec.name: spec.default for spec in fields(getattr(trl, config.__name__))}
+    # TRL spells these another way, and they come to the same.
+    alike = {"report_to", "disable_tqdm", "gradient_checkpointing", "completion_only_loss", "fsdp"}
+    shared = (spec for spec in fields(config) if spec.name in theirs.keys() - alike)
+    differing = {spec.name for spec in shared if spec.default != theirs[spec.name]}
+    assert differing and {name for name in differing if f"`{name}`" not in section} == set()

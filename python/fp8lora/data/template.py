@@ -133,10 +133,9 @@ class ChatTemplate:
 
     def _find_opening(self, role: str, variables: Mapping[str, Any]) -> tuple[str, ...] | None:
         after_call = [_USER, self.fitted(_call({"key": _VALUE}))]
-        contexts = {"user": [[]], "assistant": [[_USER]]}.get(
-            role, [after_call, [_USER, _REPLY], []]
-        )
-        message = _RESULT | {"role": role} if role not in ("user", "assistant") else {"role": role}
+        usual: dict[str, list[Messages]] = {"user": [[]], "assistant": [[_USER]]}
+        contexts = usual.get(role, [after_call, [_USER, _REPLY], []])
+        message = _RESULT | {"role": role} if role not in usual else {"role": role}
         contents: list[Any] = ["1", "2", {"key": 3}] if role == "tool" else ["1", "2"]
         options = {"add_generation_prompt": True, **variables}
         for context in contexts:
