@@ -133,11 +133,10 @@ class ChatTemplate:
 
     def _find_opening(self, role: str, variables: Mapping[str, Any]) -> tuple[str, ...] | None:
         after_call = [_USER, self.fitted(_call({"key": _VALUE}))]
-        contexts = {"user": [[]], "assistant": [[_USER]]}.get(
-            role, [after_call, [_USER, _REPLY], []]
-        )
-        message = _RESULT | {"role": role} if role not in ("user", "assistant") else {"role": role}
-        contents = ["1", "2", {"key": 3}] if role == "tool" else ["1", "2"]
+        usual: dict[str, list[Messages]] = {"user": [[]], "assistant": [[_USER]]}
+        contexts = usual.get(role, [after_call, [_USER, _REPLY], []])
+        message = _RESULT | {"role": role} if role not in usual else {"role": role}
+        contents: list[Any] = ["1", "2", {"key": 3}] if role == "tool" else ["1", "2"]
         options = {"add_generation_prompt": True, **variables}
         for context in contexts:
             chats = ([*context, self.fitted(message | {"content": c})] for c in contents)
@@ -224,7 +223,7 @@ class ChatTemplate:
 
     @cached_property
     def _added_tokens(self) -> list[str]:
-        tokens = getattr(self._tokenizer, "get_added_vocab", dict)()
+        tokens: dict[str, int] = getattr(self._tokenizer, "get_added_vocab", dict)()
         return sorted((token for token in tokens if token.strip()), key=len, reverse=True)
 
     def _tag_pattern(self, text: str) -> str:
