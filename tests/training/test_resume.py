@@ -1,12 +1,15 @@
 """A run stopped anywhere continues to the weights of an unbroken one, and loses nothing."""
 
+import contextlib
 import json
 import os
 import random
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import peft
@@ -15,6 +18,9 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 
+import fp8lora
+from fp8lora.cli import main
+from fp8lora.sft import SFTConfig, SFTTrainer
 from fp8lora.training import checkpoints
 from fp8lora.training.order import batch_indices
 
@@ -39,10 +45,14 @@ def trainer_for(kit, folder, reward=noisy, **overrides):
     return kit.grpo(folder, model, reward, **(SETTINGS | overrides))
 
 
-def stopping_after(steps):
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def stopping_after(steps, stop=interrupt, *, evaluating=False):
     def noisy_until(completion_ids, trainer_state):
-        if trainer_state.global_step == steps:
-            raise KeyboardInterrupt
+        if trainer_state.global_step == steps and evaluating == (len(completion_ids) == 1):
+            stop()
         return noisy(completion_ids)
 
     noisy_until.__name__ = "noisy"
@@ -63,14 +73,114 @@ def unbroken(kit, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("steps", [1, 2, 5])
-def test_an_interrupted_run_reaches_the_same_bytes(kit, tmp_path, unbroken, steps):
-    with pytest.raises(KeyboardInterrupt):
-        trainer_for(kit, tmp_path, stopping_after(steps)).train()
+def saved(folder):
+    return sorted(path.name for path in folder.glob("checkpoint-*"))
+
+
+def send(number):
+    """Where nothing handles SIGTERM, it would end the tests too."""
+    assert callable(signal.getsignal(number))
+    signal.raise_signal(number)
+
+
+def swallow_ctrl_c():
+    with contextlib.suppress(KeyboardInterrupt):
+        send(signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    ("stop", "error", "last"),
+    [
+        (lambda: send(signal.SIGINT), KeyboardInterrupt, 4),
+        (lambda: send(signal.SIGTERM), SystemExit, 4),
+        (lambda: 1 / 0, ValueError, 4),
+        (swallow_ctrl_c, KeyboardInterrupt, 5),
+    ],
+    ids=["ctrl-c", "sigterm", "reward", "swallowed"],
+)
+def test_whatever_stops_a_run_its_last_step_is_saved(kit, tmp_path, unbroken, stop, error, last):
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    with pytest.raises(error):
+        trainer_for(kit, tmp_path, stopping_after(4, stop), save_steps=50).train()
+    assert saved(tmp_path) == [f"checkpoint-{last}"]
+    assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "lo')
     trainer_for(kit, tmp_path).train(resume_from_checkpoint=True)
     assert outcome(kit, tmp_path) == outcome(kit, unbroken)
+
+
+def test_the_step_before_a_nan_gradient_is_saved(kit, tmp_path, unbroken):
+    trainer = trainer_for(kit, tmp_path, save_steps=50)
+    weight = next(weight for weight in trainer.model.parameters() if weight.requires_grad)
+    weight.register_hook(lambda grad: grad * torch.nan if trainer.state.global_step == 2 else grad)
+    with pytest.raises(FloatingPointError):
+        trainer.train()
+    assert saved(tmp_path) == ["checkpoint-2"]
+    trainer_for(kit, tmp_path).train(True)
+    assert outcome(kit, tmp_path) == outcome(kit, unbroken)
+
+
+def during_update(trainer, step, action):
+    """Acts when the weights have changed, and the step is not yet counted."""
+    trainer._optimizer._adamw.register_step_post_hook(
+        lambda *unused: action() if trainer.state.global_step + 1 == step else None
+    )
+    return trainer
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_signals_wait_for_an_update_and_for_the_save(kit, tmp_path, unbroken, step, monkeypatch):
+    trainer = trainer_for(kit, tmp_path, save_steps=50)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(checkpoints, "flush_tree", lambda folder: send(signal.SIGINT))
+        during_update(trainer, step, lambda: send(signal.SIGINT)).train()
+    assert saved(tmp_path) == [f"checkpoint-{step}"]
+    trainer_for(kit, tmp_path).train(True)
+    assert outcome(kit, tmp_path) == outcome(kit, unbroken)
+
+
+def test_a_half_applied_step_is_never_saved(kit, tmp_path, caplog):
+    with pytest.raises(ZeroDivisionError):
+        during_update(trainer_for(kit, tmp_path), 4, lambda: 1 / 0).train()
+    assert saved(tmp_path) == ["checkpoint-2"] and "Step 3 could not be saved" in caplog.text
+
+
+def test_no_checkpoints_means_none_on_the_way_out(kit, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        trainer_for(kit, tmp_path, stopping_after(1), save_steps=0).train()
+    assert saved(tmp_path) == []
+
+
+def test_the_programs_own_handler_decides(kit, tmp_path):
+    seen = []
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: seen.append(number))
+    try:
+        reward = stopping_after(1, lambda: send(signal.SIGTERM))
+        assert len(trainer_for(kit, tmp_path, reward, max_steps=2).train()) == 2
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert seen == [signal.SIGTERM]
+
+
+def test_the_result_is_saved_before_the_final_evaluation(kit, tmp_path, unbroken):
+    with pytest.raises(ValueError, match="ZeroDivisionError"):
+        trainer_for(kit, tmp_path, stopping_after(6, lambda: 1 / 0, evaluating=True)).train()
+    assert outcome(kit, tmp_path)[2] == outcome(kit, unbroken)[2]
+    assert trainer_for(kit, tmp_path).train(True) == []
+    assert outcome(kit, tmp_path) == outcome(kit, unbroken)
+
+
+def test_a_bad_line_in_a_log_never_blocks(kit, tmp_path, unbroken, caplog):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    junk = b'\0\0\xff\n[1]\n{"step": "2"}\n'
+    for log in tmp_path.glob("*.jsonl"):
+        log.write_bytes(junk + log.read_bytes())
+    trainer_for(kit, tmp_path).train(True)
+    assert outcome(kit, tmp_path) == outcome(kit, unbroken)
+    assert (tmp_path / "metrics.jsonl.damaged").read_bytes() == junk
+    assert "3 unreadable lines" in caplog.text
 
 
 def die_in_the_second_save(folder):
@@ -95,11 +205,10 @@ def test_a_run_killed_while_saving_resumes_from_the_checkpoint_before(kit, tmp_p
 
 def test_a_batch_in_use_for_several_steps_resumes_too(kit, tmp_path):
     trainer_for(kit, tmp_path / "whole", num_iterations=3).train()
-    broken = trainer_for(
-        kit, tmp_path / "broken", stopping_after(3), num_iterations=3, eval_steps=0
-    )
+    broken = trainer_for(kit, tmp_path / "broken", num_iterations=3, eval_steps=0)
     with pytest.raises(KeyboardInterrupt):
-        broken.train()
+        during_update(broken, 2, lambda: send(signal.SIGINT)).train()
+    assert saved(tmp_path / "broken") == ["checkpoint-3"]
     trainer_for(kit, tmp_path / "broken", num_iterations=3).train(True)
     assert outcome(kit, tmp_path / "broken")[2] == outcome(kit, tmp_path / "whole")[2]
 
@@ -114,7 +223,7 @@ def test_the_adapter_is_applied_once_when_the_model_already_has_it(kit, tmp_path
 def test_checkpoints_are_pickle_free_adapters(kit, unbroken):
     assert sorted(p.name for p in unbroken.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-6"]
     suffixes = {path.suffix for path in (unbroken / "checkpoint-6").iterdir()}
-    assert suffixes <= {".json", ".safetensors", ".md"}
+    assert suffixes <= {".json", ".safetensors", ".md", ".jinja", ""}
     stored = load_file(unbroken / "checkpoint-6" / "training_state.safetensors")
     for folder in (unbroken, unbroken / "checkpoint-6"):
         model = peft.PeftModel.from_pretrained(kit.base(), folder, is_trainable=True)
@@ -122,21 +231,37 @@ def test_checkpoints_are_pickle_free_adapters(kit, unbroken):
             assert torch.equal(weight, stored[f"weight/{name}"])
 
 
-def test_format_version_1_still_opens(kit, tmp_path):
-    """Written by hand from docs/grpo.md, so that a change of format fails here."""
-    trainer = kit.grpo(tmp_path, max_steps=3)
-    values = {"weight": 0.25, "exp_avg": 0.0, "exp_avg_sq": 1.0}
-    weights = kit.trainable(trainer.model).items()
-    tensors = {f"{k}/{n}": torch.full_like(w, v) for n, w in weights for k, v in values.items()}
-    (folder := tmp_path / "checkpoint-3").mkdir()
-    checkpoints.save_file(tensors, folder / "training_state.safetensors")
-    identity = {"trainer": "grpo", "seed": 42, "rows_per_batch": 4, "steps_per_batch": 1}
-    state = {"format_version": 1, "step": 3, "identity": identity, "settings": {}}
-    (folder / "training_state.json").write_text(json.dumps(state))
-    assert trainer.train(True) == []
-    assert all(
-        (w == 0.25).all() for w in load_file(tmp_path / "adapter_model.safetensors").values()
-    )
+@pytest.fixture
+def version_1(tmp_path, monkeypatch):
+    """Two runs of fp8lora 0.1.0, less their last checkpoints, plots and model cards."""
+    shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # They were made on a CPU.
+
+
+VERSION_1_FLAGS = {
+    "sft": "--per-device-train-batch-size 2",
+    "grpo": "--reward-funcs reward.py:token_sum --beta 0.1 --num-generations 4 "
+    "--max-completion-length 3 --no-use-vllm",
+}
+
+
+@pytest.mark.parametrize("command", VERSION_1_FLAGS)
+def test_format_version_1_resumes_to_its_own_result(kit, version_1, command, caplog):
+    result = Path(command, "adapter_model.safetensors")
+    expected = {name: weight.clone() for name, weight in load_file(result).items()}
+    with pytest.warns(UserWarning, match="default scaling"):
+        model = fp8lora.from_adapter(command)
+    torch.testing.assert_close(peft.get_peft_model_state_dict(model), expected)
+
+    flags = "--model base --data rows.jsonl --lora-r 2 --lora-target-modules q_proj v_proj "
+    flags += "--activations bf16 --learning-rate 0.01 --max-steps 4 --save-steps 2 --disable-tqdm"
+    line = f"{command} {flags} {VERSION_1_FLAGS[command]} --output-dir {command} --resume"
+    result.unlink()
+    assert main(line.split()) == 0
+    torch.testing.assert_close(load_file(result), expected, atol=1e-4, rtol=0)
+    assert [line["step"] for line in kit.read_lines(Path(command, "metrics.jsonl"))] == [1, 2, 3, 4]
+    assert "Resuming with" not in caplog.text and "tokens differ" not in caplog.text
 
 
 def test_data_order_is_part_of_the_format():
@@ -170,27 +295,90 @@ def test_a_refused_run_changes_nothing(kit, unbroken, overrides, resume, message
     assert contents(unbroken) == before
 
 
+def zeroed(data):
+    return data[:-2000] + bytes(2000)
+
+
 @pytest.mark.parametrize(
-    ("name", "damage", "message"),
+    ("name", "damage"),
     [
-        ("training_state.json", lambda b: b.replace(b'n": 1,', b'n": 2,', 1), "Upgrade fp8lora"),
-        ("training_state.json", lambda b: b[:40], "is damaged"),
-        ("training_state.safetensors", lambda b: b[:-8], "is damaged"),
+        ("training_state.safetensors", lambda data: data[:-8]),
+        ("training_state.safetensors", zeroed),
+        ("adapter_model.safetensors", zeroed),
+        ("training_state.json", lambda data: data[:40]),
+        ("training_state.json", lambda data: data.replace(b'"step": 6', b'"step": 2')),
+        ("training_state.json", None),
+        ("SHA256SUMS", lambda data: b""),
     ],
 )
-def test_an_unreadable_checkpoint_is_named(kit, tmp_path, unbroken, name, damage, message):
-    (copy := tmp_path / "copy").mkdir()
-    for path, data in contents(unbroken / "checkpoint-4").items():
-        (copy / path.name).write_bytes(damage(data) if path.name == name else data)
-    with pytest.raises(ValueError, match=message):
-        trainer_for(kit, tmp_path / "run").train(copy)
+def test_a_damaged_checkpoint_leads_to_the_one_before(
+    kit, tmp_path, unbroken, name, damage, caplog
+):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    file = tmp_path / "checkpoint-6" / name
+    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    with pytest.raises(ValueError, match=rf"{name} is .* Resume from .*checkpoint-4"):
+        trainer_for(kit, tmp_path).train(file.parent)
+    resume = True if damage else tmp_path / "checkpoint-4"
+    assert [line["step"] for line in trainer_for(kit, tmp_path).train(resume)] == [5, 6]
+    assert (name in caplog.text) == (resume is True)
+    assert outcome(kit, tmp_path) == outcome(kit, unbroken)
+    assert len(list(tmp_path.glob("damaged-checkpoint-6*"))) == 1
+
+
+def test_a_run_with_no_intact_checkpoint_is_left_alone(kit, tmp_path, unbroken):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    for file in tmp_path.glob("checkpoint-*/adapter_model.safetensors"):
+        file.write_bytes(zeroed(file.read_bytes()))
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="No earlier one is intact"):
+        trainer_for(kit, tmp_path).train(True)
+    with pytest.raises(ValueError, match="does not match"):
+        fp8lora.from_adapter(tmp_path / "checkpoint-6")
+    assert contents(tmp_path) == before
+
+
+def test_a_later_format_is_not_taken_for_damage(kit, tmp_path, unbroken):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    file = tmp_path / "checkpoint-6/training_state.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
+    with pytest.raises(ValueError, match="Upgrade fp8lora"):
+        trainer_for(kit, tmp_path).train(True)
 
 
 def test_changed_settings_are_pointed_out(kit, tmp_path, unbroken, caplog):
     model = kit.policy(fp8="block", lora_dropout=0.05, lora_alpha=16)
     kit.grpo(tmp_path, model, **SETTINGS, temperature=0.5).train(unbroken)
     changed = [message.split()[2] for message in caplog.messages if "Resuming with" in message]
-    assert changed == ["temperature", "block_size", "lora_alpha"]
+    assert changed == ["temperature", "block_size", "lora_alpha", "reward_funcs"]
+
+
+def test_other_answers_are_refused_and_another_dtype_is_pointed_out(kit, tmp_path, caplog):
+    def trainer(answer, dtype=torch.float32):
+        rows = [{"prompt": "1 + 1?", "answer": answer}]
+        return kit.grpo(tmp_path, kit.policy().to(dtype), rows=rows, max_steps=1)
+
+    trainer("2").train()
+    with pytest.raises(ValueError, match="training_rows was"):
+        trainer("3").train(True)
+    trainer("2", torch.bfloat16).train(True)
+    assert "dtype changed from 'float32' to 'bfloat16'" in caplog.text
+
+
+def test_a_template_that_prints_the_date_resumes_on_the_next_day(kit, tmp_path):
+    tokenizer = kit.tokenizer()
+    tokenizer.chat_template = "{{ strftime_now('%j') }}" + tokenizer.chat_template
+    rows = [{"messages": [{"role": role, "content": "a"} for role in ("user", "assistant")]}]
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            for steps, zone in ((1, "AAA+12"), (2, "BBB-12")):  # A day apart.
+                patch.setenv("TZ", zone)
+                time.tzset()
+                config = SFTConfig(output_dir=tmp_path, max_steps=steps, disable_tqdm=True)
+                history = SFTTrainer(kit.policy(), config, rows, None, tokenizer).train(True)
+                assert [line["step"] for line in history] == [steps]
+    finally:
+        time.tzset()
 
 
 def test_another_adapter_cannot_resume(kit, tmp_path, unbroken):

@@ -2,6 +2,8 @@
 
 import argparse
 
+from ..terminal import printable
+
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     """The options that `quantize` and `export` share."""
@@ -12,7 +14,6 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
         "--block-size",
         type=int,
         nargs=2,
-        default=(128, 128),
         metavar=("ROWS", "COLUMNS"),
         help="for block scaling (default: 128 128)",
     )
@@ -46,11 +47,11 @@ def run(args: argparse.Namespace) -> int:
         args.model,
         args.output_dir,
         args.scaling,
-        block_size=args.block_size,
+        block_size=args.block_size or (128, 128),
         skip=args.skip,
         device=args.device,
         shard_bytes=args.shard_mib * 2**20,
         trust_remote_code=args.trust_remote_code,
     )
-    print(f"{report}\nWrote {args.output_dir}")
+    print(printable(f"{report}\nWrote {args.output_dir}"))
     return 0

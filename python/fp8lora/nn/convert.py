@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..interop.modules import hooks
+from ..lora_checks import check_lora_config
 from ..models import FAMILIES
 from ..models.selection import select_layers
 from ..ops.checks import check_modes
@@ -77,6 +78,7 @@ def get_peft_model(
     """`peft.get_peft_model`, for LoRA. The config is copied, so it can be used again."""
     if not isinstance(config, peft.LoraConfig):
         raise TypeError(f"config must be a peft.LoraConfig, got {type(config).__name__}")
+    check_lora_config(model, config)
     model = peft.get_peft_model(model, copy.deepcopy(config), adapter_name, **kwargs)
     fuse(model)
     return model
