@@ -11,7 +11,7 @@ def test_doctor_checks_every_op(device, capsys):
     assert main(["doctor", "--device", device]) == 0
     report = capsys.readouterr().out
     assert ("SM90 kernels" if device == "cuda" else "plain-PyTorch reference") in report
-    checked = {op._qualified_op_name for _, op, _, _ in self_check._cases()}
+    checked = {getattr(op, "_qualified_op_name", None) for _, op, _, _ in self_check._cases()}
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name[:9] == "fp8lora::"}
     assert checked == {name for name in registered if "::_" not in name}
 

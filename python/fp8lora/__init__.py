@@ -8,6 +8,7 @@ from .tensor import FP8Tensor, quantize
 
 if TYPE_CHECKING:
     from .checkpoint import from_adapter, from_pretrained, save_merged
+    from .explanation import explain
     from .float8 import FP8Config, apply_fp8_to_model, verify_fp8_conversion
     from .nn import FP8Linear, FP8LoRALinear, get_peft_model, quantize_model
 
@@ -19,6 +20,7 @@ __all__ = [
     "FP8LoRALinear",
     "FP8Tensor",
     "apply_fp8_to_model",
+    "explain",
     "from_adapter",
     "from_pretrained",
     "get_peft_model",
@@ -32,6 +34,7 @@ __all__ = [
 # Loaded on first use: they import transformers and PEFT, which `torch.ops` users can do without.
 _LAZY = {
     "checkpoint": ("from_adapter", "from_pretrained", "save_merged"),
+    "explanation": ("explain",),
     "float8": ("FP8Config", "apply_fp8_to_model", "verify_fp8_conversion"),
     "nn": ("FP8Linear", "FP8LoRALinear", "get_peft_model", "quantize_model"),
 }

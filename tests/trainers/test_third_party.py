@@ -11,9 +11,11 @@ import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
+from twins import calls
 
 import fp8lora
 from fp8lora.checkpoint import quantize_checkpoint
+from fp8lora.ops import stages
 
 EXAMPLES = Path(__file__).parents[2] / "examples/trainers"
 IDS = torch.arange(2, 14).view(2, 6)
@@ -100,7 +102,11 @@ def test_trl_may_add_the_adapter_itself(checkpoints, tmp_path):
         train_dataset=datasets.Dataset.from_dict({"text": ["1 + 2 = 3"] * 4}),
         peft_config=peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"),
     )
-    trainer.train()
+    assert fp8lora.explain(trainer.model).fused
+    assert (
+        calls(stages, "swiglu_backward", trainer.train)
+        == 2 * trainer.model.config.num_hidden_layers
+    )
     assert all(weight.any() for weight in adapter(tmp_path / "checkpoint-2").values())
 
 

@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 
 from fp8lora.data import DataError
@@ -19,22 +18,13 @@ def test_the_reward_rises_and_the_base_stays(kit, tmp_path, device, fp8):
     base = model.get_base_model().model.layers[0].mlp.up_proj.base_layer.weight
     before = (base.dequantize() if fp8 else base).clone()
     options = {"max_steps": 15, "per_device_train_batch_size": 32, "max_completion_length": 3}
-    history = kit.grpo(tmp_path, model, eval_rows=["what is 9?", "and 8?"], **options).train()
+    # A random model's greedy tokens are arbitrary, so a few prompts may start high by luck.
+    held_out = [f"what is {n}{end}" for n in range(10, 14) for end in "?=+:.,ab"]
+    history = kit.grpo(tmp_path, model, eval_rows=held_out, **options).train()
     first, last = (sum(m["reward"] for m in part) / 3 for part in (history[:3], history[-3:]))
     assert last > first + 0.1
-    assert history[-1]["eval_reward"] > history[0]["initial_eval_reward"]
+    assert history[-1]["eval_reward"] > history[0]["initial_eval_reward"] + 0.1
     assert torch.equal(base.dequantize() if fp8 else base, before)
-
-
-@pytest.mark.parametrize("fp8", [False, "row"])
-@pytest.mark.parametrize(("enabled", "runs"), [(True, 2), (False, 1)])
-def test_gradient_checkpointing_recomputes_layers(kit, tmp_path, fp8, enabled, runs):
-    trainer = kit.grpo(tmp_path, kit.policy(fp8=fp8), gradient_checkpointing=enabled)
-    trainer.score(batch := trainer.generate())
-    attend = F.scaled_dot_product_attention
-    with mock.patch.object(F, "scaled_dot_product_attention", wraps=attend) as spy:
-        trainer.update(batch)
-    assert spy.call_count == runs * trainer.model.config.num_hidden_layers
 
 
 def test_reports(kit, tmp_path):

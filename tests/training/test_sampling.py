@@ -137,3 +137,11 @@ def test_asking_for_an_absent_vllm_says_how_to_get_it(kit):
     base.fp8lora_rollout_options = {"fast_inference": True}
     with pytest.raises(ModuleNotFoundError, match=r"fp8lora\[vllm\]"):
         start_rollout(kit.policy(base), GRPOConfig(), 32)
+
+
+@pytest.mark.parametrize("fp8", [False, "row"])
+def test_a_window_applies_to_a_prompt_longer_than_the_data_sets(kit, tmp_path, fp8):
+    model = kit.policy(kit.base("mistral", sliding_window=8), fp8=fp8)
+    trainer = kit.grpo(tmp_path, model, rows=[{"prompt": "7?"}], max_completion_length=4)
+    trainer.score(batch := trainer.generate([{"prompt": "what is 1 + 2 + 3 + 4 + 5 + 6?"}]))
+    assert trainer.update(batch)["logprob_gap"] < 1e-4

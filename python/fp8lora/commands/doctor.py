@@ -1,4 +1,4 @@
-"""Report versions and the active path, and check each kernel against its reference."""
+"""Report versions and the active path, check each kernel, and explain a model."""
 
 import argparse
 import platform
@@ -9,6 +9,7 @@ _PACKAGES = ("torch", "transformers", "peft", "vllm", "trl", "torchao")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="the device to check (default: the current GPU, or cpu)")
+    parser.add_argument("--model", help="also load this model, and say if it is on the fast path")
 
 
 def _version(package: str) -> str:
@@ -20,6 +21,19 @@ def _version(package: str) -> str:
 
 def _show(name: str, text: object) -> None:
     print(f"{name:<34}{text}", flush=True)
+
+
+def _explain(name: str, device: object) -> None:
+    """As `fp8lora grpo --model` would load it."""
+    import peft
+
+    from .. import explain, from_pretrained, get_peft_model
+    from ..terminal import printable
+
+    base = from_pretrained(name, device_map=device, dtype="bfloat16")
+    model = get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
+    _show("model", printable(name))
+    print(*map(printable, str(explain(model.train())).splitlines()), sep="\n")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -59,4 +73,6 @@ def run(args: argparse.Namespace) -> int:
         passed = distance <= self_check.TOLERANCE
         failures += not passed
         _show(name, f"{'ok' if passed else 'FAILED'}, relative error {distance:.1e}")
+    if args.model:
+        _explain(args.model, device)
     return 1 if failures else 0

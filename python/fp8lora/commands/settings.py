@@ -75,7 +75,9 @@ def _add_flag(group: Any, spec: Field[Any]) -> None:
     help = spec.metadata["help"] + ("" if shown in (None, "") else f" (default: {shown})")
     options: dict[str, Any] = {"dest": spec.name, "default": argparse.SUPPRESS}
     hidden = options | {"help": argparse.SUPPRESS}
-    shape: dict[str, Any] = {"metavar": "|".join(choices) if choices else kind.__name__.upper()}
+    shape: dict[str, Any] = {
+        "metavar": "|".join(map(str, choices)).lower() if choices else kind.__name__.upper()
+    }
     if kind is bool:
         shape |= {"nargs": "?", "const": "true"}
         group.add_argument(_flag(f"no_{spec.name}"), action="store_const", const="false", **hidden)

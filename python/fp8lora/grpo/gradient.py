@@ -127,8 +127,8 @@ def _swapped(weights: Mapping[str, nn.Parameter], values: Mapping[str, Tensor]) 
     live: list[Tensor] = list(weights.values())
     current = [torch.empty_like(weight) for weight in live]
     torch._foreach_copy_(current, live)
-    torch._foreach_copy_(live, [values[name] for name in weights])
     try:
+        torch._foreach_copy_(live, [values[name] for name in weights])
         yield
     finally:
         torch._foreach_copy_(live, current)

@@ -37,6 +37,7 @@ def token_weight(args: GRPOConfig, length: int, completions: int, tokens: int) -
     if args.loss_type == "grpo":
         return 1 / (completions * length)
     if args.loss_type == "dr_grpo":
+        assert args.max_completion_length  # the config refuses None for this loss
         return 1 / (completions * args.max_completion_length)
     return 1 / max(tokens, 1)
 

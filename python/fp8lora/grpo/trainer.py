@@ -87,7 +87,6 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             rows_per_rank=args.sequences_per_rank // args.num_generations,
             rows_fingerprint=rows_fingerprint(row for row, _ in self._train),
             data_fingerprint=fingerprint(ids for _, ids in self._train),
-            longest=self._longest,
             steps_per_batch=args.num_iterations,
         )
         reference = {n: w.detach().clone() for n, w in self._weights.items()} if args.beta else {}

@@ -129,14 +129,18 @@ class Projection:
     def _backward_gemms(
         self, dy: Operand, low: Tensor | None = None, up: Tensor | None = None
     ) -> Tensor:
+        def multiply(dy: Operand, part: Stored, low: Tensor | None, up: Tensor | None) -> Tensor:
+            values, scales = dy.for_gemm()
+            return gemm.multiply(values, scales, *part, None, low, up, backward=True)
+
         first, *others = [dy]
         if self.parts[1:]:
             columns = dy.value.split([part.qdata.shape[0] for part in self.parts], 1)
             quantizations = map(self._gradient_quantization, self.parts)
             first, *others = map(Quantization.apply, quantizations, columns)
-        dx = gemm.multiply(*first.for_gemm(), *self.parts[0], None, low, up, backward=True)
+        dx = multiply(first, self.parts[0], low, up)
         for operand, part in zip(others, self.parts[1:], strict=True):
-            dx += gemm.multiply(*operand.for_gemm(), *part, backward=True)
+            dx += multiply(operand, part, None, None)
         return _cast(dx, dy.value.dtype)
 
     def _gradient_quantization(self, part: Stored) -> Quantization:

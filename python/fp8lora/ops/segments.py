@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -98,7 +99,7 @@ class Segments:
 
 def _tiles(starts: np.ndarray, other_starts: np.ndarray) -> np.ndarray:
     """`[4, tiles]`: the fields of `Tile` in `csrc/attention/params.h`."""
-    firsts = [np.arange(*starts[i : i + 2], TILE_ROWS) for i in range(len(starts) - 1)]
+    firsts = [np.arange(start, end, TILE_ROWS) for start, end in pairwise(starts)]
     owners = np.repeat(np.arange(len(firsts)), [len(first) for first in firsts])
     ranges = starts[owners + 1], other_starts[owners], other_starts[owners + 1]
     return np.stack([np.concatenate(firsts), *ranges])

@@ -8,12 +8,27 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import fused_reference, reference
+from .attention import Attention
+from .dropout import LEVELS, Dropout
 from .projection import backward_quantization
+from .segments import Segments
 
 ops = torch.ops.fp8lora
 
 # One step of bf16. Rounding gives a third of it; a wrong kernel gives an error near 1.
 TOLERANCE = 2**-7
+
+
+def _attend(d_out: Tensor, *qkv: Tensor) -> tuple[Tensor, ...]:
+    attention = Attention(Segments([150, 70, 90], [None, 0, 0], d_out.device), 0.1, None)
+    saved = attention.forward(*qkv)
+    return saved.out, *attention.backward(d_out, saved)
+
+
+def _drop_out(seeds: Tensor, x: Tensor, a: Tensor, d_low: Tensor) -> tuple[Tensor, ...]:
+    dropout, dx = Dropout([len(a)], [LEVELS // 4], seeds), torch.zeros_like(x)
+    dropout.add_x_gradient(dx, d_low, a.t().contiguous())
+    return dropout.down(x, a), dropout.a_gradient(x, d_low), dx
 
 
 def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
@@ -69,6 +84,12 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
     dx = fused_reference.norm_rotary_backward(head, qkv[:, :, :2], weight, *tables, 1e-6)
     dx = torch.cat([dx, head], dim=2).view(8, -1)
     yield "norm_rotary_backward", ops.norm_rotary_backward, (head, head, head, *rotary, 1e-6), dx
+
+    for dim in (64, 128):
+        inputs = tuple(random(310, heads, dim) for heads in (2, 2, 1, 1))
+        yield f"attention, heads of {dim}", _attend, inputs, _attend(*map(Tensor.float, inputs))
+    seeds, inputs = torch.tensor([7]), (x, a, random(8, 8))
+    yield "LoRA dropout", _drop_out, (seeds, *inputs), _drop_out(seeds, *map(Tensor.float, inputs))
 
     logits = (x, torch.arange(8), 0.7)
     expected = fused_reference.chosen_logprobs(*logits), fused_reference.logprobs_gradient(*logits)

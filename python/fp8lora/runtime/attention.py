@@ -62,12 +62,13 @@ class AttentionInput:
         return stages.Rotary(self.q_norm, self.k_norm, cos, sin, self.head_eps)
 
 
-class SegmentAttention(NamedTuple):
+@dataclass
+class SegmentAttention:
     """From `(q, k, v, stream)` to `(attended, stream)`."""
 
     attention: Attention
     batch: int
-    gradient_quantization: Quantization = Quantization()
+    gradient_quantization = Quantization()
 
     def forward(self, inputs: tuple[Tensor, ...], tape: Tape) -> tuple[Tensor, Tensor]:
         q, k, v, stream = inputs

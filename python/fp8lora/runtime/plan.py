@@ -63,7 +63,7 @@ class Plan:
             return rows.view_as(x)
         attention = Attention(segments, module.scaling, options.get("sliding_window"))
         middle = SegmentAttention(attention, x.shape[0])
-        sublayers = self.before_attention, middle, *self.after_attention
+        sublayers: list[Sublayer] = [self.before_attention, middle, *self.after_attention]
         (rows,) = Run(sublayers, self.adapters, recomputes=checkpoint is not None)(*inputs)
         return rows.view_as(x)
 

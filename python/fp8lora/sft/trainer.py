@@ -11,16 +11,17 @@ from fp8lora.data.encoding import Encoder, Example
 from fp8lora.data.files import load_rows
 from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import DataError, Row, is_token_ids
+from fp8lora.runtime.batch import Sample
 from fp8lora.sft.config import SFTConfig
 from fp8lora.training.loop import Trainer
 from fp8lora.training.model import context_length, default_tokenizer, language_model, make_encoder
 from fp8lora.training.order import fingerprint
-from fp8lora.training.passes import Sample, per_token, plan_passes
+from fp8lora.training.passes import plan_passes
 from fp8lora.training.reports import Metrics
 
 logger = logging.getLogger(__name__)
 
-_IDLE = Example([0, 0], [False, False])
+_IDLE = Sample([0], [0])
 
 
 class SFTTrainer(Trainer[SFTConfig]):
@@ -57,7 +58,6 @@ class SFTTrainer(Trainer[SFTConfig]):
             rows_per_rank=args.sequences_per_rank,
             rows_fingerprint=rows_fingerprint(kept_rows),
             data_fingerprint=fingerprint(example.token_ids for example in self._train),
-            longest=max(len(example.token_ids) for example in self._train + self._eval),
             fsdp=args.fsdp,
         )
 
@@ -66,13 +66,18 @@ class SFTTrainer(Trainer[SFTConfig]):
         targets = _count_targets(examples)
         # FSDP averages the ranks' gradients, where we want their sum.
         scale = (self._world.size if self.args.fsdp else 1) / targets
-        total = torch.zeros((), device=self._device)
-        self._optimizer.zero_grad()
-        self._scorer.train()
-        with self._scorer.scoring(), torch.enable_grad():
+
+        def run_passes() -> Tensor:
+            total = torch.zeros((), device=self._device)
             for loss in self._summed_losses(examples):
                 (loss * scale).backward()
                 total += loss.detach()
+            return total
+
+        self._optimizer.zero_grad()
+        self._scorer.train()
+        with self._scorer.scoring(), torch.enable_grad():
+            total = self._scorer.recomputation.retrying(run_passes)
         metrics = {"loss": self._world.sum_(total).item() / targets, **self._apply_gradient()}
         return metrics | {"tokens": sum(len(example.token_ids) for example in examples)}, []
 
@@ -89,18 +94,15 @@ class SFTTrainer(Trainer[SFTConfig]):
 
     def _summed_losses(self, examples: list[Example]) -> Iterator[Tensor]:
         """One sum for each pass over this rank's share of `examples`."""
-        mine = self._world.share(examples)
+        mine = [_sample(example) for example in self._world.share(examples)]
         limits = self.args.max_tokens_per_pass, self.args.per_device_train_batch_size
-        plan = plan_passes([_sample(e) for e in mine], *limits, packed=self._scorer.packs)
+        plan = plan_passes(mine, *limits, packed=self._scorer.packs)
         passes = [[mine[index] for index in members] for members in plan]
         if self.args.fsdp:
             # Every rank takes part in gathering every layer, whether or not it has work left.
             passes += [[_IDLE]] * (max(self._world.gather(len(passes))) - len(passes))
-        for members in passes:
-            samples = [_sample(example) for example in members]
-            masks = (e.is_target[len(s.prompt) :] for e, s in zip(members, samples, strict=True))
-            mask = per_token(masks, self._device, torch.float32)
-            yield -(self._scorer(samples).logprobs * mask).sum()
+        for samples in passes:
+            yield -self._scorer(samples).logprobs.sum() * (samples[0] is not _IDLE)
 
     def _reshard(self) -> None:
         """FSDP leaves the root's weights gathered for a backward pass, which evaluation lacks."""
@@ -109,8 +111,8 @@ class SFTTrainer(Trainer[SFTConfig]):
 
 
 def _sample(example: Example) -> Sample:
-    start = example.is_target.index(True) if any(example.is_target) else 1
-    return Sample(example.token_ids[:start], example.token_ids[start:])
+    start, ids = example.is_target.index(True), example.token_ids
+    return Sample(ids[:start], ids[start:], loss_mask=example.is_target[start:])
 
 
 def _count_targets(examples: list[Example]) -> int:

@@ -61,7 +61,12 @@ class TrainingConfig:
     max_tokens_per_pass: int = option(
         8192, "a batch with more tokens is split further; the gradient is the same", at_least=1
     )
-    gradient_checkpointing: bool = option(True, "recompute each layer in the backward pass")
+    gradient_checkpointing: bool | str = option(
+        "auto",
+        "recompute every layer in the backward pass; auto: as many as memory demands",
+        choices=("auto", True, False),
+        switch={True: True, False: False},
+    )
 
     learning_rate: float = option(1e-5, "AdamW's peak learning rate", at_least=0)
     lr_scheduler_type: str = option(

@@ -41,6 +41,8 @@ logger = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=TrainingConfig)
 
+_CHANGE_NO_RESULT = ("output_dir", "gradient_checkpointing")
+
 
 class Trainer(ABC, Generic[Config]):
     """A subclass supplies the step. All its randomness must come from the seed and the step."""
@@ -59,7 +61,6 @@ class Trainer(ABC, Generic[Config]):
         rows_per_rank: int,
         data_fingerprint: str,
         rows_fingerprint: str,
-        longest: int,
         steps_per_batch: int = 1,
         fsdp: bool = False,
     ) -> None:
@@ -87,7 +88,8 @@ class Trainer(ABC, Generic[Config]):
         for name in ("revision", "dtype", "skip"):
             self._settings[name] = getattr(self._files.record, name)
 
-        set_gradient_checkpointing(inner, args.gradient_checkpointing)
+        set_gradient_checkpointing(inner, bool(args.gradient_checkpointing))
+        # Sharded ranks cannot retry a pass alone, so they recompute every layer.
         self._scorer = Scorer(inner, args.gradient_checkpointing == "auto" and not fsdp)
         self._device = self._scorer.device
         if fsdp:
@@ -304,7 +306,7 @@ class Trainer(ABC, Generic[Config]):
             raise ValueError(f"{checkpoint} is already past the last step, {self.state.max_steps}")
         # Through JSON, as the stored ones went: a tuple is then a list, and a date is text.
         for name, value in json.loads(json.dumps(self._settings, default=str)).items():
-            if name == "output_dir" or (was := stored.settings.get(name, value)) == value:
+            if name in _CHANGE_NO_RESULT or (was := stored.settings.get(name, value)) == value:
                 continue
             if name != "training_tokens":
                 logger.warning("Resuming with %s changed from %r to %r.", name, was, value)

@@ -8,6 +8,7 @@ from peft import PeftModel
 from fp8lora.ops.checks import check_modes
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.vllm.check import check_sampler
+from fp8lora.rollout.vllm.limits import temperature_obstacle
 from fp8lora.rollout.vllm.process import isolated
 from fp8lora.rollout.vllm.support import installed_version, warn_if_untested, why_unusable
 from fp8lora.rollout.vllm.weights import SharedWeights
@@ -96,6 +97,8 @@ class VLLMRollout:
         """Returns each prompt's `num_generations` completions, in the order of the prompts."""
         if num_generations < 1:
             raise ValueError(f"num_generations must be at least 1, not {num_generations}")
+        if obstacle := temperature_obstacle(sampling.temperature):
+            raise ValueError(obstacle)
         for index, prompt in enumerate(prompts):
             self._check_prompt(index, prompt, sampling.max_new_tokens)
         return self._engine.generate(prompts, num_generations, sampling, seed)

@@ -1,0 +1,126 @@
+"""`explain`: whether a model is on the fast path, and why not."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import GradientCheckpointingLayer
+
+from .models import FAMILIES
+from .nn.decoder import FusedLayer
+from .ops import attention, backend, flash, gemm
+from .rollout.vllm import why_unusable
+from .tensor import FP8Tensor
+from .training.model import language_model
+from .training.scorer import why_not_packable
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `explain` found.
+
+    Attributes:
+        fp8_share: of the parameters, from 0 to 1.
+        fused: whether every decoder layer runs fused, in the model's present mode.
+        packed: whether fp8lora's trainers put its sequences in one row, with no padding.
+        exact: whether the sampler's log-probs are the trainer's, bit for bit.
+        sampler: what `GRPOTrainer` would choose, "vllm" or "transformers".
+        reasons: why anything is slower or less exact than it could be.
+    """
+
+    fp8_share: float
+    fused: bool
+    packed: bool
+    exact: bool
+    sampler: str
+    reasons: list[str]
+
+    def __str__(self) -> str:
+        flags = {"fused": self.fused, "packed": self.packed, "exact": self.exact}
+        answers = ", ".join(f"{name}: {'yes' if flag else 'no'}" for name, flag in flags.items())
+        summary = f"FP8: {self.fp8_share:.0%} of the parameters, {answers}, sampler: {self.sampler}"
+        return "\n".join([summary, *(f"- {reason}" for reason in self.reasons)])
+
+
+def explain(model: Any) -> Report:
+    """Inspects a transformers model, with or without adapters. It runs nothing."""
+    inner = language_model(model)
+    if not hasattr(getattr(inner, "config", None), "model_type"):
+        raise TypeError(f"explain takes a transformers or PEFT model, got {type(model).__name__}")
+    weights = [weight for weight in inner.parameters() if isinstance(weight, FP8Tensor)]
+    share = sum(w.numel() for w in weights) / sum(p.numel() for p in inner.parameters())
+    unfused = _why_unfused(inner, has_fp8=bool(weights))
+    unpacked, no_vllm = why_not_packable(inner.config), _why_not_vllm(model)
+
+    reasons = [*_why_slow_kernels(inner, weights), *unfused]
+    if unpacked:
+        reasons.append(f"Training pads its batches: {unpacked}.")
+    if no_vllm:
+        reasons.append(f"GRPO samples with transformers, which is slower than vLLM: {no_vllm}.")
+    reasons.append(
+        "The sampler rounds differently from the trainer. GRPO measures the gap and corrects for "
+        "it; activations='bf16' narrows it."
+    )
+    sampler = "transformers" if no_vllm else "vllm"
+    return Report(share, not unfused, not unpacked, False, sampler, reasons)
+
+
+def _why_unfused(model: Any, *, has_fp8: bool) -> list[str]:
+    family = FAMILIES.get(model.config.model_type)
+    if not has_fp8:
+        return ["No layer is FP8, so none is fused: load the model with fp8lora.from_pretrained."]
+    if family is None or family.layer is None:
+        fused = ", ".join(name for name, family in FAMILIES.items() if family.layer)
+        return [f"Decoder layers are fused for {fused}, and not for {model.config.model_type}."]
+    if model.config.output_attentions:
+        return ["The decoder layers run unfused because the config sets output_attentions."]
+    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    obstacles = Counter(filter(None, (_obstacle(layer, model) for layer in layers)))
+    return [
+        f"In {count} of {len(layers)} decoder layers, the layer runs unfused because {obstacle}."
+        for obstacle, count in obstacles.items()
+    ]
+
+
+def _obstacle(layer: Any, model: Any) -> str | None:
+    if not isinstance(layer, FusedLayer):
+        return (
+            f"it is not transformers' own {type(layer).__name__}, or did not go through "
+            "fp8lora.from_pretrained or quantize_model"
+        )
+    if "forward" in vars(layer):
+        return "its forward has been replaced"
+    plan = layer.plan()
+    if isinstance(plan, str):
+        return plan
+    x = model.get_input_embeddings().weight.new_empty(1, 1, model.config.hidden_size)
+    table = x.new_empty(1, 1, plan.attention.head_dim)
+    return plan.why_not(x, table, table)
+
+
+def _why_slow_kernels(model: Any, weights: list[FP8Tensor]) -> list[str]:
+    if not backend.has_kernels(model.device):
+        return [f"The kernels need a Hopper GPU, so on {model.device} plain PyTorch runs instead."]
+    reasons = []
+    general = {
+        f"{w.shape[0]} x {w.shape[1]} in blocks of {w.block_size[0]} x {w.block_size[1]}"
+        for w in weights
+        if not gemm.has_kernel(w.qdata, w.block_size, w.activations == "fp8", backward=False)
+        or not gemm.has_kernel(w.qdata, w.block_size, w.backward == "fp8", backward=True)
+    }
+    if general:
+        reasons.append(f"No kernel takes these weights: {', '.join(sorted(general))}.")
+    sizes = {module.head_dim for module in model.modules() if hasattr(module, "head_dim")}
+    like = torch.empty(1, dtype=model.dtype, device=model.device)
+    if not all(attention.has_kernel(like, size) for size in sizes):
+        reasons.append("Attention takes torch's slower kernels: ours need bf16 heads of 64 or 128.")
+    elif flash.flash3() is None:
+        reasons.append("Attention's forward is faster with vLLM's: pip install 'fp8lora[vllm]'.")
+    return reasons
+
+
+def _why_not_vllm(model: Any) -> str | None:
+    if (getattr(model, "fp8lora_rollout_options", None) or {}).get("fast_inference") is False:
+        return "the model was loaded with fast_inference=False"
+    return why_unusable(model)

@@ -1,0 +1,68 @@
+"""`explain` says what a forward pass then really does."""
+
+import re
+
+import pytest
+import torch
+from twins import bf16_or_fp32_base, build, fused_layers, lora_config
+
+import fp8lora
+from fp8lora.cli import main
+from fp8lora.rollout.vllm import support
+
+
+def test_a_model_on_the_fast_path(device):
+    model, _ = build(device, lora={"lora_dropout": 0.1})
+    report = fp8lora.explain(model)
+    assert report.fused and report.packed and not report.exact
+    assert fused_layers(model, device) == 2
+    fp8 = 2 * (192 * (192 + 64 + 64 + 192) + 3 * 192 * 256)
+    assert report.fp8_share == pytest.approx(fp8 / sum(p.numel() for p in model.parameters()))
+    assert ("Hopper" in str(report)) == (device == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("lora", "skip", "words", "fused"),
+    [
+        ({"use_dora": True}, [], "In 2 of 2 decoder layers.*(?i:dora)", 0),
+        ({}, ["layers.1.mlp"], "In 1 of 2 decoder layers.*mlp.gate_proj is not FP8", 1),
+        ({"modules_to_save": ["mlp"]}, ["mlp"], "its mlp is a ModulesToSaveWrapper", 0),
+    ],
+)
+def test_an_unfused_layer_is_named(lora, skip, words, fused):
+    base = fp8lora.quantize_model(bf16_or_fp32_base("cpu"), skip=skip)
+    model = fp8lora.get_peft_model(base, lora_config(**lora))
+    report = fp8lora.explain(model)
+    assert not report.fused and fused_layers(model) == fused
+    assert re.search(words, str(report))
+
+
+def test_the_present_mode_counts():
+    model, _ = build("cpu")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not fp8lora.explain(model).fused and fused_layers(model) == 0
+    assert fp8lora.explain(model).fused
+
+
+def test_other_models():
+    assert "No layer is FP8" in str(report := fp8lora.explain(bf16_or_fp32_base("cpu")))
+    assert (report.fp8_share, report.fused, report.packed) == (0, False, True)
+    report = fp8lora.explain(fp8lora.quantize_model(bf16_or_fp32_base("cpu", "granite")))
+    assert (report.fused, report.packed, report.sampler) == (False, False, "transformers")
+    assert "not for granite" in str(report) and "pads its batches" in str(report)
+    with pytest.raises(TypeError, match="Linear"):
+        fp8lora.explain(torch.nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize(("version", "sampler"), [(None, "transformers"), ("0.26.0+cpu", "vllm")])
+def test_the_sampler(monkeypatch, version, sampler):
+    monkeypatch.setattr(support, "installed_version", lambda: version)
+    report = fp8lora.explain(build("cpu")[0])
+    assert report.sampler == sampler
+    assert ("vLLM is not installed" in str(report)) == (version is None)
+
+
+def test_doctor_explains_a_model(tmp_path, capsys, device):
+    bf16_or_fp32_base("cpu").save_pretrained(tmp_path)
+    assert main(["doctor", "--device", device, "--model", str(tmp_path)]) == 0
+    assert "fused: yes, packed: yes" in capsys.readouterr().out

@@ -1,0 +1,129 @@
+"""`gradient_checkpointing`: how many layers run twice, and that it never changes the gradient."""
+
+from unittest import mock
+
+import pytest
+import torch
+from twins import calls
+
+from fp8lora.ops.attention import Attention
+from fp8lora.sft import SFTConfig, SFTTrainer
+from fp8lora.training import recompute
+
+LAYERS = 6
+
+
+def forwards(function):
+    """How often attention's forward runs."""
+    return calls(Attention, "forward", function)
+
+
+class Meter:
+    """A GPU's readings, for a model in which a layer keeps one megabyte a token."""
+
+    def __init__(self, model, free):
+        self.bytes, self._free = 0, free
+        for layer in model.get_base_model().model.layers:
+            layer.register_forward_hook(self._count)
+
+    def _count(self, layer, inputs, output):
+        self.bytes += 0 if layer.gradient_checkpointing else output.shape[1] * 2**20
+
+    def allocated(self):
+        return self.bytes
+
+    def free(self):
+        return self._free
+
+
+def sft(kit, folder, free=None, device="cpu", tokens=100, sizes=None, **settings):
+    model = kit.policy(
+        kit.base(num_hidden_layers=LAYERS, **(sizes or {})), fp8="row", device=device
+    )
+    rows = [{"prompt": [3], "completion": [4 + n] * tokens} for n in range(3)]
+    options = {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 3,
+        "max_length": None,
+    }
+    trainer = SFTTrainer(model, SFTConfig(output_dir=folder, **options, **settings), rows)
+    if free is not None:
+        meter = Meter(model, free)
+        trainer._scorer.recomputation = recompute.Recomputation(model.get_base_model(), meter)
+    return trainer
+
+
+@pytest.mark.parametrize("fp8", [False, "row"])
+@pytest.mark.parametrize(("enabled", "runs"), [(True, 2), (False, 1)])
+def test_true_and_false_mean_all_and_none(kit, tmp_path, device, fp8, enabled, runs):
+    model = kit.policy(fp8=fp8, device=device)
+    trainer = kit.grpo(tmp_path, model, gradient_checkpointing=enabled)
+    trainer.score(batch := trainer.generate())
+    assert forwards(lambda: trainer.update(batch)) == runs * model.config.num_hidden_layers
+
+
+@pytest.mark.parametrize(("room", "recomputed"), [(100, 0), (5.5, 3), (1, LAYERS)])
+def test_auto_recomputes_what_does_not_fit(kit, tmp_path, room, recomputed):
+    trainer = sft(kit, tmp_path, free=(2**30 + room * 100 * 2**20) / 0.85)
+    first_pass, later_pass = 2 * LAYERS - 1, LAYERS + recomputed
+    assert forwards(trainer._step) == first_pass + 2 * later_pass
+    (plain := sft(kit, tmp_path, gradient_checkpointing=False))._step()
+    torch.testing.assert_close(kit.last_gradient(trainer), kit.last_gradient(plain))
+    assert all(m.gradient_checkpointing for m in trainer.model.get_base_model().model.layers)
+
+
+@pytest.mark.parametrize("kind", ["sft", "grpo"])
+def test_a_pass_that_runs_out_of_memory_halfway_is_not_counted_twice(kit, tmp_path, caplog, kind):
+    def make():
+        if kind == "sft":
+            return sft(kit, tmp_path, free=2**40)
+        trainer = kit.grpo(tmp_path, kit.policy(fp8="row"), scripted=True, max_tokens_per_pass=40)
+        meter = Meter(trainer.model, 2**40)
+        inner = trainer.model.get_base_model()
+        trainer._scorer.recomputation = recompute.Recomputation(inner, meter)
+        return trainer
+
+    (unbroken := make())._step()
+    trainer, seen, backward = make(), [], Attention.backward
+    failing_call = trainer.model.config.num_hidden_layers + 2  # in the second pass
+
+    def fail_once(*arguments):
+        seen.append(None)
+        if len(seen) == failing_call:
+            raise torch.OutOfMemoryError
+        return backward(*arguments)
+
+    with mock.patch.object(Attention, "backward", fail_once):
+        trainer._step()
+    assert "more layers recomputed" in caplog.text
+    torch.testing.assert_close(kit.last_gradient(trainer), kit.last_gradient(unbroken))
+
+
+def test_with_everything_recomputed_the_error_is_raised(kit, tmp_path):
+    trainer = sft(kit, tmp_path, free=2**40)
+    out_of_memory = mock.patch.object(Attention, "backward", side_effect=torch.OutOfMemoryError)
+    with out_of_memory, pytest.raises(torch.OutOfMemoryError):
+        trainer._step()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_told_of_the_limit", [True, False])
+def test_auto_fits_a_real_limit(kit, tmp_path, caplog, monkeypatch, is_told_of_the_limit):
+    sizes = {"hidden_size": 256, "intermediate_size": 8192, "head_dim": 128}
+    sizes |= {"max_position_embeddings": 8192, "initializer_range": 0.02}
+    options = {"device": "cuda", "tokens": 8000, "sizes": sizes}  # a layer keeps 0.4 GiB
+    (plain := sft(kit, tmp_path, gradient_checkpointing=False, **options))._step()
+    trainer = sft(kit, tmp_path, **options)
+    monkeypatch.setattr(recompute, "_HEAD_BYTES", 0)
+    if not is_told_of_the_limit:
+        monkeypatch.setattr(recompute.GPUMemory, "free", lambda self: 2**40)
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + 2 * 2**30
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        count = forwards(trainer._step)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert ("more layers recomputed" in caplog.text) != is_told_of_the_limit
+    assert not is_told_of_the_limit or 3 * LAYERS < count < 3 * (2 * LAYERS - 1)
+    assert torch.equal(kit.last_gradient(trainer), kit.last_gradient(plain))
