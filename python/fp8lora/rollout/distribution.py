@@ -1,5 +1,7 @@
 """The distribution that a `Sampling` describes, computed from logits."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,12 +9,15 @@ from fp8lora.rollout.protocol import Sampling
 
 
 def truncates(sampling: Sampling) -> bool:
-    return sampling.top_k > 0 or sampling.top_p < 1
+    return sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
 
 
 def kept_logits(logits: Tensor, sampling: Sampling) -> Tensor:
-    """fp32 `[tokens, vocabulary]` after temperature, with -inf for what top-k and top-p drop."""
+    """fp32 `[tokens, vocabulary]` after temperature, with -inf for each token that is dropped."""
     logits = logits.float() / sampling.temperature
+    if sampling.min_p > 0:  # First, as in vLLM.
+        lowest_kept = logits.amax(-1, keepdim=True) + math.log(sampling.min_p)
+        logits = logits.masked_fill(logits < lowest_kept, -torch.inf)
     if 0 < sampling.top_k < logits.shape[-1]:
         lowest_kept = logits.topk(sampling.top_k).values[:, -1:]
         logits = logits.masked_fill(logits < lowest_kept, -torch.inf)

@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from fp8lora.rollout.stops import StopStrings
+
 __all__ = ["Completion", "Rollout", "Sampling"]
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """The distribution to sample from: temperature first, then top-k, then top-p.
+    """The distribution to sample from: temperature first, then min-p, top-k and top-p.
 
-    A temperature of 0 is greedy decoding, and a `top_k` of 0 keeps every token.
+    A temperature of 0 is greedy decoding, and a `top_k` of 0 keeps every token. A sampler that
+    ignores `stop_strings` only wastes time, since the trainer cuts what comes after one.
     """
 
     max_new_tokens: int
@@ -18,6 +21,8 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     stop_token_ids: tuple[int, ...] = ()
+    min_p: float = 0.0
+    stop_strings: StopStrings | None = None
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
@@ -28,6 +33,8 @@ class Sampling:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}")
         if self.top_k < 0:
             raise ValueError(f"top_k must be 0 (off) or more, not {self.top_k}")
+        if not 0 <= self.min_p <= 1:
+            raise ValueError(f"min_p must be from 0 (off) to 1, not {self.min_p}")
 
 
 @dataclass(frozen=True)
@@ -36,12 +43,20 @@ class Completion:
 
     `token_ids` includes the stop token, unless the length limit came first (`truncated`).
     `logprobs` has one entry a token, under the distribution that the token was drawn from, that is
-    after temperature, top-k and top-p. Under greedy decoding its values are unspecified.
+    after temperature and truncation. Under greedy decoding its values are unspecified.
     """
 
     token_ids: list[int]
     logprobs: list[float]
     truncated: bool
+
+
+def through_stop_string(completion: Completion, sampling: Sampling) -> Completion:
+    """The completion, less any tokens after the one that completes a stop string."""
+    end = sampling.stop_strings.end(completion.token_ids) if sampling.stop_strings else None
+    if end is None:
+        return completion
+    return Completion(completion.token_ids[:end], completion.logprobs[:end], truncated=False)
 
 
 class Rollout(Protocol):

@@ -8,11 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import DynamicCache, GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import (
+    DynamicCache,
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
 from transformers.cache_utils import DynamicLayer
 
 from fp8lora.rollout.distribution import kept_logits
-from fp8lora.rollout.protocol import Completion, Sampling
+from fp8lora.rollout.protocol import Completion, Sampling, through_stop_string
+from fp8lora.rollout.stops import StopStrings
 
 # cuDNN builds a plan for each new shape, which takes far longer than the attention itself when
 # lengths change with every call.
@@ -63,6 +71,7 @@ class TransformersRollout:
         mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
         shared = copies > 1 and min(map(len, prompts)) > 1
         cache = self._prefill(ids[:, :-1], mask[:, :-1], copies) if shared else {}
+        strings = draw.sampling.stop_strings
         sequences = self._model.generate(
             input_ids=ids.repeat_interleave(copies, dim=0),
             attention_mask=mask.repeat_interleave(copies, dim=0),
@@ -74,11 +83,13 @@ class TransformersRollout:
                 pad_token_id=stops[0] if stops else 0,
             ),
             logits_processor=LogitsProcessorList([draw]),
+            stopping_criteria=StoppingCriteriaList([_Ended(strings, width)] if strings else []),
             **cache,
         )
         logprobs = torch.stack(draw.logprobs, dim=1).tolist()
         pairs = zip(sequences[:, width:].tolist(), logprobs, strict=True)
-        return [_through_first_stop(tokens, values, stops) for tokens, values in pairs]
+        completions = (_through_first_stop(tokens, values, stops) for tokens, values in pairs)
+        return [through_stop_string(completion, draw.sampling) for completion in completions]
 
     def _prefill(self, ids: Tensor, mask: Tensor, copies: int) -> dict[str, Any]:
         """Runs each prompt once for its whole group, where the cache is only keys and values."""
@@ -147,6 +158,17 @@ class _Draw(LogitsProcessor):
             tokens = (logprobs.exp() / arrivals.clamp_(min=1e-20)).argmax(-1, keepdim=True)
         self.logprobs.append(logprobs.gather(-1, tokens)[:, 0])
         return torch.full_like(scores, -torch.inf).scatter_(-1, tokens, 0.0)
+
+
+class _Ended(StoppingCriteria):
+    """Whether each sequence's new tokens, which begin at `start`, end in a stop string."""
+
+    def __init__(self, strings: StopStrings, start: int) -> None:
+        self._strings, self._start = strings, start
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **unused: Any) -> Tensor:
+        tails = input_ids[:, self._start :][:, -self._strings.window :].tolist()
+        return torch.tensor(list(map(self._strings.has_ended, tails)), device=input_ids.device)
 
 
 def _through_first_stop(

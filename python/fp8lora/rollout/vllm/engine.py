@@ -1,15 +1,18 @@
 """The life of vLLM's engine in this process: start, sample, sleep, shut down."""
 
 import gc
-import random
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
-from vllm import LLM, SamplingParams, envs, platforms
+from vllm import LLM, envs, platforms
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
 from fp8lora.rollout.protocol import Completion, Sampling
+from fp8lora.rollout.seeds import request_seeds
 from fp8lora.rollout.vllm.process import join_process_group, own_generators
+from fp8lora.rollout.vllm.stream import EngineStream, PromptCheck
 
 
 class Engine:
@@ -51,17 +54,24 @@ class Engine:
         seed: int,
         **options: Any,
     ) -> list[Completion]:
+        requests = [prompt for prompt in prompts for _ in range(num_generations)]
+        completions: dict[Hashable, Completion] = {}
+        with self.stream(**options) as stream:
+            for index, own_seed in enumerate(request_seeds(requests, seed)):
+                stream.add(index, requests[index], sampling, own_seed)
+            while len(stream):
+                completions |= stream.step()
+        return [completions[index] for index in range(len(requests))]
+
+    @contextmanager
+    def stream(self, check: PromptCheck | None = None, **options: Any) -> Iterator[EngineStream]:
+        """Requests that are unfinished when it ends are dropped. `options` go with each one."""
         self._wake()
-        requests = [{"prompt_token_ids": p} for p in prompts for _ in range(num_generations)]
-        seeds = random.Random(seed)
-        parameters = [_parameters(sampling, seeds.getrandbits(62)) for _ in requests]
         try:
             with own_generators(self._device):  # vLLM draws noise before it applies the seeds
-                results = self.llm.generate(requests, parameters, use_tqdm=False, **options)
-        except BaseException:
+                yield EngineStream(self.llm.llm_engine, check, options)
+        finally:
             self._abort_requests()
-            raise
-        return [_completion(result.outputs[0]) for result in results]
 
     def reset_prefix_cache(self) -> None:
         if not self.llm.reset_prefix_cache():
@@ -81,7 +91,8 @@ class Engine:
     def _abort_requests(self) -> None:
         """Keeps an interrupted call's requests from finishing in the next call."""
         engine = self.llm.llm_engine
-        engine.abort_request(list(engine.output_processor.request_states), internal=True)
+        if unfinished := list(engine.output_processor.request_states):
+            engine.abort_request(unfinished, internal=True)
 
     def close(self) -> None:
         if Engine._running is not self:
@@ -108,23 +119,3 @@ def _shut_down_worker(engine: Any) -> None:
     if finalizer := getattr(engine.engine_core, "_finalizer", None):  # later releases have one
         finalizer.detach()
     engine.model_executor.shutdown()
-
-
-def _parameters(sampling: Sampling, seed: int) -> SamplingParams:
-    return SamplingParams(
-        max_tokens=sampling.max_new_tokens,
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
-        top_k=sampling.top_k,
-        stop_token_ids=list(sampling.stop_token_ids),
-        ignore_eos=True,  # `stop_token_ids` is the whole list
-        seed=seed,
-        logprobs=0,
-        flat_logprobs=True,
-        detokenize=False,
-    )
-
-
-def _completion(output: Any) -> Completion:
-    truncated = output.finish_reason == "length"
-    return Completion(list(output.token_ids), list(output.logprobs.logprobs), truncated)

@@ -97,11 +97,13 @@ class VLLMRollout:
         """Returns each prompt's `num_generations` completions, in the order of the prompts."""
         if num_generations < 1:
             raise ValueError(f"num_generations must be at least 1, not {num_generations}")
-        if obstacle := temperature_obstacle(sampling.temperature):
-            raise ValueError(obstacle)
         for index, prompt in enumerate(prompts):
-            self._check_prompt(index, prompt, sampling.max_new_tokens)
+            self._check_request(index, prompt, sampling)
         return self._engine.generate(prompts, num_generations, sampling, seed)
+
+    def stream(self) -> Any:
+        """A context that gives a `Stream`, to which requests are added while others decode."""
+        return self._engine.stream(self._check_request)
 
     def release(self) -> None:
         """Unmaps the KV cache until the next `generate`. vLLM's CPU build keeps it."""
@@ -111,7 +113,10 @@ class VLLMRollout:
         """Shuts the engine down. The model's weights stay."""
         self._engine.close()
 
-    def _check_prompt(self, index: int, prompt: list[int], max_new_tokens: int) -> None:
+    def _check_request(self, index: object, prompt: list[int], sampling: Sampling) -> None:
+        if obstacle := temperature_obstacle(sampling.temperature):
+            raise ValueError(obstacle)
+        max_new_tokens = sampling.max_new_tokens
         if not prompt:
             raise ValueError(f"prompt {index} is empty")
         if len(prompt) + max_new_tokens > self._max_model_len:
