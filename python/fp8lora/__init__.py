@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import ops
+from . import ops, rollout
 from .tensor import FP8Tensor, quantize
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ __all__ = [
     "ops",
     "quantize",
     "quantize_model",
+    "rollout",
     "save_merged",
     "verify_fp8_conversion",
 ]

@@ -9,7 +9,7 @@ import transformers
 
 from fp8lora.data import DataError
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
-from fp8lora.training.optimizer import learning_rate
+from fp8lora.training.schedule import SCHEDULES
 
 
 @pytest.mark.parametrize("fp8", [False, "row", "block"])
@@ -107,6 +107,10 @@ def test_long_prompts(kit, tmp_path, caplog):
         ({"loss_type": "ppo"}, "loss_type must be one of"),
         ({"report_to": "mlflow"}, "report_to must be one of"),
         ({"max_steps": 0}, "max_steps"),
+        ({"lr_scheduler_type": "cosine_with_min_lr"}, "lr_scheduler_kwargs do not suit"),
+        ({"stop_strings": ["a", ""]}, "stop_strings must be texts"),
+        ({"load_best_model_at_end": True, "save_steps": 0}, "evaluations and checkpoints"),
+        ({"metric_for_best_model": "loss"}, "no held-out loss"),
         ({"temperature": 3, "use_vllm": True}, "from 0.01 to 2, not 3"),
         ({"temperature": 0.001, "use_vllm": True}, "from 0.01 to 2, not 0.001"),
         ({"vllm_engine_kwargs": {"dtype": "half"}}, "sets dtype itself"),
@@ -119,15 +123,24 @@ def test_bad_settings_are_named(settings, message):
         GRPOConfig(**settings)
 
 
-@pytest.mark.parametrize("name", ["linear", "cosine", "constant_with_warmup"])
+@pytest.mark.parametrize("name", SCHEDULES[1:])
 def test_schedules_are_transformers(name):
+    options = {"min_lr": 0.1} if "min_lr" in name else {}
+    options |= {"num_decay_steps": 4} if "decay" in name else {}
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.5)
-    schedule = transformers.get_scheduler(name, optimizer, 3, 10)
-    args = GRPOConfig(learning_rate=0.5, lr_scheduler_type=name, warmup_steps=0.3)
+    schedule = transformers.get_scheduler(name, optimizer, 3, 10, options)
+    args = GRPOConfig(
+        learning_rate=0.5, lr_scheduler_type=name, lr_scheduler_kwargs=options, warmup_ratio=0.25
+    )
     for done in range(10):
-        assert learning_rate(args, done, 10) == pytest.approx(schedule.get_last_lr()[0])
+        assert args.scheduler(done=done, total=10).get_last_lr() == schedule.get_last_lr()
         optimizer.step()
         schedule.step()
+
+
+def test_the_constant_schedule_warms_up(kit, tmp_path):
+    history = kit.grpo(tmp_path, scripted=True, max_steps=3, warmup_steps=2).train()
+    assert [metrics["learning_rate"] for metrics in history] == [0, 0.005, 0.01]
 
 
 def test_the_templates_end_of_turn_stops_a_base_models_rollouts(kit, tmp_path):

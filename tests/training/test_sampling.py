@@ -5,12 +5,13 @@ import importlib.util
 
 import pytest
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from fp8lora.grpo import GRPOConfig, PolicyMismatchError
 from fp8lora.grpo.sampler import start_rollout
 from fp8lora.rollout import Sampling
 from fp8lora.rollout.distribution import kept_logits, log_kept_mass
+from fp8lora.rollout.stops import StopStrings
 from fp8lora.rollout.transformers import TransformersRollout
 
 PROMPTS = [[5, 6, 7, 8, 9, 10], [11, 12], [20, 21, 22]]
@@ -88,7 +89,9 @@ def test_a_token_just_outside_the_nucleus_has_a_finite_logprob():
     assert mass.exp().item() == pytest.approx(0.97)
 
 
-@pytest.mark.parametrize("truncation", [{"top_p": 0.9}, {"top_k": 5}, {"top_p": 0.6, "top_k": 9}])
+@pytest.mark.parametrize(
+    "truncation", [{"top_p": 0.9}, {"top_k": 5}, {"min_p": 0.3}, {"top_p": 0.6, "top_k": 9}]
+)
 def test_the_gap_is_measured_on_the_distribution_sampled_from(kit, tmp_path, truncation):
     history = kit.grpo(tmp_path, temperature=0.7, **truncation).train()
     assert max(metrics["logprob_gap"] for metrics in history) < 1e-4
@@ -145,3 +148,34 @@ def test_a_window_applies_to_a_prompt_longer_than_the_data_sets(kit, tmp_path, f
     trainer = kit.grpo(tmp_path, model, rows=[{"prompt": "7?"}], max_completion_length=4)
     trainer.score(batch := trainer.generate([{"prompt": "what is 1 + 2 + 3 + 4 + 5 + 6?"}]))
     assert trainer.update(batch)["logprob_gap"] < 1e-4
+
+
+def test_min_p_is_transformers_and_comes_first():
+    logits = torch.randn(50, 200) * 3
+    expected = TopPLogitsWarper(0.8)(None, MinPLogitsWarper(0.1)(None, logits / 0.7))
+    torch.testing.assert_close(kept_logits(logits, Sampling(1, 0.7, 0.8, min_p=0.1)), expected)
+
+
+@pytest.mark.parametrize("scripted", [False, True], ids=["transformers", "four-methods"])
+def test_a_completion_ends_with_its_first_stop_string(kit, tmp_path, scripted):
+    strings = [first + second for first in "abcdef" for second in "0123456789"]
+    options = {"scripted": scripted, "max_completion_length": 60}
+    whole = kit.grpo(tmp_path, **options).generate().completions
+    trainer = kit.grpo(tmp_path, stop_strings=[*strings, "<end>"], **options)
+    batch, decode = trainer.generate(), trainer.processing_class.decode
+    assert batch.completions != whole
+    for completion, uncut in zip(batch.completions, whole, strict=True):
+        ends = (n for n in range(61) if decode(uncut.token_ids[:n]).endswith(tuple(strings)))
+        end = next(ends, None)
+        assert completion.token_ids == uncut.token_ids[:end]
+        assert completion.truncated == (uncut.truncated and end is None)
+    trainer.score(batch)
+    assert trainer.update(batch)["logprob_gap"] < 1e-4
+
+
+def test_decoding_stops_once_every_sequence_has_a_stop_string(kit):
+    model, passes = kit.policy(), []
+    model.get_input_embeddings().register_forward_hook(lambda *unused: passes.append(1))
+    sampling = Sampling(200, stop_strings=StopStrings(kit.tokenizer(), list("abcdefghij")))
+    completions = TransformersRollout(model).generate([[13]], 4, sampling, seed=0)
+    assert len(passes) == max(len(completion.token_ids) for completion in completions) < 50

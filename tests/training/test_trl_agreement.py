@@ -16,6 +16,9 @@ datasets = pytest.importorskip("datasets")
 
 ROWS = [{"prompt": "what is 7?"}, {"prompt": "and what is 12 + 30?"}]
 
+MODE = "vllm_importance_sampling_mode"
+MODES = ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+
 
 def patchy(completion_ids, **unused):
     return [None if index == 2 else float(sum(ids) % 7) for index, ids in enumerate(completion_ids)]
@@ -27,11 +30,14 @@ def sparse(completion_ids, **unused):
 
 class Replay:
     def __init__(self, inputs):
-        pairs = zip(inputs["completion_ids"], inputs["completion_mask"], strict=True)
-        self.ids = [ids[mask.bool()].tolist() for ids, mask in pairs]
+        """Its log-probs are off by enough to put some weights out of bounds, on either side."""
+        masks, old = inputs["completion_mask"].bool(), inputs["old_per_token_logps"]
+        inputs["sampling_per_token_logps"] = logprobs = old + 0.6 * torch.randn_like(old)
+        rows = zip(inputs["completion_ids"], logprobs, masks, strict=True)
+        self.pairs = [(ids[mask].tolist(), values[mask].tolist()) for ids, values, mask in rows]
 
     def generate(self, *unused):
-        return [Completion(ids, [0.0] * len(ids), ids[-1] != 0) for ids in self.ids]
+        return [Completion(ids, logprobs, ids[-1] != 0) for ids, logprobs in self.pairs]
 
     def release(self):
         pass
@@ -54,6 +60,9 @@ def drift(model):
         {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.03},
         {"loss_type": "dapo", "importance_sampling_level": "sequence", "beta": 0.3},
         {"loss_type": "grpo", "beta": 0.3, "use_bias_correction_kl": False},
+        {"loss_type": "cispo", "epsilon_high": 1.1},
+        {"loss_type": "cispo", "importance_sampling_level": "sequence"},
+        *({MODE: mode, "vllm_importance_sampling_clip_min": 0.5} for mode in MODES),
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )
@@ -78,8 +87,8 @@ def test_same_batch_same_numbers(kit, tmp_path, options):
     theirs.current_gradient_accumulation_steps = 1
     inputs = theirs._generate_and_score_completions([row for row in ROWS for _ in range(4)])
 
-    # TRL corrects for the sampler only under vLLM, and the replay has no log-probs to offer.
-    unsampled = {"vllm_importance_sampling_correction": False, "max_logprob_gap": None}
+    theirs.use_vllm = MODE in options  # TRL's loss corrects for the sampler only under vLLM.
+    unsampled = {"vllm_importance_sampling_correction": theirs.use_vllm, "max_logprob_gap": None}
     frozen = {"learning_rate": 0.0, "adam_beta1": 0.0, "max_grad_norm": 0}
     ours = kit.grpo(tmp_path, model, [patchy, sparse], rows=ROWS, **common, **unsampled, **frozen)
     ours._rollout = Replay(inputs)
@@ -95,6 +104,7 @@ def test_same_batch_same_numbers(kit, tmp_path, options):
     gradient = torch.autograd.grad(loss, [w for w in theirs.model.parameters() if w.requires_grad])
     assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert metrics["clip_ratio"] > 0 or options.get("importance_sampling_level") == "sequence"
+    assert (metrics["sampler_weight"] != 1) == (MODE in options)
     expected = torch.cat([part.flatten() for part in gradient])
     torch.testing.assert_close(kit.last_gradient(ours), expected, atol=1e-5, rtol=1e-3)
 

@@ -34,6 +34,7 @@ def from_pretrained(
     skip: Sequence[str] = (),
     fast_inference: bool | None = None,
     max_lora_rank: int | None = None,
+    max_seq_length: int | None = None,
     **kwargs: Any,
 ) -> Any:
     """Loads a causal language model with its linear layers frozen in FP8.
@@ -46,6 +47,7 @@ def from_pretrained(
         skip: layers whose name contains one of these are not FP8, even if they are stored so.
         fast_inference, max_lora_rank: kept for `GRPOTrainer`: whether to sample with vLLM, and
             the largest adapter rank that it must hold.
+        max_seq_length: the most tokens that fp8lora's trainers give a sequence.
         kwargs: passed on to transformers. `device_map` must name one device; the default is the
             current CUDA device if there is one.
     """
@@ -54,6 +56,8 @@ def from_pretrained(
         raise ValueError(
             f"load_in_fp8 must be True, False, 'row', 'block' or 'tensor', got {load_in_fp8!r}"
         )
+    if max_seq_length is not None and not (type(max_seq_length) is int and max_seq_length > 1):
+        raise ValueError(f"max_seq_length must be a whole number above 1, got {max_seq_length!r}")
     modes = model_modes(activations, backward)
     resolve_block_size((1, 1), "block", block_size)
     device = resolve_device(kwargs.pop("device_map", None))
@@ -76,6 +80,7 @@ def from_pretrained(
         "fast_inference": fast_inference,
         "max_lora_rank": max_lora_rank,
     }
+    model.fp8lora_max_seq_length = max_seq_length
     return (model, info) if wants_info else model
 
 

@@ -26,6 +26,9 @@ class RewardOptions:
     reward_funcs: list[str] = option(
         ["accuracy"], "accuracy (against the answer column), FILE.py:FUNCTION or MODULE:FUNCTION"
     )
+    reward_models: list[str] = option(
+        [], "sequence classifiers, as folders or Hub names; alone, they replace accuracy"
+    )
 
 
 _SECTIONS = {
@@ -45,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
     data, options = build(DataOptions, settings), build(ModelOptions, settings)
     config = build(GRPOConfig, _defaults(settings) | settings)
     train_rows, eval_rows = data.load()
-    names = build(RewardOptions, settings).reward_funcs
+    chosen = build(RewardOptions, settings)
+    names = [] if chosen.reward_models and "reward_funcs" not in settings else chosen.reward_funcs
     built_in = accuracy if data.data else demo.accuracy
     rewards = [built_in if name == "accuracy" else _load_reward(name) for name in names]
     for path, rows in ((data.data, train_rows), (data.eval_data, eval_rows)):
@@ -58,7 +62,9 @@ def run(args: argparse.Namespace) -> int:
     with training_process(config, data) as world:
         model, tokenizer = options.load_policy(config, settings)
         with closing(
-            GRPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer)
+            GRPOTrainer(
+                model, [*rewards, *chosen.reward_models], config, train_rows, eval_rows, tokenizer
+            )
         ) as trainer:
             history = trainer.train(data.resume_from)
         if world.is_main:

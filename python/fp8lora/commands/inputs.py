@@ -17,7 +17,9 @@ from fp8lora.checkpoint.adapter import Adapter
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data import demo
 from fp8lora.data.files import read_rows
-from fp8lora.data.rows import Row
+from fp8lora.data.hub import hub_name, hub_rows
+from fp8lora.data.messages import add_system_prompt
+from fp8lora.data.rows import Row, RowWarnings
 from fp8lora.terminal import printable
 from fp8lora.training.config import TrainingConfig, check_limits, option
 from fp8lora.training.model import load_tokenizer
@@ -130,12 +132,47 @@ def _text_handling(tokenizer: Any) -> tuple[Any, ...]:
 
 
 @dataclass(kw_only=True)
-class DataOptions:
-    data: str | None = option(None, "a JSON Lines, JSON, CSV or Parquet file; none: the demo")
-    eval_data: str | None = option(None, "held-out rows, in such a file")
+class RowOptions:
+    """How rows are read, for any command."""
+
+    data: str | None = option(
+        None, "a JSON Lines, JSON, CSV or Parquet file, or a Hub name; none: the demo"
+    )
+    dataset_config: str | None = option(None, "which subset of a Hub data set")
+    dataset_test_split: str = option("test", "a Hub data set's split of held-out rows")
     rename_columns: list[str] = option([], "as in question=prompt solution=answer")
     encoding: str | None = option(None, "of text files that are not UTF-8, such as cp1252")
     chat: bool = option(False, "send text prompts through the chat template, as a user's turn")
+    system_prompt: str | None = option(None, "a system message for each row; it implies --chat")
+
+    def _check_demo(self, **others: Any) -> None:
+        given = others | {"chat": self.chat, "rename_columns": self.rename_columns}
+        given |= {"system_prompt": self.system_prompt, "dataset_config": self.dataset_config}
+        if flags := [f"--{name.replace('_', '-')}" for name, value in given.items() if value]:
+            raise ValueError(f"{' and '.join(flags)} cannot be used without --data")
+
+    def _read(self, source: str, split: str) -> list[Row]:
+        pairs = [pair.partition("=") for pair in self.rename_columns]
+        if not all(old and new for old, _, new in pairs):
+            raise ValueError(f"--rename-columns takes OLD=NEW pairs, not {self.rename_columns}")
+        rename = {old: new for old, _, new in pairs}
+        if name := hub_name(source):
+            rows = hub_rows(name, self.dataset_config, split, rename)
+        else:
+            rows = read_rows(source, rename=rename, encoding=self.encoding)
+        warn = RowWarnings()
+        for row in rows:
+            if (self.chat or self.system_prompt) and isinstance(row.get("prompt"), str):
+                row["prompt"] = [{"role": "user", "content": row.require("prompt")}]
+            if self.system_prompt:
+                add_system_prompt(row, self.system_prompt, warn)
+        return rows
+
+
+@dataclass(kw_only=True)
+class DataOptions(RowOptions):
+    dataset_train_split: str = option("train", "a Hub data set's split, as in train[:1000]")
+    eval_data: str | None = option(None, "held-out rows, from such a file or Hub name")
     resume: str | None = option(
         None, "continue from the run's last checkpoint, or from the one named", bare=_LATEST
     )
@@ -148,21 +185,13 @@ class DataOptions:
     def load(self) -> tuple[list[Any], list[Any] | None]:
         """Training rows, and held-out rows if there are any."""
         if self.data:
-            return self._read(self.data), self._read(self.eval_data) if self.eval_data else None
-        if self.eval_data or self.chat or self.rename_columns:
-            raise ValueError("--eval-data, --chat and --rename-columns need --data")
+            rows = self._read(self.data, self.dataset_train_split)
+            return rows, self._read(
+                self.eval_data, self.dataset_test_split
+            ) if self.eval_data else None
+        self._check_demo(eval_data=self.eval_data)
         train, held_out = demo.demo_rows()
         return train, held_out if torch.cuda.is_available() else held_out[: demo.CPU_HELD_OUT_ROWS]
-
-    def _read(self, path: str) -> list[Row]:
-        pairs = [pair.partition("=") for pair in self.rename_columns]
-        if not all(old and new for old, _, new in pairs):
-            raise ValueError(f"--rename-columns takes OLD=NEW pairs, not {self.rename_columns}")
-        rows = read_rows(path, rename={old: new for old, _, new in pairs}, encoding=self.encoding)
-        for row in rows:
-            if self.chat and isinstance(row.get("prompt"), str):
-                row["prompt"] = [{"role": "user", "content": row.require("prompt")}]
-        return rows
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from fp8lora.data.literals import parse_objects
-from fp8lora.data.rows import KNOWN_COLUMNS, DataError, column_name, is_chat
+from fp8lora.data.rows import KNOWN_COLUMNS, SHAREGPT_COLUMN, DataError, column_name, is_chat
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +17,7 @@ MAX_CELL_CHARACTERS = 16 << 20
 MAX_TITLE_LINES = 50
 
 _SEPARATORS = ",;\t|"
+_HEADINGS = (*KNOWN_COLUMNS, SHAREGPT_COLUMN)
 _CHAT_COLUMNS = ("prompt", "completion", "messages")
 _LOOKS_LIKE_CHAT = re.compile(r"""\s*\[\s*'?\{\s*["'](role|content)["']\s*:""")
 _ENCODED_PARTS = re.compile(r'\[\{"type":"(text|image|audio|video)')
@@ -63,7 +64,7 @@ def _find_header(
         for separator in _SEPARATORS:
             with suppress(csv.Error):
                 cells: list[str] = next(_reader([line], separator, padded=True), [])
-                if any(column_name(cell, rename) in KNOWN_COLUMNS for cell in cells):
+                if any(column_name(cell, rename).casefold() in _HEADINGS for cell in cells):
                     readings.append((index, separator, cells))
         if readings:
             # A header of one column shows no separator, so the file's name decides.

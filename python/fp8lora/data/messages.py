@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from unicodedata import normalize
 
-from fp8lora.data.rows import Row, RowWarnings
+from fp8lora.data.rows import Row, RowWarnings, is_chat
 
 Message = dict[str, Any]
 Messages = list[Message]
@@ -33,6 +33,16 @@ def read_messages(row: Row, column: str) -> Messages:
         except ValueError as error:
             raise row.error(f"message {number} of {column!r} {error}") from None
     return messages
+
+
+def add_system_prompt(row: Row, text: str, warn: RowWarnings) -> None:
+    column = next((name for name in ("prompt", "messages") if is_chat(row.get(name))), None)
+    if column is None:
+        raise row.error("a system prompt needs a 'prompt' of text or messages, or 'messages'")
+    if read_messages(row, column)[0]["role"] in ("system", "developer"):
+        warn(row, "the row keeps its own system message, and is not given the system prompt")
+    else:
+        row[column] = [{"role": "system", "content": text}, *row[column]]
 
 
 def continued(prompt: Messages, reply: Messages) -> Messages:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable, Iterable, Mapping, Sized
 from typing import Any
 
-from fp8lora.data import arrow
+from fp8lora.data import arrow, sharegpt
 from fp8lora.data.literals import parse_objects
 from fp8lora.nesting import nests_deeper_than
 
@@ -20,6 +20,7 @@ TEMPLATE_COLUMNS = (
     "documents",
     "chat_template_kwargs",
 )
+SHAREGPT_COLUMN = "conversations"
 MAX_NESTING = 64
 
 _SCHEMA_KEYS = {"function", "parameters", "properties", "items"}
@@ -100,7 +101,7 @@ def make_rows(
     return rows
 
 
-def rows_in_memory(dataset: Any, name: str) -> list[Row]:
+def rows_in_memory(dataset: Any, name: str, rename: Mapping[str, str] | None = None) -> list[Row]:
     """The rows of a list, a `datasets.Dataset`, a DataFrame or any other sized collection."""
     if hasattr(dataset, "iterrows"):  # Iterating over a DataFrame gives its columns' names.
         dataset = dataset.to_dict("records")
@@ -114,7 +115,9 @@ def rows_in_memory(dataset: Any, name: str) -> list[Row]:
             "Take the rows you want from a stream first, as in list(stream.take(n))"
         )
     schema = getattr(getattr(dataset, "features", None), "arrow_schema", None)
-    rows = make_rows(((f"{name}[{i}]", value) for i, value in enumerate(dataset)), {}, schema)
+    rows = make_rows(
+        ((f"{name}[{i}]", value) for i, value in enumerate(dataset)), rename or {}, schema
+    )
     if not rows:
         raise DataError(f"{name} has no rows")
     return rows
@@ -140,9 +143,30 @@ def _make_row(value: Any, origin: str, rename: Mapping[str, str], kinds: Mapping
     for name in row.keys() & {*TEMPLATE_COLUMNS, "text"}:
         is_gap = isinstance(row[name], float) and math.isnan(row[name])  # As pandas has it.
         row[name] = None if is_gap else _plain_copy(row[name])
+    _read_conversation(row, kinds)
     if isinstance(row.get("tools"), list):
         row["tools"] = [_with_parsed_schemas(tool) for tool in row["tools"]]
     return row
+
+
+def _read_conversation(row: Row, kinds: Mapping[str, Any]) -> None:
+    """Takes ShareGPT's column for `messages` in a row with nothing else to train on."""
+    column = next((name for name in row if name.casefold() == SHAREGPT_COLUMN), None)
+    is_renamed = column is not None and row.keys() & set(KNOWN_COLUMNS) <= {"answer"}
+    if column is not None and is_renamed:
+        cell = row.pop(column)
+        if column in kinds:
+            cell = arrow.restored(cell, kinds[column], drop_nulls=True, parse_json=False)
+        row["messages"] = _plain_copy(parse_objects(cell) or cell)
+    for name in ("messages", "prompt", "completion"):
+        if sharegpt.is_sharegpt(row.get(name)):
+            try:
+                row[name] = sharegpt.as_messages(row[name])
+            except ValueError as error:
+                raise row.error(str(error)) from None
+    if is_renamed and isinstance(system := row.get("system"), str) and system.strip():
+        if is_chat(row["messages"]) and row["messages"][0]["role"] != "system":
+            row["messages"].insert(0, {"role": "system", "content": system})
 
 
 def _parse_json_columns(row: Row) -> None:

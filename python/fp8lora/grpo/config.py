@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fp8lora.grpo.trl_fields import GRPO
 from fp8lora.rollout.vllm.limits import check_engine_arguments, temperature_obstacle
 from fp8lora.training.config import TrainingConfig, option
 
@@ -18,9 +19,12 @@ _SAMPLER_ARGUMENTS = {
 }
 
 
+@GRPO.accepted_by
 @dataclass(kw_only=True)
 class GRPOConfig(TrainingConfig):
     """`per_device_train_batch_size` counts completions, not prompts."""
+
+    headline = "reward"
 
     num_generations: int = option(8, "completions for each prompt", at_least=2)
     max_prompt_length: int | None = option(None, "longer prompts are left out", at_least=1)
@@ -30,15 +34,21 @@ class GRPOConfig(TrainingConfig):
     temperature: float = option(1.0, "sampling temperature", above=0)
     top_p: float = option(1.0, "nucleus sampling's mass", above=0, at_most=1)
     top_k: int = option(0, "sample from this many tokens; 0: all", at_least=0)
+    min_p: float | None = option(
+        None, "drop tokens below this share of the likeliest's probability", at_least=0, at_most=1
+    )
+    stop_strings: list[str] = option([], "a completion ends with the token that completes one")
 
     loss_type: str = option(
-        "dapo", "how token losses are averaged", choices=("grpo", "dapo", "dr_grpo")
+        "dapo", "the loss, and how it is averaged", choices=("grpo", "dapo", "dr_grpo", "cispo")
     )
     importance_sampling_level: str = option(
         "token", "one ratio a token, or one a sequence (GSPO)", choices=("token", "sequence")
     )
     epsilon: float = option(0.2, "the ratio is clipped at 1 - epsilon", at_least=0)
-    epsilon_high: float | None = option(None, "and at 1 + this; none: epsilon", at_least=0)
+    epsilon_high: float | None = option(
+        None, "and at 1 + this; none: epsilon. cispo caps it at this; none: 5", at_least=0
+    )
     num_iterations: int = option(1, "optimizer steps on each batch of completions", at_least=1)
     beta: float = option(0.0, "weight of the KL to the starting policy", at_least=0)
     use_bias_correction_kl: bool = option(True, "multiply the KL estimate by the token's ratio")
@@ -68,8 +78,16 @@ class GRPOConfig(TrainingConfig):
     vllm_importance_sampling_correction: bool = option(
         True, "weight each token by trainer over sampler probability, with any sampler"
     )
+    vllm_importance_sampling_mode: str = option(
+        "token_truncate",
+        "a weight for each token or each sequence; one out of bounds is clamped, or made 0",
+        choices=("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
+    )
     vllm_importance_sampling_clip_max: float | None = option(
         3.0, "the largest such weight; none: any", above=0
+    )
+    vllm_importance_sampling_clip_min: float | None = option(
+        None, "the smallest such weight; none: any", at_least=0
     )
     max_logprob_gap: float | None = option(
         0.5, "stop when sampler and trainer differ by more on average; none: never", above=0
@@ -84,7 +102,15 @@ class GRPOConfig(TrainingConfig):
             self.top_k = 0
         if self.vllm_importance_sampling_clip_max is None:
             self.vllm_importance_sampling_clip_max = _NO_CAP
+        strings = self.stop_strings
+        self.stop_strings = [strings] if isinstance(strings, str) else list(strings or [])
         super().__post_init__()
+        if not all(isinstance(string, str) and string for string in self.stop_strings):
+            raise ValueError(f"stop_strings must be texts, none empty, not {self.stop_strings!r}")
+        if (self.vllm_importance_sampling_clip_min or 0) >= self.vllm_importance_sampling_clip_max:
+            raise ValueError("vllm_importance_sampling_clip_min must be below its clip_max")
+        if self.metric_for_best_model in ("loss", "eval_loss"):
+            raise ValueError("GRPO has no held-out loss: set metric_for_best_model to 'reward'")
         if self.loss_type == "dr_grpo" and self.max_completion_length is None:
             raise ValueError("loss_type dr_grpo divides by max_completion_length, so set that")
         if self.use_vllm is not False:

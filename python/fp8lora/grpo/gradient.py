@@ -27,6 +27,7 @@ class Sums(NamedTuple):
     clipped: float
     gap: float
     sampler_kl: float
+    sampler_weight: float
     tokens: float
 
 
@@ -105,9 +106,8 @@ class PolicyGradient:
         if loss.value.requires_grad:
             loss.value.backward()
         gap, sampler_kl = log_ratios.abs().sum(), k3(log_ratios).sum()
-        return torch.stack(
-            [loss.value.detach(), loss.kl, loss.clipped.float(), gap, sampler_kl, counts.sum()]
-        )
+        of_loss = loss.value.detach(), loss.kl, loss.clipped.float()
+        return torch.stack([*of_loss, gap, sampler_kl, loss.sampler_weight, counts.sum()])
 
     @torch.no_grad()
     def _reference_logprobs(self, batch: Batch, passes: list[list[int]]) -> dict[int, Tensor]:

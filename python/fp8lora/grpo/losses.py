@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fp8lora.grpo.config import GRPOConfig
 
+_CISPO_CAP = 5.0  # TRL's.
+
 
 @dataclass(frozen=True)
 class Completions:
@@ -26,6 +28,7 @@ class Loss(NamedTuple):
     value: Tensor  # This pass's part of the step's loss.
     kl: Tensor  # Summed over tokens.
     clipped: Tensor  # A count of tokens.
+    sampler_weight: Tensor  # Summed over tokens.
 
 
 def token_weight(args: GRPOConfig, length: int, completions: int, tokens: int) -> float:
@@ -45,19 +48,23 @@ def token_weight(args: GRPOConfig, length: int, completions: int, tokens: int) -
 def policy_loss(logprobs: Tensor, batch: Completions, args: GRPOConfig) -> Loss:
     log_ratios = logprobs - batch.old_logprobs
     if args.importance_sampling_level == "sequence":
-        sums = log_ratios.new_zeros(len(batch.lengths)).index_add(0, batch.owners, log_ratios)
-        ratios = (sums / batch.lengths).exp().index_select(0, batch.owners)
+        ratios = (_sums(log_ratios, batch) / batch.lengths).exp().index_select(0, batch.owners)
     else:
         ratios = log_ratios.exp()
 
     advantages = batch.advantages[batch.owners]
-    high = args.epsilon if args.epsilon_high is None else args.epsilon_high
-    gains = ratios * advantages
-    clipped_gains = ratios.clamp(1 - args.epsilon, 1 + high) * advantages
-    losses = -torch.minimum(gains, clipped_gains)
-    if args.vllm_importance_sampling_correction:
-        cap = args.vllm_importance_sampling_clip_max
-        losses = losses * batch.sampler_log_ratios.exp().clamp(max=cap)
+    if args.loss_type == "cispo":
+        # The ratio is capped as a weight, so a token keeps its gradient however far it has moved.
+        cap = _CISPO_CAP if args.epsilon_high is None else args.epsilon_high
+        losses = -ratios.detach().clamp(max=cap) * advantages * logprobs
+        is_clipped = (ratios > cap) & (advantages > 0)
+    else:
+        high = args.epsilon if args.epsilon_high is None else args.epsilon_high
+        gains = ratios * advantages
+        clipped_gains = ratios.clamp(1 - args.epsilon, 1 + high) * advantages
+        losses, is_clipped = -torch.minimum(gains, clipped_gains), clipped_gains < gains
+    corrections = sampler_weights(batch, args)
+    losses = losses * corrections
 
     kl = torch.zeros_like(losses)
     if batch.reference_logprobs is not None:
@@ -67,7 +74,26 @@ def policy_loss(logprobs: Tensor, batch: Completions, args: GRPOConfig) -> Loss:
         losses = losses + args.beta * kl
 
     value = (losses * batch.token_weights[batch.owners]).sum()
-    return Loss(value, kl.detach().sum(), (clipped_gains < gains).sum())
+    return Loss(value, kl.detach().sum(), is_clipped.sum(), corrections.sum())
+
+
+def sampler_weights(batch: Completions, args: GRPOConfig) -> Tensor:
+    """`[tokens]`: the correction for having sampled from not quite the trainer's policy."""
+    log_ratios = batch.sampler_log_ratios
+    if not args.vllm_importance_sampling_correction:
+        return torch.ones_like(log_ratios)
+    level, _, treatment = args.vllm_importance_sampling_mode.partition("_")
+    if level == "sequence":
+        log_ratios = _sums(log_ratios, batch)[batch.owners]
+    weights = log_ratios.exp()
+    low, high = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
+    bounded = weights.clamp(low, high)
+    return bounded if treatment == "truncate" else torch.where(bounded == weights, weights, 0.0)
+
+
+def _sums(values: Tensor, batch: Completions) -> Tensor:
+    """`[tokens]` to `[completions]`."""
+    return values.new_zeros(len(batch.lengths)).index_add(0, batch.owners, values)
 
 
 def k3(log_ratios: Tensor) -> Tensor:

@@ -11,17 +11,19 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, chdir
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from transformers import TrainerState
 
 from fp8lora.data.rows import Row
 from fp8lora.grpo.reward_identity import digest
 from fp8lora.grpo.reward_logs import RewardLog
+from fp8lora.grpo.reward_model import RewardModel
 from fp8lora.grpo.verifiers import accuracy, check_answers
 from fp8lora.grpo.watchdog import Overdue, call_within
 
@@ -55,15 +57,12 @@ class RewardFunctions:
         weights: list[float] | None,
         timeout: float | None = None,
     ) -> None:
-        functions = list(functions) if isinstance(functions, list | tuple) else [functions]  # type: ignore[list-item]
+        functions = as_list(functions)
         if not functions:
             raise ValueError("reward_funcs is empty")
         for function in functions:
-            if not callable(function) or isinstance(function, nn.Module):
-                raise TypeError(
-                    f"a reward must be a function, not a {type(function).__name__}. Call a reward "
-                    "model from inside one"
-                )
+            if not callable(function):
+                raise TypeError(f"a reward must be a function, not a {type(function).__name__}")
         self._weights = [1.0] * len(functions) if weights is None else weights
         if len(self._weights) != len(functions) or not all(map(math.isfinite, self._weights)):
             raise ValueError(
@@ -151,6 +150,29 @@ class RewardFunctions:
             )
 
 
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def with_reward_models(
+    rewards: Any, tokenizers: Any, device: torch.device, template_kwargs: dict[str, Any] | None
+) -> list[RewardFunc]:
+    """A function for each of `rewards`, which may be models or their names."""
+    rewards = as_list(rewards)
+    tokenizers = as_list(tokenizers) or [None] * len(rewards)
+    if len(tokenizers) != len(rewards):
+        raise ValueError(
+            f"reward_processing_classes must have an entry for each of the {len(rewards)} rewards, "
+            f"None for a function, and has {len(tokenizers)}"
+        )
+    return [
+        RewardModel(reward, tokenizer, device, template_kwargs)
+        if isinstance(reward, str | nn.Module)
+        else reward
+        for reward, tokenizer in zip(rewards, tokenizers, strict=True)
+    ]
+
+
 def _start(function: RewardFunc, arguments: dict[str, Any], stack: ExitStack) -> Any:
     """The result or, from an async function, a future that `stack` cancels."""
     result = function(**_own_copy(_accepted(function, arguments)))
@@ -166,7 +188,9 @@ def _own_copy(value: Any) -> Any:
         return {key: _own_copy(part) for key, part in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_own_copy, value))
-    is_data = isinstance(value, dict | list | set | bytearray | np.ndarray | Tensor | TrainerState)
+    if isinstance(value, TrainerState):  # A deep copy of its history would grow with the run.
+        return replace(value, log_history=list(value.log_history))
+    is_data = isinstance(value, dict | list | set | bytearray | np.ndarray | Tensor)
     return copy.deepcopy(value) if is_data else value
 
 

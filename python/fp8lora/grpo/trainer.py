@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from peft import PeftModel
 
 from fp8lora.data.encoding import Encoder
 from fp8lora.data.files import load_rows
@@ -20,10 +19,13 @@ from fp8lora.grpo.batch import Batch, Outcome
 from fp8lora.grpo.config import GRPOConfig
 from fp8lora.grpo.gap import check_gap
 from fp8lora.grpo.gradient import PolicyGradient, Sums
-from fp8lora.grpo.rewards import RewardFunc, RewardFunctions
+from fp8lora.grpo.rewards import RewardFunctions, with_reward_models
 from fp8lora.grpo.sampler import start_rollout
-from fp8lora.rollout.protocol import Rollout, Sampling
+from fp8lora.grpo.trl_fields import GRPO
+from fp8lora.rollout.protocol import Rollout, Sampling, through_stop_string
+from fp8lora.rollout.stops import stop_strings_of
 from fp8lora.rollout.vllm.limits import temperature_obstacle
+from fp8lora.training.loading import trainable_model
 from fp8lora.training.loop import Trainer
 from fp8lora.training.model import context_length, default_tokenizer, language_model, make_encoder
 from fp8lora.training.order import fingerprint
@@ -34,6 +36,7 @@ logger = logging.getLogger(__name__)
 Prompt = tuple[Row, list[int]]
 
 _PROMPT_END_TOKENS = 24  # Enough for a tag that opens thoughts, even a byte at a time.
+_LOW_SAMPLER_WEIGHT = 0.5  # Without masking or truncation, it is 1 on average.
 
 
 class GRPOTrainer(Trainer[GRPOConfig]):
@@ -42,29 +45,38 @@ class GRPOTrainer(Trainer[GRPOConfig]):
     A dataset is a list of rows, a `datasets.Dataset` or a file's path. A row's `prompt` is text,
     chat messages or token ids, and its other columns go to the reward functions. The tokenizer,
     `processing_class`, defaults to the model's. `rollout` replaces the sampler that `args` chooses.
+
+    As in TRL, `model` may be a name, `peft_config` adds an adapter, `args` may be TRL's own config,
+    and a reward may be a sequence classifier or its name.
     """
 
-    _kind, _headline = "grpo", "reward"
+    _kind = "grpo"
 
     def __init__(
         self,
-        model: PeftModel,
-        reward_funcs: RewardFunc | Sequence[RewardFunc],
-        args: GRPOConfig | None = None,
+        model: Any,
+        reward_funcs: Any,
+        args: Any = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
         processing_class: Any = None,
         *,
+        reward_processing_classes: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        peft_config: Any = None,
         rollout: Rollout | None = None,
     ) -> None:
-        if not isinstance(model, PeftModel):
-            raise TypeError(
-                f"GRPO trains an adapter: pass the {type(model).__name__} to get_peft_model first"
-            )
-        args, inner = args or GRPOConfig(), language_model(model)
-        self._rewards = RewardFunctions(reward_funcs, args.reward_weights, args.reward_timeout)
+        given_args, args = args, GRPO.config(GRPOConfig, args)
         train_rows = load_rows(train_dataset, "train_dataset")
         eval_rows = [] if eval_dataset is None else load_rows(eval_dataset, "eval_dataset")
+        model = trainable_model(model, peft_config, args, needs_adapter=True)
+        inner = language_model(model)
+        if given_args not in (None, args) and not args.use_vllm and rollout is None:
+            args = _despite_trls_default(model, args, given_args)
+        functions = with_reward_models(
+            reward_funcs, reward_processing_classes, inner.device, args.chat_template_kwargs
+        )
+        self._rewards = RewardFunctions(functions, args.reward_weights, args.reward_timeout)
         self._rewards.check(train_rows)
         self._rewards.check(eval_rows)
         has_text = not all(is_token_ids(row.require("prompt")) for row in train_rows + eval_rows)
@@ -77,7 +89,9 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         row, ids = max(self._train + self._eval, key=lambda prompt: len(prompt[1]))
         new_tokens = _room_after(row, len(ids), args.max_completion_length, context_length(inner))
         stops = self._encoder.stop_token_ids
-        self._sampling = Sampling(new_tokens, args.temperature, args.top_p, args.top_k, stops)
+        strings = stop_strings_of(processing_class, args.stop_strings, stops)
+        truncation = args.top_p, args.top_k, stops, args.min_p or 0.0
+        self._sampling = Sampling(new_tokens, args.temperature, *truncation, strings)
         self._longest = len(ids) + new_tokens
         super().__init__(
             model,
@@ -87,6 +101,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             rows_per_rank=args.sequences_per_rank // args.num_generations,
             rows_fingerprint=rows_fingerprint(row for row, _ in self._train),
             data_fingerprint=fingerprint(ids for _, ids in self._train),
+            has_held_out_rows=bool(self._eval),
             steps_per_batch=args.num_iterations,
         )
         reference = {n: w.detach().clone() for n, w in self._weights.items()} if args.beta else {}
@@ -98,6 +113,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         )
         self._rollout = rollout
         self._batch: Batch | None = None
+        self._has_warned_of_weights = False
+        self._start_callbacks(callbacks, given_args)
 
     @property
     def rollout(self) -> Rollout:
@@ -183,6 +200,14 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             metrics["clip_ratio"] = sums.clipped / max(batch.total_tokens, 1)
             if self.args.beta:
                 metrics["kl"] = sums.kl / sums.tokens
+            metrics["sampler_weight"] = sums.sampler_weight / sums.tokens
+        if metrics["sampler_weight"] < _LOW_SAMPLER_WEIGHT and not self._has_warned_of_weights:
+            self._has_warned_of_weights = True
+            logger.warning(
+                "Step %d kept only %.0f%% of its tokens' weight after the sampler correction. Over "
+                "long completions, vllm_importance_sampling_mode='token_truncate' keeps far more.",
+                *(step, 100 * metrics["sampler_weight"]),
+            )
         return metrics
 
     def evaluate(self) -> Metrics:
@@ -191,7 +216,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             return {}
         self.publish()
         self._seed("evaluation")
-        greedy = replace(self._sampling, temperature=0.0, top_p=1.0, top_k=0)
+        greedy = replace(self._sampling, temperature=0.0, top_p=1.0, top_k=0, min_p=0.0)
         batch = self._sample(self._world.share(self._eval), 1, greedy)
         metrics = Outcome.join(self._reward(batch)).metrics()
         return {f"eval_{name}": value for name, value in metrics.items()}
@@ -216,6 +241,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
                 f"{type(self.rollout).__name__} must return {len(batch.rows)} completions, each "
                 "with at least one token and a log-prob for every token"
             )
+        batch.completions = [through_stop_string(c, sampling) for c in batch.completions]
         return batch
 
     def _reward(self, batch: Batch) -> list[Outcome]:
@@ -239,6 +265,15 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         if ids:
             batch.rewards = self._rewards(batch.rows, batch.texts, ids, self.state, thinking)
         return self._world.gather(Outcome.of(batch))
+
+
+def _despite_trls_default(model: Any, args: GRPOConfig, trls: Any) -> GRPOConfig:
+    """In TRL's config, `use_vllm=False` may only mean that nobody set it."""
+    if (getattr(model, "fp8lora_rollout_options", None) or {}).get("fast_inference"):
+        corrects = trls.vllm_importance_sampling_correction
+        return replace(args, use_vllm=True, vllm_importance_sampling_correction=corrects)
+    logger.warning("Sampling with transformers, as in TRL. use_vllm=True would be faster.")
+    return args
 
 
 def _for_sampler(args: GRPOConfig) -> GRPOConfig:

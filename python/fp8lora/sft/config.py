@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from fp8lora.sft.trl_fields import SFT
 from fp8lora.training.config import TrainingConfig, option
 
 
+@SFT.accepted_by
 @dataclass(kw_only=True)
 class SFTConfig(TrainingConfig):
     learning_rate: float = option(1e-4, "AdamW's peak learning rate", at_least=0)

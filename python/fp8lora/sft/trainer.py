@@ -1,7 +1,7 @@
 """The SFT step: mean cross-entropy over all of a step's target tokens."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import DataError, Row, is_token_ids
 from fp8lora.runtime.batch import Sample
 from fp8lora.sft.config import SFTConfig
+from fp8lora.sft.trl_fields import SFT
+from fp8lora.training.loading import trainable_model
 from fp8lora.training.loop import Trainer
 from fp8lora.training.model import context_length, default_tokenizer, language_model, make_encoder
 from fp8lora.training.order import fingerprint
@@ -29,21 +31,27 @@ class SFTTrainer(Trainer[SFTConfig]):
 
     A dataset is a list of rows, a `datasets.Dataset` or a file's path. A row has `text`,
     `messages`, or `prompt` and `completion`. `processing_class` defaults to the model's tokenizer.
+    As in TRL, `model` may be a name, `peft_config` adds an adapter, and `args` may be TRL's config.
     """
 
-    _kind, _headline = "sft", "loss"
+    _kind = "sft"
 
     def __init__(
         self,
         model: Any,
-        args: SFTConfig | None = None,
+        args: Any = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
         processing_class: Any = None,
+        *,
+        callbacks: Sequence[Any] | None = None,
+        peft_config: Any = None,
     ) -> None:
-        args, inner = args or SFTConfig(), language_model(model)
+        given_args, args = args, SFT.config(SFTConfig, args)
         train_rows = load_rows(train_dataset, "train_dataset")
         eval_rows = [] if eval_dataset is None else load_rows(eval_dataset, "eval_dataset")
+        model = trainable_model(model, peft_config, args, needs_adapter=False)
+        inner = language_model(model)
         if processing_class is None and not all(map(_is_tokenized, train_rows + eval_rows)):
             processing_class = default_tokenizer(inner)
         self._encoder = make_encoder(inner, processing_class, args.chat_template_kwargs)
@@ -58,8 +66,10 @@ class SFTTrainer(Trainer[SFTConfig]):
             rows_per_rank=args.sequences_per_rank,
             rows_fingerprint=rows_fingerprint(kept_rows),
             data_fingerprint=fingerprint(example.token_ids for example in self._train),
+            has_held_out_rows=bool(self._eval),
             fsdp=args.fsdp,
         )
+        self._start_callbacks(callbacks, given_args)
 
     def _step(self) -> tuple[Metrics, list[dict[str, Any]]]:
         examples = [self._train[index] for index in self._next_indices()]

@@ -32,6 +32,10 @@ class TrainingState:
     format_version: int = FORMAT_VERSION
 
 
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / f"checkpoint-{step}"
+
+
 def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first. Other trainers name their folders the same way, and those are not ours."""
     folders = (path.parent for path in run.glob("checkpoint-*/training_state.*"))
@@ -45,7 +49,9 @@ def write_checkpoint(
     tensors: dict[str, Tensor],
     write_adapter: Callable[[Path], None],
     keep: int | None,
+    best: int | None = None,
 ) -> None:
+    """Leaves the last `keep` checkpoints, and that of step `best`."""
     with scratch_folder(run) as scratch:
         write_adapter(scratch)
         save_file({name: t.contiguous() for name, t in tensors.items()}, scratch / TENSOR_FILE)
@@ -53,9 +59,11 @@ def write_checkpoint(
         (scratch / STATE_FILE).write_text(json.dumps(document, indent=2, default=str) + "\n")
         write_checksums(scratch)
         flush_tree(scratch)
-        scratch.rename(run / f"checkpoint-{state.step}")
+        scratch.rename(checkpoint_path(run, state.step))
     flush(run)
     for old in list_checkpoints(run)[:-keep] if keep else []:
+        if best is not None and old == checkpoint_path(run, best):
+            continue
         # Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
         with scratch_folder(run) as scratch:
             old.rename(scratch / old.name)

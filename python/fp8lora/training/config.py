@@ -1,8 +1,13 @@
 """Settings common to every trainer. Names and meanings are transformers' and TRL's."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
+
+from torch.optim.lr_scheduler import LambdaLR
+
+from fp8lora.training.schedule import SCHEDULES, scheduler_at
 
 
 def option(default: Any, help: str, **limits: Any) -> Any:
@@ -26,19 +31,28 @@ _COMPARISONS = {
 
 
 def check_limits(settings: Any) -> None:
-    for spec in fields(settings):
-        value, limits = getattr(settings, spec.name), spec.metadata
+    if problems := broken_limits(type(settings), vars(settings)):
+        raise ValueError("; ".join(problems))
+
+
+def broken_limits(section: Any, values: Mapping[str, Any]) -> list[str]:
+    """What is wrong with `values`, as fields of the dataclass `section`."""
+    problems = []
+    for spec in fields(section):
+        value, limits = values.get(spec.name), spec.metadata
         if value is None:
             continue
         for item in value if isinstance(value, list) else [value]:
             if "choices" in limits and item not in limits["choices"]:
-                raise ValueError(f"{spec.name} must be one of {limits['choices']}, not {item!r}")
+                problems.append(f"{spec.name} must be one of {limits['choices']}, not {item!r}")
         if isinstance(value, str) and not limits.keys().isdisjoint(_COMPARISONS):
             raise TypeError(f"{spec.name} must be a number, not the text {value!r}")
         for name, holds in _COMPARISONS.items():
             if name in limits and not (math.isfinite(value) and holds(value, limits[name])):
                 wanted = f"{name.replace('_', ' ')} {limits[name]}"
-                raise ValueError(f"{spec.name} must be {wanted}, not {value}")
+                problems.append(f"{spec.name} must be {wanted}, not {value}")
+                break
+    return problems
 
 
 def in_steps(amount: float, total: int) -> int:
@@ -46,8 +60,15 @@ def in_steps(amount: float, total: int) -> int:
     return math.ceil(amount * total if amount < 1 else amount)
 
 
+class _LoadingOptions:
+    # For a model that is given by name. It may hold a token, and fields are stored and reported.
+    model_init_kwargs: dict[str, Any] | None = None
+
+
 @dataclass(kw_only=True)
-class TrainingConfig:
+class TrainingConfig(_LoadingOptions):
+    headline: ClassVar[str] = "loss"  # The metric that a run is judged by.
+
     output_dir: str | None = option(None, "where the run is written; by default under outputs/")
     seed: int = option(42, "decides data order, sampling and dropout", at_least=0, below=2**32)
 
@@ -69,25 +90,37 @@ class TrainingConfig:
     )
 
     learning_rate: float = option(1e-5, "AdamW's peak learning rate", at_least=0)
-    lr_scheduler_type: str = option(
-        "constant",
-        "the learning rate after warm-up",
-        choices=("constant", "constant_with_warmup", "linear", "cosine"),
-    )
+    lr_scheduler_type: str = option("constant", "the rate after warm-up", choices=SCHEDULES)
+    lr_scheduler_kwargs: dict[str, Any] | None = option(None, "passed to that schedule")
     warmup_steps: float = option(0, "steps of warm-up; below 1, a share of the run", at_least=0)
+    warmup_ratio: float | None = option(
+        None, "that share, if warmup_steps is 0", at_least=0, at_most=1
+    )
     weight_decay: float = option(0.0, "AdamW's decay, on matrices only", at_least=0)
     adam_beta1: float = option(0.9, "AdamW's first-moment decay", at_least=0, below=1)
     adam_beta2: float = option(0.999, "AdamW's second-moment decay", at_least=0, below=1)
     adam_epsilon: float = option(1e-8, "AdamW's epsilon", above=0)
     max_grad_norm: float = option(1.0, "the gradient's norm is clipped to it; 0: never", at_least=0)
 
+    eval_strategy: str = option("steps", "when to evaluate", choices=("steps", "epoch", "no"))
+    eval_on_start: bool | None = option(
+        None, "evaluate before the first step; none: unless eval_strategy is no"
+    )
     eval_steps: float = option(
         50, "steps between evaluations, or a share of the run; 0: first and last only", at_least=0
+    )
+    save_strategy: str = option(
+        "steps", "when to write a checkpoint", choices=("steps", "epoch", "best", "no")
     )
     save_steps: float = option(
         50, "steps between checkpoints, or a share of the run; 0: none at all", at_least=0
     )
     save_total_limit: int | None = option(2, "checkpoints to keep; none: all", at_least=1)
+    metric_for_best_model: str | None = option(
+        None, "the held-out metric whose best checkpoint is kept, such as reward or loss"
+    )
+    greater_is_better: bool | None = option(None, "of that metric; none: unless it is a loss")
+    load_best_model_at_end: bool = option(False, "make that checkpoint the run's result")
     report_to: list[str] = option(
         [], "where else metrics go", choices=("none", "tensorboard", "wandb")
     )
@@ -108,6 +141,26 @@ class TrainingConfig:
             setattr(self, name, steps if steps % 1 else int(steps))
         if self.max_steps == 0:
             raise ValueError("max_steps must be at least 1, or -1 to use num_train_epochs, not 0")
+        self.scheduler(done=0, total=1000)  # Refuses its options before a model is loaded.
+        if self.load_best_model_at_end or self.save_strategy == "best":
+            self.metric_for_best_model = self.metric_for_best_model or self.headline
+            if not self.saves_checkpoints or self.eval_strategy == "no":
+                raise ValueError("keeping the best model needs both evaluations and checkpoints")
+        if self.metric_for_best_model and self.greater_is_better is None:
+            self.greater_is_better = not self.metric_for_best_model.endswith("loss")
+
+    def scheduler(self, *, done: int, total: int) -> LambdaLR:
+        warmup = in_steps(self.warmup_steps, total) or math.ceil((self.warmup_ratio or 0) * total)
+        name, options = self.lr_scheduler_type, self.lr_scheduler_kwargs
+        return scheduler_at(
+            name, options, self.learning_rate, warmup=warmup, done=done, total=total
+        )
+
+    @property
+    def saves_checkpoints(self) -> bool:
+        return (
+            bool(self.save_steps) if self.save_strategy == "steps" else self.save_strategy != "no"
+        )
 
     @property
     def sequences_per_rank(self) -> int:

@@ -1,11 +1,13 @@
 """The loop around a trainer's step: resuming, evaluating, reporting and saving."""
 
+import copy
 import json
 import logging
 import math
+import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -13,13 +15,15 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from transformers import TrainerState, set_seed
+from transformers import TrainerControl, TrainerState, set_seed
 
 from fp8lora.checkpoint.record import add_end_tokens
 from fp8lora.data.encoding import Encoder
 from fp8lora.lora_checks import check_trainable
 from fp8lora.terminal import printable
 from fp8lora.training import checkpoints, run_folder
+from fp8lora.training.best import Best
+from fp8lora.training.callbacks import Callbacks
 from fp8lora.training.config import TrainingConfig, in_steps
 from fp8lora.training.interrupts import Interrupts
 from fp8lora.training.model import (
@@ -27,7 +31,7 @@ from fp8lora.training.model import (
     language_model,
     set_gradient_checkpointing,
 )
-from fp8lora.training.optimizer import Optimizer, learning_rate
+from fp8lora.training.optimizer import Optimizer
 from fp8lora.training.order import batch_indices, derive_seed
 from fp8lora.training.plot import plot_curve
 from fp8lora.training.policy import PolicyFiles
@@ -48,7 +52,6 @@ class Trainer(ABC, Generic[Config]):
     """A subclass supplies the step. All its randomness must come from the seed and the step."""
 
     _kind: ClassVar[str]
-    _headline: ClassVar[str]  # The metric to plot.
     _encoder: Encoder  # Set before this class's `__init__` runs.
 
     def __init__(
@@ -61,12 +64,17 @@ class Trainer(ABC, Generic[Config]):
         rows_per_rank: int,
         data_fingerprint: str,
         rows_fingerprint: str,
+        has_held_out_rows: bool,
         steps_per_batch: int = 1,
         fsdp: bool = False,
     ) -> None:
         """`rows_fingerprint` stands for the raw rows, and `data_fingerprint` for their tokens."""
         check_installed(args.report_to)
         check_trainable(model)
+        if args.metric_for_best_model and not has_held_out_rows:
+            raise ValueError(
+                "metric_for_best_model and keeping the best model need an eval_dataset"
+            )
         if not any(weight.requires_grad for weight in model.parameters()):
             raise ValueError(
                 "the model has nothing to train. Add an adapter with fp8lora.get_peft_model, or "
@@ -78,9 +86,18 @@ class Trainer(ABC, Generic[Config]):
         self._rows, self._rows_per_batch = rows, rows_per_rank * self._world.size
         self._steps_per_batch = steps_per_batch
         steps = math.ceil(args.num_train_epochs * rows / self._rows_per_batch) * steps_per_batch
+        steps = args.max_steps if args.max_steps > 0 else steps
         self.state = TrainerState(
-            max_steps=args.max_steps if args.max_steps > 0 else steps, epoch=0.0
+            max_steps=steps,
+            epoch=0.0,
+            num_train_epochs=math.ceil(steps / steps_per_batch * self._rows_per_batch / rows),
+            train_batch_size=args.per_device_train_batch_size,
+            is_world_process_zero=self._world.is_main,
+            is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
         )
+        self.state.compute_steps(args, steps)
+        self._best = Best(args, self.state)
+        self._callbacks = Callbacks(args, self.state, self._world, self._callback_context)
         inner = language_model(model)
         add_end_tokens(inner, list(self._encoder.stop_token_ids))
         self._files = PolicyFiles(model, tokenizer, args.chat_template_kwargs)
@@ -100,6 +117,7 @@ class Trainer(ABC, Generic[Config]):
         self._interrupts = Interrupts()
         self._is_half_applied = False
         self._saved_step = 0
+        self._own_folder: Path | None = None
         self._identity = {
             "trainer": self._kind,
             "seed": args.seed,
@@ -119,6 +137,37 @@ class Trainer(ABC, Generic[Config]):
     def evaluate(self) -> Metrics:
         """Metrics named `eval_*` on the held-out rows; none if there are no such rows."""
 
+    def add_callback(self, callback: Any) -> None:
+        """Takes a `transformers.TrainerCallback`, or its class."""
+        self._callbacks.add([callback])
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """Writes the model as it is now, as `train` writes its result. Every rank must call it."""
+        folder = Path(
+            output_dir or self.output_dir or run_folder.default_folder(self._kind, resume=False)
+        )
+        if folder.resolve() != self._own_folder:
+            run_folder.check_not_a_run(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._save_result(folder)
+        self._world.gather(None)
+
+    def _start_callbacks(self, callbacks: Sequence[Any] | None, given_args: Any) -> None:
+        """The last thing in a subclass's `__init__`. Callbacks see the config that was given."""
+        self._callbacks.args = given_args or self.args
+        self._callbacks.add(callbacks or ())
+        self._callbacks("on_init_end")
+
+    def _callback_context(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "processing_class": self.processing_class,
+            "optimizer": self._optimizer.adamw,
+            "lr_scheduler": self._scheduler(),
+            "train_dataloader": None,
+            "eval_dataloader": None,
+        }
+
     def train(self, resume_from_checkpoint: Resume = None) -> list[Metrics]:
         """Trains to the last step, saves the result in `output_dir`, and returns all metrics.
 
@@ -136,7 +185,12 @@ class Trainer(ABC, Generic[Config]):
                 run_folder.set_aside_after(folder, self.state.global_step)
                 reporter = Reporter(folder, self.args, self.state.global_step, self.state.max_steps)
                 stack.enter_context(closing(reporter))
-            self._saved_step = self.state.global_step
+            self._saved_step, self._own_folder = self.state.global_step, folder.resolve()
+            for record in self._world.gather(self._best.candidates(folder) if reporter else [])[0]:
+                self._best.offer(folder, record["step"], record)
+            if self._callbacks.args.output_dir is None:
+                self._callbacks.args = copy.copy(self._callbacks.args)
+                self._callbacks.args.output_dir = str(folder)
             stack.enter_context(self._interrupts)
             try:
                 try:
@@ -147,54 +201,114 @@ class Trainer(ABC, Generic[Config]):
                 self._save_on_the_way_out(folder, error)
                 raise
             if reporter and history:
-                plot_curve(folder, self._headline)
+                plot_curve(folder, self.args.headline)
         self._world.gather(None)  # No rank returns before the result can be loaded.
+        self._callbacks("on_train_end")
         return history
 
     def _steps(self, folder: Path, reporter: Reporter | None) -> Iterator[Metrics]:
-        state, initial = self.state, Metrics()
+        args, state, callbacks, initial = self.args, self.state, self._callbacks, Metrics()
         self._allow_interrupts(folder)
-        if state.global_step == 0:
-            initial = {INITIAL + name: v for name, v in self._seeded_evaluation().items()}
-        else:  # The run may have stopped between a step and its evaluation.
+        callbacks.control = TrainerControl()
+        callbacks("on_train_begin")
+        if state.global_step:  # The run may have stopped between a step and its evaluation.
             is_owed = self._world.gather(bool(reporter and reporter.lacks_evaluation))[0]
             self._save_and_evaluate(folder, reporter, may_evaluate=is_owed)
-        while state.global_step < state.max_steps:
+        elif args.eval_strategy != "no" if args.eval_on_start is None else args.eval_on_start:
+            initial = {INITIAL + name: value for name, value in self._evaluation(None).items()}
+        begins_epoch = True
+        while state.global_step < state.max_steps and not callbacks.agree().should_training_stop:
+            if begins_epoch:
+                callbacks("on_epoch_begin")
+            callbacks.begin_step()
             self._seed("step")
             timing: Metrics = {}
             with self._timed("step", timing):
                 metrics, samples = self._step()
-            metrics |= timing | {"epoch": state.epoch} | initial
-            initial = {}
+            metrics |= timing | {"epoch": state.epoch}
             if self._device.type == "cuda":
                 metrics["peak_memory_gib"] = torch.cuda.max_memory_allocated(self._device) / 2**30
             if reporter:
-                reporter.step(state.global_step, metrics, samples)
-            metrics |= self._save_and_evaluate(folder, reporter)
+                reporter.step(state.global_step, metrics | initial, samples)
+            callbacks("on_step_end")
+            if callbacks.control.should_log or self._has_passed("steps", args.logging_steps):
+                self._log(metrics)
+            begins_epoch = self._has_passed("epoch", 0)
+            if begins_epoch or state.global_step == state.max_steps:
+                callbacks("on_epoch_end")
+            metrics |= initial | self._save_and_evaluate(folder, reporter)
+            initial = {}
             yield {"step": state.global_step, **metrics}
+        self._settle_result(folder)
+
+    def _has_passed(self, strategy: str, interval: float, since: int | None = None) -> bool:
+        """Whether an interval, or an epoch, has ended since step `since`, by default the last."""
+
+        def ended(step: int) -> int:
+            if strategy == "epoch":
+                return step // self._steps_per_batch * self._rows_per_batch // self._rows
+            every = in_steps(interval, self.state.max_steps) if strategy == "steps" else 0
+            return every and step // every
+
+        step = self.state.global_step
+        return ended(step) > ended(step - 1 if since is None else since)
 
     def _save_and_evaluate(
         self, folder: Path, reporter: Reporter | None, *, may_evaluate: bool = True
     ) -> Metrics:
         """Does what is due after this step. Saving comes first, since evaluating may fail."""
-        step, total = self.state.global_step, self.state.max_steps
-        save_every = in_steps(self.args.save_steps, total)
-        evaluate_every = in_steps(self.args.eval_steps, total)
+        args, step, control = self.args, self.state.global_step, self._callbacks.agree()
+        is_last = step == self.state.max_steps
         # A batch that is used for several steps is not stored, so wait for its last.
         ends_batch = step % self._steps_per_batch == 0
-        is_due = save_every and step // save_every > self._saved_step // save_every
-        if step == total or (is_due and ends_batch):
+        is_due = self._has_passed(args.save_strategy, args.save_steps, since=self._saved_step)
+        if control.should_save or (is_due and ends_batch) or (is_last and args.saves_checkpoints):
             self._save_checkpoint(folder)
-        if step == total:
+        if is_last:
             self._save_result(folder)
-        is_on_schedule = evaluate_every and step % evaluate_every == 0
-        evaluates = may_evaluate and (step == total or is_on_schedule)
+        is_due = is_last or self._has_passed(args.eval_strategy, args.eval_steps)
+        evaluates = control.should_evaluate or (is_due and args.eval_strategy != "no")
         if ends_batch or evaluates:
             self._allow_interrupts(folder)
-        metrics = self._seeded_evaluation() if evaluates else {}
-        if reporter and metrics:
-            reporter.evaluation(metrics)
+        if not (evaluates and may_evaluate):
+            return {}
+        metrics = self._evaluation(reporter)
+        is_best = self._best.offer(folder, step, metrics)
+        if self._callbacks.agree().should_save or (is_best and args.saves_checkpoints):
+            self._save_checkpoint(folder)
+            self._allow_interrupts(folder)
         return metrics
+
+    def _evaluation(self, reporter: Reporter | None) -> Metrics:
+        self._seed("evaluation")
+        if metrics := self.evaluate():
+            if reporter:
+                reporter.evaluation(metrics)
+            self._best.check(metrics)
+            self._log(metrics)
+            self._callbacks("on_evaluate", metrics=dict(metrics))
+        return metrics
+
+    def _log(self, metrics: Metrics) -> None:
+        logs = metrics | {"epoch": self.state.epoch}
+        self.state.log_history.append(logs | {"step": self.state.global_step})
+        self._callbacks("on_log", logs=logs)
+
+    def _settle_result(self, folder: Path) -> None:
+        """For a run that a callback stopped, or whose result is not its last step."""
+        step, best = self.state.global_step, self.state.best_global_step
+        if step < self.state.max_steps:
+            if self.args.saves_checkpoints:
+                self._save_checkpoint(folder)
+            self._interrupts.hold()
+            self._save_result(folder)
+        if self.args.load_best_model_at_end and best not in (None, step):
+            self._interrupts.hold()
+            checkpoint = checkpoints.checkpoint_path(folder, best)
+            if damage := checkpoints.find_damage(checkpoint):
+                raise ValueError(f"{damage}. The result is therefore the last step, not the best")
+            self._load_tensors(checkpoint, best)
+            self._save_result(folder)
 
     def _allow_interrupts(self, folder: Path) -> None:
         """From here until the next update. Sharded ranks can only save together, so only here."""
@@ -225,7 +339,7 @@ class Trainer(ABC, Generic[Config]):
 
     @property
     def _has_unsaved_steps(self) -> bool:
-        return bool(self.args.save_steps) and self.state.global_step > self._saved_step
+        return self.args.saves_checkpoints and self.state.global_step > self._saved_step
 
     def _save_last_step(self, folder: Path) -> None:
         if self._has_unsaved_steps and self._world.is_main:
@@ -233,7 +347,8 @@ class Trainer(ABC, Generic[Config]):
                 "Saving step %d to %s before stopping. Continue it with --resume.",
                 *(self.state.global_step, printable(folder)),
             )
-        self._save_checkpoint(folder)
+        if self._has_unsaved_steps:
+            self._write_checkpoint(folder)
         if self._optimizer.is_sharded:
             self._world.gather(None)  # torchrun ends the other ranks once one has gone.
 
@@ -244,14 +359,19 @@ class Trainer(ABC, Generic[Config]):
         return batch_indices(batch, self._rows_per_batch, self._rows, seed)
 
     def _apply_gradient(self) -> Metrics:
-        rate = learning_rate(self.args, self.state.global_step, self.state.max_steps)
+        rate = float(self._scheduler().get_last_lr()[0])
         norm = self._optimizer.clip_gradients()
+        self._callbacks("on_pre_optimizer_step")
         self._interrupts.hold()  # Until this step is whole, and in the log.
         self._is_half_applied = True
         self._optimizer.step(rate)
         self._set_step(self.state.global_step + 1)
         self._is_half_applied = False
+        self._callbacks("on_optimizer_step")
         return {"grad_norm": norm, "learning_rate": rate}
+
+    def _scheduler(self) -> Any:
+        return self.args.scheduler(done=self.state.global_step, total=self.state.max_steps)
 
     def _set_step(self, step: int) -> None:
         self.state.global_step = step
@@ -262,10 +382,6 @@ class Trainer(ABC, Generic[Config]):
 
     def _seed(self, purpose: str) -> None:
         set_seed(self._seed_for(purpose))
-
-    def _seeded_evaluation(self) -> Metrics:
-        self._seed("evaluation")
-        return self.evaluate()
 
     @contextmanager
     def _timed(self, phase: str, metrics: Metrics) -> Iterator[None]:
@@ -319,27 +435,35 @@ class Trainer(ABC, Generic[Config]):
                     "The training tokens differ from the checkpoint's, whose format version "
                     "cannot tell if the rows changed or only how they are written out."
                 )
+        self._load_tensors(checkpoint, stored.step)
+        self._set_step(stored.step)
+        self._is_half_applied = False
+
+    def _load_tensors(self, checkpoint: Path, step: int) -> None:
         extra_shapes = {name: tensor.shape for name, tensor in self._extra_state.items()}
         tensors = checkpoints.read_tensors(
             checkpoint, self._optimizer.state_shapes() | extra_shapes
         )
         self._files.restore_embeddings(checkpoint)
-        self._optimizer.load_state(tensors, stored.step)
+        self._optimizer.load_state(tensors, step)
         for name, tensor in self._extra_state.items():
             tensor.copy_(tensors[name])
-        self._set_step(stored.step)
-        self._is_half_applied = False
 
     def _save_checkpoint(self, folder: Path) -> None:
-        if not self._has_unsaved_steps:
-            return
+        if self.state.global_step > self._saved_step:
+            self._interrupts.hold()
+            self._write_checkpoint(folder)
+            self._callbacks("on_save")
+
+    def _write_checkpoint(self, folder: Path) -> None:
         step = self.state.global_step
         if self._world.is_main or self._optimizer.is_sharded:
             tensors = self._optimizer.state() | self._extra_state
             write = self._files.writer(whole_model=False)  # That would double the tensors.
         if self._world.is_main:
             state = checkpoints.TrainingState(step, self._identity, self._settings)
-            checkpoints.write_checkpoint(folder, state, tensors, write, self.args.save_total_limit)
+            keep = self.args.save_total_limit, self.state.best_global_step
+            checkpoints.write_checkpoint(folder, state, tensors, write, *keep)
         self._saved_step = step
 
     def _save_result(self, folder: Path) -> None:

@@ -2,12 +2,17 @@
 
 from typing import Any
 
+import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
 
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data.encoding import Encoder
 from fp8lora.tensor import FP8Tensor
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
 def language_model(model: Any) -> Any:
@@ -56,6 +61,12 @@ def make_encoder(model: Any, tokenizer: Any, template_kwargs: dict[str, Any] | N
 
 
 def context_length(model: Any) -> int | None:
+    """What the model can attend over, or `from_pretrained`'s `max_seq_length` if that is less."""
+    lengths = _trained_length(model), getattr(model, "fp8lora_max_seq_length", None)
+    return min(filter(None, lengths), default=None)
+
+
+def _trained_length(model: Any) -> int | None:
     config = model.config.get_text_config()
     length = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}

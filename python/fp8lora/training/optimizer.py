@@ -1,4 +1,4 @@
-"""AdamW on fp32 copies of the trainable weights, and its learning-rate schedule."""
+"""AdamW on fp32 copies of the trainable weights."""
 
 import math
 from collections.abc import Mapping
@@ -6,21 +6,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fp8lora.training.config import TrainingConfig, in_steps
+from fp8lora.training.config import TrainingConfig
 from fp8lora.training.sharding import is_sharded, shard_like, whole
 from fp8lora.training.world import World
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-def learning_rate(args: TrainingConfig, done: int, total: int) -> float:
-    """The rate after `done` of `total` steps, as transformers' schedule of that name gives it."""
-    warmup = in_steps(args.warmup_steps, total)
-    if done < warmup:
-        return args.learning_rate * done / warmup
-    progress = min(1.0, (done - warmup) / max(1, total - warmup))
-    decay = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return args.learning_rate * decay.get(args.lr_scheduler_type, 1.0)
 
 
 class Optimizer:
@@ -49,6 +39,10 @@ class Optimizer:
             eps=args.adam_epsilon,
             fused=True if masters[0].is_cuda and not self.is_sharded else None,
         )
+
+    @property
+    def adamw(self) -> torch.optim.AdamW:
+        return self._adamw
 
     def zero_grad(self) -> None:
         for weight in self._weights.values():

@@ -113,6 +113,11 @@ def owning(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def check_not_a_run(folder: Path) -> None:
+    if (folder / METRICS_FILE).exists():
+        raise FileExistsError(f"{folder} holds the result of another run: choose another folder")
+
+
 def write_result(folder: Path, write: Callable[[Path], None]) -> None:
     with scratch_folder(folder) as scratch:
         write(scratch)

@@ -1,0 +1,56 @@
+"""Turns a trainer's `model` and `peft_config` into the model that it trains."""
+
+import logging
+import os
+from typing import Any
+
+from peft import PeftModel
+from transformers import set_seed
+
+from fp8lora.checkpoint.adapter import CONFIG_FILE, from_adapter
+from fp8lora.checkpoint.load import from_pretrained, resolve_device
+from fp8lora.checkpoint.source import HUB_OPTIONS, Source
+from fp8lora.nn.convert import get_peft_model
+from fp8lora.training.config import TrainingConfig
+from fp8lora.training.model import default_dtype
+from fp8lora.training.world import World
+
+logger = logging.getLogger(__name__)
+
+_ADAPTER_ADVICE = "pass peft_config=peft.LoraConfig(...), or a model from get_peft_model"
+
+
+def trainable_model(
+    model: Any, peft_config: Any, args: TrainingConfig, *, needs_adapter: bool
+) -> Any:
+    """A name is loaded in FP8 if it is to have an adapter, and otherwise for full fine-tuning."""
+    options = dict(args.model_init_kwargs or {})
+    if isinstance(model, str | os.PathLike):
+        World.join()  # It decides which GPU is this rank's.
+        model = _load(model, options, peft_config is not None, needs_adapter)
+    elif unused := options.keys() - {"trust_remote_code", "device_map"}:
+        logger.warning("The model is already loaded, so %s has no effect.", min(unused))
+    if peft_config is not None:
+        if isinstance(model, PeftModel):
+            raise ValueError("the model already has an adapter: leave peft_config out to train it")
+        set_seed(args.seed)
+        return get_peft_model(model, peft_config)
+    if needs_adapter and not isinstance(model, PeftModel):
+        raise TypeError(
+            f"GRPO trains an adapter, and the {type(model).__name__} has none: {_ADAPTER_ADVICE}"
+        )
+    return model
+
+
+def _load(name: Any, options: dict[str, Any], has_config: bool, needs_adapter: bool) -> Any:
+    source = Source(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
+    if source.find("config.json") is None and source.find(CONFIG_FILE):
+        return from_adapter(name, is_trainable=True, **options)
+    if needs_adapter and not has_config:
+        raise TypeError(f"GRPO trains an adapter, and {name} has none: {_ADAPTER_ADVICE}")
+    if not options.get("torch_dtype"):
+        options.setdefault("dtype", default_dtype(resolve_device(options.get("device_map"))))
+    if has_config:
+        return from_pretrained(name, **options)
+    options.setdefault("load_in_fp8", False)
+    return from_pretrained(name, **options).requires_grad_()
