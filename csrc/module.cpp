@@ -8,7 +8,7 @@ namespace py = pybind11;
 PYBIND11_MODULE(_C, module) {
   module.attr("cuda_version") = py::make_tuple(CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
   module.attr("cutlass_version") = py::make_tuple(CUTLASS_MAJOR, CUTLASS_MINOR, CUTLASS_PATCH);
-  // Tokens in a tile; gemm/launch.cuh instantiates each.
-  module.attr("persistent_tiles") = py::make_tuple(128, 256);
-  module.attr("split_tiles") = py::make_tuple(16, 64, 128);
+  // Tokens in a tile; gemm/launch.cuh instantiates each, the narrow ones for the forward alone.
+  module.attr("wide_tiles") = py::make_tuple(128, 256);
+  module.attr("narrow_tiles") = py::make_tuple(16, 32, 64);
 }

@@ -2,6 +2,7 @@
 // defines the public ops, so that those exist, with their references, on a machine with no nvcc.
 #include <torch/csrc/stable/library.h>
 
+#include "adapter/params.h"
 #include "attention/params.h"
 #include "call.h"
 #include "fused/params.h"
@@ -26,8 +27,8 @@ GemmLauncher gemm_launcher(bool backward, bool fp8, bool row_scaled) {
 
 void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor scale,
              int64_t block_rows, int64_t block_columns, bool backward, OptionalTensor bias,
-             OptionalTensor low, OptionalTensor up, OptionalTensor low_input, OptionalTensor down,
-             int64_t tile_tokens, int64_t splits, int64_t multicast) {
+             OptionalTensor low, OptionalTensor up, int64_t tile_tokens, int64_t multicast,
+             int64_t prefetch_stages) {
   const Call call(out);
   gemm::Params p;
   p.out = call.matrix(out, "out");
@@ -45,13 +46,26 @@ void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor 
     p.low = call.matrix(*low, "low");
     p.up = call.matrix(up.value(), "up");
   }
-  p.tile = {int(tile_tokens), int(splits), int(multicast)};
-  if (down) {
-    gemm::launch_down(p.low, call.matrix(low_input.value(), "low_input"),
-                      call.matrix(*down, "down"), call.stream());
-    p.low_is_in_flight = true;
-  }
+  p.tile = {int(tile_tokens), int(multicast), int(prefetch_stages)};
   gemm_launcher(backward, x_scale.has_value(), scale.size(1) == 1)(p, call.stream());
+}
+
+void to_ranks_op(Tensor x, Tensor factor, Tensor out) {
+  const Call call(x);
+  adapter::to_ranks(call.matrix(out, "out"), call.matrix(x, "x"), call.matrix(factor, "factor"),
+                    call.stream());
+}
+
+// If `is_gated`, x holds a SwiGLU's gate and up side by side.
+void over_tokens_op(Tensor x, Tensor low, bool is_gated, Tensor out) {
+  const Call call(x);
+  Matrix first = call.matrix(x, "x"), up;
+  if (is_gated) {
+    first.columns /= 2;
+    up = first;
+    up.data = vector_at(first, 0, first.columns);
+  }
+  adapter::over_tokens(call.matrix(out, "out"), first, up, call.matrix(low, "low"), call.stream());
 }
 
 // The trailing arguments of every op that ends in a quantizer.
@@ -150,7 +164,22 @@ void norm_rotary_op(ROTARY, Tensor q, Tensor k) {
   const Call call(qkv);
   norm_rotary(rotary_of(call, q, k, qkv, q_weight, k_weight, cos, sin, eps),
               Call::size(qkv, 0) * Call::size(qkv, 1), call.contiguous(q, "q"),
-              call.contiguous(k, "k"), call.stream());
+              call.contiguous(k, "k"), {}, call.stream());
+}
+
+void norm_rotary_to_cache_op(ROTARY, Tensor q, Tensor keys, Tensor values, Tensor slots) {
+  const Call call(qkv);
+  const int tokens = Call::size(qkv, 0) * Call::size(qkv, 1);
+  STD_TORCH_CHECK(slots.numel() >= tokens, "slots must hold one value for each token");
+  const Cache cache{call.strided<bf16>(keys, "keys"),
+                    call.strided<bf16>(values, "values"),
+                    call.strided<int64_t>(slots, "slots"),
+                    Call::size(keys, 1),
+                    keys.stride(0),
+                    keys.stride(1),
+                    keys.stride(2)};
+  norm_rotary(rotary_of(call, q, keys, qkv, q_weight, k_weight, cos, sin, eps), tokens,
+              call.contiguous(q, "q"), nullptr, cache, call.stream());
 }
 
 void norm_rotary_backward_op(Tensor dq, Tensor dk, Tensor dv, ROTARY, Tensor dx, QUANTIZATION) {
@@ -169,20 +198,20 @@ void copy_blocks_op(std::vector<Tensor> packed, std::vector<Tensor> parts,
                     std::vector<int64_t> owners, std::vector<int64_t> corners,
                     std::vector<double> factors, bool unpack) {
   const Call call(packed.at(0));
-  std::vector<Block> blocks;
+  std::vector<adapter::Block> blocks;
   for (size_t i = 0; i < parts.size(); ++i) {
     const Tensor &whole = packed.at(owners.at(i)), &part = parts[i];
-    const int pitch = Call::size(whole, 1);
-    bf16* corner =
-        call.contiguous(whole, "packed") + corners.at(2 * i) * pitch + corners.at(2 * i + 1);
+    const int row_stride = whole.stride(0), column_stride = whole.stride(1);
+    bf16* corner = call.strided<bf16>(whole, "packed") + corners.at(2 * i) * row_stride +
+                   corners.at(2 * i + 1) * column_stride;
     const bool is_fp32 = part.scalar_type() == ScalarType::Float;
     STD_TORCH_CHECK(part.is_contiguous(), "parts must be contiguous");
     void* data = is_fp32 ? static_cast<void*>(call.strided<float>(part, "parts"))
                          : call.strided<bf16>(part, "parts");
-    blocks.push_back({corner, data, Call::size(part, 0), Call::size(part, 1), pitch,
-                      float(factors.at(i)), is_fp32});
+    blocks.push_back({corner, data, Call::size(part, 0), Call::size(part, 1), row_stride,
+                      column_stride, float(factors.at(i)), is_fp32});
   }
-  copy_blocks(blocks, unpack, call.stream());
+  adapter::copy_blocks(blocks, unpack, call.stream());
 }
 
 void logprobs_op(Tensor logits, Tensor targets, double temperature, Tensor chosen,
@@ -195,11 +224,12 @@ void logprobs_op(Tensor logits, Tensor targets, double temperature, Tensor chose
 }
 
 // Each adapter's ranks end where the next one's begin.
-std::vector<Dropout> dropouts_of(const Call& call, const std::vector<int64_t>& rank_ends,
-                                 const std::vector<int64_t>& thresholds, const Tensor& seeds) {
+std::vector<adapter::Dropout> dropouts_of(const Call& call, const std::vector<int64_t>& rank_ends,
+                                          const std::vector<int64_t>& thresholds,
+                                          const Tensor& seeds) {
   STD_TORCH_CHECK(seeds.is_contiguous() && seeds.numel() == int64_t(rank_ends.size()),
                   "seeds must hold one value for each adapter");
-  std::vector<Dropout> dropouts;
+  std::vector<adapter::Dropout> dropouts;
   for (size_t i = 0; i < rank_ends.size(); ++i) {
     dropouts.push_back({i ? int(rank_ends[i - 1]) : 0, int(rank_ends[i]),
                         uint32_t(thresholds.at(i)), call.strided<int64_t>(seeds, "seeds") + i});
@@ -212,26 +242,27 @@ std::vector<Dropout> dropouts_of(const Call& call, const std::vector<int64_t>& r
 
 void dropout_down_op(Tensor x, Tensor a, Tensor low, DROPOUT) {
   const Call call(x);
-  for (const Dropout& dropout : dropouts_of(call, rank_ends, thresholds, seeds)) {
-    dropout_down(call.matrix(x, "x"), call.matrix(a, "a"), call.matrix(low, "low"), dropout,
-                 call.stream());
+  for (const auto& dropout : dropouts_of(call, rank_ends, thresholds, seeds)) {
+    adapter::dropout_down(call.matrix(x, "x"), call.matrix(a, "a"), call.matrix(low, "low"),
+                          dropout, call.stream());
   }
 }
 
 void dropout_a_gradient_op(Tensor x, Tensor d_low, Tensor partial_sums, DROPOUT) {
   const Call call(x);
-  for (const Dropout& dropout : dropouts_of(call, rank_ends, thresholds, seeds)) {
-    dropout_a_gradient(call.matrix(x, "x"), call.matrix(d_low, "d_low"),
-                       call.contiguous<float>(partial_sums, "partial_sums"),
-                       Call::size(partial_sums, 0), dropout, call.stream());
+  for (const auto& dropout : dropouts_of(call, rank_ends, thresholds, seeds)) {
+    adapter::dropout_a_gradient(call.matrix(x, "x"), call.matrix(d_low, "d_low"),
+                                call.contiguous<float>(partial_sums, "partial_sums"),
+                                Call::size(partial_sums, 0), dropout, call.stream());
   }
 }
 
 void dropout_x_gradient_op(Tensor d_low, Tensor a_transposed, Tensor dx, DROPOUT) {
   const Call call(dx);
-  for (const Dropout& dropout : dropouts_of(call, rank_ends, thresholds, seeds)) {
-    dropout_x_gradient(call.matrix(d_low, "d_low"), call.matrix(a_transposed, "a_transposed"),
-                       call.matrix(dx, "dx"), dropout, call.stream());
+  for (const auto& dropout : dropouts_of(call, rank_ends, thresholds, seeds)) {
+    adapter::dropout_x_gradient(call.matrix(d_low, "d_low"),
+                                call.matrix(a_transposed, "a_transposed"), call.matrix(dx, "dx"),
+                                dropout, call.stream());
   }
 }
 
@@ -268,8 +299,10 @@ void attention_backward_op(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor ou
 STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def(
       "gemm(Tensor(a!) out, Tensor x, Tensor? x_scale, Tensor qdata, Tensor scale, int block_rows, "
-      "int block_columns, bool backward, Tensor? bias, Tensor? low, Tensor? up, Tensor? low_input, "
-      "Tensor? down, int tile_tokens, int splits, int multicast) -> ()");
+      "int block_columns, bool backward, Tensor? bias, Tensor? low, Tensor? up, int tile_tokens, "
+      "int multicast, int prefetch_stages) -> ()");
+  m.def("to_ranks(Tensor x, Tensor factor, Tensor(a!) out) -> ()");
+  m.def("over_tokens(Tensor x, Tensor low, bool is_gated, Tensor(a!) out) -> ()");
   m.def("quantize_rows(Tensor x, " QUANTIZATION_SCHEMA ") -> ()");
   m.def(
       "quantize_blocks(Tensor x, Tensor(a!) q, Tensor(b!) scale, int block_rows, "
@@ -283,6 +316,8 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def("swiglu(Tensor gate_up, Tensor(a!) y, " QUANTIZATION_SCHEMA ") -> ()");
   m.def("swiglu_backward(Tensor dy, Tensor gate_up, Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
   m.def("norm_rotary(" ROTARY_SCHEMA ", Tensor(a!) q, Tensor(b!) k) -> ()");
+  m.def("norm_rotary_to_cache(" ROTARY_SCHEMA
+        ", Tensor(a!) q, Tensor(b!) keys, Tensor(b!) values, Tensor slots) -> ()");
   m.def("norm_rotary_backward(Tensor dq, Tensor dk, Tensor dv, " ROTARY_SCHEMA
         ", Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
   m.def(
@@ -305,6 +340,8 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
 
 STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("gemm", TORCH_BOX(&gemm_op));
+  m.impl("to_ranks", TORCH_BOX(&to_ranks_op));
+  m.impl("over_tokens", TORCH_BOX(&over_tokens_op));
   m.impl("quantize_rows", TORCH_BOX(&quantize_rows_op));
   m.impl("quantize_blocks", TORCH_BOX(&quantize_blocks_op));
   m.impl("rms_norm", TORCH_BOX(&rms_norm_op));
@@ -312,6 +349,7 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("swiglu", TORCH_BOX(&swiglu_op));
   m.impl("swiglu_backward", TORCH_BOX(&swiglu_backward_op));
   m.impl("norm_rotary", TORCH_BOX(&norm_rotary_op));
+  m.impl("norm_rotary_to_cache", TORCH_BOX(&norm_rotary_to_cache_op));
   m.impl("norm_rotary_backward", TORCH_BOX(&norm_rotary_backward_op));
   m.impl("copy_blocks", TORCH_BOX(&copy_blocks_op));
   m.impl("logprobs", TORCH_BOX(&logprobs_op));

@@ -19,6 +19,7 @@
 #include <algorithm>
 
 #include "../hopper/tensor_map.h"
+#include "../launch.cuh"
 #include "gradients.cuh"
 #include "producer.cuh"
 
@@ -43,6 +44,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
+  await_inputs();
 
   const int warp = cutlass::canonical_warp_idx_sync();
   if (warp >= kConsumerWarps) {
@@ -67,17 +69,14 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <class C>
 void launch(const Params& p, cudaStream_t stream) {
   constexpr int kSharedBytes = sizeof(SharedStorage<C>);
-  // This also binds the device's context to the thread, which encoding a tensor map needs.
-  check_cuda(cudaFuncSetAttribute(fp8lora_attention_backward<C>,
-                                  cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-             "reserving attention's shared memory");
+  reserve_shared_memory(fp8lora_attention_backward<C>, kSharedBytes);
   auto map = [](const Matrix& matrix) { return tensor_map(matrix, 2, kRows, kRowBytes); };
   TensorMaps maps{{map(p.q), map(p.d_out)}, {map(p.k), map(p.v)}, map(p.out)};
   if (C::kHoldsKeys) std::swap(maps.held, maps.streamed);
   const int works = C::kHoldsKeys ? p.key_tiles.count * p.kv_heads : p.query_tiles.count * p.heads;
-  fp8lora_attention_backward<C>
-      <<<std::min(works, multiprocessors()), kThreads, kSharedBytes, stream>>>(p, maps);
-  check_cuda(cudaGetLastError(), "launching attention's backward");
+  const Grid grid{dim3(std::min(works, multiprocessors())), kThreads, kSharedBytes};
+  launch_early("launching attention's backward", fp8lora_attention_backward<C>, grid, stream, p,
+               maps);
 }
 
 template <int dim>

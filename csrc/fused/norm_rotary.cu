@@ -47,13 +47,40 @@ class HeadLane {
   const int lanes_, offset_;
 };
 
+// Where this block's token lies in a cache, if there is one.
+class CacheSlot {
+ public:
+  __device__ CacheSlot(const Cache& cache, int dim) : head_stride_(cache.head_stride), dim_(dim) {
+    if (const int slot = cache.keys ? cache.slots[blockIdx.x] : -1; slot >= 0) {
+      start_ =
+          slot / cache.page_size * cache.page_stride + slot % cache.page_size * cache.token_stride;
+    }
+  }
+
+  __device__ __forceinline__ void write(bf16* to, int column, const Vector<bf16>& vector) const {
+    if (start_ < 0) return;
+    store(to + start_ + (column >> __ffs(dim_) - 1) * head_stride_ + (column & dim_ - 1), vector);
+  }
+
+ private:
+  int64_t start_ = -1;
+  const int64_t head_stride_;
+  const int dim_;
+};
+
 __device__ __forceinline__ Vector<bf16> load_or_ones(const bf16* weight) {
   return weight ? load(weight) : generate<bf16>([](int) { return 1.f; });
 }
 
 __global__ void __launch_bounds__(kMaxRowThreads, 3)
-    fp8lora_norm_rotary(Rows rows, Rotary r, bf16* q, bf16* k) {
+    fp8lora_norm_rotary(Rows rows, Rotary r, bf16* q, bf16* k, Cache cache) {
+  if (blockIdx.x == 0) {
+    if (r.q_weight) prefetch_vector(r.q_weight, r.dim);
+    if (r.k_weight) prefetch_vector(r.k_weight, r.dim);
+  }
+  await_inputs();
   const HeadLane lane(r);
+  const CacheSlot slot(cache, r.dim);
   const int q_width = r.q_heads * r.dim, k_width = r.k_heads * r.dim;
   const bf16* qkv = row_of(r.qkv, q_width + 2 * k_width);
   for_each_vector<4>(
@@ -68,8 +95,11 @@ __global__ void __launch_bounds__(kMaxRowThreads, 3)
         });
         if (column < q_width) {
           store(row_of(q, q_width) + column, rotated);
+        } else if (column < q_width + k_width) {
+          if (k) store(row_of(k, k_width) + column - q_width, rotated);
+          slot.write(cache.keys, column - q_width, rotated);
         } else if (column < rows.width) {
-          store(row_of(k, k_width) + column - q_width, rotated);
+          slot.write(cache.values, column - q_width - k_width, x);
         }
       });
 }
@@ -80,6 +110,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 3)
   struct Inputs {
     Vector<bf16> dy, x;
   };
+  await_inputs();
   const HeadLane lane(r);
   const int rotated_width = (r.q_heads + r.k_heads) * r.dim, log_dim = __ffs(r.dim) - 1;
   const int batch = blockIdx.x / length, token = blockIdx.x % length;
@@ -118,9 +149,10 @@ __global__ void __launch_bounds__(kMaxRowThreads, 3)
 
 }  // namespace
 
-void norm_rotary(const Rotary& r, int tokens, bf16* q, bf16* k, cudaStream_t stream) {
-  const Rows rows{tokens, (r.q_heads + r.k_heads) * r.dim};
-  launch_rows(fp8lora_norm_rotary, rows, stream, r, q, k);
+void norm_rotary(const Rotary& r, int tokens, bf16* q, bf16* k, const Cache& cache,
+                 cudaStream_t stream) {
+  const Rows rows{tokens, (r.q_heads + (cache.keys ? 2 : 1) * r.k_heads) * r.dim};
+  launch_rows(fp8lora_norm_rotary, rows, stream, r, q, k, cache);
 }
 
 void norm_rotary_backward(const Rotary& r, Heads dq, Heads dk, Heads dv, int length, bf16* dx,

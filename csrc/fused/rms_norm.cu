@@ -13,6 +13,8 @@ __global__ void __launch_bounds__(kMaxRowThreads, 4)
     fp8lora_rms_norm(Rows rows, const bf16* x, const bf16* residual, Norm norm, bf16* total,
                      bf16* y) {
   const int width = rows.width;
+  if (blockIdx.x == 0) prefetch_vector(norm.weight, width);
+  await_inputs();
   RowQuantizer<> quantizer(rows);
   bf16* kept = quantizer.kept();  // holds the input until the result takes its place
 
@@ -48,6 +50,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 4)
   struct Inputs {
     Vector<bf16> dy, x, weight, d_total;
   };
+  await_inputs();
   const int width = rows.width;
   auto fetch = [&](int column) {
     return Inputs{load(row_of(dy, width) + column), load(row_of(x, width) + column),

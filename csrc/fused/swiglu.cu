@@ -1,5 +1,6 @@
 // SwiGLU + quantize, and its backward.
 #include "../quant/row_kernel.cuh"
+#include "gate.cuh"
 #include "params.h"
 
 namespace fp8lora {
@@ -9,17 +10,16 @@ struct Inputs {
   Vector<bf16> gate, up, dy;
 };
 
-__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
-
 __global__ void __launch_bounds__(kMaxRowThreads, 4)
     fp8lora_swiglu(Rows rows, const bf16* gate_up, bf16* y) {
+  await_inputs();
   const bf16* gate = row_of(gate_up, 2 * rows.width);
   RowQuantizer<> quantizer(rows);
   for_each_vector<3>(
       rows.width,
       [&](int column) { return Inputs{load(gate + column), load(gate + rows.width + column)}; },
       [&](int column, const Inputs& in) {
-        auto activated = [&](int i) { return in.gate[i] * sigmoid(in.gate[i]) * in.up[i]; };
+        auto activated = [&](int i) { return gated(in.gate[i], in.up[i]); };
         quantizer.write(y, column, generate<bf16>(activated));
       });
   quantizer.finish();
@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 4)
 
 __global__ void __launch_bounds__(kMaxRowThreads, 4)
     fp8lora_swiglu_backward(Rows rows, const bf16* dy, const bf16* gate_up, bf16* dx) {
+  await_inputs();
   const int half = rows.width / 2;
   const bf16* gate = row_of(gate_up, rows.width);
   RowQuantizer<> quantizer(rows);

@@ -12,56 +12,51 @@
 
 namespace fp8lora::gemm {
 
-constexpr int kTileFeatures = 128;  // 64 for each consumer warpgroup, 16 for each of its warps
-constexpr int kConsumerWarps = 8;
-constexpr int kConsumerThreads = 32 * kConsumerWarps;
 constexpr int kScaleWarps = 3;
-constexpr int kThreads = kConsumerThreads + 128;
 constexpr int kStageRanks = 64;  // the adapter's ranks in one stage
-constexpr int kMaxCluster = 8;
 
-// A small tile that is `alone` on its multiprocessor takes all of the shared memory for its ring.
-template <Direction direction, Mode mode, int tokens, bool persistent, bool alone = false>
+// No tile splits the depth, so the order of a sum is the same for any tile, and for any batch. A
+// few tokens get narrow tiles instead, which spread the weight over more multiprocessors.
+template <Direction direction, Mode mode, int tokens>
 struct Config {
   static constexpr Mode kMode = mode;
   static constexpr bool kBackward = direction == Direction::kBackward;
-  static constexpr bool kPersistent = persistent;
+  static constexpr bool kNarrow = tokens <= 64;
+  static_assert(!(kNarrow && kBackward), "the backward's fragments need 128 features in a row");
   static constexpr int kTokens = tokens;
+  static constexpr int kFeatures = kNarrow ? 64 : 128;  // 16 for each consumer warp
+  static constexpr int kConsumerWarps = kFeatures / 16;
+  static constexpr int kThreads = 32 * kConsumerWarps + 128;
   static constexpr bool kFp8 = mode == Mode::kFp8Row || mode == Mode::kFp8Block;
-  static constexpr bool kTokensAreRows = mode == Mode::kFp8Block && !kBackward && persistent;
+  static constexpr bool kTokensAreRows = mode == Mode::kFp8Block && !kBackward && !kNarrow;
   using Element = std::conditional_t<kFp8, cute::float_e4m3_t, cute::bfloat16_t>;
 
   // Tiles in flight form a patch about as wide as it is tall, which keeps their inputs in L2.
   static constexpr uint32_t kBandHeight = 2048 / tokens;
 
   // Decode is bound by reading the weight, which streams best in whole 128-byte rows.
-  static constexpr int kDepth = kFp8 || !persistent ? 128 : 64;
+  static constexpr int kDepth = kFp8 || kNarrow ? 128 : 64;
   static constexpr int kXBoxes = kDepth * sizeof(Element) / kRowBytes;
   static constexpr int kXBoxBytes = tokens * kRowBytes;
   static constexpr int kSteps = 4 * kXBoxes;  // wgmma instructions along a stage's depth
-  static constexpr int kWeightRowBytes = kBackward ? kTileFeatures : kDepth;
+  static constexpr int kWeightRowBytes = kBackward ? kFeatures : kDepth;
 
   // Words of scales that change from stage to stage; producer.cuh says what they are.
-  static constexpr int kStageScales = mode == Mode::kFp8Block    ? (kBackward ? 1 : tokens)
-                                      : mode == Mode::kBf16Block ? (kBackward ? kDepth : 256)
-                                                                 : 0;
+  static constexpr int kStageScales = mode == Mode::kFp8Block ? (kBackward ? 1 : tokens)
+                                      : mode == Mode::kBf16Block
+                                          ? (kBackward ? kDepth : 2 * kFeatures)
+                                          : 0;
   static constexpr bool kScalesTokensAtEnd = kFp8 && (mode == Mode::kFp8Row || kBackward);
 
-  // Small tiles leave half of the registers to a second block, or to the down-projection.
-  static constexpr int kBlocksPerSm = tokens <= 64 ? 2 : 1;
-  static constexpr int kConsumerRegisters = kBlocksPerSm == 2 ? 104 : 232;
-  static constexpr int kProducerRegisters = kBlocksPerSm == 2 ? 32 : 40;
-
-  // FP8's largest tile gives up a stage, so that its whole output can drain in the background.
-  static constexpr int kStageBytes = kTileFeatures * kRowBytes + kXBoxes * kXBoxBytes;
-  static constexpr bool kSharesMemory = kBlocksPerSm == 2 && !alone;
-  static constexpr int kRingKiB = kSharesMemory ? 108 : tokens == 256 && kFp8 ? 144 : 192;
+  // FP8's largest tile gives up a stage, so that its whole output can drain in the background. A
+  // narrow one leaves room for the small kernels around it, but not for a second block of its own.
+  static constexpr int kStageBytes = kFeatures * kRowBytes + kXBoxes * kXBoxBytes;
+  static constexpr int kRingKiB = kNarrow ? 120 : tokens == 256 && kFp8 ? 144 : 192;
   static constexpr int kStages = kRingKiB * 1024 / kStageBytes;
   static_assert(kStages >= kScaleWarps, "a scale warp must not get two phases ahead of a barrier");
 
   // Tokens of output that wait in shared memory for TMA at one time: what the stages leave.
-  static constexpr int kStagedTokens = !persistent                    ? 0
-                                       : kRingKiB == 144              ? tokens
+  static constexpr int kStagedTokens = kRingKiB < 192                 ? tokens
                                        : kStages * kStageScales > 512 ? 64
                                                                       : 128;
 };
@@ -69,17 +64,12 @@ struct Config {
 template <class C>
 struct SharedStorage {
   struct Stage {
-    uint8_t weight[kTileFeatures * kRowBytes];  // or `up`, in the adapter's stages
-    uint8_t x[C::kXBoxes][C::kXBoxBytes];       // or `low`
+    uint8_t weight[C::kFeatures * kRowBytes];  // or `up`, in the adapter's stages
+    uint8_t x[C::kXBoxes][C::kXBoxBytes];      // or `low`
   };
-  // Padded so that writing accumulators meets no bank conflict.
-  using PartialSums = float[C::kPersistent ? 1 : C::kTokens][kTileFeatures + 4];
 
-  union {
-    Stage stages[C::kStages];
-    PartialSums partial_sums;  // only once every stage has been consumed
-  };
-  uint8_t staged_output[2][std::max(C::kStagedTokens * kRowBytes, 16)];
+  Stage stages[C::kStages];
+  uint8_t staged_output[C::kFeatures / 64][C::kStagedTokens * kRowBytes];
   alignas(16) uint32_t stage_scales[C::kStages][std::max(C::kStageScales, 4)];
   alignas(16) float token_scales[2][C::kScalesTokensAtEnd ? C::kTokens : 4];
   cutlass::arch::ClusterTransactionBarrier full[C::kStages];

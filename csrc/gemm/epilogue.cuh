@@ -1,4 +1,4 @@
-// From accumulators to the output: the remaining scales and the bias, then one of two stores.
+// From accumulators to the output: the remaining scales and the bias, then the store.
 #pragma once
 
 #include "../hopper/wgmma.cuh"
@@ -9,10 +9,6 @@ namespace fp8lora::gemm {
 
 __device__ __forceinline__ void sync_warpgroup() {
   cutlass::arch::NamedBarrier::sync(128, threadIdx.x / 128);
-}
-
-__device__ __forceinline__ void sync_consumers() {
-  cutlass::arch::NamedBarrier::sync(kConsumerThreads, 2u);
 }
 
 // A warpgroup fills `staged`, once its last store has read it. TMA then writes it out, while the
@@ -44,7 +40,7 @@ class ScalesAndBias {
       // The FP8 backward's row scales lie along the depth, and were folded into the gradient.
       constexpr bool kScalesFeatures = C::kStageScales == 0 && !C::kBackward;
       feature_scales_[half] = kScalesFeatures ? scale_at(p.weight_scales, feature, 0) : 1.f;
-      const bool has_bias = !C::kBackward && p.bias && work.first_stage == 0;
+      const bool has_bias = !C::kBackward && p.bias;
       biases_[half] = has_bias ? __bfloat162float(p.bias[feature]) : 0.f;
     }
     if constexpr (C::kScalesTokensAtEnd) {
@@ -86,7 +82,7 @@ class ScalesAndBias {
   float feature_scales_[2], biases_[2], token_scales_[kTokensPerThread];
 };
 
-// The persistent kernel's store, which transposes the sums on their way into shared memory.
+// Transposes the sums on their way into shared memory.
 template <class C>
 __device__ __forceinline__ void store_with_tma(const Accumulator<C::kTokens>& sums,
                                                const TensorMaps& maps, const Work& work,
@@ -115,43 +111,6 @@ __device__ __forceinline__ void store_with_tma(const Accumulator<C::kTokens>& su
       }
     });
   }
-}
-
-// The decode kernel's store. The blocks that split a tile's depth divide its tokens among them,
-// and add each other's partial sums in a fixed order, through distributed shared memory.
-template <class C>
-__device__ __forceinline__ void reduce_and_store(const Accumulator<C::kTokens>& sums,
-                                                 const Params& p, const Work& work,
-                                                 SharedStorage<C>& smem) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, splits = gridDim.y;
-  sync_consumers();  // the partial sums overwrite the stages
-  CUTE_UNROLL
-  for (int i = 0; i < C::kTokens / 2; ++i) {
-    const int token = i / 4 * 8 + lane % 4 * 2 + i % 2;
-    smem.partial_sums[token][feature_of_row<C>(lane / 4 + i / 2 % 2 * 8)] = sums[i];
-  }
-  cute::cluster_sync();
-
-  const int feature = work.feature + 4 * lane;
-  const int tokens = feature < p.out.columns ? min(C::kTokens, p.out.rows - work.token) : 0;
-  for (int token = warp * splits + blockIdx.y; token < tokens; token += kConsumerWarps * splits) {
-    float4 parts[kMaxCluster] = {}, total = {};
-    CUTE_UNROLL
-    for (int split = 0; split < kMaxCluster; ++split) {
-      if (split >= splits) continue;
-      const int rank = split * p.tile.multicast + blockIdx.x % p.tile.multicast;
-      parts[split] = *static_cast<const float4*>(
-          __cluster_map_shared_rank(&smem.partial_sums[token][4 * lane], rank));
-    }
-    CUTE_UNROLL
-    for (const float4& part : parts) {
-      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-    }
-    auto* row = static_cast<uint8_t*>(p.out.data) + (work.token + token) * p.out.pitch;
-    *reinterpret_cast<uint2*>(row + 2 * feature) = {to_bf16x2(total.x, total.y),
-                                                    to_bf16x2(total.z, total.w)};
-  }
-  __syncwarp();
 }
 
 }  // namespace fp8lora::gemm

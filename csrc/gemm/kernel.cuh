@@ -1,8 +1,8 @@
-// One warp-specialized kernel for every GEMM: out^T = W x^T, a tile being 128 features wide.
+// One warp-specialized kernel for every GEMM: out^T = W x^T.
 //
-//   warps 0-7   two consumer warpgroups, 64 features each: weight fragments, wgmma, epilogue
-//   warp  8     one thread loads the weight and x by TMA, then the adapter's `up` and `low`
-//   warps 9-11  gather each stage's scales, in the modes that have any
+//   consumers   a warpgroup for each 64 of a tile's features: weight fragments, wgmma, epilogue
+//   next warp   one thread loads the weight and x by TMA, then the adapter's `up` and `low`
+//   last three  gather each stage's scales, in the modes that have any
 //
 //   full[s]     guards stages[s] and stage_scales[s] from the consumers: it waits for TMA's bytes
 //               and for one scale warp
@@ -13,6 +13,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "../launch.cuh"
 #include "epilogue.cuh"
 #include "mainloop.cuh"
 #include "producer.cuh"
@@ -20,23 +21,25 @@
 
 namespace fp8lora::gemm {
 
+__device__ __forceinline__ void sync_sharers(const Params& p) {
+  if (p.tile.multicast == 1) return;
+  cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
+}
+
 template <class C>
 __device__ __forceinline__ void compute_tile(const Params& p, const TensorMaps& maps,
                                              const Work& work, Ring<C>& ring) {
   ScalesAndBias<C> scales_and_bias(p, work);
   Accumulator<C::kTokens> sums = {};
-  multiply<C>(sums, ring, work.last_stage - work.first_stage);
+  multiply<C>(sums, ring, work.stages);
   scales_and_bias.apply(sums, ring.smem);
   add_adapter<C>(sums, ring, work.adapter_stages, p.low.columns);
-  if constexpr (C::kPersistent) {
-    store_with_tma<C>(sums, maps, work, ring.smem);
-  } else {
-    reduce_and_store<C>(sums, p, work, ring.smem);
-  }
+  store_with_tma<C>(sums, maps, work, ring.smem);
 }
 
 template <class C>
-__global__ void __launch_bounds__(kThreads, C::kBlocksPerSm)
+__global__ void __launch_bounds__(C::kThreads, C::kNarrow ? 2 : 1)
     fp8lora_gemm(const __grid_constant__ Params p, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   // Through a shuffle, or ptxas would read the block's address from a special register each stage.
@@ -44,32 +47,30 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm)
   auto& smem = *static_cast<SharedStorage<C>*>(__cvta_shared_to_generic(address));
   const int warp = cutlass::canonical_warp_idx_sync();
 
-  if (threadIdx.x == kConsumerThreads) {
+  if (threadIdx.x == 32 * C::kConsumerWarps) {
     cute::prefetch_tma_descriptor(&maps.weight);
     cute::prefetch_tma_descriptor(&maps.x);
     for (int stage = 0; stage < C::kStages; ++stage) {
       smem.full[stage].init(C::kStageScales > 0 ? 2 : 1);
-      smem.empty[stage].init(kConsumerWarps * p.tile.multicast);
+      smem.empty[stage].init(C::kConsumerWarps * p.tile.multicast);
     }
     cutlass::arch::fence_barrier_init();
+    if constexpr (C::kNarrow) prefetch_weight<C>(p, maps);
   }
   __syncthreads();
-  if (p.tile.multicast > 1) {
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
-  }
+  sync_sharers(p);
+  await_inputs();
 
-  if (warp >= kConsumerWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
-    if (warp == kConsumerWarps) {
+  if (warp >= C::kConsumerWarps) {
+    if constexpr (!C::kNarrow) cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp == C::kConsumerWarps) {
       if (cute::elect_one_sync()) load_tiles<C>(p, maps, smem);
     } else if constexpr (C::kStageScales > 0) {
-      load_scales<C>(p, smem, warp - kConsumerWarps - 1);
+      load_scales<C>(p, smem, warp - C::kConsumerWarps - 1);
     }
     __syncwarp();
-    if constexpr (!C::kPersistent) cute::cluster_sync();  // the one in `reduce_and_store`
   } else {
-    cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
+    if constexpr (!C::kNarrow) cutlass::arch::warpgroup_reg_alloc<232>();
     Ring<C> ring(p, smem);
     for_each_tile<C>(p, [&](const Work& work) {
       if constexpr (C::kTokensAreRows) {
@@ -78,11 +79,9 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm)
         compute_tile<C>(p, maps, work, ring);
       }
     });
-    if constexpr (C::kPersistent) cute::tma_store_wait<0>();
+    cute::tma_store_wait<0>();
   }
-  // No block may leave while another can still reach into its shared memory.
-  cute::cluster_arrive_relaxed();
-  cute::cluster_wait();
+  sync_sharers(p);  // no block may leave while another can still reach into its shared memory
 }
 
 }  // namespace fp8lora::gemm

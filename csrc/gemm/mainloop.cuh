@@ -34,6 +34,29 @@ __device__ __forceinline__ void multiply_fp8(Accumulator<C::kTokens>& sums, Ring
   ring.release(previous);
 }
 
+// The same for a narrow tile, whose wgmmas are too short to hide the loading of fragments.
+template <class C>
+__device__ __forceinline__ void multiply_fp8_in_place(Accumulator<C::kTokens>& sums, Ring<C>& ring,
+                                                      int stages) {
+  int previous = 0;
+  CUTE_NO_UNROLL
+  for (int done = 0; done < stages; ++done) {
+    const int stage = ring.acquire();
+    cute::warpgroup_arrive();
+    CUTE_UNROLL
+    for (int step = 0; step < C::kSteps; ++step) {
+      const Descriptor weight = descriptor(ring.weight(stage)) + 2 * step;
+      wgmma<typename C::Element, C::kTokens>(sums, weight, ring.x(stage, step));
+    }
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<1>();
+    if (done > 0) ring.release(previous);
+    previous = stage;
+  }
+  cute::warpgroup_wait<0>();
+  ring.release(previous);
+}
+
 // FP8, block scaling. While one warpgroup scales a product into its sums, the other multiplies.
 template <class C>
 __device__ __forceinline__ void multiply_fp8_blocks(Accumulator<C::kTokens>& sums, Ring<C>& ring,
@@ -109,7 +132,9 @@ template <class C>
 __device__ __forceinline__ void multiply(Accumulator<C::kTokens>& sums, Ring<C>& ring, int stages) {
   const WeightFragments<C> fragments;
   pin(sums);
-  if constexpr (C::kMode == Mode::kFp8Row) {
+  if constexpr (C::kMode == Mode::kFp8Row && C::kNarrow) {
+    multiply_fp8_in_place<C>(sums, ring, stages);
+  } else if constexpr (C::kMode == Mode::kFp8Row) {
     multiply_fp8<C>(sums, ring, fragments, stages);
   } else if constexpr (C::kMode == Mode::kFp8Block) {
     multiply_fp8_blocks<C>(sums, ring, fragments, stages);

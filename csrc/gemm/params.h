@@ -45,12 +45,12 @@ struct TokenScales {
 };
 
 struct Tile {
-  int tokens;
-  int splits;     // thread blocks that share one tile's depth; 0 picks the persistent kernel
-  int multicast;  // thread blocks, side by side in features, that share one load of x
+  int tokens;           // up to 64 make the tile narrow
+  int multicast;        // thread blocks, side by side in features, that share one load of x
+  int prefetch_stages;  // of its weight, which a block sends to L2 while it waits for its inputs
 };
 
-// The persistent kernel's order of work: band by band of token tiles, and column by column in a
+// The order of work: band by band of token tiles, and column by column in a
 // band. A piece of work is one tile, or two that share x. The tensor cores idle while a block finds
 // its next piece, so the launcher prepares the divisions.
 struct Walk {
@@ -65,14 +65,9 @@ struct Params {
   const __nv_bfloat16* bias = nullptr;
   Tile tile;
   Walk walk;
-  // Set when the kernel before this one is `launch_down`, which is then allowed to overlap it.
-  bool low_is_in_flight = false;
 };
 
 template <Direction direction, Mode mode>
 void launch(const Params& params, cudaStream_t stream);
-
-// low = x @ down^T for a few tokens, all bf16.
-void launch_down(const Matrix& low, const Matrix& x, const Matrix& down, cudaStream_t stream);
 
 }  // namespace fp8lora::gemm

@@ -5,15 +5,26 @@
 
 namespace fp8lora::gemm {
 
+// Keeps device memory busy while the small kernels before this one run.
+template <class C>
+__device__ __forceinline__ void prefetch_weight(const Params& p, const TensorMaps& maps) {
+  const Work work = work_of<C>(p, first_piece(p));
+  if (work.token > 0) return;
+  CUTE_NO_UNROLL
+  for (int i = 0; i < min(work.stages, p.tile.prefetch_stages); ++i) {
+    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&maps.weight, i * C::kDepth, work.feature);
+  }
+}
+
 template <class C>
 __device__ __forceinline__ void load_tiles(const Params& p, const TensorMaps& maps,
                                            SharedStorage<C>& smem) {
   using Hint = cute::TMA::CacheHintSm90;
   constexpr auto kKeep = uint64_t(Hint::EVICT_NORMAL);
-  constexpr auto kWeightHint = uint64_t(C::kPersistent ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST);
+  const bool is_read_once = C::kNarrow && p.out.rows <= C::kTokens;
+  const uint64_t weight_hint = is_read_once ? uint64_t(Hint::EVICT_FIRST) : kKeep;
   const int own_tokens = C::kTokens / p.tile.multicast;
   const int own_offset = blockIdx.x % p.tile.multicast * own_tokens;
-  const uint16_t sharers = 0b11 << first_multicast_rank(p);
   Cursor<C> at;
 
   auto claim_stage = [&](uint32_t bytes) {
@@ -26,17 +37,17 @@ __device__ __forceinline__ void load_tiles(const Params& p, const TensorMaps& ma
     if (p.tile.multicast == 1) {
       cute::SM90_TMA_LOAD_2D::copy(&map, full, kKeep, to, column, token);
     } else {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, full, sharers, kKeep, to, column,
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, full, 0b11, kKeep, to, column,
                                              token + own_offset);
     }
   };
 
   for_each_tile<C>(p, [&](const Work& work) {
     CUTE_NO_UNROLL
-    for (int i = work.first_stage; i < work.last_stage; ++i, at.advance()) {
+    for (int i = 0; i < work.stages; ++i, at.advance()) {
       const int depth = i * C::kDepth;
-      uint64_t* full = claim_stage(kTileFeatures * C::kDepth + C::kXBoxes * C::kXBoxBytes);
-      cute::SM90_TMA_LOAD_2D::copy(&maps.weight, full, kWeightHint, smem.stages[at.stage].weight,
+      uint64_t* full = claim_stage(C::kFeatures * C::kDepth + C::kXBoxes * C::kXBoxBytes);
+      cute::SM90_TMA_LOAD_2D::copy(&maps.weight, full, weight_hint, smem.stages[at.stage].weight,
                                    C::kBackward ? work.feature : depth,
                                    C::kBackward ? depth : work.feature);
       CUTE_UNROLL
@@ -46,10 +57,9 @@ __device__ __forceinline__ void load_tiles(const Params& p, const TensorMaps& ma
     }
     CUTE_NO_UNROLL
     for (int i = 0; i < work.adapter_stages; ++i, at.advance()) {
-      uint64_t* full = claim_stage(kTileFeatures * kRowBytes + C::kXBoxBytes);
+      uint64_t* full = claim_stage(C::kFeatures * kRowBytes + C::kXBoxBytes);
       cute::SM90_TMA_LOAD_2D::copy(&maps.up, full, kKeep, smem.stages[at.stage].weight,
                                    i * kStageRanks, work.feature);
-      if (p.low_is_in_flight) asm volatile("griddepcontrol.wait;" ::: "memory");
       load_tokens(maps.low, full, 0, i * kStageRanks, work.token);
     }
   });
@@ -118,10 +128,10 @@ __device__ __forceinline__ void load_scales(const Params& p, SharedStorage<C>& s
 
   for_each_tile<C>(p, [&](const Work& work) {
     CUTE_NO_UNROLL
-    for (int i = work.first_stage; i < work.last_stage + work.adapter_stages; ++i, at.advance()) {
+    for (int i = 0; i < work.stages + work.adapter_stages; ++i, at.advance()) {
       if (until_turn-- > 0) continue;
       until_turn = kScaleWarps - 1;
-      const int depth = min(i, work.last_stage - 1) * C::kDepth;  // the adapter ignores them
+      const int depth = min(i, work.stages - 1) * C::kDepth;  // the adapter ignores them
       const StageScales<C> scales(p, work, depth);
       smem.empty[at.stage].wait(at.phase ^ 1);
       scales.write(smem.stage_scales[at.stage]);

@@ -11,9 +11,7 @@ template <class C>
 class Ring {
  public:
   __device__ Ring(const Params& p, SharedStorage<C>& smem)
-      : smem(smem),
-        releases_(threadIdx.x % 32 < p.tile.multicast),
-        release_rank_(first_multicast_rank(p) + threadIdx.x % 32) {}
+      : smem(smem), releases_(threadIdx.x % 32 < p.tile.multicast) {}
 
   // Waits for the next stage to be full, and returns its index.
   __device__ __forceinline__ int acquire() {
@@ -66,7 +64,7 @@ class Ring {
  private:
   Cursor<C> at_;
   const bool releases_;
-  const uint32_t release_rank_;
+  const uint32_t release_rank_ = threadIdx.x % 32;
 };
 
 }  // namespace fp8lora::gemm

@@ -17,7 +17,7 @@ class TokensAsRows {
 
   __device__ __forceinline__ void compute(const Params& p, const TensorMaps& maps,
                                           const Work& work) {
-    multiply(work.last_stage - work.first_stage);
+    multiply(work.stages);
     if (p.bias) add_bias(p, work);
     ring_.for_adapter(sums_, work.adapter_stages, p.low.columns, [&](int stage, int step) {
       cute::warpgroup_arrive();
@@ -29,7 +29,7 @@ class TokensAsRows {
 
  private:
   static_assert(C::kTokens == 128);
-  static constexpr int kSums = kTileFeatures / 2;
+  static constexpr int kSums = C::kFeatures / 2;
   static constexpr int kRun = 4;  // stages that are unrolled; no wgmma stays in flight past them
 
   struct Product {
@@ -40,7 +40,7 @@ class TokensAsRows {
   template <class T>
   __device__ __forceinline__ void issue(float* d, int stage, int step, bool add) {
     const Descriptor x = ring_.x(stage, 0) + first_token_ * (kRowBytes / 16);
-    wgmma<T, kTileFeatures>(d, x + 2 * step, descriptor(ring_.weight(stage)) + 2 * step, add);
+    wgmma<T, C::kFeatures>(d, x + 2 * step, descriptor(ring_.weight(stage)) + 2 * step, add);
   }
 
   __device__ __forceinline__ void start(Product& product, int row) {

@@ -44,6 +44,12 @@ __device__ __forceinline__ float2 from_bf16x2(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
+// A word from each thread of the warp is an 8 x 8 matrix of bf16.
+__device__ __forceinline__ uint32_t transposed(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 template <class Instruction>
 __device__ __forceinline__ void load_matrices(const uint8_t* row, uint32_t* to) {
   Instruction::copy(*reinterpret_cast<const cute::uint128_t*>(row), to[0], to[1], to[2], to[3]);

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "../common.h"
+#include "../launch.cuh"
 #include "vector.cuh"
 
 namespace fp8lora {
@@ -32,6 +32,13 @@ __device__ __forceinline__ void for_each_vector(int width, Fetch&& fetch, Use&& 
 template <class T>
 __device__ __forceinline__ T* row_of(T* matrix, int width) {
   return matrix + int64_t(blockIdx.x) * width;
+}
+
+// While a sampler streams a GEMM's weights, a load that misses L2 waits for microseconds.
+__device__ __forceinline__ void prefetch_vector(const bf16* values, int width) {
+  for (int column = 64 * threadIdx.x; column < width; column += 64 * blockDim.x) {
+    prefetch(values + column);
+  }
 }
 
 // Keeps the row in shared memory, as `Kept`, until its scales are known.
@@ -103,15 +110,11 @@ void launch_rows(void (*kernel)(Rows, Parameters...), const Rows& rows, cudaStre
                  Arguments... arguments) {
   if (rows.tokens == 0) return;
   const int warps = ceil_div(rows.width, 4 * 32 * kVector);
-  const int threads = std::min(32 * warps, kMaxRowThreads);
-  const int shared_bytes = rows.width * sizeof(Kept);
-  if (shared_bytes > 32 * 1024) {
-    check_cuda(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 224 * 1024),
-        "reserving shared memory for a row");
-  }
-  kernel<<<rows.tokens, threads, shared_bytes, stream>>>(rows, arguments...);
-  check_cuda(cudaGetLastError(), "launching a row kernel");
+  Grid grid{dim3(rows.tokens), unsigned(std::min(32 * warps, kMaxRowThreads)),
+            rows.width * sizeof(Kept)};
+  grid.has_few_tokens = rows.tokens <= kFewTokens;
+  if (grid.shared_bytes > 32 * 1024) reserve_shared_memory(kernel, 224 * 1024);
+  launch_early("launching a row kernel", kernel, grid, stream, rows, arguments...);
 }
 
 }  // namespace fp8lora

@@ -10,6 +10,7 @@ using KeptAs = std::conditional_t<std::is_same_v<T, bf16>, bf16, float>;
 
 template <class T>
 __global__ void __launch_bounds__(kMaxRowThreads) fp8lora_quantize_rows(Rows rows, const T* x) {
+  await_inputs();
   RowQuantizer<KeptAs<T>> quantizer(rows);
   for_each_vector<4>(
       rows.width, [&](int column) { return load(row_of(x, rows.width) + column); },

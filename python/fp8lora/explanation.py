@@ -11,6 +11,7 @@ from .models import FAMILIES
 from .nn.decoder import FusedLayer
 from .ops import attention, backend, flash, gemm
 from .rollout.vllm import why_unusable
+from .rollout.vllm.exactness import why_inexact
 from .tensor import FP8Tensor
 from .training.model import language_model
 from .training.scorer import why_not_packable
@@ -58,12 +59,14 @@ def explain(model: Any) -> Report:
         reasons.append(f"Training pads its batches: {unpacked}.")
     if no_vllm:
         reasons.append(f"GRPO samples with transformers, which is slower than vLLM: {no_vllm}.")
-    reasons.append(
-        "The sampler rounds differently from the trainer. GRPO measures the gap and corrects for "
-        "it; activations='bf16' narrows it."
-    )
+    inexact = "only vLLM can be" if no_vllm else why_inexact(inner)
+    if inexact:
+        reasons.append(
+            f"The sampler is not exact: {inexact}. GRPO measures the gap and corrects for it; "
+            "activations='bf16' narrows it."
+        )
     sampler = "transformers" if no_vllm else "vllm"
-    return Report(share, not unfused, not unpacked, False, sampler, reasons)
+    return Report(share, not unfused, not unpacked, not inexact, sampler, reasons)
 
 
 def _why_unfused(model: Any, *, has_fp8: bool) -> list[str]:

@@ -111,3 +111,18 @@ def test_logprobs(random, assert_accurate, vocabulary, temperature):
     torch.testing.assert_close(chosen, exact)
     assert_accurate(gradient, exact_gradient)
     assert torch.equal(ops.logprobs(logits, targets, temperature, False)[0], chosen)
+
+
+def test_norm_rotary_to_cache_writes_what_the_trainer_computes(random, device):
+    qkv, dim = random(1, 21, 9 + 2 * 3, 64), 64
+    rotary = stages.Rotary(random(dim), random(dim), random(1, 21, dim), random(1, 21, dim), 1e-6)
+    cache = torch.zeros(4, 16, 3, 2 * dim, device=device, dtype=torch.bfloat16)
+    slots = torch.randperm(64, device=device)[:21]
+    slots[-2:] = -1
+    found = stages.norm_rotary_to_cache(qkv, rotary, 9, *cache.split(dim, -1), slots)
+
+    q, k = stages.norm_rotary(qkv, rotary, 9)
+    expected = torch.zeros_like(cache).flatten(0, 1)
+    expected[slots[:-2]] = torch.cat([k, qkv[:, :, -3:]], -1)[0, :-2]
+    assert torch.equal(found, q)
+    assert torch.equal(cache.flatten(0, 1), expected)

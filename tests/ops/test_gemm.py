@@ -4,7 +4,7 @@ from shapes import MODELS
 
 from fp8lora.ops import backend, gemm, reference
 from fp8lora.ops.projection import backward_quantization
-from fp8lora.ops.tiles import Tile, choose_tile
+from fp8lora.ops.tiles import NARROW_TOKENS, Tile, choose_tile
 
 ops = torch.ops.fp8lora
 gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -75,17 +75,14 @@ def test_the_reference_is_the_plain_product():
 @every_mode
 @both_ways
 @row_and_block
-def test_every_tile(random, weight, assert_accurate, block_size, fp8, backward):
+def test_every_tile_gives_the_same_bits(random, weight, assert_accurate, block_size, fp8, backward):
     built = backend.extension()
-    tiles = [Tile(size, 0, wide) for size in built.persistent_tiles for wide in (1, 2)]
-    for size in built.split_tiles:
-        tiles += [Tile(size, 1, 1), Tile(size, 3, 1), Tile(size, 4, 2), Tile(size, 8, 1)]
+    sizes = built.wide_tiles + (() if backward else built.narrow_tiles)
     case = Case(random, weight(1104, 1136, block_size), 333, fp8, backward, rank=104)
-    expected = case.expected()
-    for tile in tiles:
-        found = case.launch(tile)
-        assert_accurate(found, *expected)
-        assert torch.equal(found, case.launch(tile)), f"{tile} races"
+    first = case.launch(Tile(128, 1))
+    assert_accurate(first, *case.expected())
+    for tile in (Tile(size, multicast, 4) for size in sizes for multicast in (1, 2)):
+        assert torch.equal(case.launch(tile), first), tile
 
 
 @gpu
@@ -112,11 +109,11 @@ def test_model_shapes(random, weight, assert_accurate, layer, block_size, fp8, b
 @gpu
 @pytest.mark.parametrize("activations", ["fp8", "bf16"])
 @row_and_block
-def test_decoding_a_token_does_not_depend_on_its_batch(random, weight, block_size, activations):
-    w, x = weight(4096, 4096, block_size), random(128, 4096)
+def test_a_token_does_not_depend_on_its_batch(random, weight, block_size, activations):
+    w, x = weight(4096, 4096, block_size), random(2100, 4096)
     rest = (None, random(32, 4096) / 64, random(4096, 32), activations)
     whole = ops.linear(x, *w, *rest)
-    for tokens in (1, 16, 50, 65):
+    for tokens in (1, 16, 17, 50, 65, 200, 257, 700):
         assert torch.equal(ops.linear(x[:tokens], *w, *rest), whole[:tokens])
 
 
@@ -132,16 +129,14 @@ def test_more_than_2_to_the_31_outputs(random, weight, assert_accurate):
     assert torch.equal(ops.gemm_backward(q, scale, *w)[-300:], ops.gemm_backward(*tail, *w))
 
 
-def test_split_count_ignores_the_batch():
-    for n, k, _ in MODELS["qwen3-8b"].gemms.values():
-        assert len({max(1, choose_tile(m, n, k, True, 132).splits) for m in range(1, 129)}) == 1
-
-
-def test_splits_never_add_a_wave():
-    for n, k, _ in MODELS["qwen3-8b"].gemms.values():
-        for tokens in (1, 128, 129, 256):
-            tile = choose_tile(tokens, n, k, True, 132)
-            assert tile.splits <= 1 or n // 128 * -(-tokens // tile.tokens) * tile.splits <= 132
+def test_decoding_spreads_the_weight_over_the_multiprocessors():
+    for n, _, _ in MODELS["qwen3-8b"].gemms.values():
+        for tokens in (1, 8, 64):
+            tile = choose_tile(tokens, n, True, False, 132)
+            assert tile.tokens in NARROW_TOKENS
+            assert n // 64 * -(-tokens // tile.tokens) >= 64
+        assert choose_tile(8192, n, True, False, 132).tokens == 256
+        assert choose_tile(8, n, True, True, 132).tokens not in NARROW_TOKENS
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ SELECTION = (
     "test_every_tile or (bit_for_bit and dtype0) or (test_special_tokens and fp8-fp8)"
     " or (test_fused and (grouped or folded or test_logprobs))"
     " or (test_attention and ragged) or (test_dropout and ragged)"
+    " or (test_low_rank and ragged) or to_cache"
 )
 
 

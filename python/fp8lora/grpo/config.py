@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fp8lora.grpo.gap import DEFAULT_LIMIT
 from fp8lora.rollout.vllm.limits import check_engine_arguments, temperature_obstacle
 from fp8lora.training.config import TrainingConfig, option
 
@@ -56,7 +57,9 @@ class GRPOConfig(TrainingConfig):
 
     use_vllm: bool | None = option(None, "sample with vLLM; none: when it is installed and usable")
     vllm_activations: str | None = option(
-        None, "the sampler's activations; none: its default", choices=("fp8", "bf16")
+        None,
+        "the sampler's activations; none: the trainer's if that is exact, or else bf16",
+        choices=("fp8", "bf16"),
     )
     vllm_gpu_memory_utilization: float | None = option(
         None,
@@ -72,7 +75,10 @@ class GRPOConfig(TrainingConfig):
         3.0, "the largest such weight; none: any", above=0
     )
     max_logprob_gap: float | None = option(
-        0.5, "stop when sampler and trainer differ by more on average; none: never", above=0
+        DEFAULT_LIMIT,
+        "stop when sampler and trainer differ by more on average; none: never. "
+        "Unless this is set, an exact sampler is allowed no gap",
+        above=0,
     )
 
     log_completions: bool = option(True, "record each step's first group in completions.jsonl")

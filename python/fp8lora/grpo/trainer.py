@@ -176,8 +176,14 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             self._optimizer.zero_grad()
             sums = Sums(*self._world.sum_(self._gradient.accumulate(batch)).tolist())
             gap, step = sums.gap / sums.tokens, self.state.global_step + 1
-            sampler = type(self.rollout).__name__
-            check_gap(gap, int(sums.tokens), self.args.max_logprob_gap, step=step, sampler=sampler)
+            check_gap(
+                gap,
+                int(sums.tokens),
+                self.args.max_logprob_gap,
+                step=step,
+                sampler=self.rollout,
+                temperature=self.args.temperature,
+            )
             metrics |= {"loss": sums.loss, **self._apply_gradient(), "logprob_gap": gap}
             metrics["sampler_kl"] = sums.sampler_kl / sums.tokens
             metrics["clip_ratio"] = sums.clipped / max(batch.total_tokens, 1)

@@ -1,9 +1,12 @@
 """What can be hung on a module or swapped in it, and a quick way to notice that it was."""
 
-from collections.abc import Iterable
+import inspect
+import weakref
+from collections.abc import Callable, Iterable
 from copy import copy
 from itertools import chain
 from operator import attrgetter, is_
+from types import MethodType
 from typing import Any
 
 import torch
@@ -23,6 +26,26 @@ def is_observed(module: nn.Module) -> bool:
     """
     names = [getattr(hook, "__name__", None) for hook in hooks(module)]
     return "forward" in module.__dict__ or any(name != "output_capturing_hook" for name in names)
+
+
+class ReplacedForward:
+    """`function`, as one module's `forward`. Unlike a bound closure it can be pickled, and it does
+    not keep a deleted module's memory until the next garbage collection."""
+
+    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
+        self._module, self._function = weakref.ref(module), function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._module(), *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Trainers and `generate` read it to learn which inputs a model takes."""
+        module: Any = self._module()
+        return inspect.signature(MethodType(type(module).forward, module))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._module(), self._function)
 
 
 def keeps_graph() -> bool:

@@ -56,6 +56,13 @@ class Family:
     model_type: str
     causal_lm: str
     layer: Layer | None = None
+    final_norm: str = "norm"  # of the same class as the layers' norms
+
+    def stock_final_norm(self, causal_lm: Any) -> Any:
+        """The norm before the head, unless it is not what was declared."""
+        norm = getattr(causal_lm.base_model, self.final_norm, None)
+        is_stock = self.layer and self.defines(type(norm), self.layer.mixer.norm.class_name)
+        return norm if is_stock else None
 
     def defines(self, cls: type, class_name: str) -> bool:
         """Whether `cls` is transformers' own class of that name, with its own `forward`."""

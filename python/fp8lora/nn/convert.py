@@ -1,7 +1,7 @@
 """Puts FP8 layers, adapters and fused layers into a model."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import peft
@@ -10,7 +10,7 @@ from peft.tuners import lora
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..interop.modules import hooks
+from ..interop.modules import ReplacedForward, hooks
 from ..lora_checks import check_lora_config
 from ..models import FAMILIES
 from ..models.selection import select_layers
@@ -20,7 +20,8 @@ from ..save_guard import guard_save_pretrained
 from ..tensor import FP8Tensor
 from .decoder import FusedLayer, fused_class
 from .linear import FP8Linear, FP8LoRALinear
-from .loss import ChunkedLossForward
+from .loss import chunked_loss_forward
+from .norm import final_norm_forward
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -98,12 +99,18 @@ def fuse(model: nn.Module) -> None:
         for family in FAMILIES.values():
             if family.layer and family.defines(type(module), family.layer.class_name):
                 module.__class__ = fused_class(module.__class__, family.model_type)
-            # Someone else may have replaced it first, such as accelerate's offloading.
-            elif family.defines(type(module), family.causal_lm) and "forward" not in vars(module):
-                module.forward = ChunkedLossForward(module)
+            elif family.defines(type(module), family.causal_lm):
+                _replace_forward(module, chunked_loss_forward)
+                if (norm := family.stock_final_norm(module)) is not None:
+                    _replace_forward(norm, final_norm_forward)
         is_backbone = isinstance(module, PreTrainedModel) and module.base_model is module
         if is_backbone and _adopt_later_adapters not in hooks(module):
             module.register_forward_pre_hook(_adopt_later_adapters)
+
+
+def _replace_forward(module: Any, function: Callable[..., Any]) -> None:
+    if "forward" not in vars(module):  # someone else may have, such as accelerate's offloading
+        module.forward = ReplacedForward(module, function)
 
 
 def _adopt(module: Any) -> None:

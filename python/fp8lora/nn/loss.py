@@ -1,10 +1,7 @@
 """A causal LM's training loss without its logits, which are computed only if someone reads them."""
 
 import functools
-import inspect
-import weakref
 from collections.abc import Callable
-from types import MethodType
 from typing import Any, Self
 
 import torch
@@ -61,27 +58,8 @@ def _can_skip_logits(model: Any, kwargs: dict[str, Any]) -> bool:
     return plain_call and model.loss_function is ForCausalLMLoss and is_plain_frozen(model.lm_head)
 
 
-class ChunkedLossForward:
-    """Stands in for a causal LM's `forward`. Unlike a bound closure it can be pickled, and it does
-    not keep a deleted model's memory until the next garbage collection."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = weakref.ref(model)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _forward(self._model(), *args, **kwargs)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """Trainers and `generate` read it to learn which inputs the model takes."""
-        model: Any = self._model()
-        return inspect.signature(MethodType(type(model).forward, model))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._model(),)
-
-
-def _forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def chunked_loss_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a causal LM's `forward`."""
     if not _can_skip_logits(model, kwargs):
         return type(model).forward(model, *args, **kwargs)
     labels, targets = kwargs.pop("labels"), kwargs.pop("shift_labels", None)

@@ -25,6 +25,12 @@ def has_kernel(like: Tensor, head_dim: int) -> bool:
     return _is_tuned(like, head_dim) and like.numel() > 0 and has_kernels(like.device)
 
 
+def is_batch_invariant(like: Tensor, head_dim: int) -> bool:
+    """Whether, with no window, a query's result depends on its own sequence alone."""
+    fits = like.dtype == torch.bfloat16 and head_dim in flash.FLASH3_FEWEST_QUERIES
+    return fits and has_kernels(like.device) and flash.flash3() is not None
+
+
 def reference(
     q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None
 ) -> Tensor:
@@ -64,7 +70,7 @@ class Attention:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         arguments = q, *self._gathered(k, v), self._segments, self._scale, self._window
-        if _use_kernel(q):
+        if _use_kernel(q) or is_batch_invariant(q, q.shape[2]):
             return Attended(q, k, v, *flash.fastest_forward(*arguments))
         if _torch_has_flash(q):
             return Attended(q, k, v, *flash.torch_forward(*arguments))

@@ -58,6 +58,11 @@ def autocast(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
+def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`to` takes microseconds even to do nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def is_aligned(matrix: torch.Tensor) -> bool:
     """Whether TMA and 16-byte loads can address every row."""
     pitch, step = matrix.stride()

@@ -55,7 +55,7 @@ class Dropout(NamedTuple):
         if not _use_kernel(x):
             return torch.cat([x.where(mask, 0) @ a[ranks].t() for ranks, mask in self._masks(x)], 1)
         low = x.new_empty((x.shape[0], a.shape[0]))
-        torch.ops._fp8lora.dropout_down.default(aligned(x), a, low, *self)
+        torch.ops._fp8lora.dropout_down.default(aligned(x), aligned(a), low, *self)
         return low
 
     def a_gradient(self, x: Tensor, d_low: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ class Dropout(NamedTuple):
     def add_x_gradient(self, dx: Tensor, d_low: Tensor, a_transposed: Tensor) -> None:
         """`dx += (d_low @ a) * mask`."""
         if _use_kernel(dx):
-            torch.ops._fp8lora.dropout_x_gradient.default(d_low, a_transposed, dx, *self)
+            torch.ops._fp8lora.dropout_x_gradient.default(d_low, aligned(a_transposed), dx, *self)
             return
         for ranks, mask in self._masks(dx):
             dx += (d_low[:, ranks] @ a_transposed[:, ranks].t()).where(mask, 0)

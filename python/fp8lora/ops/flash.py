@@ -8,7 +8,7 @@ import functools
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,14 @@ from .segments import Segments
 
 aten = torch.ops.aten
 
+# By head size. Told of at least this many queries, it always takes keys in blocks of one size, and
+# so adds in one order. At other head sizes, that depends on whether the keys are paged.
+FLASH3_FEWEST_QUERIES = {64: 65, 128: 2, 256: 2}
+
 _FIXED = {
     "is_causal": True,
+    "window_size_left": -1,
+    "window_size_right": -1,
     "softcap": 0.0,
     "is_rotary_interleaved": True,
     "num_splits": 1,  # so that a token's result does not depend on its batch
@@ -53,25 +59,45 @@ def fastest_forward(
     q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None
 ) -> tuple[Tensor, Tensor]:
     """On Hopper."""
-    if (found := flash3()) is None:
+    if flash3() is None:
         # cuDNN builds a plan for each new shape, so it takes only what torch would give it anyway.
         if segments.is_rows and window is None and torch.backends.cuda.cudnn_sdp_enabled():
             return _cudnn_forward(q, k, v, segments, scale)
         return torch_forward(q, k, v, segments, scale, window)
+    keys = {"k": k, "v": v, "cu_seqlens_k": segments.key_starts, "max_seqlen_k": segments.most_keys}
+    if window is not None:
+        keys |= {"window_size_left": window - 1, "window_size_right": 0}
+    return _flash3_forward(q, segments.query_starts, segments.most_queries, scale, keys)
+
+
+class Paged(NamedTuple):
+    """A sampler's cache, and the sequences of one step in it."""
+
+    keys: Tensor  # [pages, page_size, heads, dim]
+    values: Tensor
+    page_table: Tensor  # [sequences, pages]
+    query_starts: Tensor  # [sequences + 1]
+    key_counts: Tensor  # [sequences]
+    most_queries: int
+    most_keys: int
+
+
+def paged_forward(q: Tensor, cache: Paged, scale: float) -> Tensor:
+    """The bits of `fastest_forward`, however sequences are batched and cut into steps."""
+    keys = {"k": cache.keys, "v": cache.values, "page_table": cache.page_table}
+    lengths = {"seqused_k": cache.key_counts, "max_seqlen_k": cache.most_keys}
+    return _flash3_forward(q, cache.query_starts, cache.most_queries, scale, keys | lengths)[0]
+
+
+def _flash3_forward(
+    q: Tensor, starts: Tensor, most_queries: int, scale: float, keys: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    found = flash3()
+    assert found is not None
     forward, fixed = found
-    arguments = fixed | {
-        "q": q,
-        "k": k,
-        "v": v,
-        "cu_seqlens_q": segments.query_starts,
-        "cu_seqlens_k": segments.key_starts,
-        "max_seqlen_q": segments.most_queries,
-        "max_seqlen_k": segments.most_keys,
-        "softmax_scale": scale,
-        "window_size_left": -1 if window is None else window - 1,
-        "window_size_right": -1 if window is None else 0,
-    }
-    out, lse, *_ = forward(*arguments.values())
+    queries = {"q": q, "cu_seqlens_q": starts, "softmax_scale": scale}
+    queries["max_seqlen_q"] = max(most_queries, FLASH3_FEWEST_QUERIES.get(q.shape[2], 1))
+    out, lse, *_ = forward(*(fixed | queries | keys).values())
     return out, lse
 
 

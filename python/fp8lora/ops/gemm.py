@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import reference
-from .backend import aligned, is_aligned, multiprocessors, packed, use_kernel
+from .backend import aligned, cast, is_aligned, multiprocessors, packed, use_kernel
 from .checks import FLOATS, FP8, check_pair, check_row_major, check_tensor, check_weight
 from .registry import op
 from .tiles import Tile, choose_tile
@@ -65,7 +65,7 @@ def _adapter_operand(matrix: Tensor | None) -> Tensor | None:
     if matrix is None or (rank := matrix.shape[1]) == 0:
         return None
     padding = -rank % RANK_MULTIPLE
-    return aligned((F.pad(matrix, (0, padding)) if padding else matrix).bfloat16())
+    return aligned(cast(F.pad(matrix, (0, padding)) if padding else matrix, torch.bfloat16))
 
 
 def launch(
@@ -79,22 +79,17 @@ def launch(
     up: Tensor | None = None,
     *,
     backward: bool = False,
-    low_factors: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
     tile: Tile | None = None,
 ) -> Tensor:
-    """Runs the kernel on checked arguments, and returns bf16.
-
-    With `low_factors = (input, down)`, `low` is an output: `input @ down.T` is written to it
-    while the GEMM streams the weight.
-    """
-    (tokens, depth), (n, k) = x.shape, qdata.shape
+    """Runs the kernel on checked arguments, and returns bf16."""
+    tokens, (n, k) = x.shape[0], qdata.shape
     features = k if backward else n
     out = x.new_empty(tokens, features, dtype=torch.bfloat16)
     is_fp8 = x_scale is not None
     if tokens > 0:
         torch.ops._fp8lora.gemm.default(
             out,
-            aligned(x if is_fp8 else x.bfloat16()),
+            aligned(x if is_fp8 else cast(x, torch.bfloat16)),
             x_scale,
             qdata,
             scale,
@@ -104,8 +99,7 @@ def launch(
             None if bias is None else packed(bias.bfloat16()),
             _adapter_operand(low),
             _adapter_operand(up),
-            *low_factors,
-            *(tile or choose_tile(tokens, features, depth, is_fp8, multiprocessors(x.device))),
+            *(tile or choose_tile(tokens, features, is_fp8, backward, multiprocessors(x.device))),
         )
     return out
 

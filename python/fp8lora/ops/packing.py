@@ -2,6 +2,7 @@
 
 `a [R, K]` stacks their down-projections, each times its scaling. `b [N, R]` holds their
 up-projections along its diagonal. Each adapter's rank is padded with zeros, for 16-byte loads.
+The kernels want the ranks side by side in memory, so `a` is column-major.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .backend import has_kernels, packed
+from .backend import has_kernels
 from .checks import ceil_div
 from .gemm import RANK_MULTIPLE
 
@@ -62,9 +63,10 @@ class Packing:
                 self._corners += [rank, 0, f.first_feature, rank]
                 self._multipliers += [f.scaling, 1.0]
                 rank += f.padded_rank
-            for rows, columns in ((rank, group.factors[0].a.shape[1]), (group.features, rank)):
-                self._views.append(((rows, columns), (columns, 1), self._size))
-                self._size += rows * columns
+            a = (rank, group.factors[0].a.shape[1]), (1, rank)
+            for shape, strides in (a, ((group.features, rank), (rank, 1))):
+                self._views.append((shape, strides, self._size))
+                self._size += shape[0] * shape[1]
         self._is_plain = bool(groups) and all(
             type(part) in (Tensor, torch.nn.Parameter)
             and part.dtype in (torch.float32, torch.bfloat16)
@@ -85,7 +87,7 @@ class Packing:
         """The gradients of `parts`, from those of the packed matrices."""
         results = [torch.empty_like(part) for part in self.parts]
         if gradients and self._fits_kernel(gradients[0].dtype):
-            self._copy([packed(gradient) for gradient in gradients], results, unpack=True)
+            self._copy(gradients, results, unpack=True)
             return results
         for i, result in enumerate(results):
             (row, column), (rows, columns) = self._corners[2 * i : 2 * i + 2], result.shape

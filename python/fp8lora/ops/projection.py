@@ -9,14 +9,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from . import gemm
-from .backend import aligned
+from . import gemm, stages
+from .backend import cast
 from .dropout import Dropout
+from .low_rank import over_tokens, to_ranks
 from .quantize import Operand, Quantization
-from .tiles import DECODE_TOKENS
 
 
 class Stored(NamedTuple):
@@ -36,21 +35,30 @@ class AdapterGradients(NamedTuple):
 class Adapter(NamedTuple):
     """It adds `low @ b.T` to a projection, where `low = dropout(x) @ a.T`."""
 
-    a: Tensor  # [R, K]
+    a: Tensor  # [R, K], best column-major
     b: Tensor  # [N, R]
     dropout: Dropout | None = None
 
     def down(self, x: Tensor) -> Tensor:
         if self.dropout:
             return self.dropout.down(x, self.a)
-        return F.linear(x, self.a)
+        return to_ranks(x, self.a.t())
 
-    def gradients(self, dy: Tensor, x: Tensor | None, low: Tensor | None) -> AdapterGradients:
-        """`x` is needed only for the gradient of `a`, and `low` only for that of `b`."""
-        d_low, da = dy.mm(self.b), None
-        if x is not None:
-            da = self.dropout.a_gradient(x, d_low) if self.dropout else d_low.t().mm(x)
-        return AdapterGradients(d_low, da, None if low is None else dy.t().mm(low))
+    def gradients(
+        self, dy: Tensor, x: Tensor | None, low: Tensor | None, is_gated: bool = False
+    ) -> AdapterGradients:
+        """`x` is needed only for the gradient of `a`, and `low` only for that of `b`.
+
+        If `is_gated`, the adapter's input was the SwiGLU of `x`.
+        """
+        d_low, da = to_ranks(dy, self.b), None
+        db = None if low is None else over_tokens(dy, low)
+        if x is not None and self.dropout:
+            x = stages.swiglu(x, Quantization()).value if is_gated else x
+            da = self.dropout.a_gradient(x, d_low)
+        elif x is not None:
+            da = over_tokens(x, d_low, is_gated).t()
+        return AdapterGradients(d_low, da, db)
 
 
 def backward_quantization(scale: Tensor, block_size: Sequence[int], rows: int) -> Quantization:
@@ -62,11 +70,6 @@ def backward_quantization(scale: Tensor, block_size: Sequence[int], rows: int) -
         return Quantization(group=rows)
     row_scales = scale.expand(-1, min(block_size[0], rows)).flatten()[:rows]
     return Quantization(group=rows, column_scale=row_scales)
-
-
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`to` takes microseconds even to do nothing."""
-    return x if x.dtype == dtype else x.to(dtype)
 
 
 class Projection:
@@ -96,22 +99,15 @@ class Projection:
         """The output, and the adapter's `low`, which is computed from `x` unless it is given."""
         (values, scales), dtype = x.for_gemm(), x.value.dtype
         if adapter and low is None:
-            if self._overlaps_down(x, adapter):
-                low = x.value.new_empty((values.shape[0], adapter.a.shape[0]))
-                factors = aligned(x.value), aligned(adapter.a)
-                y = gemm.launch(
-                    values, scales, *self.parts[0], self.bias, low, adapter.b, low_factors=factors
-                )
-                return y, low
             low = adapter.down(x.value)
         up = adapter.b if adapter else None
         if not self.parts[1:]:
-            return _cast(
+            return cast(
                 gemm.multiply(values, scales, *self.parts[0], self.bias, low, up), dtype
             ), low
         pieces = zip(self.parts, self._by_part(self.bias), self._by_part(up), strict=True)
         outputs = [gemm.multiply(values, scales, *part, bias, low, b) for part, bias, b in pieces]
-        return torch.cat([_cast(output, dtype) for output in outputs], 1), low
+        return torch.cat([cast(output, dtype) for output in outputs], 1), low
 
     def backward(
         self, dy: Operand, adapter: Adapter | None = None, d_low: Tensor | None = None
@@ -119,7 +115,7 @@ class Projection:
         """The gradient of the input."""
         if adapter is None or d_low is None:
             return self._backward_gemms(dy)
-        a_transposed = adapter.a.t().contiguous()
+        a_transposed = adapter.a.t()
         if adapter.dropout is None:
             return self._backward_gemms(dy, d_low, a_transposed)
         dx = self._backward_gemms(dy)
@@ -141,7 +137,7 @@ class Projection:
         dx = multiply(first, self.parts[0], low, up)
         for operand, part in zip(others, self.parts[1:], strict=True):
             dx += multiply(operand, part, None, None)
-        return _cast(dx, dy.value.dtype)
+        return cast(dx, dy.value.dtype)
 
     def _gradient_quantization(self, part: Stored) -> Quantization:
         if not self._quantizes_gradient:
@@ -152,12 +148,3 @@ class Projection:
         if rows is None:
             return [None] * len(self.parts)
         return rows.split([part.qdata.shape[0] for part in self.parts])
-
-    def _overlaps_down(self, x: Operand, adapter: Adapter) -> bool:
-        """With few tokens, the down-projection runs while the GEMM streams the weight."""
-        if x.value.shape[0] > DECODE_TOKENS or adapter.dropout or self.parts[1:]:
-            return False
-        if x.value.dtype != torch.bfloat16 or adapter.a.shape[0] % gemm.RANK_MULTIPLE:
-            return False
-        qdata, _, block_size = self.parts[0]
-        return gemm.has_kernel(qdata, block_size, x.for_gemm()[1] is not None, backward=False)

@@ -118,6 +118,24 @@ def norm_rotary(qkv: Tensor, rotary: Rotary, q_heads: int) -> tuple[Tensor, Tens
     return q, k
 
 
+def norm_rotary_to_cache(
+    qkv: Tensor, rotary: Rotary, q_heads: int, keys: Tensor, values: Tensor, slots: Tensor
+) -> Tensor:
+    """Returns the queries. `keys` and `values` are `[pages, page_size, heads, dim]`, and take each
+    token's at its slot, counted through the pages. A negative slot marks padding."""
+    if _use_kernel(qkv, Quantization(), qkv.shape[3] in KERNEL_HEAD_DIMS):
+        q = qkv.new_empty(*qkv.shape[:2], q_heads, qkv.shape[3])
+        inputs = packed(qkv), *rotary.launch_arguments()
+        torch.ops._fp8lora.norm_rotary_to_cache.default(*inputs, q, keys, values, slots)
+        return q
+    q, k = norm_rotary(qkv, rotary, q_heads)
+    is_real, page_size = slots >= 0, keys.shape[1]
+    places = slots[is_real] // page_size, slots[is_real] % page_size
+    keys[places] = k.flatten(0, 1)[is_real]
+    values[places] = qkv[:, :, -k.shape[2] :].flatten(0, 1)[is_real]
+    return q
+
+
 def _aligned_heads(grad: Tensor) -> Tensor:
     """Attention returns gradients in any order of batch, length and heads; the kernel follows."""
     batch, token, head, inner = grad.stride()

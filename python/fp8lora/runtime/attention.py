@@ -19,6 +19,10 @@ class _Saved(NamedTuple):
     sin: Tensor
 
 
+class _SavedOutput(NamedTuple):
+    attended: Tensor
+
+
 @dataclass(frozen=True)
 class AttentionInput:
     """Norm, Q/K/V, head norms and rotary: from `(stream, cos, sin)` to `(q, k, v, stream)`.
@@ -38,10 +42,8 @@ class AttentionInput:
     def forward(self, inputs: tuple[Tensor, ...], tape: Tape) -> tuple[Tensor, ...]:
         stream, cos, sin = inputs
         normed = self.norm.forward(stream, self.qkv.input_quantization)
-        qkv = self.qkv.forward(normed, tape)
-        _, length, dim = cos.shape
-        qkv = qkv.view(-1, length, qkv.shape[1] // dim, dim)
-        q, k = stages.norm_rotary(qkv, self._rotary(cos, sin), self.q_heads)
+        qkv = self.heads(normed, cos, tape)
+        q, k = stages.norm_rotary(qkv, self.rotary(cos, sin), self.q_heads)
         tape.save(_Saved(stream, qkv, cos, sin))
         return q, k, qkv[:, :, -k.shape[2] :], stream
 
@@ -51,14 +53,20 @@ class AttentionInput:
         dq, dk, dv, d_stream = gradient
         stream, qkv, cos, sin = tape.take(_Saved)
         wanted = self.qkv.projection.gradient_quantization
-        d_qkv = stages.norm_rotary_backward(dq, dk, dv, qkv, self._rotary(cos, sin), wanted)
+        d_qkv = stages.norm_rotary_backward(dq, dk, dv, qkv, self.rotary(cos, sin), wanted)
         self.qkv.adapter_backward(d_qkv, tape, lambda: self.norm.again(stream))
         if not tape.needs_input_gradient:
             return None, None, None
         d_normed = self.qkv.input_backward(d_qkv, tape)
         return self.norm.backward(d_normed, stream, d_stream, quantization).value, None, None
 
-    def _rotary(self, cos: Tensor, sin: Tensor) -> stages.Rotary:
+    def heads(self, normed: Operand, cos: Tensor, tape: Tape) -> Tensor:
+        """Queries, keys and values side by side, before their norms and rotary."""
+        qkv = self.qkv.forward(normed, tape)
+        _, length, dim = cos.shape
+        return qkv.view(-1, length, qkv.shape[1] // dim, dim)
+
+    def rotary(self, cos: Tensor, sin: Tensor) -> stages.Rotary:
         return stages.Rotary(self.q_norm, self.k_norm, cos, sin, self.head_eps)
 
 
@@ -97,10 +105,13 @@ class AttentionOutput:
     def forward(self, inputs: tuple[Tensor, ...], tape: Tape) -> Branch:
         attended, stream = inputs
         operand = self.output.input_quantization.apply(attended)
-        return self.output.branch(stream, operand, tape)
+        branch = self.output.branch(stream, operand, tape)
+        tape.save(_SavedOutput(attended))
+        return branch
 
     def backward(
         self, gradient: Operand, tape: Tape, quantization: Quantization
     ) -> tuple[Tensor, Tensor]:
-        self.output.adapter_backward(gradient, tape)
+        (attended,) = tape.take(_SavedOutput)
+        self.output.adapter_backward(gradient, tape, lambda: attended)
         return self.output.input_backward(gradient, tape), gradient.value

@@ -47,6 +47,7 @@ def bind(layer: nn.Module, family: declared.Family, linear_classes: Sequence[typ
         attention=layer.get_submodule(mixer.attribute),
         window=mixer.window,
         after_attention=after,
+        gemms=binder.gemms,
         adapters=next(adapters),
         adapters_before=next(adapters),
         adapters_after=next(adapters),

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
@@ -11,6 +12,15 @@ from ..interop.modules import is_observed
 from ..ops import fused_reference
 
 CHUNK_LOGITS = 2**27  # 256 MiB in bf16, and as much again for their gradient
+_FEWEST_ROWS = 8
+
+
+def logits_of(hidden: Tensor, weight: Tensor) -> Tensor:
+    """For fewer rows, cuBLAS may take a matrix-vector kernel, which adds in another order."""
+    missing = _FEWEST_ROWS - len(hidden)
+    if missing <= 0 or not hidden.is_cuda:
+        return F.linear(hidden, weight)
+    return F.linear(F.pad(hidden, (0, 0, 0, missing)), weight)[:-missing]
 
 
 class _FrozenHead(torch.autograd.Function):
@@ -27,7 +37,7 @@ class _FrozenHead(torch.autograd.Function):
         for start in range(0, len(targets), chunk):
             rows = slice(start, start + chunk)
             chosen[rows], d_logits = torch.ops.fp8lora.logprobs(
-                hidden[rows] @ weight.t(), targets[rows], temperature, with_gradient
+                logits_of(hidden[rows], weight), targets[rows], temperature, with_gradient
             )
             if jacobian is not None:
                 jacobian[rows] = d_logits @ weight

@@ -19,6 +19,8 @@ class _Saved(NamedTuple):
 
 @dataclass(frozen=True)
 class GatedMLP:
+    """The activation is neither saved nor replayed: `down`'s adapter computes it as it reads."""
+
     norm: Norm
     gate_up: Linear
     down: Linear
@@ -27,19 +29,23 @@ class GatedMLP:
     def gradient_quantization(self) -> Quantization:
         return self.down.projection.gradient_quantization
 
-    def forward(self, inputs: Branch, tape: Tape) -> Branch:
+    def forward(self, inputs: Branch, tape: Tape) -> Branch | None:
         stream, normed = self.norm.after(inputs, self.gate_up.input_quantization)
         gates = self.gate_up.forward(normed, tape)
         del normed
+        branch = None
+        if tape.is_replay:
+            self.down.replay_branch(tape)
+        else:
+            activated = stages.swiglu(gates, self.down.input_quantization)
+            branch = self.down.branch(stream, activated, tape)
         tape.save(_Saved(stream, gates))
-        wanted = Quantization() if tape.is_replay else self.down.input_quantization
-        activated = stages.swiglu(gates, wanted)
-        return self.down.branch(stream, activated, tape)
+        return branch
 
     def backward(self, gradient: Operand, tape: Tape, quantization: Quantization) -> Operand:
-        self.down.adapter_backward(gradient, tape)
-        d_activated = self.down.input_backward(gradient, tape)
         stream, gates = tape.take(_Saved)
+        self.down.adapter_backward(gradient, tape, gates.detach, is_gated=True)
+        d_activated = self.down.input_backward(gradient, tape)
         gates = gates.clone() if keeps_graph() and not tape.is_replay else gates
         wanted = self.gate_up.projection.gradient_quantization
         d_gates = stages.swiglu_backward(d_activated, gates, wanted, in_place=True)

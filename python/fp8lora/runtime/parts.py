@@ -13,13 +13,9 @@ from ..tensor import FP8Tensor
 from .storage import join_stored
 from .sublayer import Branch, Tape
 
-# An adapter's `low` is kept for a replay if it is this many times narrower than the input.
-_NARROW = 64
-
 
 class _Saved(NamedTuple):
     low: Tensor | None
-    x: Tensor | None
 
 
 class Linear:
@@ -47,32 +43,28 @@ class Linear:
         return self._kept or self._join()
 
     def forward(self, x: Operand, tape: Tape) -> Tensor:
-        """Does not save `x`: the backward is told how to compute it again."""
-        y, low = self.projection.forward(x, tape.adapters[self.index], tape.lows.get(self.index))
-        self._save(low, None, tape)
+        y, low = self.projection.forward(x, tape.adapters[self.index])
+        tape.save(_Saved(low))
         return y
 
     def branch(self, stream: Tensor, x: Operand, tape: Tape) -> Branch:
         """Saves all that the backward needs, and leaves the GEMM for later."""
-        adapter, low = tape.adapters[self.index], tape.lows.get(self.index)
-        if adapter and low is None:
-            low = adapter.down(x.value)
-        self._save(low, x.value if adapter else None, tape)
-        return Branch(stream, lambda: self.projection.forward(x, adapter, low)[0])
+        adapter = tape.adapters[self.index]
+        low = adapter.down(x.value) if adapter else None
+        tape.save(_Saved(low))
+        return Branch(stream, low, lambda: self.projection.forward(x, adapter, low)[0])
 
-    def _save(self, low: Tensor | None, x: Tensor | None, tape: Tape) -> None:
-        tape.save(_Saved(low, x))
-        if low is not None and _NARROW * low.shape[1] <= self._in_features:
-            tape.lows[self.index] = low
+    def replay_branch(self, tape: Tape) -> None:
+        """Stands for a run's final `branch`, with no need of its input."""
+        tape.save(_Saved(tape.final_low))
 
     def adapter_backward(
-        self, dy: Operand, tape: Tape, recompute_x: Callable[[], Tensor] | None = None
+        self, dy: Operand, tape: Tape, x: Callable[[], Tensor], is_gated: bool = False
     ) -> None:
         """Comes before `input_backward`, so that the input is freed before its gradient exists."""
-        low, x = tape.take(_Saved)
+        (low,) = tape.take(_Saved)
         if adapter := tape.adapters[self.index]:
-            x = recompute_x() if recompute_x else x
-            tape.gradients[self.index] = adapter.gradients(dy.value, x, low)
+            tape.gradients[self.index] = adapter.gradients(dy.value, x(), low, is_gated)
 
     def input_backward(self, dy: Operand, tape: Tape) -> Tensor:
         found = tape.gradients[self.index]

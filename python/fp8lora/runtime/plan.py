@@ -24,6 +24,7 @@ class Plan:
     attention: Any  # the stock module
     window: Callable[[Any], int | None] | None
     after_attention: tuple[Sublayer, ...]
+    gemms: list[list[Any]]  # the modules behind each `Linear`
     adapters: PackedAdapters
     adapters_before: PackedAdapters
     adapters_after: PackedAdapters

@@ -16,7 +16,10 @@ from .sublayer import Branch, Sublayer, Tape
 
 @dataclass
 class Run:
-    """One call. With `recomputes`, it keeps its inputs and replays the forward in the backward."""
+    """One call. With `recomputes`, it keeps its inputs and replays the forward in the backward.
+
+    Only a run that ends in a `Branch` can recompute.
+    """
 
     sublayers: Sequence[Sublayer]
     adapters: PackedAdapters
@@ -64,8 +67,7 @@ class _Function(torch.autograd.Function):
                 *(t for saved in tape.records for t in saved), *matrices_of(adapters)
             )
         elif has_backward:
-            ctx.low_indices = list(tape.lows)
-            ctx.save_for_backward(*inputs, *tape.lows.values())
+            ctx.save_for_backward(*inputs, value.low)
         ctx.ends_in_branch = isinstance(value, Branch)
         if not ctx.ends_in_branch:
             return value
@@ -97,9 +99,8 @@ def _rewind(ctx: Any, run: Run) -> Tape:
 
 
 def _replay(ctx: Any, run: Run) -> Tape:
-    saved = ctx.saved_tensors
-    tape = Tape(run.adapters.pack(saved[0].dtype, ctx.seeds), saves=True)
-    tape.lows = dict(zip(ctx.low_indices, saved[ctx.input_count :], strict=True))
-    tape.is_replay = True
-    run.forward(saved[: ctx.input_count], tape)
+    *inputs, final_low = ctx.saved_tensors
+    tape = Tape(run.adapters.pack(inputs[0].dtype, ctx.seeds), saves=True)
+    tape.is_replay, tape.final_low = True, final_low
+    run.forward(inputs, tape)
     return tape

@@ -22,8 +22,8 @@ class Tape:
     def __init__(self, adapters: list[Adapter | None], *, saves: bool) -> None:
         self.adapters, self.saves = adapters, saves
         self.records: list[Any] = []
-        self.lows: dict[int, Tensor] = {}  # small enough to keep, so that a replay can skip them
         self.is_replay = False  # if so, the run's final `Branch` will not be finished
+        self.final_low: Tensor | None = None  # and this is its `low`, kept from the forward
         self.needs_input_gradient = True
         self.gradients: list[AdapterGradients | None] = [None] * len(adapters)
 
@@ -42,11 +42,11 @@ class Tape:
 class Branch:
     """The residual stream, and an update to it whose last GEMM has yet to run.
 
-    Its gradient is one `Operand`, that of their sum.
+    `low` is that GEMM's adapter's. Its gradient is one `Operand`, that of their sum.
     """
 
-    def __init__(self, stream: Tensor, update: Callable[[], Tensor]) -> None:
-        self.stream, self._update = stream, [update]
+    def __init__(self, stream: Tensor, low: Tensor | None, update: Callable[[], Tensor]) -> None:
+        self.stream, self.low, self._update = stream, low, [update]
 
     def finish(self) -> Tensor:
         """Returns the update, and lets go of its operands."""

@@ -18,6 +18,16 @@ from fp8lora.rollout.vllm.process import REQUIRED_ENVIRONMENT
 from fp8lora.rollout.vllm.support import installed_version
 
 
+def planned_weights(inference):
+    yield from (inference.embeddings, inference.final_norm.weight, inference.head)
+    for plan in inference.plans:
+        entry, (output, mlp) = plan.before_attention, plan.after_attention
+        norms = entry.norm.weight, entry.q_norm, entry.k_norm, mlp.norm.weight
+        yield from (norm for norm in norms if norm is not None)
+        for linear in (entry.qkv, output.output, mlp.gate_up, mlp.down):
+            yield from (part.qdata for part in linear.projection.parts)
+
+
 class Lab:
     """Tiny random policies, sharp enough that a wrong one stands far out of the rounding noise."""
 
@@ -106,6 +116,8 @@ class Lab:
 
         [engine_model] = rollout.llm.apply_model(lambda model: model)
         trainer, sampler = ({span(w) for w in weights(m)} for m in (model, engine_model))
+        if inference := getattr(engine_model, "inference", None):  # our own model class
+            sampler |= {span(w) for w in planned_weights(inference)}
         for start, end in trainer:
             assert any(first <= start and end <= last for first, last in sampler)
         assert sum(b - a for a, b in sampler) == sum(b - a for a, b in trainer)

@@ -39,7 +39,7 @@ def test_a_graph_is_reused_for_the_same_layout_only(lab, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     reused = []
     for rank in (8, 16, 8):
-        model = policy(lab, r=rank)
+        model = policy(lab, r=rank, lora_dropout=0.1).eval()  # so that vLLM runs its own class
         rollout = lab.start(model)
         lab.assert_follows_updates(model, rollout)
         reused += rollout.llm.apply_model(lambda m: m.model.was_aot_compile_fn_loaded_from_disk)

@@ -54,7 +54,9 @@ def test_close_frees_the_kv_cache_and_keeps_the_weights(lab, model):
     prompt = lab.prompt(5)
     logits = lab.logits(model, prompt, [1, 2])
     rollout = lab.start(model, enforce_eager=True, kv_cache_memory_bytes=2**28)
-    [attention] = rollout.llm.apply_model(lambda model: model.model.layers[0].self_attn.attn)
+    [attention] = rollout.llm.apply_model(
+        lambda model: next(m for m in model.modules() if hasattr(m, "kv_cache"))
+    )
     cache = weakref.ref(attention.kv_cache.untyped_storage())
     del attention
     rollout.release()

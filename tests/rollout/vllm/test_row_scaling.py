@@ -1,4 +1,7 @@
-"""Qwen3 with row scaling, under an adapter with every option that changes its arithmetic."""
+"""Qwen3 with row scaling, under an adapter with every option that changes its arithmetic.
+
+Its head has an adapter too, so it runs in vLLM's own model class.
+"""
 
 import gc
 import math
@@ -28,6 +31,7 @@ def process_state():
         "precision": torch.get_float32_matmul_precision(),
         "dtype": torch.get_default_dtype(),
         "set_num_threads": torch.set_num_threads,
+        "threads": torch.get_num_threads(),
     }
 
 

@@ -56,10 +56,11 @@ def unbroken(lab, checkpoint, tmp_path_factory):
     return trainer, history
 
 
-def test_every_step_samples_the_current_policy_on_the_same_distribution(unbroken):
+def test_every_step_samples_the_current_policy_on_the_same_distribution(lab, unbroken):
     _, history = unbroken
     assert len(history) == 4
-    assert all(0 < step["logprob_gap"] < 0.06 and step["grad_norm"] > 0 for step in history)
+    limit = 1e-5 if lab.device == "cuda" else 0.06
+    assert all(step["logprob_gap"] < limit and step["grad_norm"] > 0 for step in history)
 
 
 def test_resume_applies_the_adapter_once_and_continues(lab, checkpoint, unbroken, tmp_path):
@@ -71,6 +72,5 @@ def test_resume_applies_the_adapter_once_and_continues(lab, checkpoint, unbroken
     assert all(step["logprob_gap"] < 0.06 for step in resumed)
     assert [s["learning_rate"] for s in resumed] == [s["learning_rate"] for s in history[2:]]
     assert resumed[0]["reward"] == history[2]["reward"]  # the same prompts, policy and seed
-    if lab.device == "cpu":  # a GPU's attention backward is not deterministic
-        found, expected = (peft.get_peft_model_state_dict(t.model) for t in (trainer, first))
-        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    found, expected = (peft.get_peft_model_state_dict(t.model) for t in (trainer, first))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8lora.interop.lora import active_adapters
+from fp8lora.ops.projection import Adapter
 from fp8lora.runtime.adapters import PackedAdapters, matrices_of
 
 
@@ -32,16 +33,16 @@ class AdapterBuffers:
         return max((rank for ranks in self._ranks for _, _, rank in ranks), default=0)
 
     @torch.no_grad()
-    def allocate(self, layers: Sequence[Any]) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        """Returns `lora_a [R, K]` and a block-diagonal `lora_b [sum N, R]` for one shared input."""
+    def allocate(self, layers: Sequence[Any]) -> Adapter | None:
+        """For the layers that share one input."""
         self._gemms.append(layers)
         self._ranks.append(_ranks(layers))
         (adapter,) = PackedAdapters([layers]).pack(self._dtype)
         if adapter is None:
-            return None, None
+            return None
         a, b = adapter.a.clone(), adapter.b.clone()  # the compiler takes views for aliases
         self._buffers += [a, b]
-        return a, b
+        return Adapter(a, b)
 
     @torch.no_grad()
     def publish(self) -> None:

@@ -1,5 +1,6 @@
 """The start-up check: does the engine sample from the trainer's policy?"""
 
+import logging
 import random
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -8,14 +9,21 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 
+from fp8lora.interop.attention import SEGMENTS, packed_attention
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
+from fp8lora.rollout.vllm.limits import EXACT_GAP
 from fp8lora.rollout.vllm.support import TESTED_VERSIONS, installed_version
+from fp8lora.runtime.batch import Sample, TokenBatch
+from fp8lora.runtime.head import logits_of
 
 if TYPE_CHECKING:
     from fp8lora.rollout.vllm.engine import Engine
 
+logger = logging.getLogger(__name__)
+
 SEQUENCES, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 16
+_HEAD_BATCHES = 1, 9, 24, 40, 64, 100, 200, 400, 768
 
 # Mean gaps in nats a token. FP8 activations give about 0.1 on a trained model, and several times
 # that on a deep random one. Unrelated weights give more than 1 on either.
@@ -26,15 +34,18 @@ UNCHANGED_POLICY_GAP = 1e-3
 @torch.no_grad()
 def trainer_logprobs(model: PeftModel, prompt: list[int], completions: list[Completion]) -> Tensor:
     """`[completions, tokens]`, for completions of one prompt and of one length."""
-    tokens = torch.tensor([prompt + c.token_ids for c in completions], device=model.device)
+    batch = TokenBatch.packed([Sample(prompt, c.token_ids) for c in completions], model.device)
+    inputs = {"position_ids": batch.position_ids, SEGMENTS: batch.segments, "use_cache": False}
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        logits = model(input_ids=tokens, use_cache=False).logits[:, len(prompt) - 1 : -1]
+        with packed_attention(model.get_base_model()):
+            logits = model(input_ids=batch.input_ids, **inputs).logits[0, batch.predictors]
     finally:
         for module, training in modes.items():
             module.training = training
-    return logits.float().log_softmax(-1).gather(-1, tokens[:, len(prompt) :, None])[..., 0].cpu()
+    chosen = logits.float().log_softmax(-1).gather(-1, batch.targets[:, None])
+    return chosen.view(len(completions), -1).cpu()
 
 
 def _sampler_logprobs(completions: Sequence[Completion]) -> Tensor:
@@ -43,8 +54,8 @@ def _sampler_logprobs(completions: Sequence[Completion]) -> Tensor:
 
 def check_sampler(
     model: PeftModel, engine: "Engine", adapters: AdapterBuffers, max_model_len: int
-) -> None:
-    """Raises unless the engine agrees with `model`, and follows the adapter buffers."""
+) -> float:
+    """Returns the gap. Raises unless the engine agrees with `model`, and follows the adapter."""
     length = min(PROMPT_TOKENS, max_model_len // 2)
     prompt = random.Random(0).choices(range(model.config.vocab_size), k=length)
     sampling = Sampling(min(NEW_TOKENS, max_model_len - length))
@@ -69,3 +80,21 @@ def check_sampler(
         engine.reset_prefix_cache()
         if (changed - sampled).abs().mean() < UNCHANGED_POLICY_GAP:
             raise RuntimeError(f"vLLM ignores the published adapter. {advice}")
+    return gap.item()
+
+
+@torch.no_grad()
+def confirm_exact(model: PeftModel, gap: float) -> bool:
+    """Exactness rests on two libraries' kernels as well as ours, so it is tried, not assumed."""
+    head = model.get_output_embeddings().weight
+    generator = torch.Generator(head.device).manual_seed(0)
+    hidden = head.new_empty(1024, head.shape[1]).normal_(generator=generator)
+    whole = logits_of(hidden, head)
+    if not all(torch.equal(logits_of(hidden[:n], head), whole[:n]) for n in _HEAD_BATCHES):
+        cause = "cuBLAS rounds this model's head differently from one batch size to another"
+    elif gap >= EXACT_GAP:
+        cause = f"its log-probs are {gap:.1g} from the trainer's. Look at the engine's arguments"
+    else:
+        return True
+    logger.warning("The sampler is not exact, so GRPO corrects for its gap: %s.", cause)
+    return False

@@ -6,6 +6,9 @@ from typing import Any
 # vLLM raises a lower temperature to the first, and refuses one above the second.
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0
 
+# The most that two fp32 log-softmaxes of the same logits differ by, on average, at temperature 1.
+EXACT_GAP = 1e-5
+
 # Any other value would change the policy, or the meaning of its log-probs.
 FIXED: dict[str, Any] = {
     "distributed_executor_backend": "external_launcher",

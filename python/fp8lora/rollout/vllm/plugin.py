@@ -16,20 +16,24 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
+from fp8lora.rollout.vllm.planned import PlannedWeights
 from fp8lora.rollout.vllm.weights import SharedWeights
 
 NAME = "fp8lora"
 
 # vLLM builds its loader from a config that it copies, hashes and logs, so tensors go around it.
-_weights: ContextVar[SharedWeights] = ContextVar("fp8lora_shared_weights")
+_weights: ContextVar[SharedWeights | PlannedWeights] = ContextVar("fp8lora_shared_weights")
+shared_weights = _weights.get
 
 
 @contextmanager
-def sharing(weights: SharedWeights) -> Iterator[dict[str, str]]:
+def sharing(weights: SharedWeights | PlannedWeights) -> Iterator[dict[str, str]]:
     """Yields the `LLM` arguments with which an engine started inside this block uses `weights`."""
     token = _weights.set(weights)
     try:
-        yield {"quantization": NAME, "load_format": NAME}
+        yield {"load_format": NAME} | (
+            {"quantization": NAME} if isinstance(weights, SharedWeights) else {}
+        )
     finally:
         _weights.reset(token)
 
@@ -77,7 +81,9 @@ class SharedLoader(BaseModelLoader):
         pass
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
-        weights = _weights.get()
+        weights = shared_weights()
+        if isinstance(weights, PlannedWeights):
+            return  # our own model class was built on them
         linears = {
             name: module
             for name, module in model.named_modules()

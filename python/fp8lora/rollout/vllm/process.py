@@ -27,13 +27,14 @@ def isolated(device: torch.device) -> Iterator[None]:
     """Sets vLLM's environment for its import and start, then undoes its global changes.
 
     vLLM reads its variables once. It also reseeds every generator, resets the precision of float32
-    matmuls, turns cuDNN attention off, and on a CPU replaces `torch.set_num_threads`.
+    matmuls, turns cuDNN attention off, changes the number of threads, and on a CPU replaces
+    `torch.set_num_threads`.
     """
     environment = dict(os.environ)
     python_rng, numpy_rng = random.getstate(), numpy.random.get_state()
     precision = torch.get_float32_matmul_precision()
     cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
-    set_num_threads = torch.set_num_threads
+    set_num_threads, threads = torch.set_num_threads, torch.get_num_threads()
     os.environ.update(DEFAULT_ENVIRONMENT | environment | REQUIRED_ENVIRONMENT)
     try:
         with own_generators(device):
@@ -47,6 +48,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         torch.set_float32_matmul_precision(precision)
         torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
         torch.set_num_threads = set_num_threads
+        torch.set_num_threads(threads)
 
 
 def join_process_group(device: torch.device) -> bool:

@@ -7,13 +7,29 @@ from peft import PeftModel
 
 from fp8lora.ops.checks import check_modes
 from fp8lora.rollout.protocol import Completion, Sampling
-from fp8lora.rollout.vllm.check import check_sampler
+from fp8lora.rollout.vllm.check import check_sampler, confirm_exact
+from fp8lora.rollout.vllm.exactness import activations_of, why_inexact, why_not_planned
 from fp8lora.rollout.vllm.limits import temperature_obstacle
+from fp8lora.rollout.vllm.planned import PlannedWeights
 from fp8lora.rollout.vllm.process import isolated
 from fp8lora.rollout.vllm.support import installed_version, warn_if_untested, why_unusable
 from fp8lora.rollout.vllm.weights import SharedWeights
 
-DEFAULT_ACTIVATIONS = "bf16"
+
+def _share(
+    model: PeftModel, activations: str | None, max_model_len: int
+) -> tuple[PlannedWeights | SharedWeights, str | None]:
+    """The weights for our own model class or for vLLM's, and why they would not be exact."""
+    base = model.get_base_model()
+    obstacle, own = why_inexact(base), activations_of(base)
+    if activations is None and obstacle:
+        activations = "bf16"  # FP8 activations would amplify every difference in rounding
+    if activations is not None and own != {activations}:
+        obstacle = obstacle or f"it is asked for {activations} activations, unlike the trainer's"
+    elif why_not_planned(base) is None:
+        return PlannedWeights(base, max_model_len), obstacle
+    assert activations is not None
+    return SharedWeights(model, activations), obstacle
 
 
 class VLLMRollout:
@@ -25,11 +41,15 @@ class VLLMRollout:
         model: A PEFT model with LoRA adapters. `why_unusable` tells what is refused.
         max_model_len: The longest prompt plus completion, in tokens.
         max_num_seqs: How many sequences decode together. A call may ask for more.
-        activations: The sampler's own mode, "bf16" (weight-only, the default) or "fp8".
+        activations: The sampler's mode, "bf16" (weight-only) or "fp8". By default it is the
+            trainer's if that makes the sampler exact, and otherwise "bf16".
         gpu_memory_utilization: The largest share of the device's memory for the KV cache, which
             never takes more than the sequences can fill. By default, 60% of what is free.
         max_lora_rank: Refuses a larger rank. Buffers are sized by the adapter's actual ranks.
         engine_kwargs: Passed on to `vllm.LLM`.
+
+    Attributes:
+        exact: Whether its logits are the trainer's, bit for bit. `fp8lora.explain` tells why not.
     """
 
     def __init__(
@@ -43,15 +63,14 @@ class VLLMRollout:
         max_lora_rank: int | None = None,
         **engine_kwargs: Any,
     ) -> None:
-        activations = DEFAULT_ACTIVATIONS if activations is None else activations
-        check_modes(activations, "exact")
+        check_modes("bf16" if activations is None else activations, "exact")
         _check_sizes(max_model_len, max_num_seqs, gpu_memory_utilization)
         if reason := why_unusable(model):
             raise ValueError(f"vLLM cannot sample from this model: {reason}")
         warn_if_untested(str(installed_version()))
 
         with torch.no_grad():
-            weights = SharedWeights(model, activations)
+            weights, obstacle = _share(model, activations, max_model_len)
         self._adapters = weights.adapters
         self._max_model_len, self._vocab_size = max_model_len, model.config.vocab_size
         if max_lora_rank is not None and self._adapters.largest_rank > max_lora_rank:
@@ -62,7 +81,7 @@ class VLLMRollout:
         self._adapters.publish()
 
         with isolated(weights.device):
-            from fp8lora.rollout.vllm import engine, plugin, settings  # these import vLLM
+            from fp8lora.rollout.vllm import engine, plugin, settings, truncation  # with vLLM
 
             engine.Engine.close_running()  # before free memory is measured
             arguments = settings.engine_arguments(
@@ -74,9 +93,15 @@ class VLLMRollout:
                 engine_kwargs,
             )
             with plugin.sharing(weights) as sharing:
-                self._engine = engine.Engine(weights.device, arguments | sharing)
+                start = weights.device, arguments | sharing
+                self._engine = (
+                    truncation.TruncatingEngine(*start, weights)
+                    if isinstance(weights, PlannedWeights)
+                    else engine.Engine(*start)
+                )
             try:
-                check_sampler(model, self._engine, self._adapters, max_model_len)
+                gap = check_sampler(model, self._engine, self._adapters, max_model_len)
+                self.exact = obstacle is None and confirm_exact(model, gap)
             except BaseException:
                 self.close()
                 raise

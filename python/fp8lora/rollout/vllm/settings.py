@@ -14,6 +14,8 @@ from vllm import envs
 
 import fp8lora.ops
 from fp8lora.rollout.vllm.limits import FIXED, check_engine_arguments
+from fp8lora.rollout.vllm.model import ARCHITECTURE
+from fp8lora.rollout.vllm.planned import PlannedWeights
 from fp8lora.rollout.vllm.weights import SharedWeights
 
 LARGEST_KV_BLOCK = 128  # tokens
@@ -23,7 +25,7 @@ PREFILL_TOKENS = 8192
 
 def engine_arguments(
     model: PreTrainedModel,
-    weights: SharedWeights,
+    weights: SharedWeights | PlannedWeights,
     max_model_len: int,
     max_num_seqs: int,
     gpu_memory_utilization: float | None,
@@ -47,14 +49,25 @@ def engine_arguments(
     else:
         defaults |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["all"]}}
     arguments = defaults | overrides | FIXED
+    if isinstance(weights, PlannedWeights):
+        arguments |= _uncompiled(overrides)
 
     # vLLM keys its compile cache on its own configuration, and reuses a graph without checking it.
-    config = sampler_config(model)
+    config = sampler_config(model, ARCHITECTURE if isinstance(weights, PlannedWeights) else None)
     key = fingerprint(config, weights)
     arguments["additional_config"] = {**overrides.get("additional_config", {}), "fp8lora": key}
     folder = Path(envs.VLLM_CACHE_ROOT, "fp8lora", key)
     write_atomically(folder / "config.json", config)
     return arguments | {"model": str(folder), "dtype": weights.dtype}
+
+
+def _uncompiled(overrides: dict[str, Any]) -> dict[str, Any]:
+    """Our own model class leaves the compiler nothing to fuse. Each decode step is one graph."""
+    given = overrides.get("compilation_config") or {}
+    if not isinstance(given, dict):  # a `CompilationConfig` is its owner's whole choice
+        return {}
+    graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    return {"compilation_config": graphs | given, "disable_cascade_attn": True}
 
 
 def kv_cache_bytes(config: PreTrainedConfig, dtype: torch.dtype, length: int, count: int) -> int:
@@ -75,18 +88,22 @@ def memory_budget(device: torch.device, share_of_total: float | None) -> int:
     return int(FREE_MEMORY_SHARE * free if share_of_total is None else share_of_total * total)
 
 
-def sampler_config(model: PreTrainedModel) -> str:
+def sampler_config(model: PreTrainedModel, architecture: str | None = None) -> str:
     config = json.loads(model.config.to_json_string(use_diff=False))
     for name in ("quantization_config", "compression_config", "auto_map", "_name_or_path"):
         config.pop(name, None)
     # A head of its own can alias the embeddings just as well, and can take an adapter.
-    config |= {"architectures": [type(model).__name__], "tie_word_embeddings": False}
+    config |= {
+        "architectures": [architecture or type(model).__name__],
+        "tie_word_embeddings": False,
+    }
     return json.dumps(config, indent=2, sort_keys=True)
 
 
-def fingerprint(config: str, weights: SharedWeights) -> str:
+def fingerprint(config: str, weights: SharedWeights | PlannedWeights) -> str:
     """Changes with the ranks, the scaling, the activations and the code of the op itself."""
-    digest = hashlib.sha256(f"{config} {weights.projections}".encode())
+    baked_in = weights.projections if isinstance(weights, SharedWeights) else None
+    digest = hashlib.sha256(f"{config} {baked_in}".encode())
     for source in sorted(Path(fp8lora.ops.__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fp8lora.models import FAMILIES
+from fp8lora.ops.projection import Adapter
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.runtime.storage import join_weights
 from fp8lora.tensor import FP8Tensor
@@ -27,12 +28,12 @@ class Matmul(nn.Module):
         self,
         weight: Tensor,
         bias: Tensor | None,
-        adapter: tuple[Tensor | None, Tensor | None],
+        adapter: Adapter | None,
         activations: str,
     ) -> None:
         super().__init__()
         self.bias = alias(bias)
-        self.lora_a, self.lora_b = map(alias, adapter)
+        self.lora_a, self.lora_b = map(alias, adapter[:2] if adapter else (None, None))
         self.activations = activations
         self.block_size: tuple[int, ...] | None = None
         self.activation_bound: float | None = None

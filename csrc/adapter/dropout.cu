@@ -10,7 +10,7 @@
 #include "../quant/vector.cuh"
 #include "params.h"
 
-namespace fp8lora {
+namespace fp8lora::adapter {
 namespace {
 
 constexpr int kWarps = 8;
@@ -78,12 +78,9 @@ __device__ __forceinline__ void multiply(Sums& d, const Words (&rows)[2], const 
   }
 }
 
-// Each word, over the warp, is an 8 x 8 matrix.
 __device__ __forceinline__ void transpose(Words& x) {
   CUTE_UNROLL
-  for (uint32_t& word : x.words) {
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-  }
+  for (uint32_t& word : x.words) word = transposed(word);
 }
 
 // Adds the warps' sums in a fixed order. Warp w gets the total of sums[w / 4][w % 4].
@@ -271,4 +268,4 @@ void dropout_x_gradient(const Matrix& d_low, const Matrix& a_transposed, const M
   check_cuda(cudaGetLastError(), "launching dropout's input gradient");
 }
 
-}  // namespace fp8lora
+}  // namespace fp8lora::adapter

@@ -1,0 +1,97 @@
+// `to_ranks` while decoding, where all that counts is latency. A block takes 16 tokens, 16 ranks
+// and one slab of the depth. Each warp loads its piece straight into fragments, all at once.
+//
+// With g = lane / 4 and t = lane % 4, a thread loads four adjacent values where mma wants two and
+// two. That shuffles the 16 terms of an instruction, whose sum does not depend on their order, and
+// the ranks, which are sorted on their way out.
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#include "../hopper/tile.cuh"
+#include "../launch.cuh"
+#include "params.h"
+
+namespace fp8lora::adapter {
+namespace {
+
+constexpr int kSide = 16, kThreads = 32 * Depth::kPieces, kStepsInFlight = 8;
+static_assert(kThreads == kSide * kSide);
+
+// Which of 16 loaded values mma knows as `index` in its `half`.
+__device__ __forceinline__ int shuffled(int index, int half) {
+  return index / 2 * 4 + 2 * half + index % 2;
+}
+
+__device__ __forceinline__ const uint2* four_at(const Matrix& matrix, int row, int column) {
+  return reinterpret_cast<const uint2*>(vector_at(matrix, row, column));
+}
+
+__device__ __forceinline__ uint2 load_four(const Matrix& matrix, int row, int column, bool wanted) {
+  return wanted && row < matrix.rows && column < matrix.columns ? *four_at(matrix, row, column)
+                                                                : uint2{};
+}
+
+__global__ void __launch_bounds__(kThreads, 2)
+    fp8lora_to_ranks_for_few_tokens(Matrix out, Matrix x, Matrix factor, Depth depth) {
+  __shared__ float pieces[Depth::kPieces][kThreads], slabs[Depth::kMaxSlabs][kThreads];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const int rank = blockIdx.x * kSide, token = blockIdx.y * kSide;
+  const int start = (blockIdx.z * Depth::kPieces + warp) * depth.piece;
+  const int end = min(start + depth.piece, depth.size);
+  if (token == 0) {
+    for (int row = start + lane; row < end; row += 32) prefetch(four_at(factor, row, rank));
+  }
+  cute::cluster_sync();  // the first block has started, so its memory can be written
+  await_inputs();
+
+  float sums[2][4] = {};
+  for (int first = start; first < end; first += 16 * kStepsInFlight) {
+    uint2 factors[kStepsInFlight][2], xs[kStepsInFlight][2];
+    CUTE_UNROLL
+    for (int i = 0; i < 2 * kStepsInFlight; ++i) {
+      const int at = first + i / 2 * 16, half = i % 2;
+      factors[i / 2][half] = load_four(factor, at + shuffled(g, half), rank + 4 * t, at < end);
+      xs[i / 2][half] = load_four(x, token + 8 * half + g, at + 4 * t, at < end);
+    }
+    CUTE_UNROLL
+    for (int step = 0; step < kStepsInFlight; ++step) {
+      const auto& [f, later] = factors[step];
+      const Fragment a = {transposed(f.x), transposed(f.y), transposed(later.x),
+                          transposed(later.y)};
+      CUTE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        float* d = sums[half];
+        cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3],
+                                                  xs[step][half].x, xs[step][half].y, d[0], d[1],
+                                                  d[2], d[3]);
+      }
+    }
+  }
+
+  CUTE_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    pieces[warp][(i / 4 * 8 + 2 * t + i % 2) * kSide + shuffled(g, i / 2 % 2)] = sums[i / 4][i % 4];
+  }
+  __syncthreads();
+  float slab = 0.f;
+  for (const auto& piece : pieces) slab += piece[threadIdx.x];
+  *static_cast<float*>(__cluster_map_shared_rank(&slabs[blockIdx.z][threadIdx.x], 0)) = slab;
+  cute::cluster_sync();
+  const int row = token + threadIdx.x / kSide, column = rank + threadIdx.x % kSide;
+  if (blockIdx.z > 0 || row >= out.rows || column >= out.columns) return;
+  float total = 0.f;
+  for (int i = 0; i < depth.slabs; ++i) total += slabs[i][threadIdx.x];
+  reinterpret_cast<bf16*>(vector_at(out, row, 0))[column] = __float2bfloat16(total);
+}
+
+}  // namespace
+
+void to_ranks_for_few_tokens(const Matrix& out, const Matrix& x, const Matrix& factor,
+                             cudaStream_t stream) {
+  const Depth depth(x.columns);
+  const dim3 blocks(ceil_div(out.columns, kSide), ceil_div(out.rows, kSide), depth.slabs);
+  launch_early("launching an adapter's product", fp8lora_to_ranks_for_few_tokens,
+               {blocks, kThreads, 0, dim3(1, 1, depth.slabs), true}, stream, out, x, factor, depth);
+}
+
+}  // namespace fp8lora::adapter

@@ -1,0 +1,65 @@
+// What the host hands to the adapters' kernels. Every matrix is bf16, and ranks come in eights.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "../common.h"
+#include "../quant/params.h"
+
+namespace fp8lora::adapter {
+
+// out [tokens, ranks] = x [tokens, features] @ factor [features, ranks]. A token's result does not
+// depend on its batch, since both kernels add in the order that `Depth` lays down.
+void to_ranks(const Matrix& out, const Matrix& x, const Matrix& factor, cudaStream_t stream);
+void to_ranks_for_few_tokens(const Matrix& out, const Matrix& x, const Matrix& factor,
+                             cudaStream_t stream);
+
+// out [features, ranks] = x^T @ low [tokens, ranks]. With `up`, silu(x) * up takes x's place.
+void over_tokens(const Matrix& out, const Matrix& x, const Matrix& up, const Matrix& low,
+                 cudaStream_t stream);
+
+// The order of a sum. Tensor cores add up each piece from zero, 16 terms at a time. A thread block
+// adds the pieces of its slab in turn, and a cluster adds the slabs in turn.
+struct Depth {
+  static constexpr int kStep = 64, kPieces = 8, kMaxSlabs = 8;
+
+  explicit Depth(int size, int most_slabs = kMaxSlabs)
+      : size(size),
+        piece(kStep * std::max(2, ceil_div(size, kStep * kPieces * most_slabs))),
+        slabs(ceil_div(size, kPieces * piece)) {}
+
+  int size, piece, slabs;
+};
+
+// A contiguous bf16 or fp32 matrix, and its place in a larger bf16 one.
+struct Block {
+  bf16* corner;
+  void* part;
+  int rows, columns;
+  int row_stride, column_stride;  // of its place
+  float factor;
+  bool is_fp32;
+};
+
+// Copies each part, times its factor, into its place; or, to `unpack`, out of it.
+void copy_blocks(const std::vector<Block>& blocks, bool unpack, cudaStream_t stream);
+
+// One adapter's ranks among those of a packed one, and the mask of its input.
+// `ops/dropout.py` defines the mask, and the three products that regenerate it.
+struct Dropout {
+  int first_rank, end_rank;  // multiples of 8
+  uint32_t threshold;        // of 65536: an element whose 16 random bits are below it is dropped
+  const int64_t* seed;
+};
+
+void dropout_down(const Matrix& x, const Matrix& a, const Matrix& low, const Dropout& dropout,
+                  cudaStream_t stream);
+// `partial_sums` is [splits, ranks, width]: each split takes a share of the tokens.
+void dropout_a_gradient(const Matrix& x, const Matrix& d_low, float* partial_sums, int splits,
+                        const Dropout& dropout, cudaStream_t stream);
+// Adds to `dx`.
+void dropout_x_gradient(const Matrix& d_low, const Matrix& a_transposed, const Matrix& dx,
+                        const Dropout& dropout, cudaStream_t stream);
+
+}  // namespace fp8lora::adapter

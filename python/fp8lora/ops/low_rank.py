@@ -1,0 +1,38 @@
+"""An adapter's products: a wide matrix of activations or gradients, times a few ranks.
+
+Unlike cuBLAS's, a token's result from `to_ranks` does not depend on the other tokens.
+"""
+
+import torch
+from torch import Tensor
+
+from . import stages
+from .backend import aligned, has_kernels
+from .quantize import Quantization
+
+
+def _use_kernel(x: Tensor, narrow: Tensor, width_multiple: int = 8) -> bool:
+    """A subclass, or the compiler, is tracing: torch's own product serves those as well."""
+    if type(x) is not Tensor or not x.is_cuda or torch.compiler.is_compiling():
+        return False
+    (tokens, width), ranks = x.shape, narrow.shape[1]
+    fits = tokens * width * ranks > 0 and width % width_multiple == 0 and ranks % 8 == 0
+    return fits and x.dtype == narrow.dtype == torch.bfloat16 and has_kernels(x.device)
+
+
+def to_ranks(x: Tensor, factor: Tensor) -> Tensor:
+    """`x [tokens, features] @ factor [features, ranks]`."""
+    if not _use_kernel(x, factor):
+        return x.mm(factor)
+    out = x.new_empty(x.shape[0], factor.shape[1])
+    torch.ops._fp8lora.to_ranks.default(aligned(x), aligned(factor), out)
+    return out
+
+
+def over_tokens(x: Tensor, low: Tensor, is_gated: bool = False) -> Tensor:
+    """`x.T @ low [tokens, ranks]`. If `is_gated`, the SwiGLU of `x` takes its place."""
+    if not _use_kernel(x, low, 16 if is_gated else 8):
+        return (stages.swiglu(x, Quantization()).value if is_gated else x).t().mm(low)
+    out = x.new_empty(x.shape[1] // 2 if is_gated else x.shape[1], low.shape[1])
+    torch.ops._fp8lora.over_tokens.default(aligned(x), aligned(low), is_gated, out)
+    return out

@@ -1,0 +1,76 @@
+"""Our own model class for vLLM. It keeps the scheduler, the pages, the graphs and the sampling."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm import ModelRegistry
+from vllm.model_executor.layers.attention.attention import Attention, get_attention_context
+
+from fp8lora.ops import attention, flash, stages
+from fp8lora.rollout.distribution import kept_logits
+from fp8lora.rollout.vllm.planned import PlannedWeights
+from fp8lora.rollout.vllm.plugin import shared_weights
+
+ARCHITECTURE = "FP8LoRAForCausalLM"
+
+
+class PlannedModel(nn.Module):
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__()
+        weights = shared_weights()
+        assert isinstance(weights, PlannedWeights)
+        self._weights, self.inference = weights, weights.inference
+        plans = self.inference.plans
+        head_dim = plans[0].attention.head_dim
+        self._is_exact = attention.is_batch_invariant(self.inference.head, head_dim) and (
+            vllm_config.cache_config.cache_dtype in ("auto", "bfloat16")
+        )
+        options = {"cache_config": vllm_config.cache_config}
+        if self._is_exact:
+            from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
+
+            options["attn_backend"] = FlashAttentionBackend  # for its layout of the cache
+        self.caches = nn.ModuleList(
+            Attention(
+                plan.before_attention.q_heads,
+                head_dim,
+                plan.attention.scaling,
+                plan.attention.config.num_key_value_heads,
+                prefix=f"model.layers.{index}.attention",
+                **options,
+            )
+            for index, plan in enumerate(plans)
+        )
+
+    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
+        return self.inference.embed(input_ids)
+
+    def forward(self, input_ids: Tensor, positions: Tensor, **unused: Any) -> Tensor:
+        attend = self._attend_as_the_trainer if self._is_exact else self._attend_as_vllm
+        return self.inference.hidden_states(input_ids, positions, attend)
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        logits, truncation = self.inference.logits(hidden_states), self._weights.truncation
+        if truncation is not None:
+            logits.masked_fill_(kept_logits(logits, truncation).isneginf(), -torch.inf)
+        return logits.float()  # or vLLM would round again after the temperature
+
+    def _attend_as_the_trainer(self, index: int, qkv: Tensor, rotary: stages.Rotary) -> Tensor:
+        layer: Any = self.caches[index]
+        step, _, cache, slots = get_attention_context(layer.layer_name)
+        if step is None:  # a trial run, before there is a cache
+            return qkv[0, :, : layer.num_heads].flatten(1).contiguous()
+        keys, values = cache.transpose(1, 2).split(layer.head_size, dim=-1)
+        q = stages.norm_rotary_to_cache(qkv, rotary, layer.num_heads, keys, values, slots)
+        sequences = step.block_table, step.query_start_loc, step.seq_lens
+        paged = flash.Paged(keys, values, *sequences, step.max_query_len, step.max_seq_len)
+        return flash.paged_forward(q[0], paged, layer.impl.scale).flatten(1)
+
+    def _attend_as_vllm(self, index: int, qkv: Tensor, rotary: stages.Rotary) -> Tensor:
+        layer: Any = self.caches[index]
+        q, k = stages.norm_rotary(qkv, rotary, layer.num_heads)
+        return layer(*(x[0].flatten(1) for x in (q, k, qkv[:, :, -layer.num_kv_heads :])))
+
+
+ModelRegistry.register_model(ARCHITECTURE, PlannedModel)

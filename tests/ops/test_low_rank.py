@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from fp8lora.ops import fused_reference
+from fp8lora.ops.low_rank import over_tokens, to_ranks
+
+SHAPES = {
+    "ragged-one": (1, 48, 8),
+    "ragged-few": (77, 1136, 24),
+    "ragged": (1333, 1136, 104),
+    "ragged-deep": (300, 9296, 72),
+    "three-adapters": (2100, 576, 96),
+    "high-rank": (600, 256, 520),
+}
+shapes = pytest.mark.parametrize(("tokens", "width", "rank"), SHAPES.values(), ids=SHAPES)
+
+
+@shapes
+def test_to_ranks(random, assert_accurate, tokens, width, rank):
+    x, factor = random(tokens, width + 8)[:, 8:], random(width, rank)
+    assert_accurate(to_ranks(x, factor), x.float() @ factor.float())
+
+
+@shapes
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_over_tokens(random, assert_accurate, tokens, width, rank, is_gated):
+    x, low = random(tokens, width), random(tokens, rank)
+    used = fused_reference.swiglu(x).bfloat16() if is_gated else x
+    found = over_tokens(x, low, is_gated)
+    assert_accurate(found, used.float().t() @ low.float())
+    assert torch.equal(over_tokens(x, low, is_gated), found)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("width", "rank"), [(576, 8), (4096, 96), (12288, 32), (25600, 200)])
+def test_a_token_does_not_depend_on_its_batch(random, width, rank):
+    x, factor = random(1500, width) * random(1500, width).exp(), random(width, rank)
+    whole = to_ranks(x, factor)
+    for start, end in [(0, 1), (3, 20), (100, 356), (700, 957)]:
+        assert torch.equal(to_ranks(x[start:end], factor), whole[start:end])

@@ -1,0 +1,163 @@
+"""Our own model class: on Hopper its logits are the trainer's, bit for bit."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+import fp8lora
+from fp8lora.grpo import GRPOConfig, GRPOTrainer
+from fp8lora.grpo.gap import PolicyMismatchError
+from fp8lora.rollout import Sampling
+from fp8lora.runtime import head, inference
+from fp8lora.runtime.batch import Sample
+from fp8lora.training.scorer import Scorer
+
+# Family, scaling, activations, head size, rank.
+MODELS = [
+    ("qwen3", "row", "fp8", 128, 32),
+    ("llama", "block", "fp8", 64, 5),
+    ("qwen2", "tensor", "fp8", 64, 136),
+    ("mistral", "row", "bf16", 256, 8),
+    ("qwen3", "block", "bf16", 128, 16),
+]
+
+
+@contextmanager
+def recorded_logits(module):
+    """Every row of logits that `module` computes, as bytes."""
+    rows, logits_of = set(), head.logits_of
+
+    def record(hidden, weight):
+        logits = logits_of(hidden, weight)
+        rows.update(row.tobytes() for row in logits.view(torch.int16).cpu().numpy())
+        return logits
+
+    with mock.patch.object(module, "logits_of", record):
+        yield rows
+
+
+def build(lab, family, scaling, activations, head_dim, rank):
+    sizes = {"hidden_size": 384, "intermediate_size": 1280, "num_hidden_layers": 3}
+    base = lab.base(family, head_dim=head_dim, sliding_window=None, **sizes)
+    model = lab.policy(fp8lora.quantize_model(base, scaling, activations=activations), r=rank)
+    lab.update(model, seed=0)
+    return model
+
+
+@pytest.fixture(scope="module", params=MODELS, ids=lambda case: "-".join(map(str, case)))
+def started(lab, request):
+    """Its steps are too short for a whole prompt, and its cache too small for a whole batch."""
+    if lab.device == "cpu" and request.param != MODELS[0]:
+        pytest.skip("nothing is exact on a CPU, so one model tries the class")
+    model = build(lab, *request.param)
+    tight = {"num_gpu_blocks_override": 40, "max_num_batched_tokens": 100}
+    rollout = lab.start(model, **({"activations": "fp8"} if lab.device == "cpu" else tight))
+    yield model, rollout
+    rollout.close()
+
+
+@pytest.fixture
+def exact(lab, started):
+    if lab.device != "cuda":
+        pytest.skip("needs a Hopper GPU")
+    started[1].publish()
+    return started
+
+
+def scores(model, prompts, completions, sampling, *, shared=True):
+    copies = len(completions) // len(prompts)
+    samples = [
+        Sample(prompts[i // copies], completion.token_ids, i // copies if shared else None)
+        for i, completion in enumerate(completions)
+    ]
+    scorer = Scorer(model.get_base_model())
+    with scorer.scoring():
+        return scorer(samples, sampling, as_sampled=True).as_sampled.cpu()
+
+
+def test_it_shares_the_weights_and_follows_updates(lab, started):
+    model, rollout = started
+    assert rollout.llm.apply_model(lambda m: type(m).__name__) == ["PlannedModel"]
+    assert rollout.exact == fp8lora.explain(model).exact == (lab.device == "cuda")
+    lab.assert_shares_weights(model, rollout)
+    lab.assert_follows_updates(model, rollout, noise=0.25)
+
+
+def test_the_logits_are_the_trainers(lab, exact):
+    model, rollout = exact
+    prompts, sampling = [lab.prompt(length) for length in (1, 17, 130, 170)], Sampling(140)
+    scheduler = rollout.llm.llm_engine.engine_core.engine_core.scheduler
+    preempt = mock.patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request)
+    with recorded_logits(inference) as sampled, preempt as preemptions:
+        completions = rollout.generate(prompts, 3, sampling, seed=0)
+    assert preemptions.called
+    for shared, recomputes in ((True, False), (False, True)):
+        model.train().gradient_checkpointing_enable() if recomputes else model.eval()
+        with recorded_logits(head) as trained:
+            scores(model, prompts, completions, sampling, shared=shared)
+        assert len(trained) > 1000
+        assert len(trained - sampled) == 0
+    model.gradient_checkpointing_disable()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.6, "top_p": 0.9},
+        {"top_k": 20, "top_p": 0.8},
+        {"temperature": 1.5, "min_p": 0.1},
+    ],
+    ids=str,
+)
+def test_the_gap_is_nil_with_any_settings(lab, started, settings):
+    model, rollout = started
+    rollout.publish()
+    prompts, sampling = [lab.prompt(9), lab.prompt(40)], Sampling(24, **settings)
+    completions = rollout.generate(prompts, 4, sampling, seed=1)
+    sampled = torch.tensor([completion.logprobs for completion in completions]).flatten()
+    gaps = scores(model, prompts, completions, sampling) - sampled
+    if lab.device == "cuda":
+        assert gaps.abs().max() < 1e-5
+    else:  # ignoring a cut would shift them all by 0.1 or more
+        assert gaps.median().abs() < 0.05
+
+
+def test_completions_do_not_depend_on_the_batch(lab, exact):
+    rollout, sampling = exact[1], Sampling(40, top_p=0.95)
+    prompts = [lab.prompt(length) for length in (33, 5, 150)]
+    together = rollout.generate(prompts, 3, sampling, seed=7)
+    alone = [c for prompt in prompts for c in rollout.generate([prompt], 3, sampling, seed=7)]
+    assert [c.token_ids for c in together] == [c.token_ids for c in alone]
+
+
+def test_requests_that_decode_together_need_the_same_cut(lab, started):
+    with started[1].stream() as stream, pytest.raises(ValueError, match="request second cuts"):
+        stream.add("first", lab.prompt(3), Sampling(4, top_k=3), seed=0)
+        stream.add("second", lab.prompt(3), Sampling(4), seed=0)
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_logprob_gap": 0.5}], ids=["default", "set"])
+def test_a_sampler_that_is_one_update_behind_stops_the_run(lab, exact, tmp_path, limit):
+    model, rollout = exact
+    sizes = {"num_generations": 4, "max_completion_length": 16, "learning_rate": 1e-5}
+    config = GRPOConfig(output_dir=tmp_path, max_steps=3, **sizes, **limit)
+    rows = [{"prompt": lab.prompt(n)} for n in range(3, 11)]
+
+    def reward(completion_ids, **_):
+        return [float(sum(ids)) for ids in completion_ids]
+
+    trainer = GRPOTrainer(model, reward, config, rows, rollout=rollout)
+
+    def gap_without_publishing():
+        trainer.score(batch := trainer.generate())
+        return trainer.update(batch)["logprob_gap"]
+
+    assert gap_without_publishing() < 1e-5
+    if limit:
+        assert 1e-5 < gap_without_publishing() < 0.5
+    else:
+        with pytest.raises(PolicyMismatchError, match="an exact sampler leaves no gap"):
+            gap_without_publishing()
