@@ -214,13 +214,13 @@ void copy_blocks_op(std::vector<Tensor> packed, std::vector<Tensor> parts,
   adapter::copy_blocks(blocks, unpack, call.stream());
 }
 
-void logprobs_op(Tensor logits, Tensor targets, double temperature, Tensor chosen,
+void logprobs_op(Tensor logits, Tensor targets, double temperature, Tensor chosen, Tensor entropy,
                  Tensor gradient) {
   const Call call(logits);
   logprobs(call.contiguous(logits, "logits"), call.contiguous<int64_t>(targets, "targets"),
            Call::size(logits, 0), Call::size(logits, 1), temperature,
-           call.contiguous<float>(chosen, "chosen"), call.contiguous(gradient, "gradient"),
-           call.stream());
+           call.contiguous<float>(chosen, "chosen"), call.contiguous<float>(entropy, "entropy"),
+           call.contiguous(gradient, "gradient"), call.stream());
 }
 
 // Each adapter's ranks end where the next one's begin.
@@ -325,7 +325,7 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
       "bool unpack) -> ()");
   m.def(
       "logprobs(Tensor logits, Tensor targets, float temperature, Tensor(a!) chosen, "
-      "Tensor(b!) gradient) -> ()");
+      "Tensor(b!) entropy, Tensor(c!) gradient) -> ()");
   m.def("dropout_down(Tensor x, Tensor a, Tensor(a!) low, " DROPOUT_SCHEMA ") -> ()");
   m.def("dropout_a_gradient(Tensor x, Tensor d_low, Tensor(a!) partial_sums, " DROPOUT_SCHEMA
         ") -> ()");

@@ -53,6 +53,7 @@ void norm_rotary_backward(const Rotary& rotary, Heads dq, Heads dk, Heads dv, in
 
 // `gradient` may be null.
 void logprobs(const bf16* logits, const int64_t* targets, int tokens, int vocabulary,
-              float temperature, float* chosen, bf16* gradient, cudaStream_t stream);
+              float temperature, float* chosen, float* entropy, bf16* gradient,
+              cudaStream_t stream);
 
 }  // namespace fp8lora

@@ -114,11 +114,14 @@ def test_token_logprobs_in_chunks(device, trainable_head, monkeypatch):
     targets, weights = torch.randint(40, (300,), device=device), torch.randn(300, device=device)
     plain = (head(hidden) / 0.7).log_softmax(-1).gather(1, targets[:, None])[:, 0]
     inputs = [hidden] + [head.weight] * trainable_head
+    chunked, entropy = token_logprobs(hidden, head, targets, 0.7)
     results = [
-        (logprobs, *torch.autograd.grad(logprobs, inputs, weights))
-        for logprobs in (token_logprobs(hidden, head, targets, 0.7), plain)
+        (logprobs, *torch.autograd.grad(logprobs, inputs, weights)) for logprobs in (chunked, plain)
     ]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
+    expected = torch.distributions.Categorical(logits=head(hidden) / 0.7).entropy()
+    torch.testing.assert_close(entropy, expected, atol=1e-4, rtol=1e-5)
+    assert not entropy.requires_grad
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])

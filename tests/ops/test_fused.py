@@ -112,6 +112,11 @@ def test_logprobs(random, assert_accurate, vocabulary, temperature):
     assert_accurate(gradient, exact_gradient)
     assert torch.equal(ops.logprobs(logits, targets, temperature, False)[0], chosen)
 
+    *others, entropy = ops.logprobs_and_entropy(logits, targets, temperature, True)
+    assert all(map(torch.equal, others, (chosen, gradient)))
+    distribution = torch.distributions.Categorical(logits=logits.double() / temperature)
+    torch.testing.assert_close(entropy.double(), distribution.entropy(), atol=1e-4, rtol=0)
+
 
 def test_norm_rotary_to_cache_writes_what_the_trainer_computes(random, device):
     qkv, dim = random(1, 21, 9 + 2 * 3, 64), 64

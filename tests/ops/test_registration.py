@@ -35,6 +35,7 @@ def arguments(random, weight, device):
         "norm_rotary": (*rotary, 2, 1e-6),
         "norm_rotary_backward": (*(random(1, 5, n, 64) for n in (2, 1, 1)), *rotary, 1e-6, 256),
         "logprobs": (x, torch.arange(5, device=device), 0.7, True),
+        "logprobs_and_entropy": (x, torch.arange(5, device=device), 0.7, True),
     }
 
 

@@ -164,9 +164,10 @@ def _read_conversation(row: Row, kinds: Mapping[str, Any]) -> None:
                 row[name] = sharegpt.as_messages(row[name])
             except ValueError as error:
                 raise row.error(str(error)) from None
-    if is_renamed and isinstance(system := row.get("system"), str) and system.strip():
-        if is_chat(row["messages"]) and row["messages"][0]["role"] != "system":
-            row["messages"].insert(0, {"role": "system", "content": system})
+    system = row.get("system")
+    has_system = is_renamed and isinstance(system, str) and system.strip()
+    if has_system and is_chat(row["messages"]) and row["messages"][0]["role"] != "system":
+        row["messages"].insert(0, {"role": "system", "content": system})
 
 
 def _parse_json_columns(row: Row) -> None:

@@ -28,6 +28,7 @@ class Sums(NamedTuple):
     gap: float
     sampler_kl: float
     sampler_weight: float
+    entropy: float
     tokens: float
 
 
@@ -107,7 +108,8 @@ class PolicyGradient:
             loss.value.backward()
         gap, sampler_kl = log_ratios.abs().sum(), k3(log_ratios).sum()
         of_loss = loss.value.detach(), loss.kl, loss.clipped.float()
-        return torch.stack([*of_loss, gap, sampler_kl, loss.sampler_weight, counts.sum()])
+        others = gap, sampler_kl, loss.sampler_weight, scores.entropy.sum(), counts.sum()
+        return torch.stack([*of_loss, *others])
 
     @torch.no_grad()
     def _reference_logprobs(self, batch: Batch, passes: list[list[int]]) -> dict[int, Tensor]:

@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 _OWN_METRICS = re.compile(
     r"step|epoch|loss|grad_norm|learning_rate|peak_memory_gib|logprob_gap|sampler_kl|clip_ratio|kl"
-    r"|sampler_weight|reward|reward_std|frac_reward_zero_std|rewards/.*/mean"
+    r"|entropy|sampler_weight|reward|reward_std|frac_reward_zero_std|rewards/.*/mean"
     r"|completions/(mean_length|clipped_ratio)|time/(step|publish|generate|score|update)"
     r"|(initial|eval)_.*"
 )

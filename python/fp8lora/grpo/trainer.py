@@ -202,6 +202,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
                 temperature=self.args.temperature,
             )
             metrics |= {"loss": sums.loss, **self._apply_gradient(), "logprob_gap": gap}
+            metrics["entropy"] = sums.entropy / sums.tokens
             metrics["sampler_kl"] = sums.sampler_kl / sums.tokens
             metrics["clip_ratio"] = sums.clipped / max(batch.total_tokens, 1)
             if self.args.beta:

@@ -73,7 +73,7 @@ def chunked_loss_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
     targets = targets.flatten().to(hidden.device)
     counted = targets != ignored
-    logprobs = token_logprobs(hidden.flatten(0, 1), head, targets.where(counted, 0))
+    logprobs, _ = token_logprobs(hidden.flatten(0, 1), head, targets.where(counted, 0))
     items = kwargs.get("num_items_in_batch")
     total = -logprobs.where(counted, 0).sum()
     loss = total / (counted.sum() if items is None else torch.as_tensor(items).to(total.device))

@@ -226,28 +226,43 @@ def norm_rotary_backward(
 
 def _logprobs_outputs(
     logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     check_tensor("logits", logits, FLOATS, (None, None))
     check_tensor("targets", targets, (torch.int64,), logits.shape[:1], logits.device)
     if not temperature > 0:
         raise ValueError(f"temperature must be positive, got {temperature}")
-    gradient = logits.new_empty(logits.shape if with_gradient else 0)
-    return logits.new_empty(logits.shape[:1], dtype=torch.float32), gradient
+    chosen = logits.new_empty(logits.shape[:1], dtype=torch.float32)
+    return chosen, logits.new_empty(logits.shape if with_gradient else 0), torch.empty_like(chosen)
 
 
-@op(fake=_logprobs_outputs)
+def _logprobs(
+    logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    chosen, gradient, entropy = _logprobs_outputs(logits, targets, temperature, with_gradient)
+    tuned = logits.dtype == torch.bfloat16 and logits.shape[1] % 8 == 0
+    if use_kernel(logits.device, tuned, "a vocabulary of this dtype or size"):
+        torch.ops._fp8lora.logprobs.default(
+            packed(logits), packed(targets), temperature, chosen, entropy, gradient
+        )
+    else:
+        chosen.copy_(reference.chosen_logprobs(logits, targets, temperature))
+        entropy.copy_(reference.entropy(logits, temperature))
+        if with_gradient:
+            gradient.copy_(reference.logprobs_gradient(logits, targets, temperature))
+    return chosen, gradient, entropy
+
+
+@op(fake=lambda *arguments: _logprobs_outputs(*arguments)[:2])
 def logprobs(
     logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool
 ) -> tuple[Tensor, Tensor]:
     """Each target's fp32 log-prob, and its gradient with respect to its own row of logits."""
-    chosen, gradient = _logprobs_outputs(logits, targets, temperature, with_gradient)
-    tuned = logits.dtype == torch.bfloat16 and logits.shape[1] % 8 == 0
-    if use_kernel(logits.device, tuned, "a vocabulary of this dtype or size"):
-        torch.ops._fp8lora.logprobs.default(
-            packed(logits), packed(targets), temperature, chosen, gradient
-        )
-    else:
-        chosen.copy_(reference.chosen_logprobs(logits, targets, temperature))
-        if with_gradient:
-            gradient.copy_(reference.logprobs_gradient(logits, targets, temperature))
-    return chosen, gradient
+    return _logprobs(logits, targets, temperature, with_gradient)[:2]
+
+
+@op(fake=_logprobs_outputs)
+def logprobs_and_entropy(
+    logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The results of `logprobs`, and each row's fp32 entropy in nats, from the same pass."""
+    return _logprobs(logits, targets, temperature, with_gradient)

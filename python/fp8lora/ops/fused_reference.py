@@ -55,6 +55,10 @@ def chosen_logprobs(logits: Tensor, targets: Tensor, temperature: float) -> Tens
     return -F.cross_entropy(logits.float() / temperature, targets, reduction="none")
 
 
+def entropy(logits: Tensor, temperature: float) -> Tensor:
+    return torch.special.entr((logits.float() / temperature).softmax(-1)).sum(-1)
+
+
 def logprobs_gradient(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     """The gradient of each target's log-prob with respect to its own row of logits."""
     gradient = -(logits.float() / temperature).softmax(-1)

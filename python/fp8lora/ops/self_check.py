@@ -93,7 +93,8 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
 
     logits = (x, torch.arange(8), 0.7)
     expected = fused_reference.chosen_logprobs(*logits), fused_reference.logprobs_gradient(*logits)
-    yield "logprobs", ops.logprobs, (*logits, True), expected
+    entropy = fused_reference.entropy(x, 0.7)
+    yield "logprobs", ops.logprobs_and_entropy, (*logits, True), (*expected, entropy)
 
 
 def errors(device: torch.device) -> Iterator[tuple[str, float]]:

@@ -73,7 +73,7 @@ class _RolloutFunc:
         context = self._model.config.max_position_embeddings
         length = self._max_model_len or min(context, PROMPT_ROOM + args.max_completion_length)
         sequences = max(count, args.generation_batch_size // args.world_size)
-        options = {"max_num_seqs": sequences} | self._options
+        options: dict[str, Any] = {"max_num_seqs": sequences} | self._options
         return VLLMRollout(self._model, max_model_len=length, **options)
 
 

@@ -1,5 +1,6 @@
 """Log-probs of chosen tokens, without ever holding `[tokens, vocabulary]` logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,24 +31,26 @@ class _FrozenHead(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, chunk: int
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         with_gradient = ctx.needs_input_grad[0]
         chosen = hidden.new_empty(targets.shape, dtype=torch.float32)
+        entropy = torch.empty_like(chosen)
         jacobian = hidden.new_empty(hidden.shape) if with_gradient else None
         for start in range(0, len(targets), chunk):
             rows = slice(start, start + chunk)
-            chosen[rows], d_logits = torch.ops.fp8lora.logprobs(
+            chosen[rows], d_logits, entropy[rows] = torch.ops.fp8lora.logprobs_and_entropy(
                 logits_of(hidden[rows], weight), targets[rows], temperature, with_gradient
             )
             if jacobian is not None:
                 jacobian[rows] = d_logits @ weight
             del d_logits
         ctx.save_for_backward(jacobian)
-        return chosen
+        ctx.mark_non_differentiable(entropy)
+        return chosen, entropy
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_chosen: Tensor) -> tuple:
+    def backward(ctx: Any, d_chosen: Tensor, d_entropy: Tensor) -> tuple:
         (jacobian,) = ctx.saved_tensors
         return (jacobian * d_chosen[:, None]).to(jacobian.dtype), None, None, None, None
 
@@ -60,16 +63,33 @@ def is_plain_frozen(head: nn.Module) -> bool:
 
 def token_logprobs(
     hidden: Tensor, head: nn.Module, targets: Tensor, temperature: float = 1.0
-) -> Tensor:
-    """fp32 `log_softmax(head(hidden) / temperature)[targets]`, for `hidden [tokens, width]`."""
+) -> tuple[Tensor, Tensor]:
+    """fp32 `log_softmax(head(hidden) / temperature)[targets]`, for `hidden [tokens, width]`.
+
+    The second result is each token's entropy, which has no gradient.
+    """
     weight: Any = head.weight
     chunk = max(128, CHUNK_LOGITS // weight.shape[0] // 128 * 128)
     if is_plain_frozen(head):
         hidden = hidden if torch.is_grad_enabled() else hidden.detach()
         return _FrozenHead.apply(hidden.to(weight.dtype), weight, targets, temperature, chunk)
+    return recomputed_logprobs(hidden, head, targets, temperature, chunk)
 
-    def through_head(hidden: Tensor, targets: Tensor) -> Tensor:
-        return fused_reference.chosen_logprobs(head(hidden), targets, temperature)
+
+def recomputed_logprobs(
+    hidden: Tensor,
+    head: Callable[[Tensor], Tensor],
+    targets: Tensor,
+    temperature: float,
+    chunk: int,
+) -> tuple[Tensor, Tensor]:
+    """The same for any head. The backward pass computes each chunk's logits again."""
+
+    def through_head(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits = head(hidden)
+        entropy = fused_reference.entropy(logits.detach(), temperature)
+        return fused_reference.chosen_logprobs(logits, targets, temperature), entropy
 
     pieces = zip(hidden.split(chunk), targets.split(chunk), strict=True)
-    return torch.cat([checkpoint(through_head, *piece, use_reentrant=False) for piece in pieces])
+    results = [checkpoint(through_head, *piece, use_reentrant=False) for piece in pieces]
+    return torch.cat([chosen for chosen, _ in results]), torch.cat([each for _, each in results])

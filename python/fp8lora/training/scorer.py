@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from fp8lora.interop.attention import SEGMENTS, packed_attention
 from fp8lora.models import FAMILIES
-from fp8lora.ops.fused_reference import chosen_logprobs
 from fp8lora.rollout.distribution import log_kept_mass, truncates
 from fp8lora.rollout.protocol import Sampling
 from fp8lora.runtime.batch import Sample, TokenBatch
-from fp8lora.runtime.head import token_logprobs
+from fp8lora.runtime.head import recomputed_logprobs, token_logprobs
 from fp8lora.training.recompute import GPUMemory, Recomputation
 
 logger = logging.getLogger(__name__)
@@ -28,6 +26,7 @@ class Scores(NamedTuple):
 
     logprobs: Tensor  # after temperature; differentiable
     as_sampled: Tensor  # after top-k and top-p too, if asked for, like a sampler's; detached
+    entropy: Tensor  # after temperature; detached
 
 
 def why_not_packable(config: Any) -> str | None:
@@ -74,20 +73,17 @@ class Scorer(nn.Module):
             states = self._states(batch).flatten(0, 1).index_select(0, batch.predictors)
         if self.has_plain_head:
             head = self.model.get_output_embeddings()
-            logprobs = token_logprobs(states, head, batch.targets, temperature)
+            logprobs, entropy = token_logprobs(states, head, batch.targets, temperature)
         else:
             head = nn.Identity()
-            logprobs = torch.cat(
-                [
-                    checkpoint(chosen_logprobs, logits, targets, temperature, use_reentrant=False)
-                    for logits, targets in _chunks(states, batch.targets)
-                ]
+            logprobs, entropy = recomputed_logprobs(
+                states, head, batch.targets, temperature, _LOGIT_CHUNK
             )
         if not (as_sampled and sampling and truncates(sampling)):
-            return Scores(logprobs, logprobs.detach())
+            return Scores(logprobs, logprobs.detach(), entropy)
         with torch.no_grad():
             kept = [log_kept_mass(head(s), t, sampling) for s, t in _chunks(states, batch.targets)]
-            return Scores(logprobs, logprobs - torch.cat(kept))
+            return Scores(logprobs, logprobs - torch.cat(kept), entropy)
 
     def _states(self, batch: TokenBatch) -> Tensor:
         """The head's input or, where the model does more to its logits, those logits."""
