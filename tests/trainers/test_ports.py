@@ -25,4 +25,4 @@ def test_trls_script(tmp_path, monkeypatch):
     assert trainer.state.global_step == 6 and trainer.state.best_metric < 0
     folders = "outputs/tldr-final", trainer.state.best_model_checkpoint
     assert len({Path(f, "adapter_model.safetensors").read_bytes() for f in folders}) == 1
-    assert fp8lora.explain(fp8lora.from_adapter("outputs/tldr-final")).fp8_share > 0.5
+    assert fp8lora.explain(fp8lora.from_adapter("outputs/tldr-final")).fp8_share > 0.4

@@ -141,8 +141,10 @@ def test_a_reward_model_pays_what_it_does_in_trl(kit, grpo, model_folder, tmp_pa
     prompts, ids = [row["prompt"] for row in batch.rows], [c.token_ids for c in batch.completions]
     expected = theirs._calculate_rewards(batch.rows, prompts, batch.texts, ids)[:, 0].tolist()
     assert len(set(expected)) == 8
-    assert batch.rewards.by_function["judge"] == pytest.approx(expected, abs=1e-5)
-    assert batch.rewards.by_function["model"] == pytest.approx(expected, abs=1e-5)
+    by_name, in_memory = batch.rewards.by_function.values()
+    assert by_name == pytest.approx(expected, abs=1e-5)
+    assert in_memory == pytest.approx(expected, abs=1e-5)
+    assert "judge" in batch.rewards.by_function
     with pytest.raises(ValueError, match=r"not a reward model: it has no score\.weight"):
         grpo(args, reward=str(model_folder))
     with pytest.raises(TypeError, match="sequence classifiers"):

@@ -37,7 +37,7 @@ class Encoder:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        ends = self._template.stop_token_ids - set(self.stop_token_ids)
+        ends = self.template.stop_token_ids - set(self.stop_token_ids)
         stops = (*self.stop_token_ids, *sorted(end for end in ends if end < self.vocab_size))
         object.__setattr__(self, "stop_token_ids", stops)
 
@@ -78,12 +78,12 @@ class Encoder:
 
     def decode(self, completions: list[list[int]]) -> list[str]:
         """Their text, with no special tokens and no end-of-turn token, special or not."""
-        ends = self._template.stop_token_ids
+        ends = self.template.stop_token_ids
         bodies = [ids[:-1] if ids[-1] in ends else ids for ids in completions]
         return [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in bodies]
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, self.chat_template_kwargs)
 
     @cached_property
@@ -123,7 +123,7 @@ class Encoder:
         """Marks each assistant turn, from the end of its header through its end-of-turn token."""
         if (turns := chat.turns()) is None:
             raise row.error(
-                f"cannot find the assistant's turns in what {self._template.name} wrote. Turn "
+                f"cannot find the assistant's turns in what {self.template.name} wrote. Turn "
                 "assistant_only_loss off, or use prompt/completion rows"
             )
         if chat.messages[0]["role"] == "assistant":
@@ -145,7 +145,7 @@ class Encoder:
         return [(bisect_right(ends, start), bisect_left(starts, end)) for start, end in spans]
 
     def _chat(self, row: Row, messages: Messages, *, as_prompt: bool = False) -> Chat:
-        return render_chat(self._template, row, messages, self._warn, as_prompt=as_prompt)
+        return render_chat(self.template, row, messages, self._warn, as_prompt=as_prompt)
 
     def _text(self, row: Row, text: str) -> list[int]:
         for name in read_variables(row, self._warn):

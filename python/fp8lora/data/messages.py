@@ -45,6 +45,15 @@ def add_system_prompt(row: Row, text: str, warn: RowWarnings) -> None:
         row[column] = [{"role": "system", "content": text}, *row[column]]
 
 
+def is_parts(value: Any) -> bool:
+    return isinstance(value, list) and any(map(_is_part, value))
+
+
+def text_of(content: str | list[Any]) -> str:
+    """Raises a `ValueError` for a part that is not text."""
+    return content if isinstance(content, str) else _joined(content)["content"]
+
+
 def continued(prompt: Messages, reply: Messages) -> Messages:
     """A prompt that ends in the assistant's turn began the reply's first message."""
     begun, rest = prompt[-1], reply[0]
@@ -114,7 +123,7 @@ def _message(value: Any) -> Message:
     is_result = message["role"] not in ("system", "developer", "user", "assistant")
     if isinstance(content, int | float):
         message["content"] = json.dumps(content)
-    elif isinstance(content, list) and (not is_result or any(map(_is_part, content))):
+    elif isinstance(content, list) and (not is_result or is_parts(content)):
         message |= _joined(content)
     elif not isinstance(content, str) and not is_result:
         message |= _joined([content])

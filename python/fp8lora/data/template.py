@@ -222,12 +222,12 @@ class ChatTemplate:
         return self._trial(messages, tools=_SAMPLE_VARIABLES["tools"])
 
     @cached_property
-    def _added_tokens(self) -> list[str]:
+    def added_tokens(self) -> list[str]:
         tokens: dict[str, int] = getattr(self._tokenizer, "get_added_vocab", dict)()
         return sorted((token for token in tokens if token.strip()), key=len, reverse=True)
 
     def _tag_pattern(self, text: str) -> str:
-        return "|".join([*(re.escape(t) for t in self._added_tokens if t in text), _TAG])
+        return "|".join([*(re.escape(t) for t in self.added_tokens if t in text), _TAG])
 
     def _tags(self, text: str) -> list[str]:
         return re.findall(self._tag_pattern(text), text)

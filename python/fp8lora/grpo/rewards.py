@@ -1,7 +1,5 @@
 """Calls reward functions as TRL does, and checks what they return."""
 
-import asyncio
-import copy
 import inspect
 import logging
 import math
@@ -11,21 +9,21 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, chdir
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import TrainerState
+from torch import nn
 
+from fp8lora.data.copies import own_copy
 from fp8lora.data.rows import Row
+from fp8lora.event_loop import schedule
 from fp8lora.grpo.reward_identity import digest
 from fp8lora.grpo.reward_logs import RewardLog
 from fp8lora.grpo.reward_model import RewardModel
 from fp8lora.grpo.verifiers import accuracy, check_answers
-from fp8lora.grpo.watchdog import Overdue, call_within
+from fp8lora.watchdog import Overdue, call_within
 
 logger = logging.getLogger(__name__)
 
@@ -175,23 +173,11 @@ def with_reward_models(
 
 def _start(function: RewardFunc, arguments: dict[str, Any], stack: ExitStack) -> Any:
     """The result or, from an async function, a future that `stack` cancels."""
-    result = function(**_own_copy(_accepted(function, arguments)))
+    result = function(**own_copy(_accepted(function, arguments)))
     if inspect.iscoroutine(result):
-        result = asyncio.run_coroutine_threadsafe(result, _event_loop())
+        result = schedule(result)
         stack.callback(result.cancel)
     return list(result) if isinstance(result, Iterator) else result
-
-
-def _own_copy(value: Any) -> Any:
-    """Copies data, which a function may change in place, but not a client or a sandbox in a row."""
-    if type(value) is dict:
-        return {key: _own_copy(part) for key, part in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_own_copy, value))
-    if isinstance(value, TrainerState):  # A deep copy of its history would grow with the run.
-        return replace(value, log_history=list(value.log_history))
-    is_data = isinstance(value, dict | list | set | bytearray | np.ndarray | Tensor)
-    return copy.deepcopy(value) if is_data else value
 
 
 def _accepted(function: RewardFunc, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -200,14 +186,6 @@ def _accepted(function: RewardFunc, arguments: dict[str, Any]) -> dict[str, Any]
     if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return arguments
     return {name: value for name, value in arguments.items() if name in parameters}
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop, since clients bind to it. It has a thread, since notebooks run their own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="fp8lora-rewards", daemon=True).start()
-    return loop
 
 
 def _numbers(name: str, result: Any, rows: list[Row]) -> list[float]:

@@ -1,6 +1,7 @@
 """What a trainer needs from whatever samples its policy. Token ids travel end to end."""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Protocol
 
 from fp8lora.rollout.stops import StopStrings
@@ -44,11 +45,20 @@ class Completion:
     `token_ids` includes the stop token, unless the length limit came first (`truncated`).
     `logprobs` has one entry a token, under the distribution that the token was drawn from, that is
     after temperature and truncation. Under greedy decoding its values are unspecified.
+
+    A sampler leaves `loss_mask` unset. In a rollout with tools, it is false for their tokens.
     """
 
     token_ids: list[int]
     logprobs: list[float]
     truncated: bool
+    loss_mask: list[bool] | None = None
+
+    @property
+    def sampled_logprobs(self) -> list[float]:
+        """Those of the tokens that the model chose."""
+        mask = self.loss_mask
+        return self.logprobs if mask is None else list(compress(self.logprobs, mask))
 
 
 def through_stop_string(completion: Completion, sampling: Sampling) -> Completion:
@@ -78,3 +88,18 @@ class Rollout(Protocol):
 
     def close(self) -> None:
         """Frees everything that the sampler owns. The model's weights stay."""
+
+
+def checked_completions(
+    rollout: Rollout, prompts: list[list[int]], copies: int, sampling: Sampling, seed: int
+) -> list[Completion]:
+    """`rollout.generate`, for a sampler that may be the user's own."""
+    completions = rollout.generate(prompts, copies, sampling, seed)
+    if len(completions) != len(prompts) * copies or not all(
+        0 < len(c.token_ids) == len(c.logprobs) for c in completions
+    ):
+        raise RuntimeError(
+            f"{type(rollout).__name__} must return {len(prompts) * copies} completions, each "
+            "with at least one token and a log-prob for every token"
+        )
+    return [through_stop_string(completion, sampling) for completion in completions]

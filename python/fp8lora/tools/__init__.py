@@ -1,0 +1,1 @@
+"""Rollouts of several turns, between which the model's calls go to the user's functions."""
