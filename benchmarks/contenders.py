@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save_file
 from shapes import MODELS
 from torch import Tensor, nn
+from train_step import with_liger
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 import fp8lora
@@ -29,6 +30,7 @@ class Workload:
     generations: int
     prompt_tokens: int
     new_tokens: int
+    longest: int  # completion of any workload
 
     @property
     def batch(self) -> int:
@@ -51,14 +53,14 @@ class Workload:
     def engine(self) -> dict[str, Any]:
         """What every contender's engine is given."""
         shared = {
-            "max_model_len": self.prompt_tokens + self.new_tokens,
+            "max_model_len": self.prompt_tokens + self.longest,
             "max_num_seqs": self.batch,
             "max_num_batched_tokens": 4096,
             "kv_cache_memory_bytes": self.kv_cache_bytes,
         }
         if self.device.type == "cpu":
             return shared | {"enforce_eager": True, "compilation_config": {"custom_ops": ["all"]}}
-        sizes = [self.generations, self.batch]
+        sizes = [1, 2, 4, 8, 16, 24, 32, 48, self.batch]
         return shared | {"compilation_config": {"cudagraph_capture_sizes": sizes}}
 
 
@@ -67,8 +69,8 @@ def workload(tiny: bool) -> Workload:
     shape = MODELS["tiny" if tiny else "qwen3-8b"]
     config = shape.config(max_position_embeddings=40960, architectures=["Qwen3ForCausalLM"])
     if tiny:
-        return Workload(config, torch.device("cpu"), 8, 2, 2, 16, 16)
-    return Workload(config, torch.device("cuda", 0), 32, 8, 8, 256, 512)
+        return Workload(config, torch.device("cpu"), 8, 2, 2, 16, 16, 128)
+    return Workload(config, torch.device("cuda", 0), 32, 8, 8, 256, 512, 4096)
 
 
 def empty_model(work: Workload) -> Any:
@@ -77,7 +79,7 @@ def empty_model(work: Workload) -> Any:
 
 
 @torch.no_grad()
-def random_policy(work: Workload, scaling: str | None) -> peft.PeftModel:
+def random_policy(work: Workload, scaling: str | None, activations: str = "fp8") -> peft.PeftModel:
     """Made on the device a layer at a time, so that an FP8 model is never whole in bf16."""
     torch.manual_seed(0)
     model = empty_model(work)
@@ -92,7 +94,7 @@ def random_policy(work: Workload, scaling: str | None) -> peft.PeftModel:
             else:
                 weight.normal_(std=1.0 if isinstance(block, nn.Embedding) else std)
         if scaling and hasattr(block, "mlp"):
-            fp8lora.quantize_model(block, scaling, backward="fp8")
+            fp8lora.quantize_model(block, scaling, activations=activations, backward="fp8")
     decoder.rotary_emb = type(decoder.rotary_emb)(model.config).to(work.device)
     policy = fp8lora.get_peft_model(model, work.lora)
     for name, weight in policy.named_parameters():
@@ -104,14 +106,16 @@ def random_policy(work: Workload, scaling: str | None) -> peft.PeftModel:
 class Shared:
     """fp8lora: one FP8 copy of the weights, for the trainer and for vLLM."""
 
-    def __init__(self, work: Workload, activations: str, scaling: str = "row") -> None:
-        self.model = random_policy(work, scaling)
-        self.rollout = VLLMRollout(self.model, activations=activations, **work.engine)
-        self.released_bytes = work.kv_cache_bytes
+    def __init__(self, work: Workload, scaling: str = "row", activations: str = "fp8") -> None:
+        self.model = random_policy(work, scaling, activations)
+        # With `max_staleness`, long sequences fill the batch.
+        self.released_bytes = 3 * work.kv_cache_bytes
+        arguments = work.engine | {"kv_cache_memory_bytes": self.released_bytes}
+        self.rollout = VLLMRollout(self.model, **arguments)
 
 
 class Stock:
-    """vLLM's own weights and LoRA kernels, beside a bf16 PEFT model when there is training.
+    """vLLM's own weights and LoRA kernels, beside bf16 PEFT with Liger's kernels for training.
 
     It takes the quickest way, whatever the memory: nothing is released or offloaded for the update.
     The engine's random weights are not the trainer's, which changes no timing.
@@ -144,10 +148,7 @@ class Stock:
     @cached_property
     def model(self) -> peft.PeftModel:
         policy = random_policy(self._work, scaling=None)
-        decoder = policy.get_base_model().model
-        # Or PEFT would multiply its fp32 adapters in fp32, a handicap that no trainer gives it.
-        decoder.forward = torch.autocast(self._work.device.type, torch.bfloat16)(decoder.forward)
-        return policy
+        return with_liger(policy) if self._work.device.type == "cuda" else policy
 
     def publish(self) -> None:
         self._load(_adapter_of(self.model))
@@ -175,6 +176,9 @@ class Stock:
             prompts, num_generations, sampling, seed, lora_request=self._request
         )
 
+    def stream(self) -> Any:
+        return self._engine.stream(lora_request=self._request)
+
     def release(self) -> None:
         pass
 
@@ -190,9 +194,9 @@ def _adapter_of(model: peft.PeftModel) -> dict[str, Tensor]:
 Contender = Shared | Stock
 
 CONTENDERS = {
-    "fp8lora": lambda work: Shared(work, "bf16"),
-    "fp8lora-fp8-activations": lambda work: Shared(work, "fp8"),
-    "fp8lora-block": lambda work: Shared(work, "bf16", "block"),
+    "fp8lora": Shared,
+    "fp8lora-weight-only": lambda work: Shared(work, activations="bf16"),
+    "fp8lora-block": lambda work: Shared(work, "block"),
     "vllm-fp8-lora": lambda work: Stock(work, "fp8"),
     "vllm-bf16-lora": lambda work: Stock(work, None),
 }

@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from fp8lora.rollout import Sampling
 
-DEFAULT = ["fp8lora", "fp8lora-fp8-activations", "vllm-fp8-lora", "vllm-bf16-lora"]
+DEFAULT = ["fp8lora", "fp8lora-weight-only", "vllm-fp8-lora", "vllm-bf16-lora"]
 PROFILED_STEPS = 16
 
 
@@ -25,9 +25,8 @@ def random_prompts(work: Workload, count: int, length: int) -> list[list[int]]:
 def time_decode(contender: Contender, work: Workload, batch: int, repeats: int) -> turns.Result:
     def generate(new_tokens: int) -> float:
         prompts = random_prompts(work, batch, work.prompt_tokens // 2)  # never in the prefix cache
-        return turns.seconds(work, contender.rollout.generate, prompts, 1, Sampling(new_tokens), 0)[
-            0
-        ]
+        request = prompts, 1, Sampling(new_tokens), 0
+        return turns.seconds(work, contender.rollout.generate, *request)[0]
 
     steps = work.new_tokens // 2 - 1
     generate(8)

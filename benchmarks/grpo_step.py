@@ -1,8 +1,8 @@
-"""A whole GRPO step: fp8lora against bf16 PEFT with vLLM's own LoRA.
+"""A whole GRPO step: fp8lora against vLLM's own FP8 and LoRA, with a bf16 PEFT and Liger update.
 
-Qwen3-8B's shapes, random weights, r=32, 8 prompts x 8 completions, 256 + 512 tokens, and no group
-with equal rewards. Both sides run the same `GRPOTrainer`, so the baseline also trains without
-padding and computes a group's prompt once. Peak memory is of the process's live tensors.
+Qwen3-8B's shapes, random weights, r=32, 8 prompts of 256 tokens x 8 completions, and no group with
+equal rewards. Both sides run the same `GRPOTrainer`, so the peer also trains without padding and
+computes a group's prompt once. Peak memory is of the process's live tensors.
 """
 
 import argparse
@@ -14,31 +14,38 @@ import decode
 import torch
 import turns
 from contenders import Contender, Shared, Workload
+from scripted import ScriptedLengths
+from workloads import WORKLOADS, arbitrary_reward
 
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
 
-BASELINE = "vllm-bf16-lora"
-DEFAULT = ["fp8lora", BASELINE, "fp8lora-fp8-activations"]
+PEER = "vllm-fp8-lora"
+STALENESS = {"equal": 0, "long-tailed": 0, "long-tailed-stale": 2}
 
 
-def arbitrary_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    return [float(sum(ids)) for ids in completion_ids]
-
-
-def time_steps(contender: Contender, work: Workload, repeats: int) -> turns.Result:
-    prompts = decode.random_prompts(work, work.prompts * (1 + repeats), work.prompt_tokens)
+def make_trainer(contender: Contender, work: Workload, name: str, steps: int) -> GRPOTrainer:
+    lengths = WORKLOADS[name.removesuffix("-stale")].completions[: work.batch]
+    lengths = [max(1, length * work.longest // 4096) for length in lengths]  # for --tiny
+    steps += STALENESS[name]  # never taken: near its end, a run starts no extra groups
+    prompts = decode.random_prompts(work, work.prompts * steps, work.prompt_tokens)
     config = GRPOConfig(
         per_device_train_batch_size=work.batch,
         num_generations=work.generations,
-        max_completion_length=work.new_tokens,
-        max_steps=1 + repeats,
+        max_completion_length=max(lengths),
+        max_steps=steps,
+        max_staleness=STALENESS[name],
         learning_rate=1e-6,
         max_logprob_gap=None,  # the stock engine has random weights of its own
     )
     rows = [{"prompt": prompt} for prompt in prompts]
-    trainer = GRPOTrainer(
-        contender.model, arbitrary_reward, config, rows, rollout=contender.rollout
-    )
+    rollout = ScriptedLengths(contender.rollout, work.prompt_tokens, lengths)
+    return GRPOTrainer(contender.model, arbitrary_reward, config, rows, rollout=rollout)
+
+
+def time_steps(
+    contender: Contender, work: Workload, name: str, warmup: int, repeats: int
+) -> turns.Result:
+    trainer = make_trainer(contender, work, name, warmup + repeats)
     on_gpu = work.device.type == "cuda"
     times: dict[str, list[float]] = {}
     peaks: dict[str, float] = {}
@@ -54,39 +61,44 @@ def time_steps(contender: Contender, work: Workload, repeats: int) -> turns.Resu
             peaks[name] = round((torch.cuda.max_memory_allocated() - unmapped) / 2**30, 2)
         return value
 
-    for _ in range(1 + repeats):
+    tokens, gaps = [], []
+    for _ in range(warmup + repeats):
         phase("publish")
         batch = phase("generate")
         phase("score", batch)
-        metrics = phase("update", batch)
-        assert all(len(c.token_ids) == work.new_tokens for c in batch.completions)
+        gaps.append(phase("update", batch)["logprob_gap"])
+        tokens.append(batch.total_tokens)
         assert batch.metrics["frac_reward_zero_std"] == 0
-    medians = {name: statistics.median(values[1:]) for name, values in times.items()}
+    means = {name: statistics.fmean(values[warmup:]) for name, values in times.items()}
     result = {
         "benchmark": "grpo step",
-        "step_ms": round(1e3 * sum(medians.values()), 1),
-        "phase_ms": {name: round(1e3 * value, 1) for name, value in medians.items()},
+        "workload": name,
+        "step_ms": round(1e3 * sum(means.values()), 1),
+        "phase_ms": {name: round(1e3 * value, 1) for name, value in means.items()},
+        "each_s": [round(sum(step), 2) for step in zip(*times.values(), strict=True)],
+        "completion_tokens": tokens,
         "peak_gib": peaks,
     }
-    if isinstance(contender, Shared):
-        result |= {name: round(metrics[name], 5) for name in ("logprob_gap", "sampler_kl")}
-    return result
+    return result | {"largest_gap": max(gaps)} if isinstance(contender, Shared) else result
 
 
 def measure(
     name: str, contender: Contender, work: Workload, args: argparse.Namespace
 ) -> Iterator[turns.Result]:
     if args.decode:
-        yield from decode.measure(name, contender, work, args)
-    if name != "vllm-fp8-lora":  # no stock trainer runs on its weights
-        yield time_steps(contender, work, args.repeats)
-    if args.profile and isinstance(contender, Shared):
-        yield decode.profile_decode(contender, work)
+        yield from decode.measure_and_profile(name, contender, work, args)
+    if "equal" in args.workloads:
+        yield time_steps(contender, work, "equal", 1, args.repeats)
+    if "long-tailed" in args.workloads:
+        yield time_steps(contender, work, "long-tailed", int("equal" not in args.workloads), 1)
+    if "long-tailed-stale" in args.workloads and isinstance(contender, Shared):
+        yield time_steps(contender, work, "long-tailed-stale", 2, 3)
 
 
 if __name__ == "__main__":
-    parser = turns.parser(__doc__, DEFAULT)
+    parser = turns.parser(__doc__, ["fp8lora", PEER])
+    parser.add_argument("--workloads", nargs="+", choices=STALENESS, default=list(STALENESS))
     parser.add_argument("--decode", action="store_true", help="also run decode.py's measurements")
     arguments = parser.parse_args()
-    step = {"benchmark": "grpo step"}, "step_ms", BASELINE
-    turns.conclude(turns.run(measure, arguments), [step, decode.comparison(arguments)])
+    steps = [({"workload": name}, "step_ms", PEER) for name in arguments.workloads]
+    turns.conclude(turns.run(measure, arguments), [*steps, decode.comparison(arguments)])

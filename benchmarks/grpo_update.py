@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 from shapes import MODELS
-from train_step import OURS, build, kernel_ms
-from workloads import WORKLOADS, Lengths
+from train_step import OURS, build, kernel_ms, with_liger
+from workloads import WORKLOADS, Lengths, arbitrary_reward
 
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
 from fp8lora.rollout import Completion
@@ -43,21 +43,9 @@ class RandomRollout:
     release = close = publish
 
 
-def arbitrary_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    return [float(sum(ids)) for ids in completion_ids]
-
-
 def build_policy(contender: str, args: argparse.Namespace) -> Any:
-    if contender != PEER:
-        return build(contender, MODELS[args.model], args.rank, "cuda")
-    from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-    model = build("peft", MODELS[args.model], args.rank, "cuda")
-    base = model.get_base_model()
-    _apply_liger_kernel_to_instance(base, fused_linear_cross_entropy=False)
-    # Or PEFT would multiply its fp32 adapters in fp32, a handicap that no trainer gives it.
-    base.model.forward = torch.autocast("cuda", torch.bfloat16)(base.model.forward)
-    return model
+    model = build("peft" if contender == PEER else contender, MODELS[args.model], args.rank, "cuda")
+    return with_liger(model) if contender == PEER else model
 
 
 def measure(model: Any, lengths: Lengths, args: argparse.Namespace) -> dict[str, Any]:

@@ -61,6 +61,17 @@ def build(contender: str, shape: Model, rank: int, device: str) -> Any:
     return model.train()
 
 
+def with_liger(model: Any) -> Any:
+    """The peer for lengths that vary, and so would compile again and again."""
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    base = model.get_base_model()
+    _apply_liger_kernel_to_instance(base, fused_linear_cross_entropy=False)
+    # Or PEFT would multiply its fp32 adapters in fp32, a handicap that no trainer gives it.
+    base.model.forward = torch.autocast("cuda", torch.bfloat16)(base.model.forward)
+    return model
+
+
 def loss_function(contender: str, model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     if contender != "peft-compiled-liger":
         return lambda ids: model(input_ids=ids, labels=ids).loss

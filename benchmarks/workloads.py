@@ -1,13 +1,18 @@
-"""The lengths of a GRPO step's sequences."""
+"""The lengths of a GRPO step's sequences, and their reward."""
 
 import random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Lengths(NamedTuple):
     prompt: int
     generations: int
     completions: list[int]  # one group after another
+
+
+def arbitrary_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """It leaves no group with equal rewards, which a trainer would skip."""
+    return [float(sum(ids)) for ids in completion_ids]
 
 
 def _long_tailed() -> list[int]:

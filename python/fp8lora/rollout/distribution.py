@@ -22,9 +22,11 @@ def kept_logits(logits: Tensor, sampling: Sampling) -> Tensor:
         lowest_kept = logits.topk(sampling.top_k).values[:, -1:]
         logits = logits.masked_fill(logits < lowest_kept, -torch.inf)
     if sampling.top_p < 1:
-        ordered, order = logits.sort(descending=True)
-        probabilities = ordered.softmax(-1)
-        dropped = probabilities.cumsum(-1) - probabilities >= sampling.top_p
+        # Stable, and added in fp64, so that the cut does not move with the number of rows.
+        ordered, order = logits.sort(descending=True, stable=True)
+        weights = (ordered - ordered[:, :1]).exp_()
+        through = weights.cumsum(-1, dtype=torch.float64)
+        dropped = through - weights >= sampling.top_p * through[:, -1:]
         logits = logits.masked_fill(dropped.scatter(-1, order, dropped), -torch.inf)
     return logits
 

@@ -1,7 +1,7 @@
 """The life of vLLM's engine in this process: start, sample, sleep, shut down."""
 
 import gc
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ from vllm import LLM, envs, platforms
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
 from fp8lora.rollout.protocol import Completion, Sampling
-from fp8lora.rollout.seeds import request_seeds
+from fp8lora.rollout.stream import generate
 from fp8lora.rollout.vllm.process import join_process_group, own_generators
 from fp8lora.rollout.vllm.stream import EngineStream, PromptCheck
 
@@ -54,14 +54,8 @@ class Engine:
         seed: int,
         **options: Any,
     ) -> list[Completion]:
-        requests = [prompt for prompt in prompts for _ in range(num_generations)]
-        completions: dict[Hashable, Completion] = {}
         with self.stream(**options) as stream:
-            for index, own_seed in enumerate(request_seeds(requests, seed)):
-                stream.add(index, requests[index], sampling, own_seed)
-            while len(stream):
-                completions |= stream.step()
-        return [completions[index] for index in range(len(requests))]
+            return generate(stream, prompts, num_generations, sampling, seed)
 
     @contextmanager
     def stream(self, check: PromptCheck | None = None, **options: Any) -> Iterator[EngineStream]:

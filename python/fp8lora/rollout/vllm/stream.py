@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import FinishReason
 
 from fp8lora.rollout.protocol import Completion, Sampling, through_stop_string
 
@@ -43,6 +44,15 @@ class EngineStream:
             del self._unfinished[result.request_id]
             finished[key] = through_stop_string(_completion(output), sampling)
         return finished
+
+    def interrupt(self) -> dict[Hashable, Completion]:
+        partial = {}
+        for state in self._engine.output_processor.request_states.values():
+            result = state.make_request_output([], None, FinishReason.LENGTH, None)
+            partial[self._unfinished[result.request_id][0]] = _completion(result.outputs[0])
+        self._engine.abort_request(list(self._unfinished))
+        self._unfinished.clear()
+        return partial
 
 
 def _parameters(sampling: Sampling, seed: int) -> SamplingParams:

@@ -54,3 +54,6 @@ class _TruncatingStream:
 
     def step(self) -> dict[Hashable, Completion]:
         return self._stream.step()
+
+    def interrupt(self) -> dict[Hashable, Completion]:
+        return self._stream.interrupt()
