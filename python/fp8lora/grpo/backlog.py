@@ -4,7 +4,7 @@ A rank's prompts have places 0, 1, 2... in the order of the data. A round is one
 """
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -63,10 +63,14 @@ class Backlog:
     groups: dict[int, Group] = field(default_factory=dict)
 
     def sample(
-        self, stream: Stream, upcoming: Iterable[tuple[int, list[int]]], round_: int, seed: int
+        self, stream: Stream, upcoming: Mapping[int, list[int]], round_: int, seed: int
     ) -> list[Group]:
-        """Returns this round's groups. `upcoming` has each untrained place, with its prompt."""
-        self._forget_all_but(upcoming := dict(itertools.islice(upcoming, self._most_groups)))
+        """Returns this round's groups.
+
+        `upcoming` has the prompts of the next untrained places: no more than the rounds that they
+        may wait for can take.
+        """
+        self.groups = {place: group for place, group in self.groups.items() if place in upcoming}
         waiting = [place for place in upcoming if place not in self.groups]
         for group in self.groups.values():
             for draft in group.drafts:
@@ -83,19 +87,13 @@ class Backlog:
         self._record(stream.interrupt(), has_ended=False)
         return chosen
 
-    @property
-    def _most_groups(self) -> int:
-        """As many as the rounds that they may wait for can take."""
-        return (self.most_rounds_late + 1) * self.groups_per_round
-
-    def _forget_all_but(self, untrained: Collection[int]) -> None:
-        self.groups = {place: group for place, group in self.groups.items() if place in untrained}
-
     def _submit(self, stream: Stream, group: Group, seed: int) -> None:
         for index, draft in enumerate(group.drafts):
             if not draft.has_ended:
                 ids, key = draft.completion.token_ids, (group.place, index)
-                rest = replace(self.sampling, max_new_tokens=self.sampling.max_new_tokens - len(ids))
+                rest = replace(
+                    self.sampling, max_new_tokens=self.sampling.max_new_tokens - len(ids)
+                )
                 stream.add(key, group.prompt + ids, rest, mixed(seed, *key))
 
     def _record(self, pieces: dict[Any, Completion], *, has_ended: bool) -> None:

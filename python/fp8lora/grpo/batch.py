@@ -23,6 +23,11 @@ class Batch:
     completions: list[Completion]
     metrics: Metrics = field(default_factory=dict)
 
+    # Of a batch that the trainer chose: each group's place in this rank's order of prompts.
+    places: list[int] = field(default_factory=list)
+    # With `max_staleness`: how many of each completion's first tokens an earlier policy sampled.
+    stale_tokens: list[int] = field(default_factory=list)
+
     # Set by scoring.
     texts: list[Any] = field(default_factory=list)
     rewards: Rewards = field(default_factory=Rewards)

@@ -99,6 +99,12 @@ class GRPOConfig(TrainingConfig):
         above=0,
     )
 
+    max_staleness: int = option(
+        0,
+        "updates for which an unfinished group is carried over, so that vLLM's batch stays full",
+        at_least=0,
+    )
+
     log_completions: bool = option(True, "record each step's first group in completions.jsonl")
 
     def __post_init__(self) -> None:
@@ -121,6 +127,15 @@ class GRPOConfig(TrainingConfig):
             raise ValueError("loss_type dr_grpo divides by max_completion_length, so set that")
         if self.use_vllm is not False:
             self._check_for_vllm()
+        if self.max_staleness and not self.vllm_importance_sampling_correction:
+            raise ValueError(
+                "max_staleness needs vllm_importance_sampling_correction, to weight stale tokens"
+            )
+        if 0 < self.max_staleness < self.num_iterations:
+            raise ValueError(
+                f"a carried group waits num_iterations = {self.num_iterations} updates, which is "
+                f"more than max_staleness = {self.max_staleness}"
+            )
         if self.sequences_per_rank % self.num_generations:
             raise ValueError(
                 f"per_device_train_batch_size x gradient_accumulation_steps = "

@@ -29,6 +29,8 @@ class Sums(NamedTuple):
     sampler_kl: float
     sampler_weight: float
     tokens: float
+    stale_gap: float  # `gap` and `sampler_kl` leave out the tokens of an earlier policy
+    stale_tokens: float
 
 
 @dataclass(frozen=True)
@@ -105,9 +107,14 @@ class PolicyGradient:
         loss = policy_loss(scores.logprobs, completions, self.args)
         if loss.value.requires_grad:
             loss.value.backward()
-        gap, sampler_kl = log_ratios.abs().sum(), k3(log_ratios).sum()
+        is_stale = to_device(_staleness(batch, members), device, torch.bool)
+        fresh, stale = log_ratios.masked_fill(is_stale, 0), log_ratios.masked_fill(~is_stale, 0)
+        of_fresh, of_stale = (
+            (fresh.abs().sum(), k3(fresh).sum()),
+            (stale.abs().sum(), is_stale.sum()),
+        )
         of_loss = loss.value.detach(), loss.kl, loss.clipped.float()
-        return torch.stack([*of_loss, gap, sampler_kl, loss.sampler_weight, counts.sum()])
+        return torch.stack([*of_loss, *of_fresh, loss.sampler_weight, counts.sum(), *of_stale])
 
     @torch.no_grad()
     def _reference_logprobs(self, batch: Batch, passes: list[list[int]]) -> dict[int, Tensor]:
@@ -119,6 +126,14 @@ class PolicyGradient:
                 self.scorer(self._samples(batch, members), self.sampling) for members in passes
             )
             return {number: score.logprobs for number, score in enumerate(scores)}
+
+
+def _staleness(batch: Batch, members: list[int]) -> np.ndarray:
+    """For each token, whether an earlier policy sampled it."""
+    stale = batch.stale_tokens or [0] * len(batch.completions)
+    return np.concatenate(
+        [np.arange(len(batch.completions[i].token_ids)) < stale[i] for i in members]
+    )
 
 
 @contextmanager

@@ -12,7 +12,7 @@ _OWN_METRICS = re.compile(
     r"step|epoch|loss|grad_norm|learning_rate|peak_memory_gib|logprob_gap|sampler_kl|clip_ratio|kl"
     r"|sampler_weight|reward|reward_std|frac_reward_zero_std|rewards/.*/mean"
     r"|completions/(mean_length|clipped_ratio)|time/(step|publish|generate|score|update)"
-    r"|(initial|eval)_.*"
+    r"|(initial|eval)_.*|stale/.*"
 )
 _OWN_COLUMNS = re.compile("step|prompt|completion|reward|advantage")
 

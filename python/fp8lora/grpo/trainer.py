@@ -5,6 +5,9 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +18,7 @@ from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import DataError, Row, is_token_ids, rows_in_memory
 from fp8lora.grpo.advantages import group_advantages
 from fp8lora.grpo.answers import is_still_thinking
+from fp8lora.grpo.backlog import Backlog, postponed_after, upcoming_places
 from fp8lora.grpo.batch import Batch, Outcome
 from fp8lora.grpo.config import GRPOConfig
 from fp8lora.grpo.gap import check_gap
@@ -112,6 +116,12 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             self._scorer, args, self._sampling, self._weights, reference
         )
         self._rollout = rollout
+        self._backlog = Backlog(
+            args.sequences_per_rank // args.num_generations,
+            args.num_generations,
+            args.max_staleness // args.num_iterations,
+            self._sampling,
+        )
         self._batch: Batch | None = None
         self._has_warned_of_weights = False
         self._start_callbacks(callbacks, given_args)
@@ -148,11 +158,19 @@ class GRPOTrainer(Trainer[GRPOConfig]):
 
     def generate(self, rows: Any = None) -> Batch:
         """Samples a group for each of `rows`, by default this rank's for this step."""
-        if rows is None:
-            prompts = [self._train[i] for i in self._world.share(self._next_indices())]
-        else:
+        copies = self.args.num_generations
+        if rows is not None:
             prompts = [(row, self._encoder.prompt(row)) for row in rows_in_memory(rows, "rows")]
-        return self._sample(prompts, self.args.num_generations, self._sampling)
+            return self._sample(prompts, copies, self._sampling)
+        if self._backlog.most_rounds_late and not hasattr(self.rollout, "stream"):
+            logger.warning("max_staleness has no effect: only vLLM can carry a group over.")
+            self._backlog.most_rounds_late = 0
+        upcoming = self._upcoming_prompts()
+        if self._backlog.most_rounds_late:
+            return self._sample_with_backlog(upcoming)
+        return replace(
+            self._sample([*upcoming.values()], copies, self._sampling), places=[*upcoming]
+        )
 
     def score(self, batch: Batch) -> None:
         """Gives the batch its rewards and advantages."""
@@ -192,17 +210,22 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         with self._timed("update", metrics):
             self._optimizer.zero_grad()
             sums = Sums(*self._world.sum_(self._gradient.accumulate(batch)).tolist())
-            gap, step = sums.gap / sums.tokens, self.state.global_step + 1
+            fresh_tokens = max(1, int(sums.tokens - sums.stale_tokens))
+            gap, step = sums.gap / fresh_tokens, self.state.global_step + 1
             check_gap(
                 gap,
-                int(sums.tokens),
+                fresh_tokens,
                 self.args.max_logprob_gap,
                 step=step,
                 sampler=self.rollout,
                 temperature=self.args.temperature,
             )
-            metrics |= {"loss": sums.loss, **self._apply_gradient(), "logprob_gap": gap}
-            metrics["sampler_kl"] = sums.sampler_kl / sums.tokens
+            applied = self._apply_gradient(self._postponed_after(batch))
+            metrics |= {"loss": sums.loss, **applied, "logprob_gap": gap}
+            metrics["sampler_kl"] = sums.sampler_kl / fresh_tokens
+            if self.args.max_staleness:
+                metrics["stale/share"] = sums.stale_tokens / sums.tokens
+                metrics["stale/logprob_gap"] = sums.stale_gap / max(1, sums.stale_tokens)
             metrics["clip_ratio"] = sums.clipped / max(batch.total_tokens, 1)
             if self.args.beta:
                 metrics["kl"] = sums.kl / sums.tokens
@@ -226,6 +249,54 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         batch = self._sample(self._world.share(self._eval), 1, greedy)
         metrics = Outcome.join(self._reward(batch)).metrics()
         return {f"eval_{name}": value for name, value in metrics.items()}
+
+    def _resume(self, checkpoint: Path) -> None:
+        super()._resume(checkpoint)
+        self._backlog.groups.clear()  # Their tokens are not stored, so postponed groups start anew.
+
+    @property
+    def _round(self) -> int:
+        return self.state.global_step // self.args.num_iterations
+
+    def _position(self) -> tuple[int, list[int]]:
+        """How many groups this rank has trained, and the places that it has postponed."""
+        postponed = self._postponed[self._world.rank] if any(self._postponed) else []
+        return self._round * self._backlog.groups_per_round, postponed
+
+    def _upcoming_prompts(self) -> dict[int, Prompt]:
+        """By place. None starts that the run would end without training."""
+        size = self._backlog.groups_per_round
+        later_rounds = (self.state.max_steps - 1) // self.args.num_iterations - self._round
+        rounds = 1 + max(0, min(self._backlog.most_rounds_late, later_rounds))
+        places = islice(upcoming_places(*self._position()), rounds * size)
+        rows_of = cache(lambda round_: self._world.share(self._indices_of(round_)))
+        return {place: self._train[rows_of(place // size)[place % size]] for place in places}
+
+    def _postponed_after(self, batch: Batch) -> list[list[int]] | None:
+        is_used_up = (self.state.global_step + 1) % self.args.num_iterations == 0
+        if not (batch.places and is_used_up and (self.args.max_staleness or any(self._postponed))):
+            return None
+        return self._world.gather(postponed_after(batch.places, *self._position()))
+
+    def _sample_with_backlog(self, upcoming: dict[int, Prompt]) -> Batch:
+        rollout: Any = self.rollout
+        prompts, metrics = {place: ids for place, (_, ids) in upcoming.items()}, Metrics()
+        with self._timed("generate", metrics):
+            with rollout.stream() as stream:
+                seed = self._seed_for("sampling")
+                groups = self._backlog.sample(stream, prompts, self._round, seed)
+            rollout.release()
+        waited = self._round - groups[0].first_round
+        metrics["stale/most_updates"] = waited * self.args.num_iterations
+        members = [(group, draft) for group in groups for draft in group.drafts]
+        return Batch(
+            rows=[upcoming[group.place][0] for group, _ in members],
+            prompts=[group.prompt for group, _ in members],
+            completions=[draft.completion for _, draft in members],
+            metrics=metrics,
+            places=[group.place for group in groups],
+            stale_tokens=[draft.stale_tokens for _, draft in members],
+        )
 
     def _sample(self, prompts: list[Prompt], copies: int, sampling: Sampling) -> Batch:
         batch = Batch(

@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ class TrainingState:
     identity: dict[str, Any]  # What must be equal for a run to be this one's continuation.
     settings: dict[str, Any]
     format_version: int = FORMAT_VERSION
+    # For each rank, the places in its order of rows that later ones have overtaken.
+    postponed: list[list[int]] = field(default_factory=list)
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -82,7 +84,8 @@ def read_state(checkpoint: Path) -> TrainingState:
             identity, settings = dict(document["identity"]), dict(document["settings"])
             if "training_data" in identity:  # Version 1 knew the rows only by their tokens.
                 settings["training_tokens"] = identity.pop("training_data")
-            return TrainingState(int(document["step"]), identity, settings, version)
+            postponed = [list(map(int, places)) for places in document.get("postponed", [])]
+            return TrainingState(int(document["step"]), identity, settings, version, postponed)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamageError(f"{path} is damaged: {error!r:.200}") from None
     raise ValueError(

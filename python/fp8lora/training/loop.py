@@ -114,6 +114,7 @@ class Trainer(ABC, Generic[Config]):
         self._weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
         self._optimizer = Optimizer(self._weights, args, self._world)
         self._extra_state: dict[str, Tensor] = {}  # Saved in checkpoints, and restored in place.
+        self._postponed: list[list[int]] = []  # See `TrainingState`.
         self._interrupts = Interrupts()
         self._is_half_applied = False
         self._saved_step = 0
@@ -354,11 +355,13 @@ class Trainer(ABC, Generic[Config]):
 
     def _next_indices(self) -> list[int]:
         """The rows of this step, for all ranks."""
-        batch = self.state.global_step // self._steps_per_batch
+        return self._indices_of(self.state.global_step // self._steps_per_batch)
+
+    def _indices_of(self, batch: int) -> list[int]:
         seed = self.args.seed if self.args.shuffle_dataset else None
         return batch_indices(batch, self._rows_per_batch, self._rows, seed)
 
-    def _apply_gradient(self) -> Metrics:
+    def _apply_gradient(self, postponed: list[list[int]] | None = None) -> Metrics:
         rate = float(self._scheduler().get_last_lr()[0])
         norm = self._optimizer.clip_gradients()
         self._callbacks("on_pre_optimizer_step")
@@ -366,6 +369,7 @@ class Trainer(ABC, Generic[Config]):
         self._is_half_applied = True
         self._optimizer.step(rate)
         self._set_step(self.state.global_step + 1)
+        self._postponed = self._postponed if postponed is None else postponed
         self._is_half_applied = False
         self._callbacks("on_optimizer_step")
         return {"grad_norm": norm, "learning_rate": rate}
@@ -420,6 +424,11 @@ class Trainer(ABC, Generic[Config]):
                 )
         if stored.step > self.state.max_steps:
             raise ValueError(f"{checkpoint} is already past the last step, {self.state.max_steps}")
+        if any(stored.postponed) and len(stored.postponed) != self._world.size:
+            raise ValueError(
+                f"{checkpoint} has unfinished groups of {len(stored.postponed)} processes: resume "
+                "it with as many"
+            )
         # Through JSON, as the stored ones went: a tuple is then a list, and a date is text.
         for name, value in json.loads(json.dumps(self._settings, default=str)).items():
             if name in _CHANGE_NO_RESULT or (was := stored.settings.get(name, value)) == value:
@@ -437,6 +446,7 @@ class Trainer(ABC, Generic[Config]):
                 )
         self._load_tensors(checkpoint, stored.step)
         self._set_step(stored.step)
+        self._postponed = stored.postponed
         self._is_half_applied = False
 
     def _load_tensors(self, checkpoint: Path, step: int) -> None:
@@ -461,7 +471,9 @@ class Trainer(ABC, Generic[Config]):
             tensors = self._optimizer.state() | self._extra_state
             write = self._files.writer(whole_model=False)  # That would double the tensors.
         if self._world.is_main:
-            state = checkpoints.TrainingState(step, self._identity, self._settings)
+            state = checkpoints.TrainingState(
+                step, self._identity, self._settings, postponed=self._postponed
+            )
             keep = self.args.save_total_limit, self.state.best_global_step
             checkpoints.write_checkpoint(folder, state, tensors, write, *keep)
         self._saved_step = step
