@@ -16,6 +16,8 @@ from fp8lora.terminal import printable
 _COMMANDS = {
     "grpo": "Train an adapter by GRPO. With no --data, on a built-in task.",
     "sft": "Fine-tune on text, prompt/completion or chat rows.",
+    "eval": "Compare an adapter with its base on held-out rows.",
+    "chat": "Talk to an adapter or its base.",
     "quantize": "Write an FP8 copy of a model, one tensor at a time.",
     "export": "Merge an adapter into its base, as bf16 or FP8.",
     "doctor": "Report versions and the active path, and check each kernel.",

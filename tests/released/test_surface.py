@@ -8,9 +8,11 @@ import pytest
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "surface-0.1.0.json").read_text())
-# The trainers now decide for themselves how many layers to recompute, which changes no result.
 NEW_DEFAULTS = {
-    "gradient_checkpointing KEYWORD_ONLY True": "gradient_checkpointing KEYWORD_ONLY 'auto'"
+    # The trainers now decide for themselves how many layers to recompute, which changes no result.
+    "gradient_checkpointing KEYWORD_ONLY True": "gradient_checkpointing KEYWORD_ONLY 'auto'",
+    # An environment may give the reward.
+    "reward_funcs POSITIONAL_OR_KEYWORD required": "reward_funcs POSITIONAL_OR_KEYWORD None",
 }
 
 

@@ -101,7 +101,7 @@ def test_the_gap_is_measured_on_the_distribution_sampled_from(kit, tmp_path, tru
 def test_a_sampler_with_other_weights_stops_the_run_before_the_step(kit, tmp_path, equal_rewards):
     reward = (lambda completions: [0] * len(completions)) if equal_rewards else kit.mean_token
     trainer = kit.grpo(tmp_path, reward=reward, temperature=0.5)
-    trainer._rollout = TransformersRollout(kit.base("qwen3", initializer_range=0.3))
+    trainer._actor._rollout = TransformersRollout(kit.base("qwen3", initializer_range=0.3))
     before = kit.trainable(trainer.model)
     with pytest.raises(PolicyMismatchError, match="disagree before any update"):
         trainer.train()
@@ -110,7 +110,7 @@ def test_a_sampler_with_other_weights_stops_the_run_before_the_step(kit, tmp_pat
 
 def test_a_sampler_that_misses_updates_is_diagnosed(kit, tmp_path):
     trainer = kit.grpo(tmp_path, learning_rate=0.1, max_steps=20, temperature=0.5)
-    trainer._rollout = TransformersRollout(copy.deepcopy(trainer.model))
+    trainer._actor._rollout = TransformersRollout(copy.deepcopy(trainer.model))
     with pytest.raises(PolicyMismatchError, match="missed an update"):
         trainer.train()
 

@@ -127,7 +127,7 @@ def test_a_gradient_that_is_not_finite_is_not_applied(kit, tmp_path):
         ({"completion": "a"}, "no 'prompt' column"),
         ({"prompt": "a", "completion": None}, "'completion' is empty"),
         ({"prompt": "a", "completion": CHAT}, "'completion' must be text"),
-        ({"messages": [{"from": "human", "value": "a"}]}, "message 1 of 'messages' needs a 'role'"),
+        ({"messages": [{"who": "human", "says": "a"}]}, "message 1 of 'messages' needs a 'role'"),
         ({"prompt": [5, 64], "completion": [6]}, "token id 64 is outside"),
     ],
 )

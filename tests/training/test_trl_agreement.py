@@ -91,7 +91,7 @@ def test_same_batch_same_numbers(kit, tmp_path, options):
     unsampled = {"vllm_importance_sampling_correction": theirs.use_vllm, "max_logprob_gap": None}
     frozen = {"learning_rate": 0.0, "adam_beta1": 0.0, "max_grad_norm": 0}
     ours = kit.grpo(tmp_path, model, [patchy, sparse], rows=ROWS, **common, **unsampled, **frozen)
-    ours._rollout = Replay(inputs)
+    ours._actor._rollout = Replay(inputs)
     batch = ours.generate(ROWS)
     ours.score(batch)
     assert len({len(completion.token_ids) for completion in batch.completions}) > 1

@@ -18,7 +18,7 @@ from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data import demo
 from fp8lora.data.files import read_rows
 from fp8lora.data.hub import hub_name, hub_rows
-from fp8lora.data.messages import add_system_prompt
+from fp8lora.data.messages import add_system_prompt, as_chat
 from fp8lora.data.rows import Row, RowWarnings
 from fp8lora.terminal import printable
 from fp8lora.training.config import TrainingConfig, check_limits, option
@@ -127,6 +127,10 @@ class ModelOptions:
         return adapter.load(chosen.pop("model", None), is_trainable=True, **chosen)
 
 
+# Those of `ModelOptions` for a command that trains nothing.
+LOADING_FIELDS = "model", "adapter", "tokenizer", "load_in_fp8", "skip", "activations", "dtype"
+
+
 def _text_handling(tokenizer: Any) -> tuple[Any, ...]:
     return tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token
 
@@ -145,11 +149,18 @@ class RowOptions:
     chat: bool = option(False, "send text prompts through the chat template, as a user's turn")
     system_prompt: str | None = option(None, "a system message for each row; it implies --chat")
 
-    def _check_demo(self, **others: Any) -> None:
+    def load_for_evaluation(self, **need_data: Any) -> list[Any]:
+        if self.data:
+            return self._read(self.data, self.dataset_test_split)
+        return self._demo(**need_data)[1]
+
+    def _demo(self, **others: Any) -> tuple[list[Any], list[Any]]:
         given = others | {"chat": self.chat, "rename_columns": self.rename_columns}
         given |= {"system_prompt": self.system_prompt, "dataset_config": self.dataset_config}
         if flags := [f"--{name.replace('_', '-')}" for name, value in given.items() if value]:
             raise ValueError(f"{' and '.join(flags)} cannot be used without --data")
+        train, held_out = demo.demo_rows()
+        return train, held_out if torch.cuda.is_available() else held_out[: demo.CPU_HELD_OUT_ROWS]
 
     def _read(self, source: str, split: str) -> list[Row]:
         pairs = [pair.partition("=") for pair in self.rename_columns]
@@ -161,9 +172,9 @@ class RowOptions:
         else:
             rows = read_rows(source, rename=rename, encoding=self.encoding)
         warn = RowWarnings()
+        if self.chat or self.system_prompt:
+            rows = [as_chat(row) for row in rows]
         for row in rows:
-            if (self.chat or self.system_prompt) and isinstance(row.get("prompt"), str):
-                row["prompt"] = [{"role": "user", "content": row.require("prompt")}]
             if self.system_prompt:
                 add_system_prompt(row, self.system_prompt, warn)
         return rows
@@ -182,16 +193,14 @@ class DataOptions(RowOptions):
         word = (self.resume or "false").lower()
         return {_LATEST: True, "true": True, "false": False}.get(word, self.resume or False)
 
-    def load(self) -> tuple[list[Any], list[Any] | None]:
-        """Training rows, and held-out rows if there are any."""
+    def load(self, **need_data: Any) -> tuple[list[Any], list[Any] | None]:
+        """Training rows, and held-out rows if there are any. The demo refuses `need_data`."""
         if self.data:
-            rows = self._read(self.data, self.dataset_train_split)
-            return rows, self._read(
-                self.eval_data, self.dataset_test_split
-            ) if self.eval_data else None
-        self._check_demo(eval_data=self.eval_data)
-        train, held_out = demo.demo_rows()
-        return train, held_out if torch.cuda.is_available() else held_out[: demo.CPU_HELD_OUT_ROWS]
+            return self._read(self.data, self.dataset_train_split), self.load_held_out()
+        return self._demo(eval_data=self.eval_data, **need_data)
+
+    def load_held_out(self) -> list[Row] | None:
+        return self._read(self.eval_data, self.dataset_test_split) if self.eval_data else None
 
 
 @contextmanager

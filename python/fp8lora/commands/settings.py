@@ -1,11 +1,12 @@
 """Makes every field of a dataclass a flag and a key of a YAML file, parsed the same way."""
 
 import argparse
+import copy
 import difflib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, Field, fields, make_dataclass
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin
@@ -62,6 +63,13 @@ def given_settings(args: argparse.Namespace, sections: Mapping[str, type]) -> di
 def build(section: type[Settings], settings: Mapping[str, Any]) -> Settings:
     names = {spec.name for spec in fields(section)}  # type: ignore[arg-type]
     return section(**{name: value for name, value in settings.items() if name in names})
+
+
+def only(section: type, *names: str) -> type:
+    """A section with just these of another's settings."""
+    specs = {spec.name: spec for spec in fields(section)}
+    chosen = [(name, specs[name].type, copy.copy(specs[name])) for name in names]
+    return make_dataclass(section.__name__, chosen, kw_only=True)
 
 
 def _flag(name: str) -> str:

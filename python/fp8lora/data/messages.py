@@ -35,6 +35,13 @@ def read_messages(row: Row, column: str) -> Messages:
     return messages
 
 
+def as_chat(row: Row) -> Row:
+    """The row with a prompt of text made a user's turn."""
+    if not isinstance(row.get("prompt"), str):
+        return row
+    return Row(row | {"prompt": [{"role": "user", "content": row.require("prompt")}]}, row.origin)
+
+
 def add_system_prompt(row: Row, text: str, warn: RowWarnings) -> None:
     column = next((name for name in ("prompt", "messages") if is_chat(row.get(name))), None)
     if column is None:

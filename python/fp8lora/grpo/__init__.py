@@ -4,6 +4,7 @@ from fp8lora.grpo.advantages import group_advantages
 from fp8lora.grpo.config import GRPOConfig
 from fp8lora.grpo.gap import PolicyMismatchError
 from fp8lora.grpo.rewards import RewardError
+from fp8lora.grpo.text import TextSampler
 from fp8lora.grpo.trainer import GRPOTrainer
 from fp8lora.grpo.verifiers import accuracy
 
@@ -12,6 +13,7 @@ __all__ = [
     "GRPOTrainer",
     "PolicyMismatchError",
     "RewardError",
+    "TextSampler",
     "accuracy",
     "group_advantages",
 ]

@@ -11,12 +11,13 @@ from torch import Tensor
 from fp8lora.data.rows import Row
 from fp8lora.grpo.rewards import Rewards
 from fp8lora.rollout.protocol import Completion
+from fp8lora.tools.episode import Episode
 from fp8lora.training.reports import Metrics
 
 
 @dataclass
 class Batch:
-    """Each list has one entry a completion. A group's entries share one prompt list."""
+    """Each list has one entry a completion."""
 
     rows: list[Row]
     prompts: list[list[int]]
@@ -27,6 +28,8 @@ class Batch:
     places: list[int] = field(default_factory=list)
     # With `max_staleness`: how many of each completion's first tokens an earlier policy sampled.
     stale_tokens: list[int] = field(default_factory=list)
+    episodes: list[Episode] = field(default_factory=list)  # With tools.
+    environments: list[Any] = field(default_factory=list)
 
     # Set by scoring.
     texts: list[Any] = field(default_factory=list)
@@ -40,12 +43,15 @@ class Batch:
 
     def samples(self, count: int) -> list[dict[str, Any]]:
         """The first `count` completions, as records for people to read."""
+        has_answers = any("answer" in row for row in self.rows)
         columns: dict[str, list[Any]] = {
-            **self.rewards.logged_columns,
             "prompt": [row["prompt"] for row in self.rows],
             "completion": self.texts,
-            "reward": [None if math.isnan(value) else value for value in self.rewards.total],
+            "answer": [row.get("answer") for row in self.rows if has_answers],
+            "reward": list(map(_number, self.rewards.total)),
+            **{f"rewards/{n}": list(map(_number, v)) for n, v in self.rewards.by_function.items()},
             "advantage": self.advantages,
+            **self.rewards.logged_columns,
         }
         return [{k: v[i] for k, v in columns.items() if i < len(v)} for i in range(count)]
 
@@ -54,16 +60,19 @@ class Batch:
 class Outcome:
     """What the other ranks need to know of a batch."""
 
-    lengths: list[int]
+    lengths: list[int]  # The model's own tokens.
     truncated: list[bool]
     total: list[float]
-    named: dict[str, list[float]]
+    named: dict[str, list[float]]  # Each is reported as its mean.
 
     @classmethod
     def of(cls, batch: Batch) -> "Outcome":
         rewards = batch.rewards
         named = {f"rewards/{name}/mean": values for name, values in rewards.by_function.items()}
-        lengths = [len(completion.token_ids) for completion in batch.completions]
+        for episode in batch.episodes:
+            for name, values in episode.statistics().items():
+                named.setdefault(name, []).extend(values)
+        lengths = [len(completion.sampled_logprobs) for completion in batch.completions]
         truncated = [completion.truncated for completion in batch.completions]
         return cls(lengths, truncated, rewards.total, named | rewards.logged_metrics)
 
@@ -79,15 +88,30 @@ class Outcome:
         return whole
 
     def metrics(self) -> Metrics:
-        rewards = [value for value in self.total if not math.isnan(value)]
-        return {name: _mean(values) for name, values in self.named.items()} | {
-            "reward": _mean(rewards),
-            "reward_std": statistics.stdev(rewards) if len(rewards) > 1 else 0.0,
+        # A share of no calls is 0.
+        metrics = {name: _mean(values or [0]) for name, values in self.named.items()}
+        for name, values in self.named.items():
+            if name.startswith("rewards/") and name.endswith("/mean"):
+                metrics[name.removesuffix("mean") + "std"] = _deviation(values)
+        return metrics | {
+            "reward": _mean(self.total),
+            "reward_std": _deviation(self.total),
             "completions/mean_length": _mean(self.lengths),
+            "completions/min_length": min(self.lengths),
+            "completions/max_length": max(self.lengths),
             "completions/clipped_ratio": _mean(self.truncated),
         }
+
+
+def _number(value: float) -> float | None:
+    return None if math.isnan(value) else value
 
 
 def _mean(values: Iterable[float]) -> float:
     present = [value for value in values if math.isfinite(value)]
     return statistics.fmean(present) if present else math.nan
+
+
+def _deviation(values: Iterable[float]) -> float:
+    present = [value for value in values if math.isfinite(value)]
+    return statistics.stdev(present) if len(present) > 1 else 0.0

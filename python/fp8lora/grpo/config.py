@@ -19,6 +19,13 @@ _SAMPLER_ARGUMENTS = {
     "max_lora_rank": "from_pretrained's max_lora_rank",
 }
 
+# The settings that still mean something where nothing is trained or rewarded.
+SAMPLER_FIELDS = (
+    *("max_completion_length", "top_p", "top_k", "min_p", "stop_strings", "chat_template_kwargs"),
+    *("max_tool_calling_iterations", "tool_timeout", "max_tool_result_length", "parallel_tools"),
+    *("use_vllm", "vllm_activations", "vllm_gpu_memory_utilization", "vllm_engine_kwargs"),
+)
+
 
 @GRPO.accepted_by
 @dataclass(kw_only=True)
@@ -39,6 +46,17 @@ class GRPOConfig(TrainingConfig):
         None, "drop tokens below this share of the likeliest's probability", at_least=0, at_most=1
     )
     stop_strings: list[str] = option([], "a completion ends with the token that completes one")
+
+    max_tool_calling_iterations: int | None = option(
+        None, "rounds of tool calls in a rollout, at most; none: any", at_least=0
+    )
+    tool_timeout: float | None = option(60.0, "seconds for a tool call; none: any", above=0)
+    max_tool_result_length: int | None = option(
+        None, "a tool's result is cut to this many tokens; none: to what fits", at_least=1
+    )
+    parallel_tools: bool = option(
+        True, "give each rollout's tools a thread; false: plain ones run on the trainer's"
+    )
 
     loss_type: str = option(
         "dapo", "the loss, and how it is averaged", choices=("grpo", "dapo", "dr_grpo", "cispo")
@@ -64,6 +82,10 @@ class GRPOConfig(TrainingConfig):
         None, "seconds that a reward function may take on a batch; none: any", above=0
     )
     mask_truncated_completions: bool = option(False, "leave unfinished completions out of the loss")
+    num_generations_eval: int | None = option(
+        None, "sampled completions for each held-out prompt; none: one greedy one", at_least=1
+    )
+    pass_reward: float = option(1.0, "the lowest reward that counts for pass@k")
 
     use_vllm: bool | None = option(None, "sample with vLLM; none: when it is installed and usable")
     vllm_activations: str | None = option(
@@ -150,3 +172,12 @@ class GRPOConfig(TrainingConfig):
         for name, setting in _SAMPLER_ARGUMENTS.items():
             if name in (self.vllm_engine_kwargs or ()):
                 raise ValueError(f"vllm_engine_kwargs cannot set {name}: it follows {setting}")
+
+
+def sampler_config(settings: dict[str, Any], max_num_seqs: int) -> GRPOConfig:
+    """For sampling alone, where there are no groups to fill a batch with."""
+    if max_num_seqs < 1:
+        raise ValueError(f"max_num_seqs must be at least 1, not {max_num_seqs}")
+    config = GRPOConfig(**settings)
+    config.per_device_train_batch_size = max_num_seqs
+    return config

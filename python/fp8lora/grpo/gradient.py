@@ -1,7 +1,6 @@
 """A scored batch's policy gradient, with no forward pass that cannot change it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from fp8lora.grpo.losses import Completions, k3, policy_loss, token_weight
 from fp8lora.ops.transfer import to_device
 from fp8lora.rollout.protocol import Sampling
 from fp8lora.runtime.batch import Sample, per_token
+from fp8lora.training.model import swapped
 from fp8lora.training.passes import plan_passes
 from fp8lora.training.scorer import Scorer
 
@@ -66,10 +66,13 @@ class PolicyGradient:
         return batch.advantages[index] != 0 or self.args.beta != 0
 
     def _samples(self, batch: Batch, indices: list[int]) -> list[Sample]:
-        size = self.args.num_generations
-        return [
-            Sample(batch.prompts[i], batch.completions[i].token_ids, i // size) for i in indices
-        ]
+        size, samples = self.args.num_generations, []
+        for index in indices:
+            prompt, completion = batch.prompts[index], batch.completions[index]
+            # An environment may give each rollout of a group a prompt of its own.
+            first = batch.prompts.index(prompt, index - index % size)
+            samples.append(Sample(prompt, completion.token_ids, first, completion.loss_mask))
+        return samples
 
     def _plan(self, batch: Batch, indices: list[int]) -> list[list[int]]:
         limits = self.args.max_tokens_per_pass, self.args.per_device_train_batch_size
@@ -87,12 +90,12 @@ class PolicyGradient:
         if is_first_update:
             # The policy is still the one that was sampled, so these are the old log-probs too.
             sampled = per_token(
-                (batch.completions[i].logprobs for i in members), device, torch.float32
+                (batch.completions[i].sampled_logprobs for i in members), device, torch.float32
             )
             batch.fixed.append((scores.logprobs.detach(), scores.as_sampled - sampled, reference))
         old_logprobs, log_ratios, reference = batch.fixed[number]
 
-        lengths = [len(batch.completions[i].token_ids) for i in members]
+        lengths = [len(batch.completions[i].sampled_logprobs) for i in members]
         weights = [
             token_weight(self.args, length, batch.total_completions, batch.total_tokens)
             if self._has_gradient(batch, i)
@@ -123,7 +126,7 @@ class PolicyGradient:
         if not self.reference or not passes or batch.fixed:
             return {}
         self.scorer.eval()
-        with _swapped(self.weights, self.reference):
+        with swapped(self.weights, self.reference):
             scores = (
                 self.scorer(self._samples(batch, members), self.sampling) for members in passes
             )
@@ -134,18 +137,5 @@ def _staleness(batch: Batch, members: list[int]) -> np.ndarray:
     """For each token, whether an earlier policy sampled it."""
     stale = batch.stale_tokens or [0] * len(batch.completions)
     return np.concatenate(
-        [np.arange(len(batch.completions[i].token_ids)) < stale[i] for i in members]
+        [np.arange(len(batch.completions[i].sampled_logprobs)) < stale[i] for i in members]
     )
-
-
-@contextmanager
-def _swapped(weights: Mapping[str, nn.Parameter], values: Mapping[str, Tensor]) -> Iterator[None]:
-    """The starting policy is the same model with the adapter's first values: no second model."""
-    live: list[Tensor] = list(weights.values())
-    current = [torch.empty_like(weight) for weight in live]
-    torch._foreach_copy_(current, live)
-    try:
-        torch._foreach_copy_(live, [values[name] for name in weights])
-        yield
-    finally:
-        torch._foreach_copy_(live, current)

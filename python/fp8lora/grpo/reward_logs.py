@@ -10,11 +10,12 @@ logger = logging.getLogger(__name__)
 
 _OWN_METRICS = re.compile(
     r"step|epoch|loss|grad_norm|learning_rate|peak_memory_gib|logprob_gap|sampler_kl|clip_ratio|kl"
-    r"|entropy|sampler_weight|reward|reward_std|frac_reward_zero_std|rewards/.*/mean"
-    r"|completions/(mean_length|clipped_ratio)|time/(step|publish|generate|score|update)"
-    r"|(initial|eval)_.*|stale/.*"
+    r"|entropy|sampler_weight|reward|reward_std|frac_reward_zero_std|rewards/.*/(mean|std)"
+    r"|completions/((mean|min|max)_length|clipped_ratio)"
+    r"|time/(step|publish|generate|score|update|tokens_per_second)"
+    r"|(initial|eval)_.*|stale/.*|tools/(turns|turn_limit_ratio|.*_frequency)"
 )
-_OWN_COLUMNS = re.compile("step|prompt|completion|reward|advantage")
+_OWN_COLUMNS = re.compile("step|prompt|completion|reward|rewards/.*|advantage")
 
 
 class RewardLog:

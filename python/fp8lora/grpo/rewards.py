@@ -54,10 +54,12 @@ class RewardFunctions:
         functions: RewardFunc | Sequence[RewardFunc],
         weights: list[float] | None,
         timeout: float | None = None,
+        of_environments: Sequence[RewardFunc] = (),
     ) -> None:
+        """Those `of_environments` have a weight of 1."""
         functions = as_list(functions)
-        if not functions:
-            raise ValueError("reward_funcs is empty")
+        if not (functions or of_environments):
+            raise ValueError("reward_funcs is empty, and no environment has a get_reward method")
         for function in functions:
             if not callable(function):
                 raise TypeError(f"a reward must be a function, not a {type(function).__name__}")
@@ -67,6 +69,8 @@ class RewardFunctions:
                 f"reward_weights must be {len(functions)} finite numbers, one for each reward "
                 f"function, not {weights}"
             )
+        functions = [*functions, *of_environments]
+        self._weights = [*self._weights, *[1.0] * len(of_environments)]
         self._functions = dict(zip(_distinct_names(functions), functions, strict=True))
         self._timeout, self._log, self._slow = timeout, RewardLog(), set[str]()
 
@@ -87,6 +91,7 @@ class RewardFunctions:
         ids: list[list[int]],
         trainer_state: Any,
         still_thinking: list[bool] | None = None,
+        environments: list[Any] | None = None,
     ) -> Rewards:
         """`rows` has an entry for each completion."""
         rewards = Rewards()
@@ -100,6 +105,8 @@ class RewardFunctions:
             "log_metric": partial(self._log.metric, rewards.logged_metrics),
             "log_extra": partial(self._log.extra, rewards.logged_columns),
         }
+        if environments:
+            arguments["environments"] = environments
         # A function that runs code may change folder, and `output_dir` may be a relative path.
         with chdir(os.curdir), ExitStack() as stack:
             guarded = partial(self._guarded, keywords=list(arguments), rows=rows)

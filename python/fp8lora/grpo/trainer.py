@@ -1,9 +1,8 @@
 """The GRPO step: publish, generate, score, update."""
 
-import importlib.util
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import islice
@@ -12,34 +11,29 @@ from typing import Any
 
 import torch
 
-from fp8lora.data.encoding import Encoder
 from fp8lora.data.files import load_rows
 from fp8lora.data.fingerprint import rows_fingerprint
-from fp8lora.data.rows import DataError, Row, is_token_ids, rows_in_memory
+from fp8lora.data.rows import Row, rows_in_memory
+from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
 from fp8lora.grpo.advantages import group_advantages
-from fp8lora.grpo.answers import is_still_thinking
 from fp8lora.grpo.backlog import Backlog, postponed_after, upcoming_places
 from fp8lora.grpo.batch import Batch, Outcome
 from fp8lora.grpo.config import GRPOConfig
+from fp8lora.grpo.evaluation import Judge, scores
 from fp8lora.grpo.gap import check_gap
 from fp8lora.grpo.gradient import PolicyGradient, Sums
-from fp8lora.grpo.rewards import RewardFunctions, with_reward_models
-from fp8lora.grpo.sampler import start_rollout
+from fp8lora.grpo.prompts import Prompt, within_limit
+from fp8lora.grpo.text import complete
 from fp8lora.grpo.trl_fields import GRPO
-from fp8lora.rollout.protocol import Rollout, Sampling, through_stop_string
-from fp8lora.rollout.stops import stop_strings_of
-from fp8lora.rollout.vllm.limits import temperature_obstacle
+from fp8lora.rollout.protocol import Rollout
+from fp8lora.tools.toolbox import EMPTY_PROMPT, ROUTE_COLUMN
 from fp8lora.training.loading import trainable_model
 from fp8lora.training.loop import Trainer
-from fp8lora.training.model import context_length, default_tokenizer, language_model, make_encoder
 from fp8lora.training.order import fingerprint
 from fp8lora.training.reports import Metrics
 
 logger = logging.getLogger(__name__)
 
-Prompt = tuple[Row, list[int]]
-
-_PROMPT_END_TOKENS = 24  # Enough for a tag that opens thoughts, even a byte at a time.
 _LOW_SAMPLER_WEIGHT = 0.5  # Without masking or truncation, it is 1 on average.
 
 
@@ -51,7 +45,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
     `processing_class`, defaults to the model's. `rollout` replaces the sampler that `args` chooses.
 
     As in TRL, `model` may be a name, `peft_config` adds an adapter, `args` may be TRL's own config,
-    and a reward may be a sequence classifier or its name.
+    and a reward may be a sequence classifier or its name. `tools` and `environment_factory` give
+    the model functions to call, over several turns.
     """
 
     _kind = "grpo"
@@ -59,7 +54,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
     def __init__(
         self,
         model: Any,
-        reward_funcs: Any,
+        reward_funcs: Any = None,
         args: Any = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
@@ -68,39 +63,28 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         reward_processing_classes: Any = None,
         callbacks: Sequence[Any] | None = None,
         peft_config: Any = None,
+        tools: Sequence[Any] | None = None,
+        environment_factory: Any = None,
         rollout: Rollout | None = None,
     ) -> None:
         given_args, args = args, GRPO.config(GRPOConfig, args)
+        if train_dataset is None and environment_factory is not None:
+            train_dataset = _rows_for_environment(environment_factory, args)
         train_rows = load_rows(train_dataset, "train_dataset")
         eval_rows = [] if eval_dataset is None else load_rows(eval_dataset, "eval_dataset")
         model = trainable_model(model, peft_config, args, needs_adapter=True)
-        inner = language_model(model)
         if given_args not in (None, args) and not args.use_vllm and rollout is None:
             args = _despite_trls_default(model, args, given_args)
-        functions = with_reward_models(
-            reward_funcs, reward_processing_classes, inner.device, args.chat_template_kwargs
-        )
-        self._rewards = RewardFunctions(functions, args.reward_weights, args.reward_timeout)
-        self._rewards.check(train_rows)
-        self._rewards.check(eval_rows)
-        has_text = not all(is_token_ids(row.require("prompt")) for row in train_rows + eval_rows)
-        if processing_class is None and has_text:
-            processing_class = default_tokenizer(inner)
-        self._encoder = make_encoder(inner, processing_class, args.chat_template_kwargs)
-        self._train = _prompts(train_rows, self._encoder, args.max_prompt_length)
-        self._eval = _prompts(eval_rows, self._encoder, args.max_prompt_length)
-
-        row, ids = max(self._train + self._eval, key=lambda prompt: len(prompt[1]))
-        new_tokens = _room_after(row, len(ids), args.max_completion_length, context_length(inner))
-        stops = self._encoder.stop_token_ids
-        strings = stop_strings_of(processing_class, args.stop_strings, stops)
-        truncation = args.top_p, args.top_k, stops, args.min_p or 0.0
-        self._sampling = Sampling(new_tokens, args.temperature, *truncation, strings)
-        self._longest = len(ids) + new_tokens
+        tokenizer = tokenizer_for(model, train_rows + eval_rows, processing_class)
+        self._actor = Actor(model, args, tokenizer, tools, environment_factory, rollout=rollout)
+        self._encoder = self._actor.encoder
+        self._judge = Judge(self._actor, reward_funcs, reward_processing_classes)
+        self._train, self._eval = self._prompts(train_rows), self._prompts(eval_rows)
+        self._sampling = self._actor.prepare(self._train + self._eval)
         super().__init__(
             model,
             args,
-            processing_class,
+            tokenizer,
             rows=len(self._train),
             rows_per_rank=args.sequences_per_rank // args.num_generations,
             rows_fingerprint=rows_fingerprint(row for row, _ in self._train),
@@ -111,11 +95,10 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         reference = {n: w.detach().clone() for n, w in self._weights.items()} if args.beta else {}
         self._extra_state = {f"reference/{name}": value for name, value in reference.items()}
         self._identity["use_of_beta"] = bool(args.beta)
-        self._settings["reward_funcs"] = self._rewards.identity
+        self._settings["reward_funcs"] = self._judge.functions.identity
         self._gradient = PolicyGradient(
             self._scorer, args, self._sampling, self._weights, reference
         )
-        self._rollout = rollout
         self._backlog = Backlog(
             args.sequences_per_rank // args.num_generations,
             args.num_generations,
@@ -129,21 +112,20 @@ class GRPOTrainer(Trainer[GRPOConfig]):
     @property
     def rollout(self) -> Rollout:
         """The sampler. It starts on first use, after everything that could refuse the run."""
-        if self._rollout is None:
-            self._rollout = start_rollout(self.model, _for_sampler(self.args), self._longest)
-        return self._rollout
+        return self._actor.rollout
 
     def close(self) -> None:
         """Shuts the sampler down."""
-        if self._rollout is not None:
-            self._rollout.close()
+        self._actor.close()
+
+    def _warm_up(self) -> None:
+        self._actor.start()
 
     def _step(self) -> tuple[Metrics, list[dict[str, Any]]]:
         if self._batch and self.state.global_step % self.args.num_iterations:
             kept = {k: v for k, v in self._batch.metrics.items() if not k.startswith("time/")}
             return kept | self.update(self._batch), []
         published = self.publish()
-        self._seed("step")  # A sampler may draw from the global generators as it starts.
         self._batch = batch = self.generate()
         self.score(batch)
         samples = batch.samples(self.args.num_generations if self.args.log_completions else 0)
@@ -158,25 +140,22 @@ class GRPOTrainer(Trainer[GRPOConfig]):
 
     def generate(self, rows: Any = None) -> Batch:
         """Samples a group for each of `rows`, by default this rank's for this step."""
-        copies = self.args.num_generations
         if rows is not None:
-            prompts = [(row, self._encoder.prompt(row)) for row in rows_in_memory(rows, "rows")]
-            return self._sample(prompts, copies, self._sampling)
+            return self._sample(self._actor.prompts(rows_in_memory(rows, "rows")))
         if self._backlog.most_rounds_late and not hasattr(self.rollout, "stream"):
             logger.warning("max_staleness has no effect: only vLLM can carry a group over.")
             self._backlog.most_rounds_late = 0
         upcoming = self._upcoming_prompts()
         if self._backlog.most_rounds_late:
             return self._sample_with_backlog(upcoming)
-        return replace(
-            self._sample([*upcoming.values()], copies, self._sampling), places=[*upcoming]
-        )
+        return replace(self._sample([*upcoming.values()]), places=[*upcoming])
 
     def score(self, batch: Batch) -> None:
         """Gives the batch its rewards and advantages."""
         args = self.args
         with self._timed("score", batch.metrics):
-            outcomes = self._reward(batch)
+            self._judge.reward(batch, self.state)
+            outcomes = self._world.gather(Outcome.of(batch))
             everything = Outcome.join(outcomes)
             rewards = torch.tensor(everything.total, dtype=torch.float64)
             advantages = group_advantages(rewards, args.num_generations, args.scale_rewards)
@@ -192,6 +171,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             batch.metrics |= everything.metrics() | {
                 "frac_reward_zero_std": is_flat.float().mean().item()
             }
+        if seconds := batch.metrics.get("time/generate"):
+            batch.metrics["time/tokens_per_second"] = sum(everything.lengths) / seconds
         step = self.state.global_step + 1
         if batch.total_tokens == 0:
             logger.warning(
@@ -240,16 +221,40 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             )
         return metrics
 
-    def evaluate(self) -> Metrics:
-        """The rewards of one greedy completion for each held-out prompt."""
-        if not self._eval:
+    def evaluate(
+        self, rows: Any = None, *, num_generations: int | None = None, adapter: bool = True
+    ) -> Metrics:
+        """The rewards on `rows`, by default the held-out ones, with avg@k and pass@k.
+
+        `num_generations` defaults to `num_generations_eval`. With neither, decoding is greedy.
+        `adapter=False` evaluates the base. Every rank must make the same call.
+        """
+        prompts, sampling = self._eval, self._sampling
+        if rows is not None:
+            prompts = self._prompts(load_rows(rows, "rows"))
+            sampling = self._actor.prepare(prompts)
+        if not prompts:
             return {}
-        self.publish()
-        self._seed("evaluation")
-        greedy = replace(self._sampling, temperature=0.0, top_p=1.0, top_k=0, min_p=0.0)
-        batch = self._sample(self._world.share(self._eval), 1, greedy)
-        metrics = Outcome.join(self._reward(batch)).metrics()
+        if num_generations is not None and num_generations < 1:
+            raise ValueError(f"num_generations must be at least 1, not {num_generations}")
+        if not (copies := num_generations or self.args.num_generations_eval):
+            copies, sampling = 1, at_temperature(sampling, 0)
+        with self._actor.publishing(adapter=adapter):
+            self._seed("evaluation")
+            mine, seed = self._world.share(prompts), self._seed_for("evaluation")
+            batches = self._judge.evaluate(mine, copies, sampling, seed, self.state)
+            outcome = Outcome.join(map(Outcome.of, batches))
+        outcome = Outcome.join(self._world.gather(outcome))
+        metrics = outcome.metrics() | scores(outcome.total, copies, self.args.pass_reward)
         return {f"eval_{name}": value for name, value in metrics.items()}
+
+    def complete(self, prompts: Any, **options: Any) -> Any:
+        """As `TextSampler.complete`, with this trainer's sampler and tools."""
+        return complete(self._actor, prompts, **options)
+
+    def _prompts(self, rows: list[Row]) -> list[Prompt]:
+        self._judge.functions.check(rows)
+        return within_limit(self._actor.prompts(rows), self._actor.args.max_prompt_length)
 
     def _resume(self, checkpoint: Path) -> None:
         super()._resume(checkpoint)
@@ -299,50 +304,22 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             stale_tokens=[draft.stale_tokens for _, draft in members],
         )
 
-    def _sample(self, prompts: list[Prompt], copies: int, sampling: Sampling) -> Batch:
-        batch = Batch(
-            rows=[row for row, _ in prompts for _ in range(copies)],
-            prompts=[ids for _, ids in prompts for _ in range(copies)],
-            completions=[],
-        )
-        if prompts:
-            with self._timed("generate", batch.metrics):
-                seed = self._seed_for("sampling")
-                batch.completions = self.rollout.generate(
-                    [ids for _, ids in prompts], copies, sampling, seed
-                )
-                self.rollout.release()
-        if len(batch.completions) != len(batch.rows) or not all(
-            0 < len(c.token_ids) == len(c.logprobs) for c in batch.completions
-        ):
-            raise RuntimeError(
-                f"{type(self.rollout).__name__} must return {len(batch.rows)} completions, each "
-                "with at least one token and a log-prob for every token"
-            )
-        batch.completions = [through_stop_string(c, sampling) for c in batch.completions]
-        return batch
+    def _sample(self, prompts: list[Prompt]) -> Batch:
+        metrics, seed = Metrics(), self._seed_for("sampling")
+        with self._timed("generate", metrics):
+            batch = self._actor.sample(prompts, self.args.num_generations, self._sampling, seed)
+        return replace(batch, metrics=metrics)
 
-    def _reward(self, batch: Batch) -> list[Outcome]:
-        """Rewards this rank's completions, and returns every rank's outcome."""
-        ids = [completion.token_ids for completion in batch.completions]
-        thinking = None
-        if self.processing_class is None:
-            batch.texts = list(ids)
-        else:
-            # These keep special tokens, which the tags around thoughts may be.
-            decode = self.processing_class.decode
-            thinking = [
-                is_still_thinking(decode(prompt[-_PROMPT_END_TOKENS:]), decode(completion))
-                for prompt, completion in zip(batch.prompts, ids, strict=True)
-            ]
-            texts = self._encoder.decode(ids)
-            batch.texts = [
-                [{"role": "assistant", "content": text}] if _is_chat(row["prompt"]) else text
-                for row, text in zip(batch.rows, texts, strict=True)
-            ]
-        if ids:
-            batch.rewards = self._rewards(batch.rows, batch.texts, ids, self.state, thinking)
-        return self._world.gather(Outcome.of(batch))
+
+def _rows_for_environment(factory: Any, args: GRPOConfig) -> list[dict[str, Any]]:
+    """As in TRL, an environment may make every prompt itself."""
+    if isinstance(factory, Mapping):
+        raise ValueError(
+            f"several environments need a train_dataset with a {ROUTE_COLUMN!r} column"
+        )
+    if args.max_steps < 0:
+        raise ValueError("with no train_dataset to go through, set max_steps")
+    return [{"prompt": EMPTY_PROMPT}] * (args.sequences_per_rank // args.num_generations)
 
 
 def _despite_trls_default(model: Any, args: GRPOConfig, trls: Any) -> GRPOConfig:
@@ -352,51 +329,3 @@ def _despite_trls_default(model: Any, args: GRPOConfig, trls: Any) -> GRPOConfig
         return replace(args, use_vllm=True, vllm_importance_sampling_correction=corrects)
     logger.warning("Sampling with transformers, as in TRL. use_vllm=True would be faster.")
     return args
-
-
-def _for_sampler(args: GRPOConfig) -> GRPOConfig:
-    """Left to choose, a run does without vLLM rather than sample at another temperature."""
-    if args.use_vllm is not None or not (obstacle := temperature_obstacle(args.temperature)):
-        return args
-    if importlib.util.find_spec("vllm"):
-        logger.warning("Sampling with transformers, which is slower: %s.", obstacle)
-    return replace(args, use_vllm=False)
-
-
-def _is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list) and not is_token_ids(prompt)
-
-
-def _prompts(rows: list[Row], encoder: Encoder, limit: int | None) -> list[Prompt]:
-    """Cutting a prompt would change its question, so one over the limit is left out."""
-    prompts = [(row, encoder.prompt(row)) for row in rows]
-    too_long = [row for row, ids in prompts if limit and len(ids) > limit]
-    if too_long and len(too_long) == len(rows):
-        raise DataError(f"every prompt is longer than max_prompt_length = {limit} tokens")
-    if too_long:
-        logger.warning(
-            "Leaving out %d prompts of more than %d tokens. The first is %s.",
-            *(len(too_long), limit, too_long[0].origin),
-        )
-    return [(row, ids) for row, ids in prompts if not limit or len(ids) <= limit]
-
-
-def _room_after(row: Row, prompt_length: int, wanted: int | None, context: int | None) -> int:
-    """How many tokens a completion may have, given the longest prompt."""
-    if context is None:
-        if wanted is None:
-            raise ValueError("the model states no context length, so set max_completion_length")
-        return wanted
-    if wanted is not None and prompt_length + wanted <= context:
-        return wanted
-    if prompt_length >= context:
-        raise row.error(
-            f"the prompt has {prompt_length} tokens, and the model's context {context}. "
-            "Set max_prompt_length to leave such prompts out"
-        )
-    if wanted is not None:
-        logger.warning(
-            "Completions stop at %d tokens, not %d: the model's context is %d, and %s takes %d.",
-            *(context - prompt_length, wanted, context, row.origin, prompt_length),
-        )
-    return context - prompt_length

@@ -25,8 +25,7 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("entropy_coef", "use_adaptive_entropy", "off_policy_mask_threshold"), ()),
     **dict.fromkeys(("generation_batch_size", "steps_per_generation", "generation_kwargs"), ()),
     **dict.fromkeys(("vllm_structured_outputs_regex", "vllm_importance_sampling_cap"), ()),
-    **dict.fromkeys(("log_completions_hub_repo", "max_tool_calling_iterations"), ()),
-    "num_generations_eval": (),
+    "log_completions_hub_repo": (),
 }
 # Sampling options as transformers and vLLM name them.
 _SAMPLING = {

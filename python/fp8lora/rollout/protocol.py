@@ -8,6 +8,8 @@ from fp8lora.rollout.stops import StopStrings
 
 __all__ = ["Completion", "Rollout", "Sampling"]
 
+PROMPT_ROOM = 4096  # The tokens that a sampler keeps for prompts that are not known yet.
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -1,4 +1,4 @@
-"""The `Stream` protocol on any `Rollout`: each step is one call of `generate`."""
+"""A `Stream`'s `add` and `step` on any `Rollout`: each step is one call of `generate`."""
 
 from collections.abc import Hashable
 from dataclasses import replace

@@ -3,10 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from fp8lora.rollout.protocol import Sampling
+from fp8lora.rollout.protocol import PROMPT_ROOM, Sampling
 from fp8lora.rollout.seeds import mixed
-
-PROMPT_ROOM = 4096  # tokens
 
 
 def trl_rollout_func(model: Any, *, max_model_len: int | None = None, **options: Any) -> Any:

@@ -1,13 +1,12 @@
 """One rollout's turns. Its tokens are only ever appended to."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fp8lora.data.messages import Messages
 from fp8lora.rollout.protocol import Completion
-from fp8lora.tools.calls import Call, Result
+from fp8lora.tools.calls import FAILURES, Call, Result
 from fp8lora.tools.format import ToolFormat
 from fp8lora.tools.toolbox import Seat
 
@@ -32,6 +31,7 @@ class Episode:
         self.messages: Messages = []
         self.results: list[Result] = []
         self.turns, self.met_turn_limit = 0, False
+        self.last_turn_start = len(prompt)  # In `tokens`.
 
     @property
     def tokens(self) -> list[int]:
@@ -41,14 +41,22 @@ class Episode:
     def room(self) -> int:
         return self._budget - len(self.completion.token_ids)
 
-    @property
-    def failures(self) -> Counter[str]:
-        return Counter(result.failure for result in self.results if result.failure)
+    def statistics(self) -> dict[str, list[float]]:
+        """Values whose means over a batch are its metrics: one for the episode, or one a call."""
+        failures = [result.failure for result in self.results]
+        return {
+            "tools/turns": [self.turns],
+            "tools/turn_limit_ratio": [self.met_turn_limit],
+            "tools/call_frequency": [len(failures)],
+            "tools/failure_frequency": [failure is not None for failure in failures],
+            **{f"tools/{kind}_frequency": [f == kind for f in failures] for kind in FAILURES},
+        }
 
     def add_turn(self, turn: Completion) -> list[Call]:
         """Returns the calls to carry out. With none, the episode has ended."""
         message, calls = self.rules.format.read(self.tokens, turn.token_ids, self._variables)
         self.messages.append(message)
+        self.last_turn_start = len(self.tokens)
         self._append(turn, is_sampled=True)
         self.turns += 1
         if turn.truncated or not self.seat.tools:

@@ -22,15 +22,16 @@ _TEMPLATE_ADVICE = (
 
 
 class ToolFormat:
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, schemas: list[dict[str, Any]]) -> None:
         self._encoder, self._tokenizer = encoder, encoder.tokenizer
         self._template = encoder.template
-        self._response_template = _response_template(self._tokenizer)
-        load_response_template(self._response_template)  # Or its faults would pass for the model's.
         self._closing = _any_of(self._template.turn_ends.closing)
         self._control = _any_of([token for token in self._template.added_tokens if token[1:]])
+        self._check_template({"tools": schemas})
+        self._response_template = _response_template(self._tokenizer)
+        load_response_template(self._response_template)  # Or its faults would pass for the model's.
 
-    def check(self, variables: Mapping[str, Any]) -> None:
+    def _check_template(self, variables: Mapping[str, Any]) -> None:
         """Refuses a chat template that has no place for a tool's result."""
         name, text = variables["tools"][0]["function"]["name"], "fp8loraresultmark"
         try:

@@ -10,7 +10,6 @@ from typing import Any
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.rounds import Rounds
 from fp8lora.rollout.seeds import mixed, request_seeds
-from fp8lora.rollout.stream import Stream
 from fp8lora.tools.calls import Calls
 from fp8lora.tools.episode import Episode
 
@@ -23,7 +22,7 @@ def play(rollout: Any, episodes: Sequence[Episode], sampling: Sampling, seed: in
     streams = hasattr(rollout, "stream")
     waiting: dict[Any, Calls] = {}
 
-    def ask(stream: Stream, index: int) -> None:
+    def ask(stream: Any, index: int) -> None:
         episode = episodes[index]
         rest = replace(sampling, max_new_tokens=episode.room)
         stream.add(index, episode.tokens, rest, mixed(seeds[index], episode.turns))

@@ -1,9 +1,11 @@
 """The user's tools and environments, with TRL's conventions."""
 
 import inspect
+import logging
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,6 +16,8 @@ from fp8lora.data.copies import own_copy
 from fp8lora.data.messages import read_messages, text_of
 from fp8lora.data.rows import Row, is_token_ids
 from fp8lora.tools.worker import Worker
+
+logger = logging.getLogger(__name__)
 
 Tool = Callable[..., Any]
 
@@ -47,21 +51,28 @@ class Toolbox:
                 f"dict of these, not {factory!r:.60}"
             )
         self._pools: dict[Any, list[Seat]] = {name: [] for name in self._factories}
+        self.environments: list[Any] = []  # Of the latest seats.
         weakref.finalize(self, _stop, self._pools)
-        self._schemas, self._classes = {}, {}
+        self._schemas: dict[Any, list[dict[str, Any]]] = {}
+        self._classes: dict[Any, type] = {}
         for name, pool in self._pools.items():
             pool.append(seat := self._new_seat(name))
             self._schemas[name] = [_schema(tool) for tool in seat.tools.values()]
             self._classes[name] = type(seat.environment)
 
     @property
-    def has_tools(self) -> bool:
-        return any(self._schemas.values())
+    def schemas(self) -> list[dict[str, Any]]:
+        """Of all that any rollout may call."""
+        return [schema for schemas in self._schemas.values() for schema in schemas]
 
-    def reward_functions(self) -> list[Tool]:
+    def reward_functions(self, timeout: float | None) -> list[Tool]:
         """One for each class of environment that has `get_reward`, under the class's name."""
         classes = dict.fromkeys(self._classes.values())
-        return [_OwnReward(kind, self._pools) for kind in classes if hasattr(kind, "get_reward")]
+        return [
+            _OwnReward(kind, self._pools, timeout)
+            for kind in classes
+            if hasattr(kind, "get_reward")
+        ]
 
     def shown(self, row: Row, observation: str = "") -> Row:
         """The row as the model sees it: with its tools' schemas, and what `reset` returned."""
@@ -92,6 +103,7 @@ class Toolbox:
                 pool.append(self._new_seat(name))
             seats.append(pool[taken[name]])
             taken[name] += 1
+        self.environments = [seat.environment for seat in seats if self.has_environments]
         return seats
 
     def reset(self, seat: Seat, row: Row) -> Row:
@@ -110,9 +122,10 @@ class Toolbox:
         if not isinstance(observation, str | list | None):
             raise row.error(f"{name} must return text or None, not {observation!r:.60}")
         try:
-            return self.shown(row, text_of(observation) if observation else "")
+            text = text_of(observation or "")
         except ValueError as error:
             raise row.error(f"what {name} returned {error}") from None
+        return self.shown(row, text)
 
     def close(self) -> None:
         _stop(self._pools)
@@ -136,16 +149,28 @@ class Toolbox:
 
 
 class _OwnReward:
-    def __init__(self, kind: Any, pools: Mapping[Any, list[Seat]]) -> None:
-        self.__name__, self._kind, self._pools = kind.__name__, kind, pools
+    def __init__(self, kind: Any, pools: Mapping[Any, list[Seat]], timeout: float | None) -> None:
+        self.__name__, self._kind = kind.__name__, kind
+        self._pools, self._timeout = pools, timeout
 
     def __call__(self, environments: list[Any]) -> list[Any]:
-        workers = {id(s.environment): s.worker for pool in self._pools.values() for s in pool}
-        rewards = [
-            workers[id(each)].submit(each.get_reward) if type(each) is self._kind else None
-            for each in environments
-        ]
-        return [reward and reward.result() for reward in rewards]
+        seats = {id(seat.environment): seat for pool in self._pools.values() for seat in pool}
+        own = [seats[id(each)] for each in environments if type(each) is self._kind]
+        started = {seat: seat.worker.submit(seat.environment.get_reward) for seat in own}
+        rewards = {id(seat.environment): self._result(seat, f) for seat, f in started.items()}
+        return [rewards.get(id(each)) for each in environments]
+
+    def _result(self, seat: Seat, future: Future[Any]) -> Any:
+        if not seat.is_spoiled:
+            return future.result()
+        try:
+            return future.result(self._timeout)
+        except Exception as error:  # The call that hung may still hold a lock or a connection.
+            logger.warning(
+                "A rollout gets no reward from %s: after a tool timed out, get_reward gave %r.",
+                *(self.__name__, error),
+            )
+            return None
 
 
 def _methods(environment: Any) -> list[Tool]:

@@ -4,10 +4,10 @@ import logging
 import os
 from typing import Any
 
-from peft import PeftModel
+from peft import LoraConfig, PeftModel
 from transformers import set_seed
 
-from fp8lora.checkpoint.adapter import CONFIG_FILE, from_adapter
+from fp8lora.checkpoint.adapter import CONFIG_FILE, Adapter, from_adapter
 from fp8lora.checkpoint.load import from_pretrained, resolve_device
 from fp8lora.checkpoint.source import HUB_OPTIONS, Source
 from fp8lora.nn.convert import get_peft_model
@@ -42,9 +42,25 @@ def trainable_model(
     return model
 
 
-def _load(name: Any, options: dict[str, Any], has_config: bool, needs_adapter: bool) -> Any:
+def sampling_model(model: Any) -> tuple[Any, dict[str, Any] | None]:
+    """The model, loaded if it is a name, and the `chat_template_kwargs` of its training."""
+    if not isinstance(model, str | os.PathLike):
+        return model, None
+    if not _is_adapter(model, {}):
+        base = from_pretrained(model, dtype=default_dtype(resolve_device(None)))
+        # A new adapter changes no output, and lets vLLM share the weights.
+        return get_peft_model(base, LoraConfig(target_modules="all-linear")).eval(), None
+    adapter = Adapter(model)
+    return adapter.load(None), adapter.record.chat_template_kwargs if adapter.record else None
+
+
+def _is_adapter(name: Any, options: dict[str, Any]) -> bool:
     source = Source(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
-    if source.find("config.json") is None and source.find(CONFIG_FILE):
+    return source.find("config.json") is None and source.find(CONFIG_FILE) is not None
+
+
+def _load(name: Any, options: dict[str, Any], has_config: bool, needs_adapter: bool) -> Any:
+    if _is_adapter(name, options):
         return from_adapter(name, is_trainable=True, **options)
     if needs_adapter and not has_config:
         raise TypeError(f"GRPO trains an adapter, and {name} has none: {_ADAPTER_ADVICE}")

@@ -33,7 +33,7 @@ from fp8lora.training.model import (
 )
 from fp8lora.training.optimizer import Optimizer
 from fp8lora.training.order import batch_indices, derive_seed
-from fp8lora.training.plot import plot_curve
+from fp8lora.training.plot import Plot
 from fp8lora.training.policy import PolicyFiles
 from fp8lora.training.reports import INITIAL, Metrics, Reporter, check_installed
 from fp8lora.training.run_folder import Resume
@@ -138,6 +138,9 @@ class Trainer(ABC, Generic[Config]):
     def evaluate(self) -> Metrics:
         """Metrics named `eval_*` on the held-out rows; none if there are no such rows."""
 
+    def _warm_up(self) -> None:
+        """Does what only the first step would wait for, so that no estimate counts it."""
+
     def add_callback(self, callback: Any) -> None:
         """Takes a `transformers.TrainerCallback`, or its class."""
         self._callbacks.add([callback])
@@ -193,16 +196,20 @@ class Trainer(ABC, Generic[Config]):
                 self._callbacks.args = copy.copy(self._callbacks.args)
                 self._callbacks.args.output_dir = str(folder)
             stack.enter_context(self._interrupts)
+            history, plot = [], Plot(folder, self.args.headline)
             try:
                 try:
-                    history = list(self._steps(folder, reporter))
+                    for metrics in self._steps(folder, reporter):
+                        history.append(metrics)
+                        if reporter:
+                            plot.draw_if_due()
                 finally:
                     self._interrupts.hold()  # Even a signal that comes right now is caught below.
             except BaseException as error:
                 self._save_on_the_way_out(folder, error)
                 raise
             if reporter and history:
-                plot_curve(folder, self.args.headline)
+                plot.draw()
         self._world.gather(None)  # No rank returns before the result can be loaded.
         self._callbacks("on_train_end")
         return history
@@ -219,6 +226,9 @@ class Trainer(ABC, Generic[Config]):
             initial = {INITIAL + name: value for name, value in self._evaluation(None).items()}
         begins_epoch = True
         while state.global_step < state.max_steps and not callbacks.agree().should_training_stop:
+            self._warm_up()
+            if reporter:
+                reporter.start_bar()
             if begins_epoch:
                 callbacks("on_epoch_begin")
             callbacks.begin_step()

@@ -1,9 +1,12 @@
 """What a trainer asks of its model: tokenizer, stop tokens, context length and settings."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from peft import PeftModel
+from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 from fp8lora.checkpoint.origin import origin_of
@@ -100,3 +103,16 @@ def set_gradient_checkpointing(model: Any, enabled: bool) -> None:
         getattr(model, f"{name}_checkpointing_enable")({"use_reentrant": False})
         # Only the reentrant kind needs a gradient for the frozen embeddings.
         model.disable_input_require_grads()
+
+
+@contextmanager
+def swapped(weights: Mapping[str, nn.Parameter], values: Mapping[str, Tensor]) -> Iterator[None]:
+    """Another policy is the same model with other values in its adapter. Call it without grad."""
+    live: list[Tensor] = list(weights.values())
+    current = [torch.empty_like(weight) for weight in live]
+    torch._foreach_copy_(current, live)
+    try:
+        torch._foreach_copy_(live, [values[name] for name in weights])
+        yield
+    finally:
+        torch._foreach_copy_(live, current)

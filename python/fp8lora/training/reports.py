@@ -3,10 +3,8 @@
 import importlib.util
 import json
 import logging
-import math
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +14,7 @@ from fp8lora.disk import writing
 from fp8lora.terminal import printable
 from fp8lora.training.checkpoints import scratch_folder
 from fp8lora.training.config import TrainingConfig, in_steps
+from fp8lora.training.wandb_run import WandbRun
 
 logger = logging.getLogger(__name__)
 
@@ -73,20 +72,21 @@ class Reporter:
         kept = _rewind(folder / METRICS_FILE, done)
         self._last = kept[-1] if kept and kept[-1]["step"] == done else {}
         self._board: Any = None
-        self._wandb: Any = None
         if "tensorboard" in args.report_to:
             from torch.utils.tensorboard import SummaryWriter
 
             self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=done + 1)
-        if "wandb" in args.report_to:
-            import wandb
-
-            project = os.environ.get("WANDB_PROJECT", "fp8lora")
-            self._wandb = wandb.init(
-                project=project, name=args.run_name, dir=str(folder), config=asdict(args)
-            )
+        self._wandb = (
+            WandbRun(folder, args, resumes=done > 0) if "wandb" in args.report_to else None
+        )
         self._shown: dict[str, str] = {}
-        self._bar = tqdm(total=total, initial=done, unit="step", disable=args.disable_tqdm)
+        self._new_bar = partial(tqdm, total=total, initial=done, disable=args.disable_tqdm)
+        self._bar: Any = None
+
+    def start_bar(self) -> None:
+        """Its clock starts with the first step, after any start-up and first evaluation."""
+        if self._bar is None:
+            self._bar = self._new_bar(unit="step")
 
     @property
     def lacks_evaluation(self) -> bool:
@@ -94,33 +94,38 @@ class Reporter:
         return bool(self._last) and not any(name.startswith("eval_") for name in self._last)
 
     def step(self, step: int, metrics: Metrics, samples: list[dict[str, Any]]) -> None:
-        self._last = {"step": step, **_finite(metrics)}
-        _append(self._folder / METRICS_FILE, [self._last])
+        self._last = {"step": step, **metrics}
+        append_records(self._folder / METRICS_FILE, [self._last])
         if samples:
-            _append(self._folder / SAMPLES_FILE, [{"step": step, **sample} for sample in samples])
+            append_records(
+                self._folder / SAMPLES_FILE, [{"step": step, **sample} for sample in samples]
+            )
         if initial := {
             k.removeprefix(INITIAL): v for k, v in metrics.items() if k.startswith(INITIAL)
         }:
             self._send(0, initial)
         if step % self._logging_steps == 0:
-            self._send(step, {k: v for k, v in metrics.items() if not k.startswith(INITIAL)})
+            self._send(
+                step, {k: v for k, v in metrics.items() if not k.startswith(INITIAL)}, samples
+            )
         self._show(initial | metrics)
         self._bar.update()
 
     def evaluation(self, metrics: Metrics) -> None:
         """Adds to the latest step's line, which was written first in case evaluating failed."""
-        path, old = self._folder / METRICS_FILE, _line(self._last)
-        self._last |= _finite(metrics)
+        path, old = self._folder / METRICS_FILE, json_line(self._last)
+        self._last |= metrics
         with writing(path), path.open("r+b") as file:
             start = file.seek(max(0, path.stat().st_size - len(old)))
             if file.read() == old:
                 file.seek(start)
-            file.write(_line(self._last))
+            file.write(json_line(self._last))
         self._send(self._last["step"], metrics)
         self._show(metrics)
 
     def close(self) -> None:
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()
         if self._board:
             self._board.close()
         if self._wandb:
@@ -128,27 +133,26 @@ class Reporter:
 
     def _show(self, metrics: Metrics) -> None:
         self._shown |= {name: f"{metrics[name]:.3g}" for name in _ON_THE_BAR if name in metrics}
-        self._bar.set_postfix(self._shown, refresh=False)
+        if self._bar is not None:
+            self._bar.set_postfix(self._shown, refresh=False)
 
-    def _send(self, step: int, metrics: Metrics) -> None:
+    def _send(self, step: int, metrics: Metrics, samples: Sequence[dict[str, Any]] = ()) -> None:
         if self._board:
             for name, value in metrics.items():
                 self._board.add_scalar(name, value, step)
         if self._wandb:
-            self._wandb.log(metrics, step=step)
+            self._wandb.log(step, metrics, samples)
 
 
-def _finite(metrics: Metrics) -> dict[str, Any]:
-    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+def json_line(record: Mapping[str, Any]) -> bytes:
+    """NaN and the infinities, which JSON lacks, become null."""
+    plain = json.loads(json.dumps(record, default=str), parse_constant=lambda constant: None)
+    return printable(json.dumps(plain, ensure_ascii=False)).encode() + b"\n"
 
 
-def _line(record: Mapping[str, Any]) -> bytes:
-    return printable(json.dumps(record, ensure_ascii=False, default=str)).encode() + b"\n"
-
-
-def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+def append_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     with writing(path), path.open("ab") as file:
-        file.writelines(map(_line, records))
+        file.writelines(map(json_line, records))
 
 
 def _rewind(path: Path, step: int) -> list[dict[str, Any]]:
@@ -163,6 +167,6 @@ def _rewind(path: Path, step: int) -> list[dict[str, Any]]:
         logger.warning("Moved %d unreadable lines to %s.", len(others), printable(aside))
     kept = [record for record in records if record["step"] <= step]
     with scratch_folder(path.parent) as scratch:
-        _append(scratch / path.name, kept)
+        append_records(scratch / path.name, kept)
         (scratch / path.name).replace(path)
     return kept

@@ -1,0 +1,113 @@
+"""`fp8lora chat`."""
+
+import argparse
+import itertools
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from fp8lora.commands.functions import ToolOptions
+from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions
+from fp8lora.commands.settings import add_settings, build, given_settings, only
+from fp8lora.data import DataError
+from fp8lora.data.messages import Messages
+from fp8lora.grpo.actor import Actor, tokenizer_for
+from fp8lora.grpo.config import SAMPLER_FIELDS, GRPOConfig, sampler_config
+from fp8lora.grpo.text import replies
+from fp8lora.rollout.protocol import PROMPT_ROOM
+from fp8lora.terminal import printable
+from fp8lora.training.config import check_limits, option
+
+_CONFIG_FIELDS = ("seed", *SAMPLER_FIELDS)
+_HELP = "/base and /adapter choose who answers. /reset forgets the conversation. Ctrl-D ends it."
+
+
+@dataclass(kw_only=True)
+class ChatOptions:
+    system_prompt: str | None = option(None, "the conversation's system message")
+    temperature: float = option(0.7, "sampling temperature; 0: greedy", at_least=0)
+    chat: bool = option(True, "use the chat template; false: continue each line as it is")
+
+    def __post_init__(self) -> None:
+        check_limits(self)
+
+
+_SECTIONS = {
+    "conversation": ChatOptions,
+    "tools": only(ToolOptions, "tools"),
+    "model": only(ModelOptions, *LOADING_FIELDS),
+    "sampling": only(GRPOConfig, *_CONFIG_FIELDS),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, _SECTIONS)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = given_settings(args, _SECTIONS)
+    options, source = build(ChatOptions, settings), build(ModelOptions, settings)
+    tools = build(ToolOptions, settings).load()
+    if not options.chat and (options.system_prompt or tools["tools"]):
+        raise ValueError("--system-prompt and --tools need the chat template: leave --no-chat out")
+    chosen = {name: settings[name] for name in _CONFIG_FIELDS if name in settings}
+    config = sampler_config(chosen | {"temperature": options.temperature or 1.0}, max_num_seqs=1)
+    model, given = source.load_policy(config, settings)
+    tokenizer = tokenizer_for(model, [], given)
+    if options.chat and not tokenizer.chat_template:
+        raise ValueError("the tokenizer has no chat template: --no-chat continues text instead")
+    with closing(Actor(model, config, tokenizer, **tools, spare_tokens=PROMPT_ROOM)) as actor:
+        _converse(actor, options, has_adapter=bool(source.adapter))
+    return 0
+
+
+def _converse(actor: Actor, options: ChatOptions, *, has_adapter: bool) -> None:
+    system = options.system_prompt
+    opening: Messages = [{"role": "system", "content": system}] if system else []
+    history, adapter, seeds = opening, has_adapter, itertools.count(actor.args.seed)
+    _note(_HELP)
+    for line in filter(str.strip, _lines()):
+        if (command := line.strip()) == "/reset":
+            history = opening
+        elif command in ("/base", "/adapter"):
+            adapter = has_adapter and command == "/adapter"
+            _note(f"The {'adapter' if adapter else 'base'} answers.")
+        else:
+            prompt: Any = [*history, {"role": "user", "content": line}] if options.chat else line
+            how: dict[str, Any] = {"temperature": options.temperature, "seed": next(seeds)}
+            try:
+                [(reply, is_truncated)] = replies(actor, [prompt], adapter=adapter, **how)
+            except DataError as error:
+                _note(f"Not sent: {error}. /reset starts again.")
+                continue
+            history = prompt + reply if options.chat else opening
+            _show(reply if options.chat else [{"role": "assistant", "content": reply}])
+            if is_truncated:
+                _note("(Cut off at --max-completion-length.)")
+
+
+def _lines() -> Iterator[str]:
+    try:
+        while True:
+            yield input("> " if sys.stdin.isatty() else "")
+    except EOFError:
+        return
+
+
+def _show(messages: Messages) -> None:
+    """What the model says goes to standard output, and its use of tools beside it."""
+    for message in messages:
+        if message["role"] == "tool":
+            _note(f"[{message['name']} returned {message['content']}]")
+            continue
+        if message["content"] or "tool_calls" not in message:
+            print(printable(message["content"]), flush=True)
+        for call in message.get("tool_calls", ()):
+            function = call.get("function", call)
+            _note(f"[calls {function['name']} with {function.get('arguments') or {}}]")
+
+
+def _note(text: str) -> None:
+    print(printable(text), file=sys.stderr)

@@ -1,0 +1,114 @@
+"""Rewards completions, and tells how good a policy is and how sure that is."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from fp8lora.grpo.actor import Actor
+from fp8lora.grpo.answers import is_still_thinking
+from fp8lora.grpo.batch import Batch
+from fp8lora.grpo.prompts import Prompt
+from fp8lora.grpo.rewards import RewardFunctions, with_reward_models
+from fp8lora.rollout.protocol import Sampling
+from fp8lora.training.model import language_model
+from fp8lora.training.reports import Metrics
+
+CONFIDENCE = 0.95
+_RESAMPLES = 2000
+_PROMPT_END_TOKENS = 24  # Enough for a tag that opens thoughts, even a byte at a time.
+
+
+class Judge:
+    """The reward functions, reward models and environments' own rewards for an actor's batches."""
+
+    def __init__(self, actor: Actor, rewards: Any, tokenizers: Any = None) -> None:
+        args, device = actor.args, language_model(actor.model).device
+        functions = with_reward_models(rewards, tokenizers, device, args.chat_template_kwargs)
+        own = actor.tool_use.toolbox.reward_functions(args.tool_timeout) if actor.tool_use else []
+        self.functions = RewardFunctions(functions, args.reward_weights, args.reward_timeout, own)
+        self._actor = actor
+
+    def reward(self, batch: Batch, state: Any) -> None:
+        """Sets the batch's texts and rewards."""
+        if not batch.completions:
+            return
+        tool_use = self._actor.tool_use
+        if (
+            tool_use
+            and batch.environments
+            and batch.environments is not tool_use.toolbox.environments
+        ):
+            raise ValueError("the batch's environments were reset: score it before sampling again")
+        batch.texts = self._actor.texts(batch)
+        ids = [completion.token_ids for completion in batch.completions]
+        thinking = self._still_thinking(batch)
+        batch.rewards = self.functions(
+            batch.rows, batch.texts, ids, state, thinking, batch.environments
+        )
+
+    def evaluate(
+        self, prompts: list[Prompt], copies: int, sampling: Sampling, seed: int, state: Any
+    ) -> Iterator[Batch]:
+        """With tools, a step's worth at a time: each rollout holds a thread and an environment."""
+        size = max(1, len(prompts))
+        if self._actor.tool_use:
+            size = max(1, self._actor.args.sequences_per_rank // copies)
+        for start in range(0, len(prompts), size):
+            batch = self._actor.sample(prompts[start:][:size], copies, sampling, seed + start)
+            self.reward(batch, state)
+            yield batch
+
+    def _still_thinking(self, batch: Batch) -> list[bool] | None:
+        if (tokenizer := self._actor.encoder.tokenizer) is None:
+            return None
+        turns = [
+            (e.tokens[: e.last_turn_start], e.tokens[e.last_turn_start :]) for e in batch.episodes
+        ]
+        turns = turns or [
+            (p, c.token_ids) for p, c in zip(batch.prompts, batch.completions, strict=True)
+        ]
+        decode = tokenizer.decode  # It keeps special tokens, which the tags around thoughts may be.
+        return [
+            is_still_thinking(decode(before[-_PROMPT_END_TOKENS:]), decode(turn))
+            for before, turn in turns
+        ]
+
+
+def prompt_means(rewards: Sequence[float], copies: int) -> np.ndarray:
+    """Each prompt's mean reward, which is NaN if none of its completions has one."""
+    return np.ma.masked_invalid(np.reshape(rewards, (-1, copies))).mean(1).filled(np.nan)
+
+
+def scores(rewards: Sequence[float], copies: int, pass_reward: float) -> Metrics:
+    """avg@k and pass@k over the prompts that have a reward, each with its interval."""
+    means = prompt_means(rewards, copies)
+    passed = (np.reshape(rewards, (-1, copies))[~np.isnan(means)] >= pass_reward).max(1)
+    estimates = {"avg_at_k": mean_interval(means), "pass_at_k": _share_interval(passed)}
+    return {
+        name + end: value
+        for name, values in estimates.items()
+        for end, value in zip(("", "_low", "_high"), values, strict=True)
+    }
+
+
+def mean_interval(values: np.ndarray) -> tuple[float, float, float]:
+    """The mean of those that are not NaN, and its bounds by the bootstrap."""
+    values, generator = values[~np.isnan(values)], np.random.default_rng(0)
+    if not len(values):
+        return math.nan, math.nan, math.nan
+    means = [generator.choice(values, len(values)).mean() for _ in range(_RESAMPLES)]
+    low, high = np.quantile(means, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return float(values.mean()), float(low), float(high)
+
+
+def _share_interval(passed: np.ndarray) -> tuple[float, float, float]:
+    """Wilson's, which has some width even if all pass or none does."""
+    if not (count := len(passed)):
+        return math.nan, math.nan, math.nan
+    share, z = float(passed.mean()), NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+    centre = (count * share + z**2 / 2) / (count + z**2)
+    reach = z * math.sqrt(count * share * (1 - share) + z**2 / 4) / (count + z**2)
+    return share, max(0.0, min(share, centre - reach)), min(1.0, max(share, centre + reach))

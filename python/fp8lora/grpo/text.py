@@ -1,0 +1,86 @@
+"""Text in, text out."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from fp8lora.data.messages import as_chat
+from fp8lora.data.rows import is_chat, rows_in_memory
+from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
+from fp8lora.grpo.config import SAMPLER_FIELDS, sampler_config
+from fp8lora.rollout.protocol import PROMPT_ROOM
+from fp8lora.training.loading import sampling_model
+
+
+class TextSampler:
+    """Completes prompts with an adapter or without, on vLLM where that is usable.
+
+    Args:
+        model: an adapter's folder, a base model's name, or a model.
+        max_num_seqs: how many prompts decode together.
+        settings: those of `GRPOConfig` that concern sampling and tools.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        processing_class: Any = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        environment_factory: Any = None,
+        max_num_seqs: int = 16,
+        **settings: Any,
+    ) -> None:
+        if unknown := sorted(settings.keys() - set(SAMPLER_FIELDS)):
+            raise TypeError(f"{unknown[0]} is not among the settings {', '.join(SAMPLER_FIELDS)}")
+        args = sampler_config(settings, max_num_seqs)
+        self.model, recorded = sampling_model(model)
+        args.chat_template_kwargs = settings.get("chat_template_kwargs", recorded)
+        tokenizer = tokenizer_for(self.model, [], processing_class)
+        self._actor = Actor(
+            self.model, args, tokenizer, tools, environment_factory, spare_tokens=PROMPT_ROOM
+        )
+
+    def complete(self, prompts: Any, **options: Any) -> Any:
+        """The answer to a prompt, or a list of answers to a list of prompts or rows.
+
+        A prompt is text or chat messages. The options are `adapter=True`, `chat=False` (whether
+        text is a user's turn), `temperature=0.0`, `max_completion_length` and `seed=0`.
+        """
+        return complete(self._actor, prompts, **options)
+
+    def close(self) -> None:
+        self._actor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *unused: Any) -> None:
+        self.close()
+
+
+def complete(actor: Actor, prompts: Any, **options: Any) -> Any:
+    is_single = isinstance(prompts, str) or is_chat(prompts)
+    answers = [
+        reply[-1]["content"] if is_chat(reply) else reply
+        for reply, _ in replies(actor, [prompts] if is_single else prompts, **options)
+    ]
+    return answers[0] if is_single else answers
+
+
+def replies(
+    actor: Actor,
+    prompts: Any,
+    *,
+    adapter: bool = True,
+    chat: bool = False,
+    temperature: float = 0.0,
+    max_completion_length: int | None = None,
+    seed: int = 0,
+) -> list[tuple[Any, bool]]:
+    """Each whole completion, as a reward function gets it, and whether it was truncated."""
+    rows = rows_in_memory(prompts, "prompts")
+    encoded = actor.prompts([as_chat(row) if chat else row for row in rows])
+    sampling = at_temperature(actor.prepare(encoded, max_completion_length), temperature)
+    with actor.publishing(adapter=adapter):
+        batch = actor.sample(encoded, 1, sampling, seed)
+    return list(zip(actor.texts(batch), (c.truncated for c in batch.completions), strict=True))

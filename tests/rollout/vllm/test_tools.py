@@ -1,0 +1,93 @@
+"""Several turns on the real engine. Its random model's every turn is read as a call."""
+
+import threading
+
+import pytest
+import tokenizers
+import transformers
+
+import fp8lora
+from fp8lora.grpo import GRPOConfig, GRPOTrainer, TextSampler
+from fp8lora.rollout.vllm import VLLMRollout
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.content }} "
+    "{{ m.tool_calls[0].function.arguments.key if m.tool_calls }} <end> {% endfor %}"
+    "{{ '<go>' if add_generation_prompt }}"
+)
+CALL = {"function": {"name": "echo", "arguments": {"text": "{content}"}}}
+FIELD = {"content": "text", "open_pattern": r"(?=w\d)", "repeats": True, "transform": CALL}
+RESPONSE = {"start_anchor": "<go>", "fields": {"tool_calls": FIELD}}
+ROWS = [{"prompt": [{"role": "user", "content": "w40 w41 " * 70}]}]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(lab):
+    words = ["<end>", "<go>", *(f"w{n}" for n in range(2, lab.vocab_size))]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w299"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        eos_token="<end>",
+        chat_template=TEMPLATE,
+        response_template=RESPONSE,
+    )
+
+
+def test_a_rollout_goes_on_while_another_waits_for_its_tool(lab, tokenizer, tmp_path):
+    another_is_far, made = threading.Event(), []
+
+    class Echo:
+        def reset(self, **row):
+            self.heard = []
+            made.append(self)
+
+        def echo(self, text: str) -> str:
+            """Echoes.
+
+            Args:
+                text: What.
+            """
+            self.heard.append(text)
+            if self is made[0]:
+                assert another_is_far.wait(100)
+            if len(self.heard) == 3:
+                another_is_far.set()
+            return "w50 w51"
+
+        def get_reward(self):
+            return len("".join(self.heard))
+
+    base = lab.base(eos_token_id=[0, *range(2, 40)])
+    model = lab.policy(fp8lora.quantize_model(base, activations="bf16"))
+    lab.update(model, seed=0)
+    config = GRPOConfig(
+        tmp_path,
+        max_steps=2,
+        max_completion_length=100,
+        max_tool_calling_iterations=3,
+        max_prompt_length=150,
+        use_vllm=True,
+        vllm_engine_kwargs={"enforce_eager": True},
+    )
+    trainer = GRPOTrainer(model, None, config, ROWS, None, tokenizer, environment_factory=Echo)
+    history = trainer.train()
+    exact = trainer.rollout.exact
+    trainer.close()
+    assert exact or lab.device == "cpu"
+    for step in history:
+        assert step["tools/turns"] > 2 and step["tools/failure_frequency"] == 0
+        assert step["logprob_gap"] < (1e-5 if exact else 0.05) and step["grad_norm"] > 0
+
+
+def test_text_with_the_adapter_and_without(lab, tokenizer, monkeypatch):
+    monkeypatch.setattr("fp8lora.grpo.text.PROMPT_ROOM", 0)
+    model = lab.policy(fp8lora.quantize_model(lab.base(), activations="bf16"))
+    options = {"max_completion_length": 8, "vllm_engine_kwargs": {"enforce_eager": True}}
+    with TextSampler(model, tokenizer, **options) as sampler:
+        base, first = sampler.complete("w5 w6 w7"), sampler._actor.rollout
+        lab.update(model, seed=0)
+        assert sampler.complete("w5 w6 w7") != base == sampler.complete("w5 w6 w7", adapter=False)
+        assert isinstance(first, VLLMRollout) and sampler._actor.rollout is first
+        assert len(sampler.complete("w5 " * 50).split()) == 8  # It needs a larger engine.

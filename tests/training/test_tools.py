@@ -1,0 +1,396 @@
+"""Tools and environments. Where the model must write certain calls, a script is the sampler."""
+
+import asyncio
+import json
+import signal
+import sqlite3
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from fp8lora.cli import main
+from fp8lora.data import DataError
+from fp8lora.grpo import GRPOConfig, GRPOTrainer, accuracy
+from fp8lora.rollout import Completion
+
+trl = pytest.importorskip("trl")
+
+ROWS = [{"prompt": [{"role": "user", "content": "Twice 7?"}], "answer": "14"}]
+TAGS = ["<|im_end|>", "<|im_start|>", "<tool_call>", "</tool_call>", "<think>", "</think>"]
+
+
+def make_tokenizer():
+    """One token a byte, with Qwen3's template, which drops the thoughts of earlier turns."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(TAGS)
+    template = Path(trl.__file__).with_name("chat_templates") / "qwen3.jinja"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=TAGS[0], chat_template=template.read_text()
+    )
+
+
+TOKENIZER = make_tokenizer()
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def double(n: int) -> int:
+    """Doubles a number.
+
+    Args:
+        n: The number.
+    """
+    return 2 * n
+
+
+class Script:
+    """Has only the four methods. Each rollout's turns differ from the others' from the first."""
+
+    def __init__(self, kit, model, rollouts):
+        self.kit, self.model, self.rollouts = kit, model, rollouts
+
+    def publish(self):
+        pass
+
+    release = close = publish
+
+    @torch.no_grad()
+    def generate(self, prompts, num_generations, sampling, seed):
+        completions = []
+        for number, prompt in enumerate(p for p in prompts for _ in range(num_generations)):
+            _, *turns, begun = TOKENIZER.decode(prompt).split("<|im_start|>assistant\n")
+            own = (r for r in self.rollouts if [*turns, begun][0].startswith(r[0] + TAGS[0]))
+            script = next(own, self.rollouts[number % len(self.rollouts)])
+            whole = TOKENIZER.encode((script[len(turns)] + TAGS[0]).removeprefix(begun))
+            ids = whole[: sampling.max_new_tokens]
+            logprobs = self.kit.plain_logprobs(self.model, prompt, ids).tolist()
+            completions.append(Completion(ids, logprobs, ids != whole))
+        return completions
+
+
+@pytest.fixture
+def make(kit, tmp_path):
+    def make(*rollouts, rows=ROWS, reward=accuracy, tools=(), environment=None, **settings):
+        sizes = {"vocab_size": len(TOKENIZER), "max_position_embeddings": 2048}
+        model = kit.policy(kit.base(eos_token_id=TOKENIZER.eos_token_id, **sizes))
+        defaults = {"num_generations": 2, "per_device_train_batch_size": 2, "max_steps": 1}
+        config = GRPOConfig(tmp_path, disable_tqdm=True, **defaults | settings)
+        callables = {"tools": tools, "environment_factory": environment}
+        script = Script(kit, model, rollouts)
+        return GRPOTrainer(
+            model, reward, config, rows, None, TOKENIZER, **callables, rollout=script
+        )
+
+    return make
+
+
+def scored(trainer):
+    trainer.score(batch := trainer.generate())
+    return batch
+
+
+def results(batch, index=0):
+    return [message["content"] for message in batch.texts[index] if message["role"] == "tool"]
+
+
+def test_only_the_models_tokens_are_trained_and_none_is_rewritten(kit, make):
+    first = "<think>Use it.</think>" + call("double", n=7)
+    options = {"learning_rate": 0.0, "adam_beta1": 0.0, "max_grad_norm": 0}
+    trainer = make([first, "14"], ["13"], tools=[double], **options)
+    batch = scored(trainer)
+    used, unaided = batch.completions
+    assert TOKENIZER.decode(used.token_ids) == (
+        f"{first}<|im_end|>\n<|im_start|>user\n<tool_response>\n14\n</tool_response><|im_end|>\n"
+        "<|im_start|>assistant\n14<|im_end|>"
+    )
+    own = [token for token, is_own in zip(used.token_ids, used.loss_mask, strict=True) if is_own]
+    assert TOKENIZER.decode(own) == f"{first}<|im_end|>14<|im_end|>"
+    assert [message["role"] for message in batch.texts[0]] == ["assistant", "tool", "assistant"]
+    assert batch.rewards.total == [1, 0] and "Doubles a number" in TOKENIZER.decode(
+        batch.prompts[0]
+    )
+    assert batch.metrics["completions/max_length"] == len(own)
+    assert (batch.metrics["tools/call_frequency"], batch.metrics["tools/turns"]) == (0.5, 1.5)
+
+    assert trainer.update(batch)["logprob_gap"] < 1e-5
+    loss = -sum(
+        advantage * kit.plain_logprobs(trainer.model, prompt, c.token_ids)[c.loss_mask].sum()
+        for prompt, c, advantage in zip(
+            batch.prompts, (used, unaided), batch.advantages, strict=True
+        )
+    ) / (len(own) + len(unaided.token_ids))
+    parts = torch.autograd.grad(loss, [w for w in trainer.model.parameters() if w.requires_grad])
+    expected = torch.cat([part.flatten() for part in parts])
+    torch.testing.assert_close(kit.last_gradient(trainer), expected, atol=1e-5, rtol=1e-3)
+
+
+def test_the_tokens_and_messages_are_trls(kit, make, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    turns = [call("double", n=7) + "\n" + call("double", n="a"), call("double", n=None), "14"]
+    ours = make(turns, tools=[double], max_completion_length=600)
+    batch = scored(ours)
+
+    args = trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False, max_completion_length=600)
+    rows = datasets.Dataset.from_list(ROWS)
+    theirs = trl.GRPOTrainer(
+        ours.model, accuracy, args, rows, None, make_tokenizer(), tools=[double]
+    )
+    remaining = [TOKENIZER.encode(turn + TAGS[0]) for turn in turns]
+    theirs._generate_single_turn = lambda *unused, **options: ([remaining.pop(0)], None, None)
+    theirs._sync_tool_dicts, theirs._async_tool_dicts = [{"double": double}], [{}]
+    prompts, completions, masks, messages, *_ = theirs._generate([ROWS[0]["prompt"]])
+    assert (batch.prompts[0], batch.completions[0].token_ids) == (prompts[0], completions[0])
+    assert (batch.completions[0].loss_mask, batch.texts[0]) == (masks[0], messages[0])
+
+
+@pytest.fixture
+def troublesome():
+    released = threading.Event()
+
+    def act(how: str) -> str:
+        """Misbehaves.
+
+        Args:
+            how: In which way.
+        """
+        if how == "hang":
+            released.wait()
+        if how == "exit":
+            raise SystemExit("gone")
+        return {"flood": "x" * 10**7, "image": [{"type": "image"}], "hang": ""}[how]
+
+    async def linger() -> str:
+        """Never ends."""
+        await asyncio.Event().wait()
+
+    yield [act, linger, double]
+    released.set()
+
+
+@pytest.mark.parametrize(
+    ("turn", "failure", "message"),
+    [
+        ("<tool_call>{'name': print(1)}</tool_call>", "malformed", "call is malformed"),
+        ('<tool_call>{"name": "act", "arguments": [1]}</tool_call>', "malformed", "not an object"),
+        (call("__import__", path="os"), "unknown", "Use act, linger, double"),
+        (call("act", how="raise"), "raised", "'raise'"),
+        (call("act", how="exit"), "raised", "gone"),
+        (call("act", why="?"), "raised", "unexpected keyword argument"),
+        (call("act", how="image"), "raised", "text only"),
+        (call("act", how="hang"), "timed_out", "No result within 0.5 seconds"),
+        (call("linger"), "timed_out", "No result within 0.5 seconds"),
+        (call("act", how="flood"), "too_long", "xxx [cut from 10000000 characters]"),
+    ],
+)
+def test_a_failure_is_a_message_and_a_metric(make, troublesome, turn, failure, message):
+    options = {"tools": troublesome, "tool_timeout": 0.5, "max_completion_length": 500}
+    batch = scored(make([turn, call("double", n=7), "14"], ["13"], **options))
+    first, second = results(batch)
+    assert message in first and second == "14" and batch.rewards.total == [1, 0]
+    assert batch.metrics[f"tools/{failure}_frequency"] == 0.5
+    assert batch.metrics["tools/failure_frequency"] == 0.5
+
+
+def test_the_limits(make):
+    endless = [call("double", n="abcdef")] * 9
+    batch = scored(make(endless, tools=[double], max_tool_calling_iterations=1))
+    assert results(batch) == ["abcdefabcdef"] and batch.metrics["tools/turn_limit_ratio"] == 1
+    assert not batch.completions[0].truncated
+
+    batch = scored(make(endless, tools=[double], max_tool_result_length=3))
+    assert results(batch)[0] == "abc [cut from 12 characters]"
+    for room in (40, 70, 150):  # In the call, with no room for its result, and in the next turn.
+        batch = scored(make(endless, tools=[double], max_completion_length=room))
+        completion = batch.completions[0]
+        assert (
+            completion.truncated and len(completion.token_ids) <= room and completion.loss_mask[-1]
+        )
+        assert len(results(batch)) == (room == 150)
+
+
+def test_rollouts_call_their_tools_at_the_same_time(make):
+    barrier = threading.Barrier(2)
+
+    def meet() -> int:
+        """Returns once the other rollout has called it too."""
+        return barrier.wait(timeout=30)
+
+    batch = scored(make([call("meet"), "14"], tools=[meet]))
+    assert sorted(results(batch, 0) + results(batch, 1)) == ["0", "1"]
+
+
+def test_tools_may_stay_on_the_trainers_thread(make, troublesome):
+    def alarm() -> str:
+        """Uses a signal, which only the main thread may."""
+        signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
+        return "set"
+
+    turns = [call("act", how="hang") + call("linger") + call("alarm"), "14"]
+    options = {"parallel_tools": False, "tool_timeout": 0.2, "max_completion_length": 500}
+    *late, last = results(scored(make(turns, ["13"], tools=[alarm, *troublesome], **options)))
+    assert all("No result" in text for text in late) and last == "set"
+
+
+class Counter:
+    made = 0
+
+    def __init__(self):
+        Counter.made += 1
+        self.number = Counter.made
+        self.database = sqlite3.connect(":memory:")  # It refuses any other thread.
+
+    def reset(self, target=3, **row):
+        self.count, self.target = 0, target
+        self.database.execute("select 1")
+        return f"Count to {target}, number {self.number}."
+
+    def add(self, step: int) -> int:
+        """Adds to the count.
+
+        Args:
+            step: How much.
+        """
+        self.count = self.database.execute("select ? + ?", (self.count, step)).fetchone()[0]
+        return self.count
+
+    def get_reward(self):
+        return self.database.execute("select ? = ?", (self.count, self.target)).fetchone()[0]
+
+
+class Quiz:
+    async def reset(self, prompt):
+        self.asked = prompt[0]["content"]
+
+    async def get_reward(self):
+        return len(self.asked)
+
+
+def test_an_environment_makes_the_prompt_and_the_reward(kit, make, tmp_path):
+    Counter.made, rollouts = 0, ([call("add", step=1), call("add", step=2), "."], ["No."])
+    options = {"rows": None, "reward": None, "environment": Counter, "max_completion_length": 400}
+    history = make(*rollouts, **options, max_steps=2).train()
+    assert Counter.made == 2 and all(step["logprob_gap"] < 1e-5 for step in history)
+    assert [step["rewards/Counter/mean"] for step in history] == [0.5, 0.5]
+    samples = kit.read_lines(tmp_path / "completions.jsonl")
+    assert [s["prompt"][0]["content"][-2:] for s in samples] == ["1.", "2."] * 2
+    assert [message["content"] for message in samples[2]["completion"][1::2]] == ["1", "3"]
+
+
+def test_rows_choose_their_environments_which_rewards_can_read(make):
+    def counts(environments):
+        return [getattr(environment, "count", None) for environment in environments]
+
+    rows = [
+        {"environment": "counter", "target": 2},
+        {"environment": "quiz", "prompt": ROWS[0]["prompt"]},
+    ]
+    options = {"environment": {"counter": Counter, "quiz": Quiz}, "reward_weights": [10.0]}
+    trainer = make([call("add", step=2), "."], rows=rows, reward=counts, **options)
+    trainer.score(batch := trainer.generate(rows))
+    assert batch.rewards.total == [21, 21, 8, 8]
+    assert ["Adds" in TOKENIZER.decode(ids) for ids in batch.prompts] == [True, True, False, False]
+    assert trainer.evaluate(rows)["eval_reward"] == 14.5
+    with pytest.raises(ValueError, match="score it before sampling again"):
+        trainer.score(batch)
+    with pytest.raises(DataError, match=r"rows\[0\]: the environment 'maze' is none of"):
+        trainer.generate([{"environment": "maze"}])
+    with pytest.raises(DataError, match=r"rows\[0\]: Quiz.reset, given \['prompt', 'answer'\]"):
+        trainer.generate([ROWS[0] | {"environment": "quiz"}])
+
+
+def test_an_environment_that_hung_is_not_used_again(make, caplog):
+    released = threading.Event()
+
+    class Stuck(Counter):
+        def wait(self) -> str:
+            """Hangs."""
+            released.wait()
+
+    trainer = make([call("wait"), "."], ["No."], environment=Stuck, tool_timeout=0.2)
+    first, second = scored(trainer), scored(trainer)
+    released.set()
+    assert [each in second.environments for each in first.environments] == [False, True]
+    assert first.samples(1)[0]["rewards/Stuck"] is None and "after a tool timed out" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tools": [lambda: 1]}, "the tool <lambda> needs type hints and a docstring"),
+        ({"tools": [double, Counter.add, type(double)(double.__code__, {})]}, "both named double"),
+        ({"tools": ["double"]}, "a tool must be a named function"),
+        ({"tools": [double], "rows": [{"prompt": "7?", "answer": 1}]}, "need a prompt of chat"),
+        ({"tools": [double], "max_staleness": 1}, "max_staleness cannot carry"),
+        ({"tools": [double], "reward": None}, "no environment has a get_reward"),
+        ({"environment": Quiz()}, "environment_factory must be a class"),
+        ({"environment": dict}, r"needs a reset\(\*\*row\) method"),
+        ({"environment": Quiz, "rows": None, "max_steps": -1}, "set max_steps"),
+    ],
+)
+def test_a_mistake_is_refused_before_training(make, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make(["."], **options)
+
+
+EVERY_TURN_CALLS = {
+    "start_anchor": "<turn>assistant\n",
+    "fields": {
+        "tool_calls": {
+            "content": "text",
+            "open_pattern": "(?=[a-z])",
+            "close_pattern": "<e..>",
+            "repeats": True,
+            "transform": {"function": {"name": "echo", "arguments": {"text": "{content}"}}},
+        },
+        "content": {"content": "text"},
+    },
+}
+ECHO = '''
+import random, time
+
+class Echo:
+    def reset(self, **row):
+        self.heard = ""
+        return f"say {random.randrange(100)}"
+
+    def echo(self, text: str) -> str:
+        """Echoes.
+
+        Args:
+            text: What.
+        """
+        time.sleep(random.SystemRandom().random() / 100)
+        self.heard += text
+        return text[:3]
+
+    def get_reward(self):
+        return len(self.heard)
+'''
+
+
+def test_the_command_samples_real_turns_and_resumes_to_the_same_bytes(kit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tokenizer = kit.tokenizer()
+    tokenizer.response_template = EVERY_TURN_CALLS
+    tokenizer.chat_template = tokenizer.chat_template.replace(
+        "<eot>", "{{ m.tool_calls[0].function.arguments.key if m.tool_calls }}<eot>"
+    )
+    for part in (kit.base(vocab_size=len(tokenizer), eos_token_id=list(range(6))), tokenizer):
+        part.save_pretrained("base")
+    Path("echo.py").write_text(ECHO)
+    command = "grpo --model base --environment-factory echo.py:Echo --max-completion-length 60"
+    command += " --activations bf16 --no-use-vllm --learning-rate 0.01 --output-dir"
+    for rest in ("whole --max-steps 2", "parts --max-steps 1", "parts --max-steps 2 --resume"):
+        assert main(f"{command} {rest}".split()) == 0
+    lines = kit.read_lines(Path("whole/metrics.jsonl"))
+    assert all(line["tools/turns"] > 1.5 and line["logprob_gap"] < 1e-3 for line in lines)
+    assert len({Path(f, "adapter_model.safetensors").read_bytes() for f in ("whole", "parts")}) == 1
