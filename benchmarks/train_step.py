@@ -94,7 +94,12 @@ def kernel_ms(step: Callable[[], object], *, listed: bool) -> float:
     for event in kernels[:36] if listed else ():
         name = event.key.replace("fp8lora::", "").replace("gemm::", "").replace("at::native::", "")
         print(f"{event.device_time_total / 1000:8.1f} ms {event.count:5} x {name[:130]}")
-    return round(sum(event.device_time_total for event in kernels) / 1000, 1)
+    # A kernel starts before the last has ended, so their durations add up to too much.
+    spans = (event.time_range for event in profile.events() if event.device_type.name == "CUDA")
+    busy = reached = 0.0
+    for start, end in sorted((span.start, span.end) for span in spans):
+        busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
+    return round(busy / 1000, 1)
 
 
 def measure(contender: str, model: Any, ids: torch.Tensor, steps: int, profile: bool) -> dict:

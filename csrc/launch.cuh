@@ -6,11 +6,32 @@
 
 namespace fp8lora {
 
-// Lets the next kernel start, and waits for the one before. Every thread calls it before it reads
-// or writes device memory. Prefetching to L2 may come first: that never yields a stale value.
-__device__ __forceinline__ void await_inputs() {
+__device__ __forceinline__ void start_next_kernel() {
   asm volatile("griddepcontrol.launch_dependents;");
+}
+
+__device__ __forceinline__ void await_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// Every thread calls it before it reads or writes device memory. Prefetching to L2 may come first:
+// that never yields a stale value.
+__device__ __forceinline__ void await_inputs() {
+  start_next_kernel();
+  await_previous_kernel();
+}
+
+// A signal lets a kernel overtake the one before it, for inputs that are older than both. That one
+// raises the signal as soon as it has its own inputs. It has started by then, so this cannot hang.
+__device__ __forceinline__ void raise_signal(int* signal) {
+  if (!signal || threadIdx.x + blockIdx.x + blockIdx.y + blockIdx.z > 0) return;
+  asm volatile("st.relaxed.gpu.global.s32 [%0], 1;" ::"l"(signal) : "memory");
+}
+
+__device__ __forceinline__ void await_signal(const int* signal) {
+  for (int is_raised = 0; !is_raised;) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(is_raised) : "l"(signal) : "memory");
+  }
 }
 
 __device__ __forceinline__ void prefetch(const void* address) {
@@ -35,7 +56,7 @@ void reserve_shared_memory(Kernel kernel, int bytes) {
              "reserving shared memory");
 }
 
-// `kernel` must call `await_inputs`.
+// `kernel` must await the kernel before it.
 template <class... Parameters, class... Arguments>
 void launch_early(const char* what, void (*kernel)(Parameters...), const Grid& grid,
                   cudaStream_t stream, const Arguments&... arguments) {
@@ -50,9 +71,9 @@ void launch_early(const char* what, void (*kernel)(Parameters...), const Grid& g
   if (const dim3 size = grid.cluster; size.x * size.y * size.z > 1) {
     add(cudaLaunchAttributeClusterDimension).clusterDim = {size.x, size.y, size.z};
   }
-  // Kernels share a multiprocessor only if they agree on how its L1 is divided: 164 KiB are shared.
+  // Kernels share a multiprocessor only if they agree on how its L1 is divided.
   if (grid.has_few_tokens)
-    add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = 70;
+    add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = 100;
   const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), grid.shared_bytes,
                                   stream,      attributes,         count};
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), what);

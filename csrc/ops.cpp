@@ -25,10 +25,14 @@ GemmLauncher gemm_launcher(bool backward, bool fp8, bool row_scaled) {
   return row_scaled ? launch<kForward, kFp8Row> : launch<kForward, kFp8Block>;
 }
 
+int* signal_of(const Call& call, const OptionalTensor& signal) {
+  return signal ? call.strided<int>(*signal, "signal") : nullptr;
+}
+
 void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor scale,
              int64_t block_rows, int64_t block_columns, bool backward, OptionalTensor bias,
-             OptionalTensor low, OptionalTensor up, int64_t tile_tokens, int64_t multicast,
-             int64_t prefetch_stages) {
+             OptionalTensor low, OptionalTensor up, OptionalTensor signal, int64_t tile_tokens,
+             int64_t multicast, int64_t prefetch_stages) {
   const Call call(out);
   gemm::Params p;
   p.out = call.matrix(out, "out");
@@ -45,15 +49,16 @@ void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor 
   if (low) {
     p.low = call.matrix(*low, "low");
     p.up = call.matrix(up.value(), "up");
+    p.signal = signal_of(call, signal);
   }
   p.tile = {int(tile_tokens), int(multicast), int(prefetch_stages)};
   gemm_launcher(backward, x_scale.has_value(), scale.size(1) == 1)(p, call.stream());
 }
 
-void to_ranks_op(Tensor x, Tensor factor, Tensor out) {
+void to_ranks_op(Tensor x, Tensor factor, OptionalTensor signal, Tensor out) {
   const Call call(x);
   adapter::to_ranks(call.matrix(out, "out"), call.matrix(x, "x"), call.matrix(factor, "factor"),
-                    call.stream());
+                    signal_of(call, signal), call.stream());
 }
 
 // If `is_gated`, x holds a SwiGLU's gate and up side by side.
@@ -223,6 +228,15 @@ void logprobs_op(Tensor logits, Tensor targets, double temperature, Tensor chose
            call.contiguous(gradient, "gradient"), call.stream());
 }
 
+void draw_op(Tensor logits, Tensor seeds, Tensor positions, double temperature, Tensor tokens,
+             Tensor chosen) {
+  const Call call(logits);
+  draw(call.contiguous(logits, "logits"), call.contiguous<int64_t>(seeds, "seeds"),
+       call.contiguous<int64_t>(positions, "positions"), Call::size(logits, 0),
+       Call::size(logits, 1), temperature, call.contiguous<int64_t>(tokens, "tokens"),
+       call.contiguous<float>(chosen, "chosen"), call.stream());
+}
+
 // Each adapter's ranks end where the next one's begin.
 std::vector<adapter::Dropout> dropouts_of(const Call& call, const std::vector<int64_t>& rank_ends,
                                           const std::vector<int64_t>& thresholds,
@@ -299,9 +313,10 @@ void attention_backward_op(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor ou
 STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def(
       "gemm(Tensor(a!) out, Tensor x, Tensor? x_scale, Tensor qdata, Tensor scale, int block_rows, "
-      "int block_columns, bool backward, Tensor? bias, Tensor? low, Tensor? up, int tile_tokens, "
+      "int block_columns, bool backward, Tensor? bias, Tensor? low, Tensor? up, Tensor? signal, "
+      "int tile_tokens, "
       "int multicast, int prefetch_stages) -> ()");
-  m.def("to_ranks(Tensor x, Tensor factor, Tensor(a!) out) -> ()");
+  m.def("to_ranks(Tensor x, Tensor factor, Tensor(b!)? signal, Tensor(a!) out) -> ()");
   m.def("over_tokens(Tensor x, Tensor low, bool is_gated, Tensor(a!) out) -> ()");
   m.def("quantize_rows(Tensor x, " QUANTIZATION_SCHEMA ") -> ()");
   m.def(
@@ -326,6 +341,9 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def(
       "logprobs(Tensor logits, Tensor targets, float temperature, Tensor(a!) chosen, "
       "Tensor(b!) entropy, Tensor(c!) gradient) -> ()");
+  m.def(
+      "draw(Tensor logits, Tensor seeds, Tensor positions, float temperature, Tensor(a!) tokens, "
+      "Tensor(b!) chosen) -> ()");
   m.def("dropout_down(Tensor x, Tensor a, Tensor(a!) low, " DROPOUT_SCHEMA ") -> ()");
   m.def("dropout_a_gradient(Tensor x, Tensor d_low, Tensor(a!) partial_sums, " DROPOUT_SCHEMA
         ") -> ()");
@@ -353,6 +371,7 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("norm_rotary_backward", TORCH_BOX(&norm_rotary_backward_op));
   m.impl("copy_blocks", TORCH_BOX(&copy_blocks_op));
   m.impl("logprobs", TORCH_BOX(&logprobs_op));
+  m.impl("draw", TORCH_BOX(&draw_op));
   m.impl("dropout_down", TORCH_BOX(&dropout_down_op));
   m.impl("dropout_a_gradient", TORCH_BOX(&dropout_a_gradient_op));
   m.impl("dropout_x_gradient", TORCH_BOX(&dropout_x_gradient_op));

@@ -32,7 +32,7 @@ __device__ __forceinline__ uint2 load_four(const Matrix& matrix, int row, int co
 }
 
 __global__ void __launch_bounds__(kThreads, 2)
-    fp8lora_to_ranks_for_few_tokens(Matrix out, Matrix x, Matrix factor, Depth depth) {
+    fp8lora_to_ranks_for_few_tokens(Matrix out, Matrix x, Matrix factor, Depth depth, int* signal) {
   __shared__ float pieces[Depth::kPieces][kThreads], slabs[Depth::kMaxSlabs][kThreads];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int rank = blockIdx.x * kSide, token = blockIdx.y * kSide;
@@ -43,6 +43,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   cute::cluster_sync();  // the first block has started, so its memory can be written
   await_inputs();
+  raise_signal(signal);
 
   float sums[2][4] = {};
   for (int first = start; first < end; first += 16 * kStepsInFlight) {
@@ -86,12 +87,13 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 }  // namespace
 
-void to_ranks_for_few_tokens(const Matrix& out, const Matrix& x, const Matrix& factor,
+void to_ranks_for_few_tokens(const Matrix& out, const Matrix& x, const Matrix& factor, int* signal,
                              cudaStream_t stream) {
   const Depth depth(x.columns);
   const dim3 blocks(ceil_div(out.columns, kSide), ceil_div(out.rows, kSide), depth.slabs);
   launch_early("launching an adapter's product", fp8lora_to_ranks_for_few_tokens,
-               {blocks, kThreads, 0, dim3(1, 1, depth.slabs), true}, stream, out, x, factor, depth);
+               {blocks, kThreads, 0, dim3(1, 1, depth.slabs), true}, stream, out, x, factor, depth,
+               signal);
 }
 
 }  // namespace fp8lora::adapter

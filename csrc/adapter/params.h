@@ -10,9 +10,11 @@
 namespace fp8lora::adapter {
 
 // out [tokens, ranks] = x [tokens, features] @ factor [features, ranks]. A token's result does not
-// depend on its batch, since both kernels add in the order that `Depth` lays down.
-void to_ranks(const Matrix& out, const Matrix& x, const Matrix& factor, cudaStream_t stream);
-void to_ranks_for_few_tokens(const Matrix& out, const Matrix& x, const Matrix& factor,
+// depend on its batch, since both kernels add in the order that `Depth` lays down. A `signal`
+// is raised as soon as x is whole.
+void to_ranks(const Matrix& out, const Matrix& x, const Matrix& factor, int* signal,
+              cudaStream_t stream);
+void to_ranks_for_few_tokens(const Matrix& out, const Matrix& x, const Matrix& factor, int* signal,
                              cudaStream_t stream);
 
 // out [features, ranks] = x^T @ low [tokens, ranks]. With `up`, silu(x) * up takes x's place.

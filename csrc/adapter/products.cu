@@ -135,7 +135,8 @@ __device__ __forceinline__ void add_slabs_and_store(const Accumulator<C::kRanks>
 
 template <class C>
 __global__ void __launch_bounds__(kThreads, 2)
-    fp8lora_adapter_product(Matrix out, Depth depth, const __grid_constant__ TensorMaps maps) {
+    fp8lora_adapter_product(Matrix out, Depth depth, int* signal,
+                            const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& smem = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
   const int tile = blockIdx.x / depth.slabs, rank_tiles = ceil_div(out.columns, C::kRanks);
@@ -149,6 +150,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   __syncthreads();
   await_inputs();
+  raise_signal(signal);
   if (threadIdx.x == 0) {
     for (int step = 0; step < min(steps, C::kStages); ++step)
       load_stage(smem, step, maps, corner, step);
@@ -192,7 +194,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 template <class C>
 void launch_config(const Matrix& out, const Matrix& x, const Matrix& up, const Matrix& narrow,
-                   cudaStream_t stream) {
+                   int* signal, cudaStream_t stream) {
   reserve_shared_memory(fp8lora_adapter_product<C>, sizeof(SharedStorage<C>));
   TensorMaps maps{{tensor_map(x, 2, 64, kRowBytes)},
                   tensor_map(narrow, 2, Depth::kStep, kBoxRowBytes)};
@@ -204,7 +206,7 @@ void launch_config(const Matrix& out, const Matrix& x, const Matrix& up, const M
                                                 : Depth::kMaxSlabs);
   const Grid grid{dim3(tiles * depth.slabs), kThreads, sizeof(SharedStorage<C>), dim3(depth.slabs)};
   launch_early("launching an adapter's product", fp8lora_adapter_product<C>, grid, stream, out,
-               depth, maps);
+               depth, signal, maps);
 }
 
 // As few tiles of ranks as can be, since each reads the wide matrix, and then as narrow.
@@ -218,15 +220,16 @@ void launch(const Matrix& out, const Inputs&... inputs) {
 
 }  // namespace
 
-void to_ranks(const Matrix& out, const Matrix& x, const Matrix& factor, cudaStream_t stream) {
-  if (x.rows <= kFewTokens) return to_ranks_for_few_tokens(out, x, factor, stream);
-  launch<Over::kFeatures>(out, x, Matrix{}, factor, stream);
+void to_ranks(const Matrix& out, const Matrix& x, const Matrix& factor, int* signal,
+              cudaStream_t stream) {
+  if (x.rows <= kFewTokens) return to_ranks_for_few_tokens(out, x, factor, signal, stream);
+  launch<Over::kFeatures>(out, x, Matrix{}, factor, signal, stream);
 }
 
 void over_tokens(const Matrix& out, const Matrix& x, const Matrix& up, const Matrix& low,
                  cudaStream_t stream) {
-  if (up.data) return launch<Over::kGatedTokens>(out, x, up, low, stream);
-  launch<Over::kTokens>(out, x, up, low, stream);
+  if (up.data) return launch<Over::kGatedTokens>(out, x, up, low, nullptr, stream);
+  launch<Over::kTokens>(out, x, up, low, nullptr, stream);
 }
 
 }  // namespace fp8lora::adapter

@@ -35,11 +35,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) {
     for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
       smem.held_full[warpgroup].init(1);
-      smem.held_empty[warpgroup].init(4);
+      smem.held_empty[warpgroup].init(128);
     }
     for (int stage = 0; stage < C::kStages; ++stage) {
-      smem.full[stage].init(1);
-      smem.empty[stage].init(kConsumerWarps);
+      smem.full[stage].init(C::kHoldsKeys ? 1 + 32 : 1);
+      smem.empty[stage].init(32 * kConsumerWarps);
     }
     cutlass::arch::fence_barrier_init();
   }

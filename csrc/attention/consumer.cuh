@@ -17,7 +17,7 @@ class Consumer {
     smem.held_full[warpgroup].wait(held_phase_);
     held_phase_ ^= 1;
   }
-  __device__ __forceinline__ void release_held() { release(smem.held_empty[warpgroup]); }
+  __device__ __forceinline__ void release_held() { smem.held_empty[warpgroup].arrive(); }
 
   // Waits for the next stage to be full, and returns its index.
   __device__ __forceinline__ int acquire_stage() {
@@ -25,7 +25,7 @@ class Consumer {
     return at_.stage;
   }
   __device__ __forceinline__ void release_stage() {
-    release(smem.empty[at_.stage]);
+    smem.empty[at_.stage].arrive();
     at_.advance();
   }
 
@@ -125,11 +125,6 @@ class Consumer {
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
 
  private:
-  __device__ __forceinline__ static void release(cutlass::arch::ClusterBarrier& empty) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) empty.arrive();
-  }
-
   Cursor<C> at_;
   uint32_t held_phase_ = 0;
 };

@@ -99,6 +99,7 @@ class Producer {
       smem_.statistics[at_.stage].log2_sum[32 * i + lane] = lse[i] * kLog2E;
       smem_.statistics[at_.stage].delta[32 * i + lane] = delta[i];
     }
+    smem_.full[at_.stage].arrive();
     fill_stage(maps_.streamed[0], maps_.streamed[1], row, 0, head);
   }
 

@@ -56,4 +56,8 @@ void logprobs(const bf16* logits, const int64_t* targets, int tokens, int vocabu
               float temperature, float* chosen, float* entropy, bf16* gradient,
               cudaStream_t stream);
 
+// A token for each row, and its log-prob. `ops/draw.py` defines which.
+void draw(const bf16* logits, const int64_t* seeds, const int64_t* positions, int rows,
+          int vocabulary, float temperature, int64_t* tokens, float* chosen, cudaStream_t stream);
+
 }  // namespace fp8lora

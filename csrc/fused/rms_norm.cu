@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 4)
       });
   const float inverse_rms = rsqrtf(reduce_block<0>(squares, Sum()) / width + norm.eps);
 
-  for_each_vector<2>(
+  for_each_vector<4>(
       width, [&](int column) { return Two{load(kept + column), load(norm.weight + column)}; },
       [&](int column, const Two& in) {
         auto normed = [&](int i) { return in.first[i] * inverse_rms * in.second[i]; };

@@ -26,7 +26,6 @@ struct Config {
   static constexpr int kTokens = tokens;
   static constexpr int kFeatures = kNarrow ? 64 : 128;  // 16 for each consumer warp
   static constexpr int kConsumerWarps = kFeatures / 16;
-  static constexpr int kThreads = 32 * kConsumerWarps + 128;
   static constexpr bool kFp8 = mode == Mode::kFp8Row || mode == Mode::kFp8Block;
   static constexpr bool kTokensAreRows = mode == Mode::kFp8Block && !kBackward && !kNarrow;
   using Element = std::conditional_t<kFp8, cute::float_e4m3_t, cute::bfloat16_t>;
@@ -46,12 +45,13 @@ struct Config {
                                       : mode == Mode::kBf16Block
                                           ? (kBackward ? kDepth : 2 * kFeatures)
                                           : 0;
+  static constexpr int kThreads = 32 * kConsumerWarps + (kNarrow && !kStageScales ? 32 : 128);
   static constexpr bool kScalesTokensAtEnd = kFp8 && (mode == Mode::kFp8Row || kBackward);
 
   // FP8's largest tile gives up a stage, so that its whole output can drain in the background. A
   // narrow one leaves room for the small kernels around it, but not for a second block of its own.
   static constexpr int kStageBytes = kFeatures * kRowBytes + kXBoxes * kXBoxBytes;
-  static constexpr int kRingKiB = kNarrow ? 120 : tokens == 256 && kFp8 ? 144 : 192;
+  static constexpr int kRingKiB = kNarrow ? 160 : tokens == 256 && kFp8 ? 144 : 192;
   static constexpr int kStages = kRingKiB * 1024 / kStageBytes;
   static_assert(kStages >= kScaleWarps, "a scale warp must not get two phases ahead of a barrier");
 

@@ -13,7 +13,6 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "../launch.cuh"
 #include "epilogue.cuh"
 #include "mainloop.cuh"
 #include "producer.cuh"
@@ -33,6 +32,7 @@ __device__ __forceinline__ void compute_tile(const Params& p, const TensorMaps& 
   ScalesAndBias<C> scales_and_bias(p, work);
   Accumulator<C::kTokens> sums = {};
   multiply<C>(sums, ring, work.stages);
+  if (C::kNarrow && work.is_last) start_next_kernel();
   scales_and_bias.apply(sums, ring.smem);
   add_adapter<C>(sums, ring, work.adapter_stages, p.low.columns);
   store_with_tma<C>(sums, maps, work, ring.smem);
@@ -46,25 +46,34 @@ __global__ void __launch_bounds__(C::kThreads, C::kNarrow ? 2 : 1)
   const uint32_t address = __shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared_bytes), 0);
   auto& smem = *static_cast<SharedStorage<C>*>(__cvta_shared_to_generic(address));
   const int warp = cutlass::canonical_warp_idx_sync();
+  const bool overtakes = C::kNarrow && p.signal;
 
   if (threadIdx.x == 32 * C::kConsumerWarps) {
     cute::prefetch_tma_descriptor(&maps.weight);
     cute::prefetch_tma_descriptor(&maps.x);
+    if (C::kNarrow && p.low.data) {
+      cute::prefetch_tma_descriptor(&maps.up);
+      cute::prefetch_tma_descriptor(&maps.low);
+    }
+    if (C::kNarrow) cute::prefetch_tma_descriptor(&maps.out);
     for (int stage = 0; stage < C::kStages; ++stage) {
-      smem.full[stage].init(C::kStageScales > 0 ? 2 : 1);
-      smem.empty[stage].init(C::kConsumerWarps * p.tile.multicast);
+      smem.full[stage].init(C::kStageScales > 0 ? 1 + 32 : 1);
+      smem.empty[stage].init(C::kConsumerWarps * Ring<C>::arrivals(p));
     }
     cutlass::arch::fence_barrier_init();
-    if constexpr (C::kNarrow) prefetch_weight<C>(p, maps);
+    if constexpr (C::kNarrow) Loader<C>(p, maps, smem).load_ahead();
+    if (overtakes) await_signal(p.signal);
   }
   __syncthreads();
   sync_sharers(p);
-  await_inputs();
+  // Behind a narrow tile, the next GEMM starts to load its weight when this one has finished.
+  if (!C::kNarrow || p.tile.prefetch_stages / 1000 == 1) start_next_kernel();
+  if (!overtakes) await_previous_kernel();
 
   if (warp >= C::kConsumerWarps) {
     if constexpr (!C::kNarrow) cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == C::kConsumerWarps) {
-      if (cute::elect_one_sync()) load_tiles<C>(p, maps, smem);
+      if (cute::elect_one_sync()) Loader<C>(p, maps, smem).load_tiles();
     } else if constexpr (C::kStageScales > 0) {
       load_scales<C>(p, smem, warp - C::kConsumerWarps - 1);
     }

@@ -63,6 +63,9 @@ struct Params {
   WeightScales weight_scales;
   TokenScales x_scales;
   const __nv_bfloat16* bias = nullptr;
+  // The sampler's: the kernel before this one computes `low`, and raises it once x is whole. With
+  // it, a narrow tile multiplies x meanwhile, and loads its weight even earlier.
+  const int* signal = nullptr;
   Tile tile;
   Walk walk;
 };

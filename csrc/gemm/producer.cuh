@@ -1,69 +1,100 @@
 // The producer warpgroup: one thread issues TMA loads, three warps gather scales.
 #pragma once
 
+#include "../launch.cuh"
 #include "scheduler.cuh"
 
 namespace fp8lora::gemm {
 
-// Keeps device memory busy while the small kernels before this one run.
+// The thread that issues TMA loads.
 template <class C>
-__device__ __forceinline__ void prefetch_weight(const Params& p, const TensorMaps& maps) {
-  const Work work = work_of<C>(p, first_piece(p));
-  if (work.token > 0) return;
-  CUTE_NO_UNROLL
-  for (int i = 0; i < min(work.stages, p.tile.prefetch_stages); ++i) {
-    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&maps.weight, i * C::kDepth, work.feature);
+class Loader {
+ public:
+  __device__ Loader(const Params& p, const TensorMaps& maps, SharedStorage<C>& smem)
+      : p_(p), maps_(maps), smem_(smem) {}
+
+  // Keeps device memory busy while the small kernels before this one run. Only with a signal is the
+  // weight known to be settled, and may go further than L2.
+  __device__ __forceinline__ void load_ahead() {
+    const Work work = work_of<C>(p_, first_piece(p_));
+    const int loaded = stages_ahead();
+    CUTE_NO_UNROLL
+    for (int i = 0; i < loaded; ++i, at_.advance()) load_weight(work, i);
+    if (work.token > 0) return;
+    CUTE_NO_UNROLL
+    for (int i = loaded; i < min(work.stages, loaded + p_.tile.prefetch_stages % 1000); ++i) {
+      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&maps_.weight, i * C::kDepth, work.feature);
+    }
   }
-}
 
-template <class C>
-__device__ __forceinline__ void load_tiles(const Params& p, const TensorMaps& maps,
-                                           SharedStorage<C>& smem) {
-  using Hint = cute::TMA::CacheHintSm90;
-  constexpr auto kKeep = uint64_t(Hint::EVICT_NORMAL);
-  const bool is_read_once = C::kNarrow && p.out.rows <= C::kTokens;
-  const uint64_t weight_hint = is_read_once ? uint64_t(Hint::EVICT_FIRST) : kKeep;
-  const int own_tokens = C::kTokens / p.tile.multicast;
-  const int own_offset = blockIdx.x % p.tile.multicast * own_tokens;
-  Cursor<C> at;
-
-  auto claim_stage = [&](uint32_t bytes) {
-    smem.empty[at.stage].wait(at.phase ^ 1);
-    smem.full[at.stage].arrive_and_expect_tx(bytes);
-    return reinterpret_cast<uint64_t*>(&smem.full[at.stage]);
-  };
-  auto load_tokens = [&](const CUtensorMap& map, uint64_t* full, int box, int column, int token) {
-    uint8_t* to = smem.stages[at.stage].x[box] + own_offset * kRowBytes;
-    if (p.tile.multicast == 1) {
-      cute::SM90_TMA_LOAD_2D::copy(&map, full, kKeep, to, column, token);
-    } else {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, full, 0b11, kKeep, to, column,
-                                             token + own_offset);
-    }
-  };
-
-  for_each_tile<C>(p, [&](const Work& work) {
-    CUTE_NO_UNROLL
-    for (int i = 0; i < work.stages; ++i, at.advance()) {
-      const int depth = i * C::kDepth;
-      uint64_t* full = claim_stage(C::kFeatures * C::kDepth + C::kXBoxes * C::kXBoxBytes);
-      cute::SM90_TMA_LOAD_2D::copy(&maps.weight, full, weight_hint, smem.stages[at.stage].weight,
-                                   C::kBackward ? work.feature : depth,
-                                   C::kBackward ? depth : work.feature);
-      CUTE_UNROLL
-      for (int box = 0; box < C::kXBoxes; ++box) {
-        load_tokens(maps.x, full, box, depth + box * (C::kDepth / C::kXBoxes), work.token);
+  __device__ __forceinline__ void load_tiles() {
+    int ahead = stages_ahead();
+    for_each_tile<C>(p_, [&](const Work& work) {
+      CUTE_NO_UNROLL
+      for (int i = 0; i < work.stages; ++i, at_.advance()) {
+        if (i >= ahead) load_weight(work, i);
+        CUTE_UNROLL
+        for (int box = 0; box < C::kXBoxes; ++box) {
+          load_tokens(maps_.x, box, i * C::kDepth + box * (C::kDepth / C::kXBoxes), work.token);
+        }
       }
-    }
-    CUTE_NO_UNROLL
-    for (int i = 0; i < work.adapter_stages; ++i, at.advance()) {
-      uint64_t* full = claim_stage(C::kFeatures * kRowBytes + C::kXBoxBytes);
-      cute::SM90_TMA_LOAD_2D::copy(&maps.up, full, kKeep, smem.stages[at.stage].weight,
-                                   i * kStageRanks, work.feature);
-      load_tokens(maps.low, full, 0, i * kStageRanks, work.token);
-    }
-  });
-}
+      ahead = 0;
+      if (C::kNarrow && work.is_last) start_next_kernel();
+      CUTE_NO_UNROLL
+      for (int i = 0; i < work.adapter_stages; ++i, at_.advance()) {
+        claim_stage(C::kFeatures * kRowBytes + C::kXBoxBytes);
+        load(maps_.up, kKeep, stage().weight, i * kStageRanks, work.feature);
+        if constexpr (C::kNarrow) await_previous_kernel();
+        load_tokens(maps_.low, 0, i * kStageRanks, work.token);
+      }
+    });
+  }
+
+ private:
+  using Hint = cute::TMA::CacheHintSm90;
+  static constexpr auto kKeep = uint64_t(Hint::EVICT_NORMAL);
+
+  __device__ __forceinline__ int stages_ahead() const {
+    return C::kNarrow && p_.signal ? min(C::kStages, ceil_div(p_.x.columns, C::kDepth)) : 0;
+  }
+
+  __device__ __forceinline__ auto& stage() const { return smem_.stages[at_.stage]; }
+  __device__ __forceinline__ uint64_t* full() const {
+    return reinterpret_cast<uint64_t*>(&smem_.full[at_.stage]);
+  }
+
+  __device__ __forceinline__ void claim_stage(uint32_t bytes) {
+    smem_.empty[at_.stage].wait(at_.phase ^ 1);
+    smem_.full[at_.stage].arrive_and_expect_tx(bytes);
+  }
+
+  __device__ __forceinline__ void load(const CUtensorMap& map, uint64_t hint, uint8_t* to,
+                                       int column, int row) {
+    cute::SM90_TMA_LOAD_2D::copy(&map, full(), hint, to, column, row);
+  }
+
+  __device__ __forceinline__ void load_weight(const Work& work, int index) {
+    const bool is_read_once = C::kNarrow && (p_.out.rows <= C::kTokens || p_.tile.prefetch_stages >= 2000);
+    const int depth = index * C::kDepth;
+    claim_stage(C::kFeatures * C::kDepth + C::kXBoxes * C::kXBoxBytes);
+    load(maps_.weight, is_read_once ? uint64_t(Hint::EVICT_FIRST) : kKeep, stage().weight,
+         C::kBackward ? work.feature : depth, C::kBackward ? depth : work.feature);
+  }
+
+  __device__ __forceinline__ void load_tokens(const CUtensorMap& map, int box, int column,
+                                              int token) {
+    uint8_t* to = stage().x[box] + own_offset_ * kRowBytes;
+    if (p_.tile.multicast == 1) return load(map, kKeep, to, column, token);
+    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, full(), 0b11, kKeep, to, column,
+                                           token + own_offset_);
+  }
+
+  const Params& p_;
+  const TensorMaps& maps_;
+  SharedStorage<C>& smem_;
+  const int own_offset_ = blockIdx.x % p_.tile.multicast * (C::kTokens / p_.tile.multicast);
+  Cursor<C> at_;
+};
 
 // One lane's share of a stage's scales. Indices past an edge are clamped: TMA gave them zeros.
 //
@@ -135,8 +166,7 @@ __device__ __forceinline__ void load_scales(const Params& p, SharedStorage<C>& s
       const StageScales<C> scales(p, work, depth);
       smem.empty[at.stage].wait(at.phase ^ 1);
       scales.write(smem.stage_scales[at.stage]);
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) smem.full[at.stage].arrive();
+      smem.full[at.stage].arrive();
     }
   });
 }

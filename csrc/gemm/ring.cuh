@@ -11,7 +11,14 @@ template <class C>
 class Ring {
  public:
   __device__ Ring(const Params& p, SharedStorage<C>& smem)
-      : smem(smem), releases_(threadIdx.x % 32 < p.tile.multicast) {}
+      : smem(smem),
+        releases_(threadIdx.x % 32 < p.tile.multicast &&
+                  !(kEveryLaneReleases && threadIdx.x % 32 == blockIdx.x % p.tile.multicast)) {}
+
+  // At a stage's `empty`, for each consumer warp of a block.
+  __device__ static int arrivals(const Params& p) {
+    return p.tile.multicast + (kEveryLaneReleases ? 31 : 0);
+  }
 
   // Waits for the next stage to be full, and returns its index.
   __device__ __forceinline__ int acquire() {
@@ -23,6 +30,7 @@ class Ring {
 
   // Both blocks that share x must be done with a stage before either refills it.
   __device__ __forceinline__ void release(int stage) {
+    if constexpr (kEveryLaneReleases) smem.empty[stage].arrive();
     __syncwarp();
     smem.empty[stage].arrive(release_rank_, releases_);
   }
@@ -62,6 +70,9 @@ class Ring {
   SharedStorage<C>& smem;
 
  private:
+  // One lane would do, but racecheck could then not see that the others have read their scales.
+  static constexpr bool kEveryLaneReleases = C::kStageScales > 0;
+
   Cursor<C> at_;
   const bool releases_;
   const uint32_t release_rank_ = threadIdx.x % 32;

@@ -9,7 +9,16 @@ struct Work {
   int token, feature;  // the tile's first
   int stages;          // along the depth
   int adapter_stages;  // of `low @ up^T`, which follow them
+  bool is_last;        // of this block's
 };
+
+__device__ __forceinline__ uint32_t first_piece(const Params& p) {
+  return blockIdx.x >> (p.tile.multicast - 1);
+}
+
+__device__ __forceinline__ uint32_t next_piece(const Params& p, uint32_t piece) {
+  return piece + (gridDim.x >> (p.tile.multicast - 1));
+}
 
 template <class C>
 __device__ __forceinline__ Work work_of(const Params& p, uint32_t piece) {
@@ -21,17 +30,15 @@ __device__ __forceinline__ Work work_of(const Params& p, uint32_t piece) {
   const uint32_t row = inside - column * (is_whole ? C::kBandHeight : walk.last_height.value);
   return {int(band * C::kBandHeight + row) * C::kTokens,
           int((column << shift) + (blockIdx.x & shift)) * C::kFeatures,
-          ceil_div(p.x.columns, C::kDepth), ceil_div(p.low.columns, kStageRanks)};
-}
-
-__device__ __forceinline__ uint32_t first_piece(const Params& p) {
-  return blockIdx.x >> (p.tile.multicast - 1);
+          ceil_div(p.x.columns, C::kDepth), ceil_div(p.low.columns, kStageRanks),
+          next_piece(p, piece) >= walk.pieces};
 }
 
 template <class C, class Body>
 __device__ __forceinline__ void for_each_tile(const Params& p, Body&& body) {
-  const uint32_t stride = gridDim.x >> (p.tile.multicast - 1);
-  for (uint32_t i = first_piece(p); i < p.walk.pieces; i += stride) body(work_of<C>(p, i));
+  for (uint32_t i = first_piece(p); i < p.walk.pieces; i = next_piece(p, i)) {
+    body(work_of<C>(p, i));
+  }
 }
 
 }  // namespace fp8lora::gemm

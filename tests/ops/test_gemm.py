@@ -2,8 +2,8 @@ import pytest
 import torch
 from shapes import MODELS
 
-from fp8lora.ops import backend, gemm, reference
-from fp8lora.ops.projection import backward_quantization
+from fp8lora.ops import backend, gemm, reference, stages
+from fp8lora.ops.projection import Adapter, Projection, Stored, backward_quantization
 from fp8lora.ops.tiles import NARROW_TOKENS, Tile, choose_tile
 
 ops = torch.ops.fp8lora
@@ -115,6 +115,30 @@ def test_a_token_does_not_depend_on_its_batch(random, weight, block_size, activa
     whole = ops.linear(x, *w, *rest)
     for tokens in (1, 16, 17, 50, 65, 200, 257, 700):
         assert torch.equal(ops.linear(x[:tokens], *w, *rest), whole[:tokens])
+
+
+@gpu
+@pytest.mark.parametrize("activations", ["fp8", "bf16"])
+@row_and_block
+@pytest.mark.parametrize("tokens", [1, 40, 200, 300])
+def test_overtaking_the_adapter_changes_no_bit(random, weight, tokens, block_size, activations):
+    """In a graph, as a sampler runs it, so that the kernels really overlap."""
+    projection = Projection([Stored(*weight(2304, 2304, block_size))], random(2304), activations)
+    adapter, norm = Adapter(random(2304, 32).t() / 64, random(2304, 32)), random(2304)
+    x, signals = random(tokens, 2304), torch.zeros(6, dtype=torch.int32, device="cuda")
+
+    def layers(signals, y=x):
+        for signal in signals:
+            normed = stages.rms_norm(y, None, norm, 1e-6, projection.input_quantization)[1]
+            y = projection.forward(normed, adapter._replace(signal=signal))[0]
+        return y
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = layers(signals.zero_())
+    for _ in range(20):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(found, layers([None] * len(signals)))
 
 
 @gpu

@@ -79,6 +79,7 @@ def launch(
     up: Tensor | None = None,
     *,
     backward: bool = False,
+    signal: Tensor | None = None,
     tile: Tile | None = None,
 ) -> Tensor:
     """Runs the kernel on checked arguments, and returns bf16."""
@@ -99,6 +100,7 @@ def launch(
             None if bias is None else packed(bias.bfloat16()),
             _adapter_operand(low),
             _adapter_operand(up),
+            signal,
             *(tile or choose_tile(tokens, features, is_fp8, backward, multiprocessors(x.device))),
         )
     return out
@@ -114,11 +116,12 @@ def multiply(
     low: Tensor | None = None,
     up: Tensor | None = None,
     backward: bool = False,
+    signal: Tensor | None = None,
 ) -> Tensor:
     """Either GEMM, on checked arguments: in bf16 from a kernel, or in fp32 from the reference."""
     operands = (x, x_scale, qdata, scale, block_size)
     if has_kernel(qdata, block_size, x_scale is not None, backward):
-        return launch(*operands, bias, low, up, backward=backward)
+        return launch(*operands, bias, low, up, backward=backward, signal=signal)
     if backward:
         return reference.gemm_backward(*operands, low, up)
     return reference.gemm(*operands, bias, low, up)

@@ -20,12 +20,14 @@ def _use_kernel(x: Tensor, narrow: Tensor, width_multiple: int = 8) -> bool:
     return fits and x.dtype == narrow.dtype == torch.bfloat16 and has_kernels(x.device)
 
 
-def to_ranks(x: Tensor, factor: Tensor) -> Tensor:
-    """`x [tokens, features] @ factor [features, ranks]`."""
+def to_ranks(x: Tensor, factor: Tensor, signal: Tensor | None = None) -> Tensor:
+    """`x [tokens, features] @ factor [features, ranks]`. It raises `signal` as it begins."""
     if not _use_kernel(x, factor):
+        if signal is not None:
+            signal.fill_(1)
         return x.mm(factor)
     out = x.new_empty(x.shape[0], factor.shape[1])
-    torch.ops._fp8lora.to_ranks.default(aligned(x), aligned(factor), out)
+    torch.ops._fp8lora.to_ranks.default(aligned(x), aligned(factor), signal, out)
     return out
 
 

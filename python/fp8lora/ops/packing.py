@@ -67,7 +67,7 @@ class Packing:
             for shape, strides in (a, ((group.features, rank), (rank, 1))):
                 self._views.append((shape, strides, self._size))
                 self._size += shape[0] * shape[1]
-        self._is_plain = bool(groups) and all(
+        self._is_plain = len(groups) > 0 and all(
             type(part) in (Tensor, torch.nn.Parameter)
             and part.dtype in (torch.float32, torch.bfloat16)
             and part.is_contiguous()

@@ -38,11 +38,14 @@ class Adapter(NamedTuple):
     a: Tensor  # [R, K], best column-major
     b: Tensor  # [N, R]
     dropout: Dropout | None = None
+    # An int32 that is 0 before each `down`, and lets the GEMM run beside it. It promises that the
+    # weight is not being written, and that the GEMM's other inputs are older than `down`.
+    signal: Tensor | None = None
 
     def down(self, x: Tensor) -> Tensor:
         if self.dropout:
             return self.dropout.down(x, self.a)
-        return to_ranks(x, self.a.t())
+        return to_ranks(x, self.a.t(), self.signal)
 
     def gradients(
         self, dy: Tensor, x: Tensor | None, low: Tensor | None, is_gated: bool = False
@@ -100,11 +103,10 @@ class Projection:
         (values, scales), dtype = x.for_gemm(), x.value.dtype
         if adapter and low is None:
             low = adapter.down(x.value)
-        up = adapter.b if adapter else None
+        up, signal = (adapter.b, adapter.signal) if adapter else (None, None)
         if not self.parts[1:]:
-            return cast(
-                gemm.multiply(values, scales, *self.parts[0], self.bias, low, up), dtype
-            ), low
+            y = gemm.multiply(values, scales, *self.parts[0], self.bias, low, up, signal=signal)
+            return cast(y, dtype), low
         pieces = zip(self.parts, self._by_part(self.bias), self._by_part(up), strict=True)
         outputs = [gemm.multiply(values, scales, *part, bias, low, b) for part, bias, b in pieces]
         return torch.cat([cast(output, dtype) for output in outputs], 1), low

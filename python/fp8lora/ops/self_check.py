@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import fused_reference, reference
+from . import draw, fused_reference, reference
 from .attention import Attention
 from .dropout import LEVELS, Dropout
+from .low_rank import over_tokens, to_ranks
 from .projection import backward_quantization
 from .segments import Segments
 
@@ -88,6 +89,11 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
     for dim in (64, 128):
         inputs = tuple(random(310, heads, dim) for heads in (2, 2, 1, 1))
         yield f"attention, heads of {dim}", _attend, inputs, _attend(*map(Tensor.float, inputs))
+    for size, tokens in (("decode", 8), ("train", 300)):
+        inputs = random(tokens, k), random(k, 8)
+        yield f"to_ranks, {size}", to_ranks, inputs, to_ranks(*map(Tensor.float, inputs))
+    inputs = random(300, k), random(300, 8)
+    yield "over_tokens", over_tokens, inputs, over_tokens(*map(Tensor.float, inputs))
     seeds, inputs = torch.tensor([7]), (x, a, random(8, 8))
     yield "LoRA dropout", _drop_out, (seeds, *inputs), _drop_out(seeds, *map(Tensor.float, inputs))
 
@@ -95,6 +101,8 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
     expected = fused_reference.chosen_logprobs(*logits), fused_reference.logprobs_gradient(*logits)
     entropy = fused_reference.entropy(x, 0.7)
     yield "logprobs", ops.logprobs_and_entropy, (*logits, True), (*expected, entropy)
+    inputs = x, torch.arange(8), torch.arange(8), 0.7
+    yield "draw", draw.draw, inputs, draw.reference(*inputs)
 
 
 def errors(device: torch.device) -> Iterator[tuple[str, float]]:

@@ -8,7 +8,7 @@ from .checks import ceil_div
 NARROW_TOKENS = 16, 32, 64
 _NARROW_FEATURES, _WIDE_FEATURES = 64, 128
 _STAGE_DEPTH = 128
-_PREFETCH_BYTES = 8 * 2**20
+_PREFETCH_BYTES = 0 * 2**20
 
 
 class Tile(NamedTuple):

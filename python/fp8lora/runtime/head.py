@@ -14,14 +14,23 @@ from ..ops import fused_reference
 
 CHUNK_LOGITS = 2**27  # 256 MiB in bf16, and as much again for their gradient
 _FEWEST_ROWS = 8
+_SMALL_VOCABULARY, _SMALL_HEAD_ROWS = 2**14, 256
 
 
 def logits_of(hidden: Tensor, weight: Tensor) -> Tensor:
-    """For fewer rows, cuBLAS may take a matrix-vector kernel, which adds in another order."""
-    missing = _FEWEST_ROWS - len(hidden)
-    if missing <= 0 or not hidden.is_cuda:
+    """Keeps cuBLAS to one order of adding, whatever the number of rows.
+
+    For very few it takes a matrix-vector kernel. For a small head, it splits some shapes' depth.
+    """
+    rows = len(hidden)
+    if not hidden.is_cuda or not rows:
         return F.linear(hidden, weight)
-    return F.linear(F.pad(hidden, (0, 0, 0, missing)), weight)[:-missing]
+    if len(weight) < _SMALL_VOCABULARY:
+        pieces = F.pad(hidden, (0, 0, 0, -rows % _SMALL_HEAD_ROWS)).split(_SMALL_HEAD_ROWS)
+        return torch.cat([F.linear(piece, weight) for piece in pieces])[:rows]
+    if rows < _FEWEST_ROWS:
+        return F.linear(F.pad(hidden, (0, 0, 0, _FEWEST_ROWS - rows)), weight)[:rows]
+    return F.linear(hidden, weight)
 
 
 class _FrozenHead(torch.autograd.Function):

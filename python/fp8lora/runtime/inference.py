@@ -28,6 +28,7 @@ class Inference:
     rotary_tables: Tensor  # [2, positions, dim]: cosines and sines
     plans: Sequence[Plan]
     adapters: Sequence[list[Adapter | None]]  # each plan's
+    signals: Tensor  # holds those of the adapters
     final_norm: Norm
     head: Tensor
 
@@ -35,6 +36,7 @@ class Inference:
         return F.embedding(token_ids, self.embeddings)
 
     def hidden_states(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        self.signals.zero_()
         cos, sin = self.rotary_tables.index_select(1, positions).split(1)
         stream = self.embed(token_ids)
         branch: Any = None

@@ -49,10 +49,10 @@ class Linear:
 
     def branch(self, stream: Tensor, x: Operand, tape: Tape) -> Branch:
         """Saves all that the backward needs, and leaves the GEMM for later."""
-        adapter = tape.adapters[self.index]
+        projection, adapter = self.projection, tape.adapters[self.index]
         low = adapter.down(x.value) if adapter else None
         tape.save(_Saved(low))
-        return Branch(stream, low, lambda: self.projection.forward(x, adapter, low)[0])
+        return Branch(stream, low, lambda: projection.forward(x, adapter, low)[0])
 
     def replay_branch(self, tape: Tape) -> None:
         """Stands for a run's final `branch`, with no need of its input."""

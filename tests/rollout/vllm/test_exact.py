@@ -130,13 +130,30 @@ def test_completions_do_not_depend_on_the_batch(lab, exact):
     prompts = [lab.prompt(length) for length in (33, 5, 150)]
     together = rollout.generate(prompts, 3, sampling, seed=7)
     alone = [c for prompt in prompts for c in rollout.generate([prompt], 3, sampling, seed=7)]
-    assert [c.token_ids for c in together] == [c.token_ids for c in alone]
+    assert together == alone
 
 
-def test_requests_that_decode_together_need_the_same_cut(lab, started):
-    with started[1].stream() as stream, pytest.raises(ValueError, match="request second cuts"):
-        stream.add("first", lab.prompt(3), Sampling(4, top_k=3), seed=0)
-        stream.add("second", lab.prompt(3), Sampling(4), seed=0)
+def test_requests_with_different_settings_decode_together(lab, exact):
+    def sample(*requests):
+        finished = {}
+        with exact[1].stream() as stream:
+            for sampling in requests:
+                stream.add(sampling, lab.prompt(3), sampling, seed=5)
+            while len(stream):
+                finished |= stream.step()
+        return finished
+
+    requests = Sampling(9, top_k=3), Sampling(9), Sampling(9, temperature=0)
+    assert sample(*requests) == {request: sample(request)[request] for request in requests}
+
+
+def test_vllms_own_interface_still_serves_what_only_it_has(lab, started):
+    from vllm import SamplingParams
+
+    prompt, settings = {"prompt_token_ids": lab.prompt(3)}, {"detokenize": False, "max_tokens": 4}
+    wanted = SamplingParams(allowed_token_ids=[7], logprobs=2, **settings)
+    [result] = started[1].llm.generate(prompt, wanted, use_tqdm=False)
+    assert list(result.outputs[0].token_ids) == [7] * 4
 
 
 @pytest.mark.parametrize("limit", [{}, {"max_logprob_gap": 0.5}], ids=["default", "set"])

@@ -33,7 +33,7 @@ class AdapterBuffers:
         return max((rank for ranks in self._ranks for _, _, rank in ranks), default=0)
 
     @torch.no_grad()
-    def allocate(self, layers: Sequence[Any]) -> Adapter | None:
+    def allocate(self, layers: Sequence[Any], signal: Tensor | None = None) -> Adapter | None:
         """For the layers that share one input."""
         self._gemms.append(layers)
         self._ranks.append(_ranks(layers))
@@ -42,7 +42,7 @@ class AdapterBuffers:
             return None
         a, b = adapter.a.clone(), adapter.b.clone()  # the compiler takes views for aliases
         self._buffers += [a, b]
-        return Adapter(a, b)
+        return Adapter(a, b, signal=signal)
 
     @torch.no_grad()
     def publish(self) -> None:

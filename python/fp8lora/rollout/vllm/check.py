@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from peft import PeftModel
@@ -84,7 +84,7 @@ def check_sampler(
 
 
 @torch.no_grad()
-def confirm_exact(model: PeftModel, gap: float) -> bool:
+def confirm_exact(model: PeftModel, weights: Any, gap: float) -> bool:
     """Exactness rests on two libraries' kernels as well as ours, so it is tried, not assumed."""
     head = model.get_output_embeddings().weight
     generator = torch.Generator(head.device).manual_seed(0)
@@ -92,6 +92,8 @@ def confirm_exact(model: PeftModel, gap: float) -> bool:
     whole = logits_of(hidden, head)
     if not all(torch.equal(logits_of(hidden[:n], head), whole[:n]) for n in _HEAD_BATCHES):
         cause = "cuBLAS rounds this model's head differently from one batch size to another"
+    elif not weights.has_own_sampler:
+        cause = "vLLM samples by itself, as with speculative decoding or its older model runner"
     elif gap >= EXACT_GAP:
         cause = f"its log-probs are {gap:.1g} from the trainer's. Look at the engine's arguments"
     else:

@@ -1,14 +1,12 @@
-"""Our own model class for vLLM. It keeps the scheduler, the pages, the graphs and the sampling."""
+"""Our own model class for vLLM. It keeps the scheduler, the pages and the graphs."""
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm import ModelRegistry
 from vllm.model_executor.layers.attention.attention import Attention, get_attention_context
 
 from fp8lora.ops import attention, flash, stages
-from fp8lora.rollout.distribution import kept_logits
 from fp8lora.rollout.vllm.planned import PlannedWeights
 from fp8lora.rollout.vllm.plugin import shared_weights
 
@@ -20,7 +18,7 @@ class PlannedModel(nn.Module):
         super().__init__()
         weights = shared_weights()
         assert isinstance(weights, PlannedWeights)
-        self._weights, self.inference = weights, weights.inference
+        self.weights, self.inference = weights, weights.inference
         plans = self.inference.plans
         head_dim = plans[0].attention.head_dim
         self._is_exact = attention.is_batch_invariant(self.inference.head, head_dim) and (
@@ -51,10 +49,14 @@ class PlannedModel(nn.Module):
         return self.inference.hidden_states(input_ids, positions, attend)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        logits, truncation = self.inference.logits(hidden_states), self._weights.truncation
-        if truncation is not None:
-            logits.masked_fill_(kept_logits(logits, truncation).isneginf(), -torch.inf)
-        return logits.float()  # or vLLM would round again after the temperature
+        logits = self.inference.logits(hidden_states)
+        return logits if self.weights.has_own_sampler else logits.float()
+
+    @staticmethod
+    def get_model_state_cls() -> type:
+        from fp8lora.rollout.vllm.sampler import ModelState  # only vLLM's newer runner asks for it
+
+        return ModelState
 
     def _attend_as_the_trainer(self, index: int, qkv: Tensor, rotary: stages.Rotary) -> Tensor:
         layer: Any = self.caches[index]

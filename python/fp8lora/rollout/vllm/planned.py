@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from fp8lora.models import FAMILIES
-from fp8lora.rollout.protocol import Sampling
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.exactness import plans_of
 from fp8lora.runtime.inference import Inference
@@ -19,14 +18,20 @@ class PlannedWeights:
         embeddings = model.get_input_embeddings().weight.detach()
         self.dtype, self.device = embeddings.dtype, embeddings.device
         self.adapters = AdapterBuffers(self.dtype)
-        self.truncation: Sampling | None = None  # what the next logits are cut by
+        self.has_own_sampler = False  # until the engine takes it
         positions = torch.arange(max_model_len, device=self.device)[None]
         plans, norm = plans_of(model), FAMILIES[model.config.model_type].stock_final_norm(model)
+        signals = embeddings.new_zeros(len(plans), len(plans[0].gemms), dtype=torch.int32)
+        adapters = [
+            list(map(self.adapters.allocate, plan.gemms, own))
+            for plan, own in zip(plans, signals, strict=True)
+        ]
         self.inference = Inference(
             embeddings,
             torch.cat(model.base_model.rotary_emb(embeddings, positions)),
             plans,
-            [[self.adapters.allocate(layers) for layers in plan.gemms] for plan in plans],
+            adapters,
+            signals,
             Norm(norm.weight, norm.variance_epsilon),
             model.get_output_embeddings().weight.detach(),
         )

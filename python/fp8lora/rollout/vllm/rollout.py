@@ -81,7 +81,7 @@ class VLLMRollout:
         self._adapters.publish()
 
         with isolated(weights.device):
-            from fp8lora.rollout.vllm import engine, plugin, settings, truncation  # with vLLM
+            from fp8lora.rollout.vllm import engine, plugin, settings  # with vLLM
 
             engine.Engine.close_running()  # before free memory is measured
             arguments = settings.engine_arguments(
@@ -93,15 +93,10 @@ class VLLMRollout:
                 engine_kwargs,
             )
             with plugin.sharing(weights) as sharing:
-                start = weights.device, arguments | sharing
-                self._engine = (
-                    truncation.TruncatingEngine(*start, weights)
-                    if isinstance(weights, PlannedWeights)
-                    else engine.Engine(*start)
-                )
+                self._engine = engine.Engine(weights.device, arguments | sharing)
             try:
                 gap = check_sampler(model, self._engine, self._adapters, max_model_len)
-                self.exact = obstacle is None and confirm_exact(model, gap)
+                self.exact = obstacle is None and confirm_exact(model, weights, gap)
             except BaseException:
                 self.close()
                 raise

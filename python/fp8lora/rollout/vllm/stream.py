@@ -12,6 +12,8 @@ from fp8lora.rollout.protocol import Completion, Sampling, through_stop_string
 
 PromptCheck = Callable[[Hashable, list[int], Sampling], None]
 
+OWN_REQUEST = {"fp8lora": True}  # It asks for nothing but a `Sampling` and one log-prob a token.
+
 _request_numbers = itertools.count()
 
 
@@ -69,6 +71,7 @@ def _parameters(sampling: Sampling, seed: int) -> SamplingParams:
         logprobs=0,
         flat_logprobs=True,
         detokenize=False,
+        extra_args=OWN_REQUEST,
         output_kind=RequestOutputKind.CUMULATIVE if is_watched else RequestOutputKind.FINAL_ONLY,
     )
 

@@ -1,0 +1,89 @@
+"""From logits to a token and its log-prob, by the trainer's own cut and softmax.
+
+vLLM's top-k and top-p break ties among equal logits in a way that changes with the size of the
+batch, and its sampling takes several slow passes over the vocabulary where this takes one.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.worker.gpu import input_batch
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+
+from fp8lora.ops.draw import draw
+from fp8lora.ops.transfer import to_device
+from fp8lora.rollout.distribution import kept_logits, truncates
+from fp8lora.rollout.protocol import Sampling
+from fp8lora.rollout.vllm.stream import OWN_REQUEST
+
+
+class Sampler:
+    """Wraps vLLM's, which keeps the seeds, and serves any request that is not from our stream."""
+
+    def __init__(self, stock: Any) -> None:
+        self._stock = stock
+        self._distributions: dict[int, Sampling | None] = {}  # by a request's slot
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
+
+    def add_request(self, slot: int, *arguments: Any) -> None:
+        self._stock.add_request(slot, *arguments)
+        self._distributions[slot] = _distribution(arguments[-1])
+
+    def __call__(self, logits: Tensor, batch: Any) -> Any:
+        rows_of: dict[Any, list[int]] = defaultdict(list)
+        for row, slot in enumerate(batch.idx_mapping_np.tolist()):
+            rows_of[self._distributions.get(slot)].append(row)
+        if None in rows_of:
+            return self._stock(logits.float(), batch)  # or it would round after the temperature
+        seeds = self._stock.sampling_states.seeds.gpu[batch.idx_mapping]
+        tokens, logprobs = _sample_each(
+            rows_of, logits, seeds, batch.positions[batch.logits_indices]
+        )
+        ones = batch.seq_lens.new_ones(batch.num_reqs)
+        scores = LogprobsTensors(tokens[:, None], logprobs[:, None], torch.ones_like(tokens))
+        # A request whose prompt is not through yet has sampled nothing.
+        prompt_lengths = self._stock.req_states.prefill_len.gpu
+        counts = input_batch.get_num_sampled_and_rejected(
+            ones, batch.seq_lens, batch.cu_num_logits, batch.idx_mapping, prompt_lengths
+        )
+        return SamplerOutput(tokens[:, None], scores, None, *counts)
+
+
+class ModelState(DefaultModelState):
+    def custom_sampler(self, sampler: Any) -> tuple[Sampler, None] | None:
+        if self.vllm_config.speculative_config is not None:
+            return None
+        self.model.weights.has_own_sampler = True
+        return Sampler(sampler), None
+
+
+def _distribution(given: Any) -> Sampling | None:
+    if given.extra_args != OWN_REQUEST:
+        return None
+    return Sampling(1, given.temperature, given.top_p, max(0, given.top_k), min_p=given.min_p)
+
+
+def _sample_each(rows_of: dict[Sampling, list[int]], *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    if len(rows_of) == 1:
+        return _sample(next(iter(rows_of)), *inputs)
+    tokens = torch.empty_like(inputs[-1])
+    logprobs = torch.empty_like(tokens, dtype=torch.float32)
+    for sampling, own in rows_of.items():
+        rows = to_device(own, tokens.device)
+        tokens[rows], logprobs[rows] = _sample(sampling, *(tensor[rows] for tensor in inputs))
+    return tokens, logprobs
+
+
+def _sample(sampling: Sampling, logits: Tensor, *randomness: Tensor) -> tuple[Tensor, Tensor]:
+    if sampling.temperature == 0:
+        return logits.argmax(-1), logits.new_zeros(len(logits), dtype=torch.float32)
+    if truncates(sampling):
+        logits = logits.masked_fill(kept_logits(logits, sampling).isneginf(), -torch.inf)
+    seeds, positions = randomness
+    return draw(logits, seeds, positions, sampling.temperature)
