@@ -3,29 +3,38 @@
 from collections import Counter
 from typing import Any
 
-from fp8lora.rollout.protocol import PROMPT_ROOM, Sampling
+from fp8lora.rollout.protocol import PROMPT_ROOM, Rollout, Sampling
 from fp8lora.rollout.seeds import mixed
 
 
-def trl_rollout_func(model: Any, *, max_model_len: int | None = None, **options: Any) -> Any:
+def trl_rollout_func(
+    model: Any, *, max_model_len: int | None = None, rollout: Rollout | None = None, **options: Any
+) -> Any:
     """A `rollout_func` for `trl.GRPOTrainer(model, ...)`. Its `close()` shuts vLLM down.
 
     Args:
         model: the PEFT model that TRL trains.
         max_model_len: the longest prompt plus completion. By default, prompts get 4096 tokens.
+        rollout: a running sampler of this model, to use in place of a new one.
         options: for `VLLMRollout`, which starts on the first call.
     """
     from fp8lora.rollout.vllm import why_unusable  # It imports this package.
 
     if reason := why_unusable(model):
         raise ValueError(f"vLLM cannot sample from this model: {reason}")
-    return _RolloutFunc(model, max_model_len, options)
+    return _RolloutFunc(model, max_model_len, rollout, options)
 
 
 class _RolloutFunc:
-    def __init__(self, model: Any, max_model_len: int | None, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        max_model_len: int | None,
+        rollout: Rollout | None,
+        options: dict[str, Any],
+    ) -> None:
         self._model, self._max_model_len, self._options = model, max_model_len, options
-        self._rollout: Any = None
+        self._rollout: Any = rollout
         self._calls = Counter[tuple[int, bool]]()
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
