@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(Softmax::kThreads, 1)
   const bf16* row = row_of(logits, vocabulary);
   const uint64_t key = mix(mix(seeds[blockIdx.x]) + positions[blockIdx.x]);
   const Softmax softmax(row, vocabulary, coldness);
-  const int thread = fastest<3>(speed(softmax.own_sum, key, vocabulary + threadIdx.x), threadIdx.x);
+  const int thread = fastest<3>(speed(softmax.own_sum, key, ~int(threadIdx.x)), threadIdx.x);
 
   float best = 0.f;
   int token = 0;

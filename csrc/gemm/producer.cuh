@@ -74,7 +74,8 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_weight(const Work& work, int index) {
-    const bool is_read_once = C::kNarrow && (p_.out.rows <= C::kTokens || p_.tile.prefetch_stages >= 2000);
+    const bool is_read_once =
+        C::kNarrow && (p_.out.rows <= C::kTokens || p_.tile.prefetch_stages >= 2000);
     const int depth = index * C::kDepth;
     claim_stage(C::kFeatures * C::kDepth + C::kXBoxes * C::kXBoxBytes);
     load(maps_.weight, is_read_once ? uint64_t(Hint::EVICT_FIRST) : kKeep, stage().weight,

@@ -36,7 +36,7 @@ def reference(logits: Tensor, seeds: Tensor, positions: Tensor, temperature: flo
     columns = torch.arange(weights.shape[1], device=logits.device).view(-1, _THREADS, _VECTOR)
     columns = columns.transpose(0, 1).flatten(1)  # each thread's
     keys = _mix(_mix(seeds) + positions)[:, None]
-    threads = vocabulary + torch.arange(_THREADS, device=logits.device)
+    threads = ~torch.arange(_THREADS, device=logits.device)
     own = columns[_winners(weights[:, columns].sum(-1), keys, threads)]
     return own[range(rows), _winners(weights.gather(1, own), keys, own)]
 

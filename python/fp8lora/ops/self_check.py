@@ -93,14 +93,15 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
         inputs = random(tokens, k), random(k, 8)
         yield f"to_ranks, {size}", to_ranks, inputs, to_ranks(*map(Tensor.float, inputs))
     inputs = random(300, k), random(300, 8)
-    yield "over_tokens", over_tokens, inputs, over_tokens(*map(Tensor.float, inputs))
+    yield "over_tokens", over_tokens, inputs, over_tokens(inputs[0].float(), inputs[1].float())
     seeds, inputs = torch.tensor([7]), (x, a, random(8, 8))
     yield "LoRA dropout", _drop_out, (seeds, *inputs), _drop_out(seeds, *map(Tensor.float, inputs))
 
     logits = (x, torch.arange(8), 0.7)
     expected = fused_reference.chosen_logprobs(*logits), fused_reference.logprobs_gradient(*logits)
     entropy = fused_reference.entropy(x, 0.7)
-    yield "logprobs", ops.logprobs_and_entropy, (*logits, True), (*expected, entropy)
+    yield "logprobs", ops.logprobs, (*logits, True), expected
+    yield "entropy", ops.logprobs_and_entropy, (*logits, True), (*expected, entropy)
     inputs = x, torch.arange(8), torch.arange(8), 0.7
     yield "draw", draw.draw, inputs, draw.reference(*inputs)
 

@@ -40,6 +40,7 @@ def recorded_logits(module):
 
 def build(lab, family, scaling, activations, head_dim, rank):
     sizes = {"hidden_size": 384, "intermediate_size": 1280, "num_hidden_layers": 3}
+    sizes["num_key_value_heads"] = 1 if scaling == "block" else 2
     base = lab.base(family, head_dim=head_dim, sliding_window=None, **sizes)
     model = lab.policy(fp8lora.quantize_model(base, scaling, activations=activations), r=rank)
     lab.update(model, seed=0)

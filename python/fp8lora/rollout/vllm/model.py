@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from vllm import ModelRegistry
 from vllm.model_executor.layers.attention.attention import Attention, get_attention_context
+from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 
 from fp8lora.ops import attention, flash, stages
 from fp8lora.rollout.vllm.planned import PlannedWeights
@@ -28,6 +29,9 @@ class PlannedModel(nn.Module):
         if self._is_exact:
             from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
 
+            from fp8lora.rollout.vllm.sampler import ModelState
+
+            self.get_model_state_cls = lambda: ModelState  # vLLM's CPU build refuses one
             options["attn_backend"] = FlashAttentionBackend  # for its layout of the cache
         self.caches = nn.ModuleList(
             Attention(
@@ -52,18 +56,13 @@ class PlannedModel(nn.Module):
         logits = self.inference.logits(hidden_states)
         return logits if self.weights.has_own_sampler else logits.float()
 
-    @staticmethod
-    def get_model_state_cls() -> type:
-        from fp8lora.rollout.vllm.sampler import ModelState  # only vLLM's newer runner asks for it
-
-        return ModelState
-
     def _attend_as_the_trainer(self, index: int, qkv: Tensor, rotary: stages.Rotary) -> Tensor:
         layer: Any = self.caches[index]
         step, _, cache, slots = get_attention_context(layer.layer_name)
         if step is None:  # a trial run, before there is a cache
             return qkv[0, :, : layer.num_heads].flatten(1).contiguous()
-        keys, values = cache.transpose(1, 2).split(layer.head_size, dim=-1)
+        halves = cache.transpose(1, 2).split(layer.head_size, dim=-1)
+        keys, values = map(canonicalize_singleton_dim_strides, halves)  # for a single head
         q = stages.norm_rotary_to_cache(qkv, rotary, layer.num_heads, keys, values, slots)
         sequences = step.block_table, step.query_start_loc, step.seq_lens
         paged = flash.Paged(keys, values, *sequences, step.max_query_len, step.max_seq_len)

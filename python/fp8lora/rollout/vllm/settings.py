@@ -67,7 +67,7 @@ def _uncompiled(overrides: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(given, dict):  # a `CompilationConfig` is its owner's whole choice
         return {}
     graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-    return {"compilation_config": graphs | given, "disable_cascade_attn": True}
+    return {"compilation_config": graphs | given}
 
 
 def kv_cache_bytes(config: PreTrainedConfig, dtype: torch.dtype, length: int, count: int) -> int:
