@@ -22,6 +22,23 @@ __host__ __device__ inline uint4* vector_at(const Matrix& matrix, int row, int c
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// Division by a constant as a multiplication, exact for dividends below 2^31.
+struct Divisor {
+  uint32_t value = 1, shift = 0, factor = 1;
+
+  Divisor() = default;
+  explicit Divisor(uint32_t divisor) : value(divisor) {
+    while (1u << shift < divisor) ++shift;
+    factor = (uint64_t((1u << shift) - divisor) << 32) / divisor + 1;
+  }
+};
+
+#ifdef __CUDACC__
+__device__ __forceinline__ uint32_t operator/(uint32_t dividend, const Divisor& d) {
+  return (__umulhi(dividend, d.factor) + dividend) >> d.shift;
+}
+#endif
+
 inline void check_cuda(cudaError_t status, const char* what) {
   if (status != cudaSuccess) {
     throw std::runtime_error(std::string("fp8lora: ") + what + ": " + cudaGetErrorString(status));

@@ -28,10 +28,10 @@ __device__ __forceinline__ void raise_signal(int* signal) {
   asm volatile("st.relaxed.gpu.global.s32 [%0], 1;" ::"l"(signal) : "memory");
 }
 
-__device__ __forceinline__ void await_signal(const int* signal) {
-  for (int is_raised = 0; !is_raised;) {
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(is_raised) : "l"(signal) : "memory");
-  }
+__device__ __forceinline__ bool is_raised(const int* signal) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(signal) : "memory");
+  return value;
 }
 
 __device__ __forceinline__ void prefetch(const void* address) {

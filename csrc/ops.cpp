@@ -32,15 +32,14 @@ int* signal_of(const Call& call, const OptionalTensor& signal) {
 void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor scale,
              int64_t block_rows, int64_t block_columns, bool backward, OptionalTensor bias,
              OptionalTensor low, OptionalTensor up, OptionalTensor signal, int64_t tile_tokens,
-             int64_t multicast, int64_t prefetch_stages) {
+             int64_t multicast, int64_t stages_per_poll) {
   const Call call(out);
   gemm::Params p;
   p.out = call.matrix(out, "out");
   p.x = x_scale ? call.matrix<uint8_t>(x, "x") : call.matrix(x, "x");
   p.weight = call.matrix<uint8_t>(qdata, "qdata");
   p.weight_scales = {call.strided<float>(scale, "scale"), uint32_t(scale.stride(0)),
-                     uint32_t(scale.stride(1)), gemm::Divisor(block_rows),
-                     gemm::Divisor(block_columns)};
+                     uint32_t(scale.stride(1)), Divisor(block_rows), Divisor(block_columns)};
   if (x_scale) {
     p.x_scales = {call.strided<float>(*x_scale, "x_scale"), uint32_t(x_scale->stride(0)),
                   x_scale->stride(1)};
@@ -51,7 +50,7 @@ void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor 
     p.up = call.matrix(up.value(), "up");
     p.signal = signal_of(call, signal);
   }
-  p.tile = {int(tile_tokens), int(multicast), int(prefetch_stages)};
+  p.tile = {int(tile_tokens), int(multicast), int(stages_per_poll)};
   gemm_launcher(backward, x_scale.has_value(), scale.size(1) == 1)(p, call.stream());
 }
 
@@ -308,6 +307,20 @@ void attention_backward_op(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor ou
                       call.stream());
 }
 
+void decode_attention_op(Tensor q, Tensor keys, Tensor values, Tensor page_table, Tensor key_counts,
+                         double scale, Tensor out) {
+  const Call call(q);
+  STD_TORCH_CHECK(page_table.stride(1) == 1, "page_table must be row-major");
+  attention::decode(
+      {call.contiguous(q, "q"), call.strided<bf16>(keys, "keys"),
+       call.strided<bf16>(values, "values"), call.contiguous(out, "out"),
+       call.strided<int>(page_table, "page_table"), call.strided<int>(key_counts, "key_counts"),
+       page_table.stride(0), keys.stride(0), keys.stride(2), uint32_t(keys.stride(1)),
+       Divisor(keys.size(1)), Call::size(q, 0), Call::size(q, 1), Call::size(keys, 2),
+       Call::size(q, 2), float(scale)},
+      call.stream());
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY(_fp8lora, m) {
@@ -315,7 +328,7 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
       "gemm(Tensor(a!) out, Tensor x, Tensor? x_scale, Tensor qdata, Tensor scale, int block_rows, "
       "int block_columns, bool backward, Tensor? bias, Tensor? low, Tensor? up, Tensor? signal, "
       "int tile_tokens, "
-      "int multicast, int prefetch_stages) -> ()");
+      "int multicast, int stages_per_poll) -> ()");
   m.def("to_ranks(Tensor x, Tensor factor, Tensor(b!)? signal, Tensor(a!) out) -> ()");
   m.def("over_tokens(Tensor x, Tensor low, bool is_gated, Tensor(a!) out) -> ()");
   m.def("quantize_rows(Tensor x, " QUANTIZATION_SCHEMA ") -> ()");
@@ -354,6 +367,9 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
       "attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
       "Tensor query_tiles, Tensor key_tiles, float scale, int window, Tensor(a!) delta, "
       "Tensor(b!) dq, Tensor(c!) dk, Tensor(d!) dv) -> ()");
+  m.def(
+      "decode_attention(Tensor q, Tensor keys, Tensor values, Tensor page_table, Tensor "
+      "key_counts, float scale, Tensor(a!) out) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
@@ -377,6 +393,7 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("dropout_x_gradient", TORCH_BOX(&dropout_x_gradient_op));
   m.impl("sum_rows", TORCH_BOX(&sum_rows_op));
   m.impl("attention_backward", TORCH_BOX(&attention_backward_op));
+  m.impl("decode_attention", TORCH_BOX(&decode_attention_op));
 }
 
 }  // namespace fp8lora

@@ -4,6 +4,8 @@
 // With g = lane / 4 and t = lane % 4, a thread loads four adjacent values where mma wants two and
 // two. That shuffles the 16 terms of an instruction, whose sum does not depend on their order, and
 // the ranks, which are sorted on their way out.
+#include <cutlass/arch/barrier.h>
+
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
@@ -13,6 +15,8 @@
 
 namespace fp8lora::adapter {
 namespace {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 constexpr int kSide = 16, kThreads = 32 * Depth::kPieces, kStepsInFlight = 8;
 static_assert(kThreads == kSide * kSide);
@@ -34,24 +38,42 @@ __device__ __forceinline__ uint2 load_four(const Matrix& matrix, int row, int co
 __global__ void __launch_bounds__(kThreads, 2)
     fp8lora_to_ranks_for_few_tokens(Matrix out, Matrix x, Matrix factor, Depth depth, int* signal) {
   __shared__ float pieces[Depth::kPieces][kThreads], slabs[Depth::kMaxSlabs][kThreads];
+  // The first block's. Unlike a cluster's barrier, it needs no fence that waits on a busy L2.
+  __shared__ uint64_t slabs_are_in;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int rank = blockIdx.x * kSide, token = blockIdx.y * kSide;
   const int start = (blockIdx.z * Depth::kPieces + warp) * depth.piece;
   const int end = min(start + depth.piece, depth.size);
+  start_next_kernel();
   if (token == 0) {
     for (int row = start + lane; row < end; row += 32) prefetch(four_at(factor, row, rank));
   }
-  cute::cluster_sync();  // the first block has started, so its memory can be written
-  await_inputs();
-  raise_signal(signal);
+  if (threadIdx.x == 0 && blockIdx.z == 0) {
+    Barrier::init(&slabs_are_in, 1);
+    Barrier::arrive_and_expect_tx(&slabs_are_in, (depth.slabs - 1) * sizeof(slabs[0]));
+    cutlass::arch::fence_barrier_init();
+  }
+  cute::cluster_arrive_relaxed();
 
-  float sums[2][4] = {};
-  for (int first = start; first < end; first += 16 * kStepsInFlight) {
-    uint2 factors[kStepsInFlight][2], xs[kStepsInFlight][2];
+  uint2 factors[kStepsInFlight][2], xs[kStepsInFlight][2];
+  auto load_factors = [&](int first) {
     CUTE_UNROLL
     for (int i = 0; i < 2 * kStepsInFlight; ++i) {
       const int at = first + i / 2 * 16, half = i % 2;
       factors[i / 2][half] = load_four(factor, at + shuffled(g, half), rank + 4 * t, at < end);
+    }
+  };
+  if (signal) load_factors(start);  // it promises that they are settled
+  cute::cluster_wait();
+  await_previous_kernel();
+  raise_signal(signal);
+
+  float sums[2][4] = {};
+  for (int first = start; first < end; first += 16 * kStepsInFlight) {
+    if (!signal || first > start) load_factors(first);
+    CUTE_UNROLL
+    for (int i = 0; i < 2 * kStepsInFlight; ++i) {
+      const int at = first + i / 2 * 16, half = i % 2;
       xs[i / 2][half] = load_four(x, token + 8 * half + g, at + 4 * t, at < end);
     }
     CUTE_UNROLL
@@ -76,12 +98,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   __syncthreads();
   float slab = 0.f;
   for (const auto& piece : pieces) slab += piece[threadIdx.x];
-  *static_cast<float*>(__cluster_map_shared_rank(&slabs[blockIdx.z][threadIdx.x], 0)) = slab;
-  cute::cluster_sync();
+  if (blockIdx.z > 0) {
+    const uint32_t place = cute::cast_smem_ptr_to_uint(&slabs[blockIdx.z][threadIdx.x]);
+    return cute::store_shared_remote(__float_as_uint(slab), place,
+                                     cute::cast_smem_ptr_to_uint(&slabs_are_in), 0);
+  }
+  Barrier::wait(&slabs_are_in, 0);
   const int row = token + threadIdx.x / kSide, column = rank + threadIdx.x % kSide;
-  if (blockIdx.z > 0 || row >= out.rows || column >= out.columns) return;
-  float total = 0.f;
-  for (int i = 0; i < depth.slabs; ++i) total += slabs[i][threadIdx.x];
+  if (row >= out.rows || column >= out.columns) return;
+  float total = slab;
+  for (int i = 1; i < depth.slabs; ++i) total += slabs[i][threadIdx.x];
   reinterpret_cast<bf16*>(vector_at(out, row, 0))[column] = __float2bfloat16(total);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common.h"
+#include "../quant/params.h"
 
 namespace fp8lora::attention {
 
@@ -29,6 +30,20 @@ struct Params {
 };
 
 void backward(const Params& params, cudaStream_t stream);
+
+// One query for each sequence, over a sampler's cache. `ops/paged.py` defines the result.
+struct Decode {
+  const bf16 *q, *keys, *values;  // [sequences, heads, dim], and [pages, page_size, kv_heads, dim]
+  bf16* out;
+  const int *page_table, *key_counts;  // read before the previous kernel has ended
+  int64_t table_stride, page_stride, head_stride;
+  uint32_t token_stride;
+  Divisor page_size;
+  int sequences, heads, kv_heads, dim;
+  float scale;
+};
+
+void decode(const Decode& params, cudaStream_t stream);
 
 // out[i] is the sum of x[rows[j]] for j from offsets[i] up to offsets[i + 1], in that order.
 // With no offsets, it is x[rows[i]].

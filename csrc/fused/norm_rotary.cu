@@ -78,7 +78,9 @@ __global__ void __launch_bounds__(kMaxRowThreads, 3)
     if (r.q_weight) prefetch_vector(r.q_weight, r.dim);
     if (r.k_weight) prefetch_vector(r.k_weight, r.dim);
   }
-  await_inputs();
+  // In this order, so that attention's blocks spread over the multiprocessors that the GEMM held.
+  await_previous_kernel();
+  start_next_kernel();
   const HeadLane lane(r);
   const CacheSlot slot(cache, r.dim);
   const int q_width = r.q_heads * r.dim, k_width = r.k_heads * r.dim;

@@ -74,15 +74,12 @@ struct SharedStorage {
   alignas(16) float token_scales[2][C::kScalesTokensAtEnd ? C::kTokens : 4];
   cutlass::arch::ClusterTransactionBarrier full[C::kStages];
   cutlass::arch::ClusterBarrier empty[C::kStages];
+  int stages_ahead;  // whose weight was loaded before the signal came
 };
 
 struct TensorMaps {
   CUtensorMap weight, x, up, low, out;
 };
-
-__device__ __forceinline__ uint32_t operator/(uint32_t dividend, const Divisor& d) {
-  return (__umulhi(dividend, d.factor) + dividend) >> d.shift;
-}
 
 __device__ __forceinline__ float scale_at(const WeightScales& s, int row, int column) {
   return __ldg(s.data +

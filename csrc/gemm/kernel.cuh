@@ -61,13 +61,12 @@ __global__ void __launch_bounds__(C::kThreads, C::kNarrow ? 2 : 1)
       smem.empty[stage].init(C::kConsumerWarps * Ring<C>::arrivals(p));
     }
     cutlass::arch::fence_barrier_init();
-    if constexpr (C::kNarrow) Loader<C>(p, maps, smem).load_ahead();
-    if (overtakes) await_signal(p.signal);
+    if (overtakes) Loader<C>(p, maps, smem).load_until_signal();
   }
   __syncthreads();
   sync_sharers(p);
   // Behind a narrow tile, the next GEMM starts to load its weight when this one has finished.
-  if (!C::kNarrow || p.tile.prefetch_stages / 1000 == 1) start_next_kernel();
+  if (!C::kNarrow) start_next_kernel();
   if (!overtakes) await_previous_kernel();
 
   if (warp >= C::kConsumerWarps) {

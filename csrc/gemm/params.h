@@ -21,17 +21,6 @@ enum class Direction { kForward, kBackward };
 // To the bf16 backward even row scales vary along the depth, so it has no row mode.
 enum class Mode { kFp8Row, kFp8Block, kBf16Row, kBf16Block };
 
-// Division by a constant as a multiplication, exact for dividends below 2^31.
-struct Divisor {
-  uint32_t value = 1, shift = 0, factor = 1;
-
-  Divisor() = default;
-  explicit Divisor(uint32_t divisor) : value(divisor) {
-    while (1u << shift < divisor) ++shift;
-    factor = (uint64_t((1u << shift) - divisor) << 32) / divisor + 1;
-  }
-};
-
 struct WeightScales {
   const float* data;
   uint32_t row_stride, column_stride;
@@ -47,7 +36,7 @@ struct TokenScales {
 struct Tile {
   int tokens;           // up to 64 make the tile narrow
   int multicast;        // thread blocks, side by side in features, that share one load of x
-  int prefetch_stages;  // of its weight, which a block sends to L2 while it waits for its inputs
+  int stages_per_poll;  // of its weight, which a block loads ahead each time it looks at the signal
 };
 
 // The order of work: band by band of token tiles, and column by column in a

@@ -13,22 +13,27 @@ class Loader {
   __device__ Loader(const Params& p, const TensorMaps& maps, SharedStorage<C>& smem)
       : p_(p), maps_(maps), smem_(smem) {}
 
-  // Keeps device memory busy while the small kernels before this one run. Only with a signal is the
-  // weight known to be settled, and may go further than L2.
-  __device__ __forceinline__ void load_ahead() {
+  // Keeps device memory busy while the small kernels before this one run: into the ring, then into
+  // L2. Their own loads would queue behind a burst, so the polls' round trips set the pace.
+  __device__ __forceinline__ void load_until_signal() {
     const Work work = work_of<C>(p_, first_piece(p_));
-    const int loaded = stages_ahead();
-    CUTE_NO_UNROLL
-    for (int i = 0; i < loaded; ++i, at_.advance()) load_weight(work, i);
-    if (work.token > 0) return;
-    CUTE_NO_UNROLL
-    for (int i = loaded; i < min(work.stages, loaded + p_.tile.prefetch_stages % 1000); ++i) {
-      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&maps_.weight, i * C::kDepth, work.feature);
-    }
+    int i = 0;
+    do {
+      CUTE_NO_UNROLL
+      for (const int end = min(work.stages, i + p_.tile.stages_per_poll % 1000); i < end; ++i) {
+        if (i < C::kStages) {
+          load_weight(work, i);
+          at_.advance();
+        } else if (p_.tile.stages_per_poll < 1000) {
+          cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&maps_.weight, i * C::kDepth, work.feature);
+        }
+      }
+    } while (!is_raised(p_.signal));
+    smem_.stages_ahead = min(i, C::kStages);
   }
 
   __device__ __forceinline__ void load_tiles() {
-    int ahead = stages_ahead();
+    int ahead = C::kNarrow && p_.signal ? smem_.stages_ahead : 0;
     for_each_tile<C>(p_, [&](const Work& work) {
       CUTE_NO_UNROLL
       for (int i = 0; i < work.stages; ++i, at_.advance()) {
@@ -54,10 +59,6 @@ class Loader {
   using Hint = cute::TMA::CacheHintSm90;
   static constexpr auto kKeep = uint64_t(Hint::EVICT_NORMAL);
 
-  __device__ __forceinline__ int stages_ahead() const {
-    return C::kNarrow && p_.signal ? min(C::kStages, ceil_div(p_.x.columns, C::kDepth)) : 0;
-  }
-
   __device__ __forceinline__ auto& stage() const { return smem_.stages[at_.stage]; }
   __device__ __forceinline__ uint64_t* full() const {
     return reinterpret_cast<uint64_t*>(&smem_.full[at_.stage]);
@@ -74,8 +75,7 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_weight(const Work& work, int index) {
-    const bool is_read_once =
-        C::kNarrow && (p_.out.rows <= C::kTokens || p_.tile.prefetch_stages >= 2000);
+    const bool is_read_once = C::kNarrow && p_.out.rows <= C::kTokens;
     const int depth = index * C::kDepth;
     claim_stage(C::kFeatures * C::kDepth + C::kXBoxes * C::kXBoxBytes);
     load(maps_.weight, is_read_once ? uint64_t(Hint::EVICT_FIRST) : kKeep, stage().weight,

@@ -7,7 +7,7 @@ import itertools
 
 import torch
 
-from fp8lora.ops import backend, gemm, stages
+from fp8lora.ops import backend, gemm, paged, stages
 from fp8lora.ops.attention import Attention
 from fp8lora.ops.draw import draw
 from fp8lora.ops.dropout import Dropout
@@ -67,6 +67,9 @@ def attention():
         )
         saved = attention.forward(*(random(428, heads, dim) for heads in (4, 2, 2)))
         attention.backward(random(428, 4, dim), saved)
+        table, counts = torch.arange(66).int().view(3, 22), torch.tensor([350, 0, 17]).int()
+        cache = paged.Paged(*random(2, 66, 16, 2, dim), table, None, counts, 1, 350)
+        paged.decode(random(3, 18, dim), cache, 0.1)
 
 
 def rows():

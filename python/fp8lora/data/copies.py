@@ -11,6 +11,8 @@ from transformers import TrainerState
 
 def own_copy(value: Any) -> Any:
     """Copies data, which a function may change in place, but not a client or a sandbox in a row."""
+    if type(value) in (int, float, str):  # A batch's token ids are most of what passes here.
+        return value
     if type(value) is dict:
         return {key: own_copy(part) for key, part in value.items()}
     if type(value) in (list, tuple):

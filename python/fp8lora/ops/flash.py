@@ -8,7 +8,7 @@ import functools
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,29 +67,10 @@ def fastest_forward(
     keys = {"k": k, "v": v, "cu_seqlens_k": segments.key_starts, "max_seqlen_k": segments.most_keys}
     if window is not None:
         keys |= {"window_size_left": window - 1, "window_size_right": 0}
-    return _flash3_forward(q, segments.query_starts, segments.most_queries, scale, keys)
+    return flash3_forward(q, segments.query_starts, segments.most_queries, scale, keys)
 
 
-class Paged(NamedTuple):
-    """A sampler's cache, and the sequences of one step in it."""
-
-    keys: Tensor  # [pages, page_size, heads, dim]
-    values: Tensor
-    page_table: Tensor  # [sequences, pages]
-    query_starts: Tensor  # [sequences + 1]
-    key_counts: Tensor  # [sequences]
-    most_queries: int
-    most_keys: int
-
-
-def paged_forward(q: Tensor, cache: Paged, scale: float) -> Tensor:
-    """The bits of `fastest_forward`, however sequences are batched and cut into steps."""
-    keys = {"k": cache.keys, "v": cache.values, "page_table": cache.page_table}
-    lengths = {"seqused_k": cache.key_counts, "max_seqlen_k": cache.most_keys}
-    return _flash3_forward(q, cache.query_starts, cache.most_queries, scale, keys | lengths)[0]
-
-
-def _flash3_forward(
+def flash3_forward(
     q: Tensor, starts: Tensor, most_queries: int, scale: float, keys: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
     found = flash3()

@@ -39,7 +39,7 @@ class Adapter(NamedTuple):
     b: Tensor  # [N, R]
     dropout: Dropout | None = None
     # An int32 that is 0 before each `down`, and lets the GEMM run beside it. It promises that the
-    # weight is not being written, and that the GEMM's other inputs are older than `down`.
+    # weight and `a` are settled, and that the GEMM's other inputs are older than `down`.
     signal: Tensor | None = None
 
     def down(self, x: Tensor) -> Tensor:

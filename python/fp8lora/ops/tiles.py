@@ -8,13 +8,13 @@ from .checks import ceil_div
 NARROW_TOKENS = 16, 32, 64
 _NARROW_FEATURES, _WIDE_FEATURES = 64, 128
 _STAGE_DEPTH = 128
-_PREFETCH_BYTES = 0 * 2**20
+_BYTES_IN_FLIGHT = 2**21  # keep device memory busy for one round trip
 
 
 class Tile(NamedTuple):
     tokens: int
     multicast: int  # thread blocks that share one load of the activations: 1 or 2
-    prefetch_stages: int = 0
+    stages_per_poll: int = 0  # of the weight, loaded ahead while the GEMM waits for a signal
 
 
 @functools.lru_cache(maxsize=4096)
@@ -30,9 +30,11 @@ def choose_tile(
         return waves(tile_tokens, tile_features) * (tile_features + tile_tokens * (1 if fp8 else 2))
 
     size = min(NARROW_TOKENS, key=rows_loaded)
+    if features // _NARROW_FEATURES > multiprocessors // 3:  # enough to draw the whole bandwidth
+        size = next((whole for whole in NARROW_TOKENS if tokens <= whole), size)
     if not backward and (tokens <= size or rows_loaded(size) < rows_loaded(128, _WIDE_FEATURES)):
-        in_flight = min(features, _NARROW_FEATURES * multiprocessors)
-        return Tile(size, 1, _PREFETCH_BYTES // (in_flight * _STAGE_DEPTH))
+        rows = min(features, _NARROW_FEATURES * multiprocessors)
+        return Tile(size, 1, ceil_div(_BYTES_IN_FLIGHT, rows * _STAGE_DEPTH))
 
     # A half-size tile loads the same weights, and in bf16 converts them too: measured shares.
     half_tile_time = 0.58 if fp8 else 0.72

@@ -7,7 +7,7 @@ from vllm import ModelRegistry
 from vllm.model_executor.layers.attention.attention import Attention, get_attention_context
 from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 
-from fp8lora.ops import attention, flash, stages
+from fp8lora.ops import attention, paged, stages
 from fp8lora.rollout.vllm.planned import PlannedWeights
 from fp8lora.rollout.vllm.plugin import shared_weights
 
@@ -31,6 +31,7 @@ class PlannedModel(nn.Module):
 
             from fp8lora.rollout.vllm.sampler import ModelState
 
+            paged.has_decode_kernel(weights.device, head_dim)
             self.get_model_state_cls = lambda: ModelState  # vLLM's CPU build refuses one
             options["attn_backend"] = FlashAttentionBackend  # for its layout of the cache
         self.caches = nn.ModuleList(
@@ -65,8 +66,8 @@ class PlannedModel(nn.Module):
         keys, values = map(canonicalize_singleton_dim_strides, halves)  # for a single head
         q = stages.norm_rotary_to_cache(qkv, rotary, layer.num_heads, keys, values, slots)
         sequences = step.block_table, step.query_start_loc, step.seq_lens
-        paged = flash.Paged(keys, values, *sequences, step.max_query_len, step.max_seq_len)
-        return flash.paged_forward(q[0], paged, layer.impl.scale).flatten(1)
+        pages = paged.Paged(keys, values, *sequences, step.max_query_len, step.max_seq_len)
+        return paged.attend(q[0], pages, layer.impl.scale).flatten(1)
 
     def _attend_as_vllm(self, index: int, qkv: Tensor, rotary: stages.Rotary) -> Tensor:
         layer: Any = self.caches[index]
