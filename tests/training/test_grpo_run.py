@@ -1,14 +1,18 @@
 """Whole runs: they learn, and they report."""
 
+import json
 import math
+import statistics
 from unittest import mock
 
 import pytest
 import torch
 import transformers
+from tqdm import tqdm
 
 from fp8lora.data import DataError
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
+from fp8lora.training.plot import figure_of
 from fp8lora.training.schedule import SCHEDULES
 
 
@@ -52,13 +56,72 @@ def test_reports(kit, tmp_path):
     assert rewards == pytest.approx([line["reward"] for line in lines])
 
 
+def test_a_step_logs_entropy_spreads_and_lengths(kit, tmp_path):
+    def length(completion_ids):
+        return [len(ids) for ids in completion_ids]
+
+    rows = [{"prompt": "what?", "answer": math.nan}]
+    options = {"rows": rows, "temperature": 0.5, "per_device_train_batch_size": 4}
+    trainer = kit.grpo(tmp_path, reward=[kit.mean_token, length], scripted=True, **options)
+    trainer.score(batch := trainer.generate())
+    prompt, completions = batch.prompts[0], [c.token_ids for c in batch.completions]
+    passes = (trainer.model(input_ids=torch.tensor([prompt + ids])) for ids in completions)
+    logits = torch.cat([output.logits[0, len(prompt) - 1 : -1] for output in passes])
+    entropy = torch.distributions.Categorical(logits=logits / 0.5).entropy().mean().item()
+
+    first, lengths = trainer.train()[0], length(completions)
+    assert first["entropy"] == pytest.approx(entropy, rel=1e-4)
+    assert first["rewards/length/std"] == pytest.approx(statistics.stdev(lengths))
+    assert [first[f"completions/{end}_length"] for end in ("min", "max")] == sorted(lengths)[::3]
+    assert first["time/tokens_per_second"] == pytest.approx(sum(lengths) / first["time/generate"])
+    samples = kit.read_lines(tmp_path / "completions.jsonl")[:4]
+    assert [(s["rewards/length"], s["answer"]) for s in samples] == [(n, None) for n in lengths]
+
+
+def test_the_plot_is_drawn_during_the_run(kit, tmp_path, monkeypatch):
+    monkeypatch.setattr("fp8lora.training.plot._LEAST_SECONDS", 0)
+    was_there = []
+
+    def reward(completion_ids):
+        was_there.append((tmp_path / "reward.png").exists())
+        return kit.mean_token(completion_ids)
+
+    reward.__name__ = r"_$\not_math{$"
+    figure = figure_of(kit.grpo(tmp_path, reward=reward).train(), "reward")
+    panels = {axes.get_title(): axes for axes in figure.axes}
+    assert was_there == [False, True] and "tool use" not in panels
+    assert {"entropy", "spread of rewards", "tokens in a completion"} < panels.keys()
+    assert [t.get_text() for t in panels["each reward"].get_legend().texts] == [reward.__name__]
+
+
+def test_the_bar_starts_after_the_sampler_and_the_first_evaluation(kit, tmp_path, monkeypatch):
+    trainer, calls_before = kit.grpo(tmp_path, scripted=True, eval_rows=["what?"]), []
+
+    def bar(**options):
+        calls_before.extend(trainer.rollout.calls)
+        return tqdm(**options)
+
+    monkeypatch.setattr("fp8lora.training.reports.tqdm", bar)
+    trainer.train()
+    assert calls_before == ["publish", "generate", "release"]
+
+
 def test_weights_and_biases_offline(kit, tmp_path, monkeypatch):
     pytest.importorskip("wandb")
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    kit.grpo(tmp_path, report_to="wandb").train()
-    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert b"logprob_gap" in log.read_bytes()
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    kit.grpo(tmp_path, report_to="wandb", max_steps=1).train()
+    kit.grpo(tmp_path, report_to="wandb").train(resume_from_checkpoint=True)
+    logs = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert {log.name for log in logs} == {f"run-{(tmp_path / 'wandb_run_id').read_text()}.wandb"}
+    assert all(b"logprob_gap" in log.read_bytes() for log in logs)
+    tables = [
+        json.loads(path.read_text()) for path in tmp_path.glob("wandb/offline*/files/media/table/*")
+    ]
+    assert [len(table["data"]) for table in tables] == [4, 4]
+    assert {"completion", "rewards/mean_token"} < set(tables[0]["columns"])
 
 
 def test_a_step_with_no_rewards_is_valid_json(kit, tmp_path, caplog):
