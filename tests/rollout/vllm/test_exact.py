@@ -50,11 +50,11 @@ def build(lab, family, scaling, activations, head_dim, rank):
 @pytest.fixture(scope="module", params=MODELS, ids=lambda case: "-".join(map(str, case)))
 def started(lab, request):
     """Its steps are too short for a whole prompt, and its cache too small for a whole batch."""
-    if lab.device == "cpu" and request.param != MODELS[0]:
+    if lab.device == "cpu" and request.param != MODELS[-1]:
         pytest.skip("nothing is exact on a CPU, so one model tries the class")
     model = build(lab, *request.param)
     tight = {"num_gpu_blocks_override": 40, "max_num_batched_tokens": 100}
-    rollout = lab.start(model, **({"activations": "fp8"} if lab.device == "cpu" else tight))
+    rollout = lab.start(model, **({} if lab.device == "cpu" else tight))
     yield model, rollout
     rollout.close()
 
