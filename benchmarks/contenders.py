@@ -114,6 +114,17 @@ class Shared:
         self.rollout = VLLMRollout(self.model, **arguments)
 
 
+def stock_engine(work: Workload, folder: str, options: dict[str, Any]) -> Any:
+    """vLLM's own model, with random weights of its own."""
+    work.config.save_pretrained(folder)
+    model = {"model": folder, "dtype": "bfloat16", "load_format": "dummy"}
+    arguments = work.engine | model | options | {"gpu_memory_utilization": 0.001}
+    with isolated(work.device):
+        from fp8lora.rollout.vllm import engine, settings
+
+        return engine.Engine(work.device, settings.FIXED | arguments)
+
+
 class Stock:
     """vLLM's own weights and LoRA kernels, beside bf16 PEFT with Liger's kernels for training.
 
@@ -127,20 +138,8 @@ class Stock:
         self.rollout, self._work = self, work
         self._folder = tempfile.TemporaryDirectory()
         self._request: Any = None
-        work.config.save_pretrained(self._folder.name)
-        arguments = work.engine | {
-            "model": self._folder.name,
-            "dtype": "bfloat16",
-            "quantization": quantization,
-            "load_format": "dummy",
-            "enable_lora": True,
-            "max_lora_rank": work.rank,
-            "gpu_memory_utilization": 0.001,
-        }
-        with isolated(work.device):
-            from fp8lora.rollout.vllm import engine, settings
-
-            self._engine = engine.Engine(work.device, settings.FIXED | arguments)
+        options = {"quantization": quantization, "enable_lora": True, "max_lora_rank": work.rank}
+        self._engine = stock_engine(work, self._folder.name, options)
         with torch.device("meta"):
             shapes = _adapter_of(peft.get_peft_model(empty_model(work), work.lora))
         self._load({name: 0.002 * torch.randn(t.shape) for name, t in shapes.items()})
@@ -187,11 +186,23 @@ class Stock:
         self._folder.cleanup()
 
 
+class Colocated:
+    """The engine that TRL would start, ready beforehand. TRL merges its adapter into it."""
+
+    def __init__(self, work: Workload) -> None:
+        self.rollout, self._folder = self, tempfile.TemporaryDirectory()
+        self._engine = stock_engine(work, self._folder.name, {})
+        self.llm, self.close = self._engine.llm, self._engine.close
+
+    def release(self) -> None:
+        pass
+
+
 def _adapter_of(model: peft.PeftModel) -> dict[str, Tensor]:
     return peft.get_peft_model_state_dict(model, save_embedding_layers=False)
 
 
-Contender = Shared | Stock
+Contender = Shared | Stock | Colocated
 
 CONTENDERS = {
     "fp8lora": Shared,
@@ -199,4 +210,5 @@ CONTENDERS = {
     "fp8lora-block": lambda work: Shared(work, "block"),
     "vllm-fp8-lora": lambda work: Stock(work, "fp8"),
     "vllm-bf16-lora": lambda work: Stock(work, None),
+    "trl-colocated": Colocated,
 }

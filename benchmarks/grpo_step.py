@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import decode
+import tool_turns
 import torch
 import turns
-from contenders import Contender, Shared, Workload
+from contenders import Colocated, Contender, Shared, Workload
 from scripted import ScriptedLengths
 from workloads import WORKLOADS, arbitrary_reward
 
@@ -82,23 +83,39 @@ def time_steps(
     return result | {"largest_gap": max(gaps)} if isinstance(contender, Shared) else result
 
 
-def measure(
-    name: str, contender: Contender, work: Workload, args: argparse.Namespace
+def measure_steps(
+    contender: Contender, work: Workload, args: argparse.Namespace
 ) -> Iterator[turns.Result]:
-    if args.decode:
-        yield from decode.measure_and_profile(name, contender, work, args)
     if "equal" in args.workloads:
         yield time_steps(contender, work, "equal", 1, args.repeats)
     if "long-tailed" in args.workloads:
         yield time_steps(contender, work, "long-tailed", int("equal" not in args.workloads), 1)
     if "long-tailed-stale" in args.workloads and isinstance(contender, Shared):
-        yield time_steps(contender, work, "long-tailed-stale", 2, 3)
+        # The first three steps fill the backlog, and sample far more than they train on.
+        yield time_steps(contender, work, "long-tailed-stale", 3, 4)
+
+
+def measure(
+    name: str, contender: Contender, work: Workload, args: argparse.Namespace
+) -> Iterator[turns.Result]:
+    if not isinstance(contender, Colocated):
+        if args.decode:
+            yield from decode.measure_and_profile(name, contender, work, args)
+        yield from measure_steps(contender, work, args)
+    if args.tools and isinstance(contender, Shared):
+        yield from tool_turns.measure(name, contender, work, args)
+    if args.trl:
+        import trl_step  # which needs TRL
+
+        yield from trl_step.measure(name, contender, work, args)
 
 
 if __name__ == "__main__":
     parser = turns.parser(__doc__, ["fp8lora", PEER])
     parser.add_argument("--workloads", nargs="+", choices=STALENESS, default=list(STALENESS))
     parser.add_argument("--decode", action="store_true", help="also run decode.py's measurements")
+    parser.add_argument("--tools", action="store_true", help="also run tool_turns.py's")
+    parser.add_argument("--trl", action="store_true", help="also run trl_step.py's")
     arguments = parser.parse_args()
     steps = [({"workload": name}, "step_ms", PEER) for name in arguments.workloads]
     turns.conclude(turns.run(measure, arguments), [*steps, decode.comparison(arguments)])

@@ -53,6 +53,7 @@ def main() -> None:
             max_completion_length=args.longest,
             learning_rate=2e-4,
             use_vllm=True,
+            gradient_checkpointing=True,  # so that several runs can share a GPU
             save_steps=0,
         )
         trainer: Any = GRPOTrainer(model, has_no_e, config, rows)

@@ -7,7 +7,6 @@ The template, the parsing, the tools' threads and the scheduling are the trainer
 
 import argparse
 import random
-import statistics
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -95,7 +94,7 @@ class Calling:
         return {key: calling(turn) for key, turn in self._stream.step().items()}
 
 
-def time_tool_turns(contender: Shared, work: Workload, repeats: int = 1) -> turns.Result:
+def time_tool_turns(contender: Shared, work: Workload) -> turns.Result:
     turn_tokens, result_tokens = work.new_tokens // TURNS, max(1, work.prompt_tokens // 32)
     between = (TURNS - 1) * (result_tokens + 2)  # The template adds two tags to each message.
     config = GRPOConfig(
@@ -130,8 +129,7 @@ def time_tool_turns(contender: Shared, work: Workload, repeats: int = 1) -> turn
     contender.rollout.publish()
     no_tool_time = [generate([[0.0] * (TURNS - 1)] * work.batch) for _ in range(2)][-1]
     slowest = max(sleeps, key=sum)
-    alone = statistics.median(generate([slowest]) for _ in range(repeats))
-    together = statistics.median(generate(sleeps) for _ in range(repeats))
+    alone, together = generate([slowest]), generate(sleeps)
     return {
         "benchmark": "tool turns",
         "rollouts": work.batch,
@@ -146,7 +144,7 @@ def time_tool_turns(contender: Shared, work: Workload, repeats: int = 1) -> turn
 def measure(
     name: str, contender: Contender, work: Workload, args: argparse.Namespace
 ) -> Iterator[turns.Result]:
-    yield time_tool_turns(contender, work, args.repeats)
+    yield time_tool_turns(contender, work)
 
 
 if __name__ == "__main__":

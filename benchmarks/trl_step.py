@@ -1,25 +1,28 @@
-"""A step of stock `trl.GRPOTrainer`, on an FP8 base and with `trl_rollout_func`.
+"""A step of stock `trl.GRPOTrainer`: on an FP8 base with `trl_rollout_func`, and as people run it.
 
 Qwen3-8B's shapes, random weights, r=32, 8 prompts x 8 completions, 256 + 512 tokens. TRL updates on
 one group at a time. It leaves its own settings on the model, so measure anything else first.
 """
 
 import argparse
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import datasets
 import torch
 import transformers
 import trl
 import turns
-from contenders import Contender, Shared, Workload
+from contenders import Colocated, Contender, Shared, Workload, random_policy
 from tool_turns import random_words, word_tokenizer
+from workloads import arbitrary_reward
 
 from fp8lora.rollout import trl_rollout_func
+
+STEPS = 2  # the first warms up
 
 
 class Clock(transformers.TrainerCallback):
@@ -48,22 +51,10 @@ def uncorrected_gap(model: Any, output: dict[str, Any], count: int) -> float:
     return torch.cat(gaps).mean().item()
 
 
-def time_trl_step(contender: Shared, work: Workload, repeats: int = 2) -> turns.Result:
-    model, clock, generating, gaps = contender.model, Clock(work), [], []
-    sample = trl_rollout_func(model, rollout=contender.rollout)
-
-    def timed(prompts: list[str], trainer: Any) -> dict[str, Any]:
-        seconds, output = turns.seconds(work, sample, prompts, trainer)
-        generating.append(seconds)
-        if not gaps:  # The first step only warms up.
-            gaps.append(uncorrected_gap(model, output, work.generations))
-        return output
-
-    def reward(completion_ids: list[list[int]], **unused: Any) -> list[float]:
-        return [float(sum(ids)) for ids in completion_ids]
-
-    prompts = [random_words(work, work.prompt_tokens) for _ in range(work.prompts * (1 + repeats))]
-    rows = datasets.Dataset.from_dict({"prompt": prompts})
+def train(model: Any, work: Workload, rollout_func: Any = None) -> turns.Result:
+    """With no `rollout_func`, TRL samples with its own colocated vLLM."""
+    prompts = [random_words(work, work.prompt_tokens) for _ in range(work.prompts * STEPS)]
+    rows, clock = datasets.Dataset.from_dict({"prompt": prompts}), Clock(work)
     with tempfile.TemporaryDirectory() as folder:
         args = trl.GRPOConfig(
             folder,
@@ -71,20 +62,33 @@ def time_trl_step(contender: Shared, work: Workload, repeats: int = 2) -> turns.
             gradient_accumulation_steps=work.prompts,
             num_generations=work.generations,
             max_completion_length=work.new_tokens,
-            max_steps=1 + repeats,
+            max_steps=STEPS,
+            use_vllm=rollout_func is None,
             use_cpu=work.device.type == "cpu",
-            bf16=False,  # The model is bf16 already.
+            bf16=work.device.type == "cuda",
             save_strategy="no",
             disable_tqdm=True,
         )
         tokenizer = word_tokenizer(work.config.vocab_size)
-        options = {"callbacks": [clock], "rollout_func": timed}
-        trl.GRPOTrainer(model, reward, args, rows, None, tokenizer, **options).train()
-    return {
-        "benchmark": "trl step",
-        "trl": trl.__version__,
-        "step_ms": round(1e3 * statistics.median(clock.seconds[1:]), 1),
-        "generate_ms": round(1e3 * statistics.median(generating[1:]), 1),
+        options = {"callbacks": [clock], "rollout_func": rollout_func}
+        trl.GRPOTrainer(model, arbitrary_reward, args, rows, None, tokenizer, **options).train()
+    step_ms = round(1e3 * clock.seconds[-1], 1)
+    return {"benchmark": "trl step", "trl": trl.__version__, "step_ms": step_ms}
+
+
+def time_with_our_sampler(contender: Shared, work: Workload) -> turns.Result:
+    model, generating, gaps = contender.model, [], []
+    sample = trl_rollout_func(model, rollout=contender.rollout)
+
+    def timed(prompts: list[str], trainer: Any) -> dict[str, Any]:
+        seconds, output = turns.seconds(work, sample, prompts, trainer)
+        generating.append(seconds)
+        if not gaps:
+            gaps.append(uncorrected_gap(model, output, work.generations))
+        return output
+
+    return train(model, work, timed) | {
+        "generate_ms": round(1e3 * generating[-1], 1),
         "uncorrected_logprob_gap": round(gaps[0], 5),
     }
 
@@ -92,8 +96,14 @@ def time_trl_step(contender: Shared, work: Workload, repeats: int = 2) -> turns.
 def measure(
     name: str, contender: Contender, work: Workload, args: argparse.Namespace
 ) -> Iterator[turns.Result]:
-    yield time_trl_step(contender, work, args.repeats)
+    if isinstance(contender, Shared):
+        yield time_with_our_sampler(contender, work)
+    elif isinstance(contender, Colocated):
+        with mock.patch("trl.generation.vllm_generation.LLM", return_value=contender.llm):
+            yield train(random_policy(work, scaling=None), work)
 
 
 if __name__ == "__main__":
-    turns.conclude(turns.run(measure, turns.parser(__doc__, ["fp8lora"]).parse_args()), [])
+    arguments = turns.parser(__doc__, ["fp8lora", "trl-colocated"]).parse_args()
+    comparison = {"benchmark": "trl step"}, "step_ms", "trl-colocated"
+    turns.conclude(turns.run(measure, arguments), [comparison])
