@@ -1,4 +1,4 @@
-"""How far vLLM's log-probs are from the trainer's on a real model, in each mode of activations.
+"""How far vLLM's log-probs are from the trainer's on a real model, when exact and when weight-only.
 
 The adapter is new, so it is zero. Sampling is at temperature 1, and the KL is the k3 estimate.
 """
@@ -27,54 +27,45 @@ QUESTIONS = [
 ]
 
 
-def load(name: str, scaling: str | None, activations: str) -> peft.PeftModel:
-    model = fp8lora.from_pretrained(name, scaling or False, activations=activations)
-    return fp8lora.get_peft_model(model, peft.LoraConfig(r=32, target_modules="all-linear"))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--scaling", choices=["row", "block"], default="row")
     parser.add_argument("--generations", type=int, default=8, help="for each of eight prompts")
-    parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--eager", action="store_true", help="start sooner: no compilation")
+    parser.add_argument("--new-tokens", type=int, default=64)
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     sampling = Sampling(args.new_tokens, stop_token_ids=(tokenizer.eos_token_id,))
-    for scaling, modes in ((None, ["bf16"]), (args.scaling, ["bf16", "fp8"])):
-        trainers = {mode: load(args.model, scaling, mode) for mode in modes}
-        for sampler_mode in modes:
-            rollout = VLLMRollout(
-                trainers["bf16"],
-                max_model_len=max(map(len, prompts)) + args.new_tokens,
-                max_num_seqs=len(prompts) * args.generations,
-                activations=sampler_mode,
-                **({"enforce_eager": True} if args.eager else {}),
-            )
-            completions = rollout.generate(prompts, args.generations, sampling, seed=0)
-            rollout.close()
-            for trainer_mode, model in trainers.items():
-                gaps = torch.cat(
-                    [
-                        trainer_logprobs(model, prompts[index // args.generations], [completion])[0]
-                        - torch.tensor(completion.logprobs)
-                        for index, completion in enumerate(completions)
-                    ]
-                ).double()
-                result = {
-                    "weights": scaling or "bf16",
-                    "sampler": sampler_mode,
-                    "trainer": trainer_mode,
-                    "tokens": len(gaps),
-                    "kl": round((gaps.expm1() - gaps).mean().item(), 5),
-                    "mean_gap": round(gaps.abs().mean().item(), 4),
-                    "largest_gap": round(gaps.abs().max().item(), 2),
-                }
-                print(json.dumps(result), flush=True)
+    lora = peft.LoraConfig(r=32, target_modules="all-linear")
+    model = fp8lora.get_peft_model(fp8lora.from_pretrained(args.model, args.scaling), lora)
+    for activations in (None, "bf16"):
+        rollout = VLLMRollout(
+            model,
+            max_model_len=max(map(len, prompts)) + args.new_tokens,
+            max_num_seqs=len(prompts) * args.generations,
+            activations=activations,
+            enforce_eager=True,
+        )
+        completions = rollout.generate(prompts, args.generations, sampling, seed=0)
+        rollout.close()
+        gaps = torch.cat(
+            [
+                trainer_logprobs(model, prompts[index // args.generations], [completion])[0]
+                - torch.tensor(completion.logprobs)
+                for index, completion in enumerate(completions)
+            ]
+        ).double()
+        result = {
+            "exact": rollout.exact,
+            "tokens": len(gaps),
+            "kl": (gaps.expm1() - gaps).mean().item(),
+            "mean_gap": gaps.abs().mean().item(),
+            "largest_gap": gaps.abs().max().item(),
+        }
+        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":
