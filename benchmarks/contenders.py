@@ -191,11 +191,20 @@ class Colocated:
 
     def __init__(self, work: Workload) -> None:
         self.rollout, self._folder = self, tempfile.TemporaryDirectory()
-        self._engine = stock_engine(work, self._folder.name, {})
-        self.llm, self.close = self._engine.llm, self._engine.close
+        self._can_sleep = work.device.type == "cuda"
+        options = {"enable_sleep_mode": self._can_sleep}
+        self._engine = stock_engine(work, self._folder.name, options)
+        self.close = self._engine.close
 
     def release(self) -> None:
-        pass
+        """Only until its turn comes. It stays awake while it is timed."""
+        if self._can_sleep:
+            self._engine.llm.sleep(level=2)
+
+    def awake(self) -> Any:
+        if self._can_sleep:
+            self._engine.llm.wake_up()
+        return self._engine.llm
 
 
 def _adapter_of(model: peft.PeftModel) -> dict[str, Tensor]:

@@ -99,7 +99,7 @@ def measure(
     if isinstance(contender, Shared):
         yield time_with_our_sampler(contender, work)
     elif isinstance(contender, Colocated):
-        with mock.patch("trl.generation.vllm_generation.LLM", return_value=contender.llm):
+        with mock.patch("trl.generation.vllm_generation.LLM", return_value=contender.awake()):
             yield train(random_policy(work, scaling=None), work)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import flash
 from .attention import KERNEL_HEAD_DIMS
-from .backend import packed, say_once
+from .backend import has_kernels, packed, say_once
 
 
 class Paged(NamedTuple):
@@ -43,6 +43,8 @@ def by_flash(q: Tensor, cache: Paged, scale: float) -> Tensor:
 
 def decode(q: Tensor, cache: Paged, scale: float) -> Tensor:
     """One query for each sequence. One with no keys, which is padding, gets zeros."""
+    if not has_kernels(q.device):
+        return decode_reference(q, cache, scale)
     out, tables = q.new_empty(q.shape), (cache.page_table, cache.key_counts)
     torch.ops._fp8lora.decode_attention.default(
         packed(q), cache.keys, cache.values, *tables, scale, out

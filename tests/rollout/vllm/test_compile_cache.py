@@ -19,7 +19,8 @@ def test_the_key_follows_what_a_graph_bakes_in(lab):
         with isolated(weights.device):
             from fp8lora.rollout.vllm import settings
 
-        return settings.fingerprint(settings.sampler_config(model.get_base_model()), weights)
+        config = settings.sampler_config(model.get_base_model(), weights)
+        return settings.fingerprint(config, weights)
 
     keys = [
         key(policy(lab)),

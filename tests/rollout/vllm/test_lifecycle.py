@@ -50,6 +50,24 @@ def test_a_bf16_base_is_shared_too_and_a_new_engine_replaces_the_old(lab, model)
     new.close()
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_vllms_own_model_leaves_transformers_classes_alone(lab, family):
+    base = fp8lora.quantize_model(lab.base(family), activations="bf16")
+    model = lab.policy(base, target_modules=["q_proj", "down_proj", "lm_head"])
+    classes = {cls for module in base.modules() for cls in type(module).__mro__}
+
+    def definitions():
+        names = "__bases__", "__new__", "__init__", "__call__", "forward"
+        return {(cls, name): getattr(cls, name, None) for cls in classes for name in names}
+
+    before = definitions()
+    rollout = lab.start(model, enforce_eager=True)
+    lab.assert_follows_updates(model, rollout)
+    rollout.close()
+    assert not rollout.exact
+    assert definitions() == before
+
+
 def test_close_frees_the_kv_cache_and_keeps_the_weights(lab, model):
     prompt = lab.prompt(5)
     logits = lab.logits(model, prompt, [1, 2])

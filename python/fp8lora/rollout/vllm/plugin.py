@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm import ModelRegistry
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
@@ -15,11 +16,17 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+from vllm.model_executor.models.llama import LlamaForCausalLM
 
 from fp8lora.rollout.vllm.planned import PlannedWeights
 from fp8lora.rollout.vllm.weights import SharedWeights
 
 NAME = "fp8lora"
+
+# Under their own names, later releases serve Llama and its kin through transformers' classes, and
+# patch those for good. A projection brings its own bias, so this one class fits them all.
+LIKE_LLAMA = "FP8LoRALlamaForCausalLM"
+ModelRegistry.register_model(LIKE_LLAMA, LlamaForCausalLM)
 
 # vLLM builds its loader from a config that it copies, hashes and logs, so tensors go around it.
 _weights: ContextVar[SharedWeights | PlannedWeights] = ContextVar("fp8lora_shared_weights")

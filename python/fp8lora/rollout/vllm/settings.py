@@ -13,9 +13,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from vllm import envs
 
 import fp8lora.ops
+from fp8lora.models import FAMILIES
 from fp8lora.rollout.vllm.limits import FIXED, check_engine_arguments
 from fp8lora.rollout.vllm.model import ARCHITECTURE
 from fp8lora.rollout.vllm.planned import PlannedWeights
+from fp8lora.rollout.vllm.plugin import LIKE_LLAMA
 from fp8lora.rollout.vllm.weights import SharedWeights
 
 LARGEST_KV_BLOCK = 128  # tokens
@@ -53,7 +55,7 @@ def engine_arguments(
         arguments |= _uncompiled(overrides)
 
     # vLLM keys its compile cache on its own configuration, and reuses a graph without checking it.
-    config = sampler_config(model, ARCHITECTURE if isinstance(weights, PlannedWeights) else None)
+    config = sampler_config(model, weights)
     key = fingerprint(config, weights)
     arguments["additional_config"] = {**overrides.get("additional_config", {}), "fp8lora": key}
     folder = Path(envs.VLLM_CACHE_ROOT, "fp8lora", key)
@@ -88,15 +90,19 @@ def memory_budget(device: torch.device, share_of_total: float | None) -> int:
     return int(FREE_MEMORY_SHARE * free if share_of_total is None else share_of_total * total)
 
 
-def sampler_config(model: PreTrainedModel, architecture: str | None = None) -> str:
+def _architecture(model: PreTrainedModel, weights: SharedWeights | PlannedWeights) -> str:
+    if isinstance(weights, PlannedWeights):
+        return ARCHITECTURE
+    layer = FAMILIES[model.config.model_type].layer
+    return LIKE_LLAMA if layer and not layer.mixer.head_norms else type(model).__name__
+
+
+def sampler_config(model: PreTrainedModel, weights: SharedWeights | PlannedWeights) -> str:
     config = json.loads(model.config.to_json_string(use_diff=False))
     for name in ("quantization_config", "compression_config", "auto_map", "_name_or_path"):
         config.pop(name, None)
     # A head of its own can alias the embeddings just as well, and can take an adapter.
-    config |= {
-        "architectures": [architecture or type(model).__name__],
-        "tie_word_embeddings": False,
-    }
+    config |= {"architectures": [_architecture(model, weights)], "tie_word_embeddings": False}
     return json.dumps(config, indent=2, sort_keys=True)
 
 
