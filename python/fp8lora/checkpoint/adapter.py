@@ -9,10 +9,14 @@ from typing import Any
 
 import peft
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import Tensor
 from transformers import AutoTokenizer
 
 from ..checksums import CHECKSUM_FILE, verify_checksums
 from ..lora_checks import check_lora_config
+from ..models import adapter_names
+from ..models.published_adapters import save_with_published_names
 from ..nn.convert import fuse
 from ..terminal import printable
 from .embeddings import make_room_for_embeddings
@@ -146,9 +150,8 @@ class Adapter:
         name, config = self._source.name, copy.deepcopy(self._config)
         config.inference_mode = not is_trainable
         config.base_model_name_or_path = config.revision = None  # PEFT takes this base's
+        tensors = self._tensors_for(base, config)
         check_lora_config(base, config)
-        renamed = getattr(base, "_checkpoint_conversion_mapping", None)
-        tensors = peft.load_peft_weights(str(self._weights.parent), "cpu", key_mapping=renamed)
         for key, tensor in tensors.items():
             if not tensor.float().isfinite().all():
                 raise CheckpointError(f"{key} in {name} holds a value that is not finite")
@@ -168,8 +171,23 @@ class Adapter:
         own = {key for key, _ in adapted.named_parameters() if ".default." in f"{key}."}
         if missing := own.intersection(result.missing_keys):
             raise CheckpointError(f"{name} was made for another model: it lacks {min(missing)}")
+        save_with_published_names(adapted)
         fuse(adapted)
         return adapted if is_trainable else adapted.eval()
+
+    def _tensors_for(self, base: Any, config: Any) -> dict[str, Tensor]:
+        """Under the base's names. `config` is changed to fit them."""
+        stored = load_file(self._weights)
+        vars(config).update(adapter_names.settings_to_load(base, config, stored))
+        absent = adapter_names.tower_keys(base, stored)
+        if trained := [key for key in absent if ".lora_A." not in key and stored[key].any()]:
+            _warn(
+                f"{self._source.name} also adapts a part that {type(base).__name__} lacks, as in "
+                f"{min(trained)}. That changes no text, and is left out of whatever is saved"
+            )
+        renamed = getattr(base, "_checkpoint_conversion_mapping", None)
+        tensors = peft.load_peft_weights(str(self._weights.parent), "cpu", key_mapping=renamed)
+        return {key: tensor for key, tensor in tensors.items() if key not in absent}
 
 
 def _age(path: Path) -> int:

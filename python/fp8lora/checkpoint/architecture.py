@@ -1,14 +1,22 @@
 """What transformers knows about a checkpoint's model: its class, its layers and their names."""
 
+import copy
 import json
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -46,11 +54,21 @@ def _is_built_in(config: dict[str, Any]) -> bool:
     return str(config.get("model_type")) in CONFIG_MAPPING
 
 
-def build_skeleton(config: Any, **options: Any) -> Any:
+def _loaders(config: Any) -> list[Any]:
+    """The auto classes that build a decoder from this config; the one that we use comes first."""
+    kind = type(config)
+    if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
+        return [AutoModelForCausalLM]
+    has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    is_causal = kind in MODEL_FOR_CAUSAL_LM_MAPPING or has_own_code
+    return [AutoModelForCausalLM] * is_causal + [AutoModelForImageTextToText]
+
+
+def build_skeleton(config: Any, loader: Any = None, **options: Any) -> Any:
     """The model with no memory behind its tensors."""
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, **options)
+            return (loader or _loaders(config)[0]).from_config(config, **options)
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         raise CheckpointError(
@@ -61,12 +79,26 @@ def build_skeleton(config: Any, **options: Any) -> Any:
 def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:
     """Maps the names that transformers may give a checkpoint's tensors to those in its files."""
     transforms = get_model_conversion_mapping(model)
+    prefix = f"{model.base_model_prefix}."
     found: dict[str, str] = {}
     for name in names:
         renamed = name
         for transform in transforms:
             renamed, _ = transform.rename_source_key(renamed)
-        found |= dict.fromkeys((name, renamed, f"{model.base_model_prefix}.{renamed}"), name)
+        spellings = (name, renamed, prefix + renamed, renamed.removeprefix(prefix))
+        found |= dict.fromkeys(spellings, name)
+    return found
+
+
+def loaded_names(config: dict[str, Any], names: Collection[str]) -> set[str]:
+    """What the classes that load a multimodal checkpoint call these of its tensors."""
+    if not (config.get("text_config") and _is_built_in(config)):
+        return set()
+    parsed = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    found = set()
+    for loader in _loaders(parsed):
+        model = build_skeleton(copy.deepcopy(parsed), loader, trust_remote_code=False)
+        found |= stored_names(model, names).keys() & model.state_dict().keys()
     return found
 
 

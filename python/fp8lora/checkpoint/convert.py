@@ -21,6 +21,7 @@ from .report import ErrorMeter, ExportReport
 from .save import save_merged
 from .source import CheckpointError, Source
 from .writer import (
+    PROCESSOR_FILES,
     SHARD_BYTES,
     TOKENIZER_FILES,
     check_destination,
@@ -45,7 +46,7 @@ def quantize_checkpoint(
 ) -> ExportReport:
     """Writes an FP8 copy of a checkpoint, holding one tensor and one output shard at a time.
 
-    The head, embeddings and routers stay, as do layers whose name contains one of `skip`.
+    It takes the layers that `from_pretrained` would, and copies the rest.
     """
     check_destination(path)
     resolve_block_size((1, 1), scaling, block_size)
@@ -56,8 +57,9 @@ def quantize_checkpoint(
     sizes = {name: math.prod(entry.shape) for name, entry in checkpoint.shards.entries.items()}
     if (share := sum(sizes[name] for name in shapes) / sum(sizes.values())) < 0.5:
         warnings.warn(
-            f"only {share:.0%} of the parameters of {name_or_path} become FP8: embeddings, skipped "
-            "layers, stacked experts and other weights outside nn.Linear are copied as they are",
+            f"only {share:.0%} of the parameters of {name_or_path} become FP8: embeddings, towers, "
+            "skipped layers, stacked experts and other weights outside nn.Linear are copied as "
+            "they are",
             stacklevel=2,
         )
     stored = ExportFormat((s, resolve_block_size(s, scaling, block_size)) for s in shapes.values())
@@ -75,8 +77,9 @@ def quantize_checkpoint(
 
     with staged(path) as directory:
         write_shards(directory, stored.flatten(tensors()), shard_bytes)
-        config = checkpoint.config | {"quantization_config": stored.quantization_config()}
-        write_json(directory / "config.json", config)
+        config = checkpoint.config
+        entry = {"quantization_config": stored.quantization_config(config)}
+        write_json(directory / "config.json", config | entry)
         if generation := checkpoint.source.read_json("generation_config.json"):
             write_json(directory / "generation_config.json", generation)
         copy_companions(checkpoint.source, directory, with_code="auto_map" in config)
@@ -154,5 +157,5 @@ def export_checkpoint(
         model = files.load(name_or_path, **options)
     origin = origin_of(model)
     # Into the cache, where `save_merged` looks.
-    Source(origin.model, revision=origin.revision).matching(TOKENIZER_FILES)
+    Source(origin.model, revision=origin.revision).matching([*TOKENIZER_FILES, PROCESSOR_FILES])
     return save_merged(model, path, format, skip=skip, **save_options)

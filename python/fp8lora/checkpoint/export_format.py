@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..tensor import FP8Tensor
+from .architecture import loaded_names
 from .formats.finegrained import COARSE_BLOCK_FIELD
 
 Shape = tuple[int, int]
@@ -39,7 +40,8 @@ class ExportFormat:
         """Splits each FP8 weight into its bytes and its scales."""
         for name, tensor in tensors:
             if not isinstance(tensor, FP8Tensor):
-                self._note_unquantized(name, tensor)
+                if tensor.ndim >= 2:
+                    self._unquantized.add(name)
                 yield name, tensor
                 continue
             scale = tensor.scale.cpu()
@@ -49,15 +51,18 @@ class ExportFormat:
             yield name, tensor.qdata
             yield f"{name}_scale_inv" if self._block else f"{name}_scale", scale
 
-    def _note_unquantized(self, name: str, tensor: Tensor) -> None:
-        if tensor.ndim >= 2:
-            self._unquantized.add(name.rpartition(".")[0])
+    def _skipped_layers(self, config: dict[str, Any]) -> list[str]:
+        """Under every name: a reader that misses one there makes up scales for it."""
+        layers = {"lm_head"}  # a tied head has no tensor of its own
+        for name in self._unquantized | loaded_names(config, self._unquantized):
+            layers.add(name.rpartition(".")[0])
             if ".experts." in name:  # readers hold a layer's experts in one module
-                self._unquantized.add(name.partition(".experts.")[0] + ".experts")
+                layers.add(name.partition(".experts.")[0] + ".experts")
+        return sorted(layers)
 
-    def quantization_config(self) -> dict[str, Any]:
-        """The entry for `config.json`, once every tensor has been through `flatten`."""
-        skipped = sorted(self._unquantized | {"lm_head"})  # a tied head has no tensor of its own
+    def quantization_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """The entry for this `config.json`, once every tensor has been through `flatten`."""
+        skipped = self._skipped_layers(config)
         if self._block is not None:
             refined = self._coarse is not None and self._coarse != self._block
             return {

@@ -11,13 +11,14 @@ import torch
 from torch import nn
 from transformers import GenerationConfig
 
+from ..models.adapter_names import accept_either_names
 from ..models.selection import select_layers, skipped_layers
 from ..nn import FP8Linear
 from ..nn.convert import fuse, model_modes
 from ..save_guard import guard_save_pretrained
 from ..tensor import FP8Tensor, quantize, resolve_block_size
 from .architecture import build_skeleton, read_config
-from .origin import Origin, location, vocab_size
+from .origin import Origin, location, multimodal_folder, vocab_size
 from .reader import Checkpoint, check_bytes
 from .source import HUB_OPTIONS, CheckpointError, Source
 
@@ -37,7 +38,7 @@ def from_pretrained(
     max_seq_length: int | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Loads a causal language model with its linear layers frozen in FP8.
+    """Loads a causal language model, or a multimodal one, with its text layers frozen in FP8.
 
     Args:
         name_or_path: a directory or a Hub name, holding safetensors in bf16 or in FP8.
@@ -71,6 +72,7 @@ def from_pretrained(
         names = [name for name, _ in model.named_modules(remove_duplicate=False)]
         _adopt_fp8_weights(model, device, skipped_layers(names, skip) if scaling else set(names))
     model.to(device)
+    accept_either_names(model)
     if scaling:
         guard_save_pretrained(model)
         fuse(model)
@@ -155,6 +157,7 @@ def _load_as_stored(
         variant,
         vocab_size(model),
         checkpoint.is_quantized,
+        multimodal_folder=multimodal_folder(checkpoint.source, model),
     )
     return model, info
 
@@ -206,7 +209,8 @@ def _quantize(
     if quantized < remaining / 2:
         warnings.warn(
             f"only {quantized / total:.0%} of {type(model).__name__}'s parameters are now FP8: "
-            "skipped layers, stacked experts and other weights outside nn.Linear keep their dtype",
+            "towers, skipped layers, stacked experts and other weights outside nn.Linear keep "
+            "their dtype",
             stacklevel=3,
         )
 

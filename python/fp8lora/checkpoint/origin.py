@@ -21,6 +21,8 @@ class Origin:
     # What an adapter brought along, in place of the base's own.
     has_adapters_embeddings: bool = False
     tokenizer: Any = None
+    # The checkpoint's files, if the model is only their text model.
+    multimodal_folder: str | None = None
 
 
 def location(name_or_path: str | os.PathLike[str]) -> str:
@@ -33,12 +35,21 @@ def vocab_size(model: Any) -> int:
     return model.config.get_text_config().vocab_size
 
 
+def multimodal_folder(source: Source, model: Any) -> str | None:
+    config = source.read_json("config.json") or {}
+    is_whole = model.config.model_type == config.get("model_type")
+    if is_whole or hasattr(model.config, "text_config") or not config.get("text_config"):
+        return None
+    return os.path.dirname(os.path.abspath(str(source.find("config.json"))))
+
+
 def origin_of(model: Any) -> Origin:
     """For a model that transformers loaded, as much as the files at hand can tell."""
     if hasattr(model, "fp8lora_origin"):
         return model.fp8lora_origin
-    name, config = model.name_or_path or "", {}
+    name, config, folder = model.name_or_path or "", {}, None
     with suppress(CheckpointError):  # it was made in memory, or its directory is gone
-        config = Source(name, local_files_only=True).read_json("config.json") or {}
+        source = Source(name, local_files_only=True)
+        config, folder = source.read_json("config.json") or {}, multimodal_folder(source, model)
     text = config.get("text_config") or config
-    return Origin(location(name), vocab_size=text.get("vocab_size"))
+    return Origin(location(name), vocab_size=text.get("vocab_size"), multimodal_folder=folder)

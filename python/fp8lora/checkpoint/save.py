@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import os
 import re
 import warnings
@@ -18,9 +19,10 @@ from . import merge
 from .architecture import with_stored_names
 from .export_format import ExportFormat, Shape
 from .origin import origin_of
+from .published import Published
 from .report import ErrorMeter, ExportReport
 from .source import CheckpointError, Source
-from .writer import SHARD_BYTES, copy_companions, staged, write_report, write_shards
+from .writer import SHARD_BYTES, copy_companions, staged, write_json, write_report, write_shards
 
 
 def save_merged(
@@ -36,7 +38,8 @@ def save_merged(
 ) -> ExportReport:
     """Writes the model, with its active adapters merged in, to a new directory.
 
-    Layers are merged one at a time in fp32, and the model is left as it was.
+    Layers are merged one at a time in fp32, and the model is left as it was. The text model of a
+    multimodal checkpoint is written with the rest of that checkpoint, as its published class.
 
     Args:
         format: `"bf16"`, or `"fp8"`, which warns if rounding loses the adapter's change.
@@ -53,17 +56,14 @@ def save_merged(
     base = merge.base_model(model)
     blocks = _plan_blocks(base, scaling, block_size, skip) if format == "fp8" else {}
     exporter = _Exporter(base, blocks, torch.bfloat16 if format == "bf16" else base.dtype)
+    stored = ExportFormat(exporter.layouts(), exporter.activations()) if blocks else None
+    tensors, published = exporter.tensors(), Published.of(base)
+    if published:
+        tensors = published.complete(tensors, exporter.dtype)
 
     with staged(path) as directory, torch.no_grad():
-        config = copy.deepcopy(base.config)
-        if blocks:
-            stored = ExportFormat(exporter.layouts(), exporter.activations())
-            write_shards(directory, stored.flatten(exporter.tensors()), shard_bytes)
-            config.quantization_config = stored.quantization_config()
-        else:
-            write_shards(directory, exporter.tensors(), shard_bytes)
-            vars(config).pop("quantization_config", None)
-        _write_configs(directory, base, config, exporter)
+        write_shards(directory, stored.flatten(tensors) if stored else tensors, shard_bytes)
+        _write_configs(directory, exporter, published, stored)
         _write_tokenizer(directory, base, tokenizer)
         report = exporter.meter.report(format)
         write_report(directory, report)
@@ -148,7 +148,11 @@ class _Exporter:
         return rounded
 
 
-def _write_configs(directory: Path, model: Any, config: Any, exporter: _Exporter) -> None:
+def _write_configs(
+    directory: Path, exporter: _Exporter, published: Published | None, stored: ExportFormat | None
+) -> None:
+    model, config = exporter.model, copy.deepcopy(exporter.model.config)
+    vars(config).pop("quantization_config", None)
     has_own_head = any(name in exporter.written for name in model.all_tied_weights_keys)
     for section in (config, config.get_text_config()):
         section.dtype = exporter.dtype
@@ -156,6 +160,11 @@ def _write_configs(directory: Path, model: Any, config: Any, exporter: _Exporter
             section.tie_word_embeddings = False
     config.architectures = [type(model).__name__]
     config.save_pretrained(directory)
+    path = directory / "config.json"
+    settings = published.config(config) if published else json.loads(path.read_bytes())
+    if stored:
+        settings["quantization_config"] = stored.quantization_config(settings)
+    write_json(path, settings)
     if model.can_generate():
         # `save_pretrained` refuses harmless settings that published models really have.
         model.generation_config.to_json_file(directory / "generation_config.json")

@@ -21,8 +21,9 @@ SHARD_BYTES = 2**30  # one shard is held in memory at a time
 
 TOKENIZER_FILES = (
     *("tokenizer*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json"),
-    *("special_tokens_map.json", "chat_template.*", "*processor_config.json"),
+    *("special_tokens_map.json", "chat_template.*"),
 )
+PROCESSOR_FILES = "*processor_config.json"  # for images, video and sound
 _LICENCE_FILES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
 
 
@@ -106,7 +107,7 @@ def write_shards(directory: Path, tensors: Iterable[tuple[str, Tensor]], shard_b
 def copy_companions(
     source: Source, directory: Path, *, with_tokenizer: bool = True, with_code: bool = False
 ) -> None:
-    """Copies the tokenizer and the licence; and modelling code, for a model that has its own."""
-    patterns = [*_LICENCE_FILES, *(TOKENIZER_FILES if with_tokenizer else ())]
+    """Copies the tokenizer, processors and licence; and the code of a model that has its own."""
+    patterns = [*_LICENCE_FILES, PROCESSOR_FILES, *(TOKENIZER_FILES if with_tokenizer else ())]
     for file in source.matching([*patterns, "*.py"] if with_code else patterns):
         shutil.copyfile(file, directory / file.name)

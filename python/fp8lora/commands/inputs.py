@@ -1,8 +1,9 @@
 """What `grpo` and `sft` are given on the command line besides their config: a model and data."""
 
 import logging
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,21 +11,25 @@ from typing import Any
 import peft
 import torch
 import torch.distributed as dist
+from safetensors import SafetensorError, safe_open
 from transformers import set_seed
 
 import fp8lora
-from fp8lora.checkpoint.adapter import Adapter
+from fp8lora.checkpoint.adapter import WEIGHT_FILE, Adapter
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data import demo
 from fp8lora.data.files import read_rows
 from fp8lora.data.hub import hub_name, hub_rows
 from fp8lora.data.messages import add_system_prompt, as_chat
 from fp8lora.data.rows import Row, RowWarnings
+from fp8lora.models.adapter_names import PEFT_PREFIX
+from fp8lora.models.multimodal import towers
+from fp8lora.sft import SFTConfig
 from fp8lora.terminal import printable
 from fp8lora.training.config import TrainingConfig, check_limits, option
 from fp8lora.training.model import load_tokenizer
 from fp8lora.training.reports import Metrics, series
-from fp8lora.training.run_folder import possible_starts
+from fp8lora.training.run_folder import default_folder, possible_starts
 from fp8lora.training.world import World
 
 logger = logging.getLogger(__name__)
@@ -70,8 +75,8 @@ class ModelOptions:
     def load_base(self) -> Any:
         return fp8lora.from_pretrained(self.model, **self._base_options())
 
-    def load_policy(self, config: TrainingConfig, given: Collection[str]) -> tuple[Any, Any]:
-        """The model with its adapter, and any tokenizer. `given` names what the user set."""
+    def load_policy(self, config: TrainingConfig, given: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The model with its adapter, and any tokenizer. `given` is what the user set."""
         tokenizer = self.load_tokenizer()
         if self.adapter:
             model = self._load_adapter(Adapter(self.adapter), config, given)
@@ -89,6 +94,7 @@ class ModelOptions:
             lora_alpha=int(self.lora_alpha) if self.lora_alpha % 1 == 0 else self.lora_alpha,
             lora_dropout=self.lora_dropout,
             target_modules="all-linear" if targets == ["all-linear"] else targets,
+            exclude_modules=_unadapted_towers(base, config, given.get("resume")),
             use_rslora=self.use_rslora,
             task_type="CAUSAL_LM",
         )
@@ -125,6 +131,27 @@ class ModelOptions:
                 adapter.base_options.setdefault(name, options[name])
         chosen = {name: value for name, value in options.items() if name in given}
         return adapter.load(chosen.pop("model", None), is_trainable=True, **chosen)
+
+
+def _unadapted_towers(base: Any, config: TrainingConfig, resume: str | None) -> str | None:
+    """A pattern for the parts that no text reaches, unless the run to resume adapted them."""
+    if not (names := towers(base)):
+        return None
+    inside = tuple(f"{PEFT_PREFIX}{name}." for name in names)
+    if any(key.startswith(inside) for key in _resumed_tensors(config, resume)):
+        return None
+    return rf"({'|'.join(map(re.escape, names))})(\..*)?"
+
+
+def _resumed_tensors(config: TrainingConfig, resume: str | None) -> list[str]:
+    if not (start := DataOptions(resume=resume).resume_from):
+        return []
+    kind = "sft" if isinstance(config, SFTConfig) else "grpo"
+    folder = config.output_dir or default_folder(kind, resume=start is True)
+    for checkpoint in possible_starts(Path(folder), start):
+        with suppress(OSError, SafetensorError):  # The trainer reports a damaged one.
+            return list(safe_open(checkpoint / WEIGHT_FILE, framework="pt").keys())
+    return []
 
 
 # Those of `ModelOptions` for a command that trains nothing.

@@ -7,6 +7,7 @@ from torch import nn
 
 from ..tensor import FP8Tensor
 from ..tensor.core import LOGICAL_DTYPES
+from .multimodal import towers
 
 Layers = Iterable[tuple[str, nn.Module]]
 
@@ -16,8 +17,9 @@ def select_layers(
 ) -> list[str]:
     """Names the linear layers that should be FP8, whether or not they are already.
 
-    Left out are the head, routers, what the model wants in fp32, and layers whose name contains an
-    entry of `skip`. A shared layer is listed under all of its names, or under none.
+    Left out are the head, a multimodal model's towers, routers, small gates, what the model wants
+    in fp32, and layers whose name contains an entry of `skip`. A shared layer is listed under all
+    of its names, or under none.
 
     Args:
         layers: every module by name, if not `model.named_modules()`: a view without adapters.
@@ -26,7 +28,8 @@ def select_layers(
     skipped = skipped_layers(named, skip)
     head = getattr(model, "get_output_embeddings", lambda: None)()
     heads = {"lm_head", *(name for name, module in model.named_modules() if module is head)}
-    routers = tuple(f"{name}." for name in named if _is_router(name, named))
+    small = [name for name in named if _is_router(name, named) or _is_small_gate(name, named)]
+    whole_parts = tuple(f"{name}." for name in (*small, *towers(model)))
     precise = {
         f".{part}."
         for module in named.values()
@@ -39,7 +42,7 @@ def select_layers(
         for name, module in linears.items()
         if name in skipped
         or not heads.isdisjoint((name, name.rpartition(".")[2]))
-        or f"{name}.".startswith(routers)
+        or f"{name}.".startswith(whole_parts)
         or any(part in f".{name}." for part in precise)
     }
     return [name for name, module in linears.items() if module not in left_out]
@@ -71,3 +74,14 @@ def _is_router(name: str, named: dict[str, nn.Module]) -> bool:
     if "router" in leaf.split("_") or type(named[name]).__name__.endswith("Router"):
         return True
     return leaf.endswith("gate") and f"{parent}{dot}experts" in named
+
+
+def _is_small_gate(name: str, named: dict[str, nn.Module]) -> bool:
+    """A delta net's decay and write strength, and the layers that bring in Gemma's per-layer input.
+
+    The former have one row a head, which would also shrink the blocks of a whole export.
+    """
+    parent, _, leaf = name.rpartition(".")
+    is_delta_net = hasattr(named.get(parent), "A_log")
+    is_per_head = is_delta_net and not {"a", "b", "ba"}.isdisjoint(leaf.split("_"))
+    return is_per_head or leaf.startswith("per_layer_")

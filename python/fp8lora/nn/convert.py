@@ -13,6 +13,8 @@ from transformers import PreTrainedModel
 from ..interop.modules import ReplacedForward, hooks
 from ..lora_checks import check_lora_config
 from ..models import FAMILIES
+from ..models.adapter_names import accept_either_names
+from ..models.published_adapters import save_with_published_names
 from ..models.selection import select_layers
 from ..ops.checks import check_modes
 from ..runtime.storage import pack_projections
@@ -45,8 +47,9 @@ def quantize_model(
 ) -> Model:
     """Freezes the model's linear layers in FP8, in place.
 
-    The head and routers stay as they are, as do layers whose name contains an entry of `skip`.
-    `backward` defaults to "fp8" with FP8 activations, and to "exact" without.
+    The head, routers, small gates and vision towers stay as they are, as do layers whose name
+    contains an entry of `skip`. `backward` defaults to "fp8" with FP8 activations, and to
+    "exact" without.
     """
     modes = model_modes(activations, backward)
     if isinstance(model, nn.Linear):
@@ -70,6 +73,7 @@ def quantize_model(
             linear.weight, linear.bias = layer.weight, layer.bias
     fuse(model)
     guard_save_pretrained(model)
+    accept_either_names(model)
     return model
 
 
@@ -81,6 +85,7 @@ def get_peft_model(
         raise TypeError(f"config must be a peft.LoraConfig, got {type(config).__name__}")
     check_lora_config(model, config)
     model = peft.get_peft_model(model, copy.deepcopy(config), adapter_name, **kwargs)
+    save_with_published_names(model)
     fuse(model)
     return model
 

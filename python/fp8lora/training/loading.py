@@ -10,6 +10,7 @@ from transformers import set_seed
 from fp8lora.checkpoint.adapter import CONFIG_FILE, Adapter, from_adapter
 from fp8lora.checkpoint.load import from_pretrained, resolve_device
 from fp8lora.checkpoint.source import HUB_OPTIONS, Source
+from fp8lora.models.published_adapters import save_with_published_names
 from fp8lora.nn.convert import get_peft_model
 from fp8lora.training.config import TrainingConfig
 from fp8lora.training.model import default_dtype
@@ -39,6 +40,7 @@ def trainable_model(
         raise TypeError(
             f"GRPO trains an adapter, and the {type(model).__name__} has none: {_ADAPTER_ADVICE}"
         )
+    save_with_published_names(model)  # Its adapter may have come from PEFT itself.
     return model
 
 

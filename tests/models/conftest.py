@@ -1,0 +1,166 @@
+"""Tiny random checkpoints of each family, stored as their published class stores them."""
+
+import functools
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+TOKENIZER = Path(__file__).parents[1] / "training/version_1/base"
+
+# Blocks of 128 x 128 divide every projection, as they do in the real models.
+TEXT = {
+    "vocab_size": 64,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "initializer_range": 0.05,
+    "pad_token_id": 0,
+    "bos_token_id": 2,
+    "eos_token_id": 1,
+}
+WINDOW = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **{f"linear_num_{side}_heads": 4 for side in ("key", "value")},
+    **{f"linear_{side}_head_dim": 32 for side in ("key", "value")},
+}
+GEMMA4 = WINDOW | {
+    "global_head_dim": 64,
+    "vocab_size_per_layer_input": 64,
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 30.0,
+}
+# Its queries grow with their position, here from the fourth token on.
+MINISTRAL = {
+    "max_position_embeddings": 256,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 64.0,
+        "original_max_position_embeddings": 4,
+        "llama_4_scaling_beta": 0.5,
+    },
+}
+TEXT_CHANGES = {
+    "gemma3_text": WINDOW,
+    "ministral3": MINISTRAL,
+    "mistral": {"sliding_window": None},
+    "olmo3": WINDOW,
+    "phi3": {"sliding_window": 4, "partial_rotary_factor": 0.75},
+}
+
+
+def mrope(*sections):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)}
+    return {"rope_parameters": rope}
+
+
+TOWER = {"hidden_size": 32, "intermediate_size": 48, "patch_size": 2}
+LAYERS = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}
+BLOCKS = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128}
+EXPERTS = {"num_local_experts": 2, "intermediate_size_mlp": 256, "moe_layers": []}
+MULTIMODAL = {
+    "gemma3": (WINDOW, LAYERS | {"image_size": 8}),
+    "gemma4": (GEMMA4, LAYERS | {"num_key_value_heads": 2, "position_embedding_size": 8}),
+    "llama4": (EXPERTS, LAYERS | {"image_size": 8, "projector_input_dim": 32}),
+    "mistral3": (MINISTRAL | {"model_type": "ministral3"}, LAYERS | {"image_size": 8}),
+    "qwen2_5_vl": (mrope(8, 12, 12), BLOCKS),
+    "qwen3_5": (DELTA_NET, BLOCKS | {"num_position_embeddings": 16}),
+    "qwen3_vl": (mrope(12, 10, 10), BLOCKS | {"deepstack_visual_indexes": [0]}),
+}
+
+
+def build(kind, **changes):
+    if kind not in MULTIMODAL:
+        settings = TEXT | TEXT_CHANGES.get(kind, {}) | changes
+        return AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings))
+    text, vision = MULTIMODAL[kind]
+    if kind == "llama4":
+        vision = vision | {"projector_output_dim": 32, "vision_output_dim": 32}
+    tied = {key: changes[key] for key in changes.keys() & {"tie_word_embeddings"}}
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=TEXT | text | changes, vision_config=dict(vision), **tied
+    )
+    return AutoModelForImageTextToText.from_config(config)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a bf16 checkpoint. Tests share it, so change only a copy."""
+
+    @functools.cache
+    def make(kind, **changes):
+        folder = tmp_path_factory.mktemp(kind)
+        torch.manual_seed(0)
+        build(kind, **changes).bfloat16().save_pretrained(folder)
+        for file in TOKENIZER.glob("tokenizer*"):
+            shutil.copy(file, folder)
+        (folder / "preprocessor_config.json").write_text("{}")
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def stock():
+    """Loads a folder's published class, or another, and insists that every tensor was there."""
+
+    def load(folder, loader=None, dtype=torch.float32):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        method = getattr(config, "quantization_config", {}).get("quant_method")
+        if method == "fp8" and torch.cuda.is_available():
+            pytest.skip("on a GPU, transformers downloads its FP8 kernels")
+        loader = loader or getattr(transformers, config.architectures[0])
+        model, info = loader.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        assert not info["missing_keys"] and not info["mismatched_keys"]
+        return model
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def ours():
+    """Weight-only and in fp32, so that it differs from stock by its rounded weights alone."""
+    import fp8lora
+
+    return functools.partial(
+        fp8lora.from_pretrained, activations="bf16", dtype="float32", device_map="cpu"
+    )
+
+
+@pytest.fixture(scope="session")
+def adapt():
+    """Adds an adapter that changes the logits."""
+
+    def add(model, wrap=peft.get_peft_model, **changes):
+        settings = {"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | changes
+        model = wrap(model, peft.LoraConfig(**settings))
+        with torch.no_grad():
+            for weight in model.parameters():
+                if weight.requires_grad:
+                    weight += 0.05 * torch.randn_like(weight)
+        return model
+
+    return add
+
+
+@pytest.fixture(scope="session")
+def logits():
+    @torch.no_grad()
+    def run(model):
+        return model.eval()(input_ids=torch.arange(12, 36).view(2, 12)).logits.float()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def error():
+    return lambda found, wanted: ((found - wanted).norm() / wanted.norm()).item()
