@@ -1,0 +1,64 @@
+"""Each declared family's shortcuts, against stock transformers and PEFT on the same weights."""
+
+import pytest
+import torch
+
+import fp8lora
+from fp8lora.models import FAMILIES
+from fp8lora.nn.loss import LazyLogits
+from fp8lora.runtime.batch import Sample
+from fp8lora.training.scorer import Scorer
+
+PROMPT = [15, 19, 11, 20, 31, 17, 18]  # Longer than any family's window here.
+SAMPLES = [
+    Sample(PROMPT, [13, 14, 15, 16, 1], group=0),
+    Sample(PROMPT, [40, 41], group=0),
+    Sample([17], [29, 29, 30, 29, 31, 29, 29, 12]),
+]
+
+
+@pytest.fixture(params=sorted(FAMILIES))
+def twins(request, checkpoint, ours, stock, adapt):
+    """Our model, and a stock one with its rounded weights and its adapter."""
+    folder = checkpoint(request.param)
+    model, twin = adapt(ours(folder), fp8lora.get_peft_model), adapt(stock(folder))
+    weights = model.state_dict().items()
+    twin.load_state_dict(
+        {name: w.dequantize() if isinstance(w, fp8lora.FP8Tensor) else w for name, w in weights}
+    )
+    return model.train(), twin.train()
+
+
+def with_gradients(model, values):
+    (values * torch.linspace(1, 2, values.numel())).sum().backward()
+    gradients = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
+    assert gradients and all(gradient.any() for gradient in gradients.values())
+    return values.detach(), gradients
+
+
+def alone(model, sample):
+    ids = torch.tensor([[*sample.prompt, *sample.completion]])
+    logprobs = model(input_ids=ids).logits[0, len(sample.prompt) - 1 : -1].log_softmax(-1)
+    return logprobs.gather(-1, ids[0, len(sample.prompt) :, None])[:, 0]
+
+
+def assert_close(found, wanted):
+    torch.testing.assert_close(found, wanted, atol=2e-4, rtol=2e-4)
+
+
+def test_the_chunked_loss(twins):
+    ids = torch.randint(11, 64, (2, 9))
+    labels = ids.index_fill(1, torch.arange(3), -100)
+    found, wanted = (model(input_ids=ids, labels=labels) for model in twins)
+    assert isinstance(found.logits, LazyLogits)
+    assert_close(found.logits + 0, wanted.logits)
+    assert_close(*map(with_gradients, twins, (found.loss, wanted.loss)))
+
+
+def test_a_packed_row_against_each_sequence_alone(twins):
+    model, twin = twins
+    scorer = Scorer(model.get_base_model())
+    assert scorer.packs
+    with scorer.scoring():
+        found = with_gradients(model, scorer(SAMPLES).logprobs)
+    assert_close(found, with_gradients(twin, torch.cat([alone(twin, s) for s in SAMPLES])))
