@@ -164,7 +164,7 @@ def _write_configs(
     settings = published.config(config) if published else json.loads(path.read_bytes())
     if stored:
         settings["quantization_config"] = stored.quantization_config(settings)
-    write_json(path, settings)
+    write_json(path, settings, sort_keys=True)
     if model.can_generate():
         # `save_pretrained` refuses harmless settings that published models really have.
         model.generation_config.to_json_file(directory / "generation_config.json")

@@ -65,8 +65,9 @@ def staged(path: str | os.PathLike[str]) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
+def write_json(path: Path, value: dict[str, Any], *, sort_keys: bool = False) -> None:
+    text = json.dumps(value, indent=2, default=str, sort_keys=sort_keys)
+    path.write_text(text + "\n", encoding="utf-8")
 
 
 def write_report(directory: Path, report: ExportReport) -> None:
