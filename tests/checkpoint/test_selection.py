@@ -74,6 +74,12 @@ def test_plain_modules_and_what_they_keep_in_fp32():
     assert fp8_layers(fp8lora.quantize_model(block)) == {"plain", "0"}
 
 
+def test_a_gate_with_a_few_rows_is_left_alone(make_model):
+    model = make_model(head_dim=8)  # Its k_proj has as few.
+    model.model.layers[0].stream_weights = nn.Linear(192, 4, dtype=torch.bfloat16)
+    assert fp8_layers(fp8lora.quantize_model(model)) == ATTENTION | MLP
+
+
 def test_quantize_says_when_most_is_left_as_it_was(make_model, tmp_path):
     make_model("phimoe", **EXPERTS).save_pretrained(tmp_path / "in")
     with pytest.warns(UserWarning, match=r"only \d+% of the parameters"):

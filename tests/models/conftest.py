@@ -10,6 +10,8 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+import fp8lora
+
 TOKENIZER = Path(__file__).parents[1] / "training/version_1/base"
 
 # Blocks of 128 x 128 divide every projection, as they do in the real models.
@@ -121,7 +123,8 @@ def stock():
         loader = loader or getattr(transformers, config.architectures[0])
         model, info = loader.from_pretrained(folder, dtype=dtype, output_loading_info=True)
         assert not info["missing_keys"] and not info["mismatched_keys"]
-        return model
+        # transformers 5.17 expands FP8 blocks to bf16, whatever the dtype.
+        return model.to(dtype) if method == "fp8" else model
 
     return load
 
@@ -129,8 +132,6 @@ def stock():
 @pytest.fixture(scope="session")
 def ours():
     """Weight-only and in fp32, so that it differs from stock by its rounded weights alone."""
-    import fp8lora
-
     return functools.partial(
         fp8lora.from_pretrained, activations="bf16", dtype="float32", device_map="cpu"
     )

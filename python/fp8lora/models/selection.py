@@ -11,6 +11,8 @@ from .multimodal import towers
 
 Layers = Iterable[tuple[str, nn.Module]]
 
+_FEWEST_ROWS = 16
+
 
 def select_layers(
     model: nn.Module, skip: Sequence[str] = (), layers: Layers | None = None
@@ -77,11 +79,11 @@ def _is_router(name: str, named: dict[str, nn.Module]) -> bool:
 
 
 def _is_small_gate(name: str, named: dict[str, nn.Module]) -> bool:
-    """A delta net's decay and write strength, and the layers that bring in Gemma's per-layer input.
-
-    The former have one row a head, which would also shrink the blocks of a whole export.
-    """
+    """Rounding one saves nothing, and its few rows would shrink the blocks of a whole export."""
     parent, _, leaf = name.rpartition(".")
-    is_delta_net = hasattr(named.get(parent), "A_log")
-    is_per_head = is_delta_net and not {"a", "b", "ba"}.isdisjoint(leaf.split("_"))
-    return is_per_head or leaf.startswith("per_layer_")
+    if hasattr(named.get(parent), "A_log"):  # a delta net's decay and strength, for each head
+        return not {"a", "b", "ba"}.isdisjoint(leaf.split("_"))
+    if leaf.startswith("per_layer_"):  # Gemma's gated input to each layer
+        return True
+    has_few_rows = getattr(named[name], "out_features", _FEWEST_ROWS) < _FEWEST_ROWS
+    return has_few_rows and ".layers." in name and not leaf.endswith("_proj")
