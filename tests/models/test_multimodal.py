@@ -105,7 +105,8 @@ def test_a_quantized_copy_loads_in_stock_transformers(
     if scaling == "block":
         assert config(out)["quantization_config"]["weight_block_size"] == [128, 128]
     for loader in (None, AutoModelForCausalLM):
-        assert error(logits(stock(out, loader)), logits(stock(checkpoint(kind)))) < 0.2
+        found = logits(stock(out, loader, torch.bfloat16))
+        assert error(found, logits(stock(checkpoint(kind)))) < 0.2
 
 
 def test_draft_layers_that_transformers_ignores_are_kept(checkpoint, tmp_path):
