@@ -21,8 +21,9 @@ SHARD_BYTES = 2**30  # one shard is held in memory at a time
 
 TOKENIZER_FILES = (
     *("tokenizer*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json"),
-    *("special_tokens_map.json", "chat_template.*", "*processor_config.json"),
+    *("special_tokens_map.json", "chat_template.*"),
 )
+PROCESSOR_FILES = "*processor_config.json"  # for images, video and sound
 _LICENCE_FILES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
 
 
@@ -64,8 +65,9 @@ def staged(path: str | os.PathLike[str]) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
+def write_json(path: Path, value: dict[str, Any], *, sort_keys: bool = False) -> None:
+    text = json.dumps(value, indent=2, default=str, sort_keys=sort_keys)
+    path.write_text(text + "\n", encoding="utf-8")
 
 
 def write_report(directory: Path, report: ExportReport) -> None:
@@ -106,7 +108,7 @@ def write_shards(directory: Path, tensors: Iterable[tuple[str, Tensor]], shard_b
 def copy_companions(
     source: Source, directory: Path, *, with_tokenizer: bool = True, with_code: bool = False
 ) -> None:
-    """Copies the tokenizer and the licence; and modelling code, for a model that has its own."""
-    patterns = [*_LICENCE_FILES, *(TOKENIZER_FILES if with_tokenizer else ())]
+    """Copies the tokenizer, processors and licence; and the code of a model that has its own."""
+    patterns = [*_LICENCE_FILES, PROCESSOR_FILES, *(TOKENIZER_FILES if with_tokenizer else ())]
     for file in source.matching([*patterns, "*.py"] if with_code else patterns):
         shutil.copyfile(file, directory / file.name)

@@ -7,8 +7,11 @@ from torch import nn
 
 from ..tensor import FP8Tensor
 from ..tensor.core import LOGICAL_DTYPES
+from .multimodal import towers
 
 Layers = Iterable[tuple[str, nn.Module]]
+
+_FEWEST_ROWS = 16
 
 
 def select_layers(
@@ -16,8 +19,9 @@ def select_layers(
 ) -> list[str]:
     """Names the linear layers that should be FP8, whether or not they are already.
 
-    Left out are the head, routers, what the model wants in fp32, and layers whose name contains an
-    entry of `skip`. A shared layer is listed under all of its names, or under none.
+    Left out are the head, a multimodal model's towers, routers, small gates, what the model wants
+    in fp32, and layers whose name contains an entry of `skip`. A shared layer is listed under all
+    of its names, or under none.
 
     Args:
         layers: every module by name, if not `model.named_modules()`: a view without adapters.
@@ -26,7 +30,8 @@ def select_layers(
     skipped = skipped_layers(named, skip)
     head = getattr(model, "get_output_embeddings", lambda: None)()
     heads = {"lm_head", *(name for name, module in model.named_modules() if module is head)}
-    routers = tuple(f"{name}." for name in named if _is_router(name, named))
+    small = [name for name in named if _is_router(name, named) or _is_small_gate(name, named)]
+    whole_parts = tuple(f"{name}." for name in (*small, *towers(model)))
     precise = {
         f".{part}."
         for module in named.values()
@@ -39,7 +44,7 @@ def select_layers(
         for name, module in linears.items()
         if name in skipped
         or not heads.isdisjoint((name, name.rpartition(".")[2]))
-        or f"{name}.".startswith(routers)
+        or f"{name}.".startswith(whole_parts)
         or any(part in f".{name}." for part in precise)
     }
     return [name for name, module in linears.items() if module not in left_out]
@@ -71,3 +76,14 @@ def _is_router(name: str, named: dict[str, nn.Module]) -> bool:
     if "router" in leaf.split("_") or type(named[name]).__name__.endswith("Router"):
         return True
     return leaf.endswith("gate") and f"{parent}{dot}experts" in named
+
+
+def _is_small_gate(name: str, named: dict[str, nn.Module]) -> bool:
+    """Rounding one saves nothing, and its few rows would shrink the blocks of a whole export."""
+    parent, _, leaf = name.rpartition(".")
+    if hasattr(named.get(parent), "A_log"):  # a delta net's decay and strength, for each head
+        return not {"a", "b", "ba"}.isdisjoint(leaf.split("_"))
+    if leaf.startswith("per_layer_"):  # Gemma's gated input to each layer
+        return True
+    has_few_rows = getattr(named[name], "out_features", _FEWEST_ROWS) < _FEWEST_ROWS
+    return has_few_rows and ".layers." in name and not leaf.endswith("_proj")
