@@ -144,3 +144,13 @@ def test_a_trainer_renames_an_adapter_that_peft_added(folder, ours, adapt, tmp_p
     config = SFTConfig(output_dir=tmp_path, max_steps=1, disable_tqdm=True)
     SFTTrainer(adapt(ours(folder)), config, [{"text": "a b c"}]).train()
     assert has_both_names(tmp_path)
+
+
+def test_resized_embeddings_get_both_names(folder, ours, adapt, tmp_path):
+    base = ours(folder)
+    base.resize_token_embeddings(72, mean_resizing=False)
+    config = SFTConfig(output_dir=tmp_path, max_steps=1, disable_tqdm=True)
+    SFTTrainer(adapt(base), config, [{"text": "a b c"}]).train()
+    stored = load_file(tmp_path / "adapter_model.safetensors")
+    assert len(stored["base_model.model.model.language_model.embed_tokens.weight"]) == 72
+    assert fp8lora.from_adapter(tmp_path).config.vocab_size == 72

@@ -50,7 +50,7 @@ def test_the_chunked_loss(twins):
     ids = torch.randint(11, 64, (2, 9))
     labels = ids.index_fill(1, torch.arange(3), -100)
     found, wanted = (model(input_ids=ids, labels=labels) for model in twins)
-    assert isinstance(found.logits, LazyLogits)
+    assert isinstance(found.logits, LazyLogits) != hasattr(twins[0].config, "text_config")
     assert_close(found.logits + 0, wanted.logits)
     assert_close(*map(with_gradients, twins, (found.loss, wanted.loss)))
 
@@ -62,3 +62,14 @@ def test_a_packed_row_against_each_sequence_alone(twins):
     with scorer.scoring():
         found = with_gradients(model, scorer(SAMPLES).logprobs)
     assert_close(found, with_gradients(twin, torch.cat([alone(twin, s) for s in SAMPLES])))
+
+
+@pytest.mark.parametrize(
+    "change", [{"final_logit_softcapping": 0.5}, {"use_bidirectional_attention": True}], ids=str
+)
+def test_a_config_that_breaks_the_declaration_takes_no_shortcut(change, checkpoint, ours):
+    for kind in ("gemma3", "gemma3_text"):
+        model = ours(checkpoint(kind, **change)).train()
+        ids = torch.tensor([PROMPT])
+        assert not fp8lora.explain(model).packed
+        assert not isinstance(model(input_ids=ids, labels=ids).logits, LazyLogits)

@@ -39,7 +39,7 @@ def scored(model, packs=True):
         return with_gradient(model, scorer(SAMPLES, Sampling(9, temperature=0.7)).logprobs)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [kind for kind, f in FAMILIES.items() if f.causal_lm])
 def test_packed_row_matches_each_sequence_alone(kit, model_type):
     model = kit.policy(kit.base(model_type))
     torch.testing.assert_close(scored(model), plain(kit, model), atol=1e-4, rtol=1e-4)

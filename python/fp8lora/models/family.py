@@ -50,13 +50,17 @@ class Family:
     """Declaring a family says that its tokens meet only in causal attention, so that sequences can
     share a row, and that its logits are its head's output, so that the loss can be chunked.
 
-    With a `layer`, its decoder layers are fused too, and vLLM samples from it.
+    With a `layer`, its decoder layers are fused too, and vLLM samples from it. A multimodal family
+    has no `causal_lm`: its own `forward` may be given images, so it keeps its own loss.
     """
 
     model_type: str
-    causal_lm: str
+    causal_lm: str | None
     layer: Layer | None = None
     final_norm: str = "norm"  # of the same class as the layers' norms
+    package: str | None = None  # in transformers.models, if it is not named `model_type`
+    # Given the config, why what is said above does not hold for it.
+    obstacle: Callable[[Any], str | None] = lambda config: None
 
     def stock_final_norm(self, causal_lm: Any) -> Any:
         """The norm before the head, unless it is not what was declared."""
@@ -64,8 +68,9 @@ class Family:
         is_stock = self.layer and self.defines(type(norm), self.layer.mixer.norm.class_name)
         return norm if is_stock else None
 
-    def defines(self, cls: type, class_name: str) -> bool:
+    def defines(self, cls: type, class_name: str | None) -> bool:
         """Whether `cls` is transformers' own class of that name, with its own `forward`."""
-        module = f"transformers.models.{self.model_type}.modeling_{self.model_type}"
+        package = self.package or self.model_type
+        module = f"transformers.models.{package}.modeling_{package}"
         forward: Any = getattr(cls, "forward", None)
         return cls.__name__ == class_name and cls.__module__ == forward.__module__ == module

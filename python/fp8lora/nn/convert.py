@@ -104,7 +104,9 @@ def fuse(model: nn.Module) -> None:
         for family in FAMILIES.values():
             if family.layer and family.defines(type(module), family.layer.class_name):
                 module.__class__ = fused_class(module.__class__, family.model_type)
-            elif family.defines(type(module), family.causal_lm):
+            elif family.defines(type(module), family.causal_lm) and not family.obstacle(
+                module.config
+            ):
                 _replace_forward(module, chunked_loss_forward)
                 if (norm := family.stock_final_norm(module)) is not None:
                     _replace_forward(norm, final_norm_forward)

@@ -13,6 +13,7 @@ from torch import Tensor
 from fp8lora.checkpoint.adapter import WEIGHT_FILE
 from fp8lora.checkpoint.embeddings import own_embeddings
 from fp8lora.checkpoint.record import record_of
+from fp8lora.models.adapter_names import was_loaded_as_text, with_both_names
 from fp8lora.training.model import language_model
 from fp8lora.training.sharding import is_sharded, shard_like, whole
 
@@ -83,6 +84,8 @@ class PolicyFiles:
     def _complete(self, adapter: Path, embeddings: dict[str, Tensor]) -> None:
         self.record.write(adapter)
         if embeddings:
+            if was_loaded_as_text(language_model(self._model)):
+                embeddings = with_both_names(embeddings)
             stored = {name: t.clone() for name, t in load_file(adapter / WEIGHT_FILE).items()}
             save_file(stored | embeddings, adapter / WEIGHT_FILE, metadata={"format": "pt"})
 

@@ -31,9 +31,14 @@ class Scores(NamedTuple):
 
 def why_not_packable(config: Any) -> str | None:
     """Why sequences cannot share a row in this model, if they cannot."""
-    if config.model_type not in FAMILIES:
-        return f"packing is not known to be right for {config.model_type} models"
-    if config.attention_dropout:
+    text = config.get_text_config()
+    # A multimodal family may hold a text model of its own, or one of any other family.
+    for kind in {config.model_type, text.model_type} - {f"{config.model_type}_text"}:
+        if kind not in FAMILIES:
+            return f"packing is not known to be right for {kind} models"
+    if (family := FAMILIES.get(text.model_type)) and (reason := family.obstacle(text)):
+        return reason
+    if text.attention_dropout:
         return "packed attention has no dropout: set the model's attention_dropout to 0"
     return None
 

@@ -1,0 +1,5 @@
+"""Gemma 3 with its vision tower."""
+
+from .family import Family
+
+FAMILY = Family("gemma3", causal_lm=None)
