@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import turns
 from contenders import Contender, Shared, Workload
 from torch.profiler import ProfilerActivity, profile
+from train_step import busy_ms
 
 from fp8lora.rollout import Sampling
 
@@ -57,7 +58,7 @@ def profile_decode(contender: Contender, work: Workload) -> turns.Result:
     ]
     return {
         "benchmark": "decode profile",
-        "kernel_us_per_step": round(sum(row[0] for row in rows) / steps),
+        "busy_us_per_step": round(1e3 * busy_ms(trace) / steps),
         "us_calls_kernel": [
             [round(time / steps), round(count / steps), name[:110]]
             for time, count, name in sorted(rows, reverse=True)[:14]

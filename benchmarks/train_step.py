@@ -94,7 +94,11 @@ def kernel_ms(step: Callable[[], object], *, listed: bool) -> float:
     for event in kernels[:36] if listed else ():
         name = event.key.replace("fp8lora::", "").replace("gemm::", "").replace("at::native::", "")
         print(f"{event.device_time_total / 1000:8.1f} ms {event.count:5} x {name[:130]}")
-    # A kernel starts before the last has ended, so their durations add up to too much.
+    return busy_ms(profile)
+
+
+def busy_ms(profile: Any) -> float:
+    """A kernel starts before the last has ended, so their durations add up to too much."""
     spans = (event.time_range for event in profile.events() if event.device_type.name == "CUDA")
     busy = reached = 0.0
     for start, end in sorted((span.start, span.end) for span in spans):

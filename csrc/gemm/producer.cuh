@@ -20,11 +20,11 @@ class Loader {
     int i = 0;
     do {
       CUTE_NO_UNROLL
-      for (const int end = min(work.stages, i + p_.tile.stages_per_poll % 1000); i < end; ++i) {
+      for (const int end = min(work.stages, i + p_.tile.stages_per_poll); i < end; ++i) {
         if (i < C::kStages) {
           load_weight(work, i);
           at_.advance();
-        } else if (p_.tile.stages_per_poll < 1000) {
+        } else {
           cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&maps_.weight, i * C::kDepth, work.feature);
         }
       }

@@ -64,6 +64,24 @@ def test_a_packed_row_against_each_sequence_alone(twins):
     assert_close(found, with_gradients(twin, torch.cat([alone(twin, s) for s in SAMPLES])))
 
 
+@pytest.mark.parametrize("family", ["gemma3", "mistral3", "olmo3", "phi3", "qwen3_vl"])
+def test_packing_in_bf16_is_as_accurate_as_not_packing(device, family, checkpoint, ours, adapt):
+    def scores(dtype, where, groups):
+        torch.manual_seed(0)
+        model = adapt(ours(checkpoint(family), dtype=dtype), fp8lora.get_peft_model).to(where)
+        scorer = Scorer(model.get_base_model())
+        scorer.packs = len(groups) == 1
+        with scorer.scoring():
+            values = torch.cat([scorer(group).logprobs for group in groups]).cpu()
+            values, gradients = with_gradients(model, values)
+        return values, torch.cat([gradient.flatten().cpu() for gradient in gradients.values()])
+
+    separate = [[sample] for sample in SAMPLES]
+    runs = ("float32", "cpu", separate), *(("bfloat16", device, g) for g in ([SAMPLES], separate))
+    for exact, packed, apart in zip(*(scores(*run) for run in runs), strict=True):
+        assert (packed - exact).norm() < 3 * (apart - exact).norm() < exact.norm()
+
+
 @pytest.mark.parametrize(
     "change", [{"final_logit_softcapping": 0.5}, {"use_bidirectional_attention": True}], ids=str
 )

@@ -161,3 +161,17 @@ def test_clipping_stops_only_steps_away_from_the_old_policy(log_ratio, advantage
     ratio = math.exp(log_ratio)
     is_clipped = ratio > 1.28 if advantage > 0 else ratio < 0.8
     assert logprobs.grad.item() == pytest.approx(0 if is_clipped else -advantage * ratio)
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_an_update_repeats_bit_for_bit(kit, tmp_path, device, level):
+    """A shared prompt's last token gets a gradient from each completion, in a fixed order."""
+
+    def gradient():
+        model = kit.policy(fp8="row", device=device)
+        trainer = kit.grpo(tmp_path, model, scripted=True, importance_sampling_level=level)
+        trainer.update(scored_batch(trainer))
+        return kit.last_gradient(trainer)
+
+    first = gradient()
+    assert first.any() and all(torch.equal(gradient(), first) for _ in range(3))

@@ -48,7 +48,7 @@ def token_weight(args: GRPOConfig, length: int, completions: int, tokens: int) -
 def policy_loss(logprobs: Tensor, batch: Completions, args: GRPOConfig) -> Loss:
     log_ratios = logprobs - batch.old_logprobs
     if args.importance_sampling_level == "sequence":
-        ratios = (_sums(log_ratios, batch) / batch.lengths).exp().index_select(0, batch.owners)
+        ratios = (_sums(log_ratios, batch) / batch.lengths).exp()[batch.owners]
     else:
         ratios = log_ratios.exp()
 
@@ -92,8 +92,8 @@ def sampler_weights(batch: Completions, args: GRPOConfig) -> Tensor:
 
 
 def _sums(values: Tensor, batch: Completions) -> Tensor:
-    """`[tokens]` to `[completions]`."""
-    return values.new_zeros(len(batch.lengths)).index_add(0, batch.owners, values)
+    """`[tokens]` to `[completions]`. Unlike `index_add`, it adds in a fixed order on a GPU."""
+    return values.new_zeros(len(batch.lengths)).index_put((batch.owners,), values, accumulate=True)
 
 
 def k3(log_ratios: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ class _RolloutFunc:
     def _start(self, args: Any, count: int) -> Any:
         from fp8lora.rollout.vllm import VLLMRollout
 
-        context = self._model.config.max_position_embeddings
+        context = self._model.config.get_text_config().max_position_embeddings
         length = self._max_model_len or min(context, PROMPT_ROOM + args.max_completion_length)
         sequences = max(count, args.generation_batch_size // args.world_size)
         options: dict[str, Any] = {"max_num_seqs": sequences} | self._options

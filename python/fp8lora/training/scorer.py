@@ -75,7 +75,8 @@ class Scorer(nn.Module):
         batch = (TokenBatch.packed if self.packs else TokenBatch.padded)(samples, self.device)
         temperature = sampling.temperature if sampling else 1.0
         with self.recomputation.forward(batch.input_ids.numel()):
-            states = self._states(batch).flatten(0, 1).index_select(0, batch.predictors)
+            # Places repeat, and `index_select`'s backward would add them up in any order.
+            states = self._states(batch).flatten(0, 1)[batch.predictors]
         if self.has_plain_head:
             head = self.model.get_output_embeddings()
             logprobs, entropy = token_logprobs(states, head, batch.targets, temperature)

@@ -53,7 +53,7 @@ def started(lab, request):
     if lab.device == "cpu" and request.param != MODELS[-1]:
         pytest.skip("nothing is exact on a CPU, so one model tries the class")
     model = build(lab, *request.param)
-    tight = {"num_gpu_blocks_override": 40, "max_num_batched_tokens": 100}
+    tight = {"block_size": 16, "num_gpu_blocks_override": 40, "max_num_batched_tokens": 100}
     rollout = lab.start(model, **({} if lab.device == "cpu" else tight))
     yield model, rollout
     rollout.close()

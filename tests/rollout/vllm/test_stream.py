@@ -55,6 +55,20 @@ def test_a_request_joins_while_another_decodes_and_finds_its_cache(lab, model, r
     assert cached[1] >= 128  # A block that the first turn's own tokens filled.
 
 
+def test_late_requests_join_together_and_can_be_interrupted_before_that(lab, rollout):
+    engine = rollout.llm.llm_engine
+    with rollout.stream() as stream:
+        counts = []
+        for key in range(20):
+            stream.add(key, lab.prompt(2), Sampling(60), seed=key)
+            stream.step()
+            counts.append(engine.get_num_unfinished_requests())
+        pieces = stream.interrupt()
+    assert counts == [1] * 16 + [17] * 4
+    assert sorted(pieces) == list(range(20)) and len(stream) == 0
+    assert pieces[0].token_ids and not pieces[19].token_ids
+
+
 def test_a_stream_checks_its_requests_and_leaves_none_behind(lab, rollout):
     with pytest.raises(ValueError, match="prompt bad has token id 300"), rollout.stream() as stream:
         stream.add("good", lab.prompt(5), Sampling(30), seed=0)

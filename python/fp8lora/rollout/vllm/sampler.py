@@ -4,7 +4,7 @@ vLLM's top-k and top-p break ties among equal logits in a way that changes with 
 batch, and its sampling takes several slow passes over the vocabulary where this takes one.
 """
 
-from collections import defaultdict
+import functools
 from typing import Any
 
 import torch
@@ -36,14 +36,12 @@ class Sampler:
         self._distributions[slot] = _distribution(arguments[-1])
 
     def __call__(self, logits: Tensor, batch: Any) -> Any:
-        rows_of: dict[Any, list[int]] = defaultdict(list)
-        for row, slot in enumerate(batch.idx_mapping_np.tolist()):
-            rows_of[self._distributions.get(slot)].append(row)
-        if None in rows_of:
+        samplings = list(map(self._distributions.get, batch.idx_mapping_np.tolist()))
+        if not all(samplings):
             return self._stock(logits.float(), batch)  # or it would round after the temperature
         seeds = self._stock.sampling_states.seeds.gpu[batch.idx_mapping]
         tokens, logprobs = _sample_each(
-            rows_of, logits, seeds, batch.positions[batch.logits_indices]
+            samplings, logits, seeds, batch.positions[batch.logits_indices]
         )
         ones = batch.seq_lens.new_ones(batch.num_reqs)
         scores = LogprobsTensors(tokens[:, None], logprobs[:, None], torch.ones_like(tokens))
@@ -66,16 +64,24 @@ class ModelState(DefaultModelState):
 def _distribution(given: Any) -> Sampling | None:
     if given.extra_args != OWN_REQUEST:
         return None
-    return Sampling(1, given.temperature, given.top_p, max(0, given.top_k), min_p=given.min_p)
+    return _shared(
+        Sampling(1, given.temperature, given.top_p, max(0, given.top_k), min_p=given.min_p)
+    )
 
 
-def _sample_each(rows_of: dict[Sampling, list[int]], *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    if len(rows_of) == 1:
-        return _sample(next(iter(rows_of)), *inputs)
+@functools.lru_cache
+def _shared(sampling: Sampling) -> Sampling:
+    """One object for equal settings, so that each step compares them by address."""
+    return sampling
+
+
+def _sample_each(samplings: list[Any], *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    if samplings.count(samplings[0]) == len(samplings):
+        return _sample(samplings[0], *inputs)
     tokens = torch.empty_like(inputs[-1])
     logprobs = torch.empty_like(tokens, dtype=torch.float32)
-    for sampling, own in rows_of.items():
-        rows = to_device(own, tokens.device)
+    for sampling in set(samplings):
+        rows = to_device([i for i, own in enumerate(samplings) if own == sampling], tokens.device)
         tokens[rows], logprobs[rows] = _sample(sampling, *(tensor[rows] for tensor in inputs))
     return tokens, logprobs
 

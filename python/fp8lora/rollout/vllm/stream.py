@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
@@ -14,47 +14,93 @@ PromptCheck = Callable[[Hashable, list[int], Sampling], None]
 
 OWN_REQUEST = {"fp8lora": True}  # It asks for nothing but a `Sampling` and one log-prob a token.
 
+# A step that prefills has no CUDA graph, and takes as long as several that decode. So requests that
+# come while others are decoding join together, at most this often.
+STEPS_BETWEEN_PREFILLS = 16
+
 _request_numbers = itertools.count()
+
+
+class _ChosenLogprobs:
+    """Wraps vLLM's record of log-probs, whose ranks and tokens cost the host at every step."""
+
+    def __init__(self, stock: Any) -> None:
+        self._stock = stock
+        self.values: list[float] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
+
+    def update_from_output(self, output: Any) -> None:
+        if output.new_logprobs is not None:
+            self.values += output.new_logprobs.logprobs[:, 0].tolist()
+
+
+class _Request(NamedTuple):
+    key: Hashable
+    sampling: Sampling
+    logprobs: list[float]
+
+    def completion(self, result: Any) -> Completion:
+        [output] = result.outputs
+        return Completion(list(output.token_ids), self.logprobs, output.finish_reason == "length")
 
 
 class EngineStream:
     def __init__(self, engine: Any, check: PromptCheck | None, options: dict[str, Any]) -> None:
         self._engine, self._check, self._options = engine, check, options
-        self._unfinished: dict[str, tuple[Hashable, Sampling]] = {}
+        self._queued: dict[Hashable, tuple[list[int], Sampling, int]] = {}
+        self._running: dict[str, _Request] = {}
+        self._steps_since_prefill = 0
 
     def __len__(self) -> int:
-        return len(self._unfinished)
+        return len(self._queued) + len(self._running)
 
     def add(self, key: Hashable, prompt: list[int], sampling: Sampling, seed: int) -> None:
         if self._check:
             self._check(key, prompt, sampling)
-        name = f"fp8lora-{next(_request_numbers)}"
-        tokens = {"type": "token", "prompt_token_ids": list(prompt)}
-        self._engine.add_request(name, tokens, _parameters(sampling, seed), **self._options)
-        self._unfinished[name] = key, sampling
+        self._queued[key] = list(prompt), sampling, seed
 
     def step(self) -> dict[Hashable, Completion]:
+        self._steps_since_prefill += 1
+        if not self._running or self._steps_since_prefill >= STEPS_BETWEEN_PREFILLS:
+            self._admit()
         finished = {}
         for result in self._engine.step():
-            (key, sampling), output = self._unfinished[result.request_id], result.outputs[0]
+            request = self._running[result.request_id]
             if not result.finished:
                 # With no tokenizer, vLLM cannot look for stop strings itself.
-                strings = sampling.stop_strings
-                if not (strings and strings.has_ended(output.token_ids)):
+                strings = request.sampling.stop_strings
+                if not (strings and strings.has_ended(result.outputs[0].token_ids)):
                     continue
                 self._engine.abort_request([result.request_id])
-            del self._unfinished[result.request_id]
-            finished[key] = through_stop_string(_completion(output), sampling)
+            del self._running[result.request_id]
+            completion = request.completion(result)
+            finished[request.key] = through_stop_string(completion, request.sampling)
         return finished
 
     def interrupt(self) -> dict[Hashable, Completion]:
-        partial = {}
+        partial = {key: Completion([], [], truncated=True) for key in self._queued}
         for state in self._engine.output_processor.request_states.values():
             result = state.make_request_output([], None, FinishReason.LENGTH, None)
-            partial[self._unfinished[result.request_id][0]] = _completion(result.outputs[0])
-        self._engine.abort_request(list(self._unfinished))
-        self._unfinished.clear()
+            request = self._running[result.request_id]
+            partial[request.key] = request.completion(result)
+        self._engine.abort_request(list(self._running))
+        self._queued.clear()
+        self._running.clear()
         return partial
+
+    def _admit(self) -> None:
+        for key, (prompt, sampling, seed) in self._queued.items():
+            name = f"fp8lora-{next(_request_numbers)}"
+            tokens = {"type": "token", "prompt_token_ids": prompt}
+            parameters = _parameters(sampling, seed)
+            own_name = self._engine.add_request(name, tokens, parameters, **self._options)
+            state = self._engine.output_processor.request_states[own_name]
+            state.logprobs_processor = chosen = _ChosenLogprobs(state.logprobs_processor)
+            self._running[name] = _Request(key, sampling, chosen.values)
+            self._steps_since_prefill = 0
+        self._queued.clear()
 
 
 def _parameters(sampling: Sampling, seed: int) -> SamplingParams:
@@ -69,13 +115,7 @@ def _parameters(sampling: Sampling, seed: int) -> SamplingParams:
         ignore_eos=True,  # `stop_token_ids` is the whole list
         seed=seed,
         logprobs=0,
-        flat_logprobs=True,
         detokenize=False,
         extra_args=OWN_REQUEST,
         output_kind=RequestOutputKind.CUMULATIVE if is_watched else RequestOutputKind.FINAL_ONLY,
     )
-
-
-def _completion(output: Any) -> Completion:
-    truncated = output.finish_reason == "length"
-    return Completion(list(output.token_ids), list(output.logprobs.logprobs), truncated)
