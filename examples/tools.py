@@ -1,13 +1,14 @@
 """Teaches SmolLM2-135M to answer arithmetic with a calculator, which it cannot do without one.
 
-    python examples/tools.py outputs/calculator
+    python examples/tools.py outputs/calculator [MODEL_FOLDER]
 
 The model has never seen a tool, so a short SFT shows it the form of a call. Most of those examples
 answer without one, and so does the model, wrongly. GRPO finds that calling pays.
 """
 
+import argparse
+import json
 import random
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -95,8 +96,8 @@ def make_rows():
     return demonstrations[:160], rows[160:-48], rows[-48:]
 
 
-def show_the_form(folder, demonstrations):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+def show_the_form(model, folder, demonstrations):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     tokenizer.chat_template, tokenizer.response_template = CHAT_TEMPLATE, RESPONSE_TEMPLATE
     config = SFTConfig(
         folder,
@@ -104,9 +105,10 @@ def show_the_form(folder, demonstrations):
         learning_rate=1e-3,
         lr_scheduler_type="linear",
         assistant_only_loss=True,
+        gradient_checkpointing=False,
     )
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-    SFTTrainer(MODEL, config, demonstrations, None, tokenizer, peft_config=lora).train()
+    SFTTrainer(model, config, demonstrations, None, tokenizer, peft_config=lora).train()
 
 
 def reinforce(start, folder, rows, held_out):
@@ -120,16 +122,32 @@ def reinforce(start, folder, rows, held_out):
         learning_rate=3e-5,
         eval_steps=2,
         num_generations_eval=1,
+        gradient_checkpointing=False,
     )
     with closing(GRPOTrainer(start, accuracy, config, rows, held_out, tools=list(WORDS))) as grpo:
         return grpo.train()
 
 
-if __name__ == "__main__":
-    output = Path(sys.argv[1])
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("output", type=Path, help="a new folder, for both runs")
+    parser.add_argument("model", nargs="?", default=MODEL, help="a local copy of the model")
+    args = parser.parse_args(argv)
+
     demonstrations, rows, held_out = make_rows()
-    if not (output / "sft/adapter_config.json").exists():
-        show_the_form(output / "sft", demonstrations)
-    history = reinforce(output / "sft", output / "grpo", rows, held_out)
-    before, after = history[0]["initial_eval_reward"], history[-1]["eval_reward"]
-    print(f"Held-out accuracy: {before:.0%} after SFT, {after:.0%} after GRPO")
+    if not (args.output / "sft/adapter_config.json").exists():
+        show_the_form(args.model, args.output / "sft", demonstrations)
+    (args.output / "held-out.jsonl").write_text("".join(json.dumps(r) + "\n" for r in held_out))
+    history = reinforce(args.output / "sft", args.output / "grpo", rows, held_out)
+
+    print("Held-out rows:\nstep  accuracy  95% interval  calls a rollout")
+    for line, prefix in [(history[0], "initial_eval_"), *((line, "eval_") for line in history)]:
+        if prefix + "reward" in line:
+            names = "avg_at_k", "pass_at_k_low", "pass_at_k_high", "tools/call_frequency"
+            mean, low, high, calls = (line[prefix + name] for name in names)
+            step = line["step"] if prefix == "eval_" else 0
+            print(f"{step:4}  {mean:8.0%}  {low:4.0%} to {high:4.0%}  {calls:15.2f}")
+
+
+if __name__ == "__main__":
+    main()
