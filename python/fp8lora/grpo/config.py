@@ -165,6 +165,14 @@ class GRPOConfig(TrainingConfig):
                 f"of num_generations = {self.num_generations}"
             )
 
+    def check_beside(self, tools: Any, environment_factory: Any) -> None:
+        """Refuses what they rule out. It needs no model, so it can come before one is loaded."""
+        if self.max_staleness and (tools or environment_factory is not None):
+            raise ValueError(
+                f"max_staleness = {self.max_staleness} cannot be used with tools or an "
+                "environment, whose rollouts are not carried over an update: set it to 0"
+            )
+
     def _check_for_vllm(self) -> None:
         if self.use_vllm and (obstacle := temperature_obstacle(self.temperature)):
             raise ValueError(f"{obstacle}. Change it, or turn use_vllm off")

@@ -23,8 +23,6 @@ class ToolUse:
     ) -> None:
         if encoder.tokenizer is None:
             raise ValueError("tools and environments need a tokenizer, and prompts of messages")
-        if args.max_staleness:
-            raise ValueError("max_staleness cannot carry a rollout with tools or an environment")
         self._encoder, self._warn = encoder, RowWarnings()
         self.toolbox = Toolbox(tools, factory, is_threaded=args.parallel_tools)
         self._rules = None

@@ -68,6 +68,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         rollout: Rollout | None = None,
     ) -> None:
         given_args, args = args, GRPO.config(GRPOConfig, args)
+        args.check_beside(tools, environment_factory)
         if train_dataset is None and environment_factory is not None:
             train_dataset = _rows_for_environment(environment_factory, args)
         train_rows = load_rows(train_dataset, "train_dataset")
