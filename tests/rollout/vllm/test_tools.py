@@ -9,6 +9,7 @@ import transformers
 import fp8lora
 from fp8lora.grpo import GRPOConfig, GRPOTrainer, TextSampler
 from fp8lora.rollout.vllm import VLLMRollout
+from fp8lora.rollout.vllm.limits import EXACT_GAP
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.content }} "
@@ -60,7 +61,8 @@ def test_a_rollout_goes_on_while_another_waits_for_its_tool(lab, tokenizer, tmp_
             return len("".join(self.heard))
 
     base = lab.base(eos_token_id=[0, *range(2, 40)])
-    model = lab.policy(fp8lora.quantize_model(base, activations="bf16"))
+    activations = "fp8" if lab.device == "cuda" else "bf16"  # FP8 would magnify any difference.
+    model = lab.policy(fp8lora.quantize_model(base, activations=activations))
     lab.update(model, seed=0)
     config = GRPOConfig(
         tmp_path,
@@ -69,16 +71,16 @@ def test_a_rollout_goes_on_while_another_waits_for_its_tool(lab, tokenizer, tmp_
         max_tool_calling_iterations=3,
         max_prompt_length=150,
         use_vllm=True,
-        vllm_engine_kwargs={"enforce_eager": True},
     )
     trainer = GRPOTrainer(model, None, config, ROWS, None, tokenizer, environment_factory=Echo)
     history = trainer.train()
     exact = trainer.rollout.exact
     trainer.close()
-    assert exact or lab.device == "cpu"
+    assert exact == (lab.device == "cuda")
     for step in history:
-        assert step["tools/turns"] > 2 and step["tools/failure_frequency"] == 0
-        assert step["logprob_gap"] < (1e-5 if exact else 0.05) and step["grad_norm"] > 0
+        assert step["tools/turns"] > 2 and step["tools/timed_out_frequency"] == 0
+        assert step["tools/raised_frequency"] == step["tools/malformed_frequency"] == 0
+        assert step["logprob_gap"] < (EXACT_GAP if exact else 0.05) and step["grad_norm"] > 0
 
 
 def test_text_with_the_adapter_and_without(lab, tokenizer, monkeypatch):
