@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,12 @@ from fp8lora.grpo.evaluation import mean_interval, scores
 
 NAN = math.nan
 PROMPTS = [f"what is {n}?" for n in range(6)]
+
+
+@pytest.fixture(autouse=True)
+def without_vllm(monkeypatch):
+    """These compare with transformers' own sampling. tests/rollout/vllm has the engine's tests."""
+    monkeypatch.setitem(sys.modules, "vllm", None)
 
 
 def test_scores_are_over_the_prompts_that_have_a_reward():

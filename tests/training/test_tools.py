@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import runpy
 import signal
 import sqlite3
+import sys
 import threading
 from pathlib import Path
 
@@ -329,7 +331,6 @@ def test_an_environment_that_hung_is_not_used_again(make, caplog):
         ({"tools": [double, Counter.add, type(double)(double.__code__, {})]}, "both named double"),
         ({"tools": ["double"]}, "a tool must be a named function"),
         ({"tools": [double], "rows": [{"prompt": "7?", "answer": 1}]}, "need a prompt of chat"),
-        ({"tools": [double], "max_staleness": 1}, "max_staleness cannot carry"),
         ({"tools": [double], "reward": None}, "no environment has a get_reward"),
         ({"environment": Quiz()}, "environment_factory must be a class"),
         ({"environment": dict}, r"needs a reset\(\*\*row\) method"),
@@ -339,6 +340,16 @@ def test_an_environment_that_hung_is_not_used_again(make, caplog):
 def test_a_mistake_is_refused_before_training(make, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make(["."], **options)
+
+
+@pytest.mark.parametrize("given", [{"tools": [double]}, {"environment_factory": Quiz}])
+def test_max_staleness_is_refused_before_the_model_is_loaded(given, tmp_path, capsys):
+    absent, message = str(tmp_path / "absent"), "max_staleness = 1 cannot be used with tools"
+    with pytest.raises(ValueError, match=message):
+        GRPOTrainer(absent, accuracy, GRPOConfig(max_staleness=1), ROWS, **given)
+    [name] = given
+    assert main(["grpo", "--model", absent, "--max-staleness", "1", f"--{name}", "a.py:b"])
+    assert message in capsys.readouterr().err
 
 
 EVERY_TURN_CALLS = {
@@ -377,7 +388,9 @@ class Echo:
 '''
 
 
-def test_the_command_samples_real_turns_and_resumes_to_the_same_bytes(kit, tmp_path, monkeypatch):
+def test_the_command_samples_real_turns_and_resumes_to_the_same_bytes(
+    kit, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     tokenizer = kit.tokenizer()
     tokenizer.response_template = EVERY_TURN_CALLS
@@ -394,3 +407,27 @@ def test_the_command_samples_real_turns_and_resumes_to_the_same_bytes(kit, tmp_p
     lines = kit.read_lines(Path("whole/metrics.jsonl"))
     assert all(line["tools/turns"] > 1.5 and line["logprob_gap"] < 1e-3 for line in lines)
     assert len({Path(f, "adapter_model.safetensors").read_bytes() for f in ("whole", "parts")}) == 1
+
+    command = "eval --adapter whole --environment-factory echo.py:Echo --no-use-vllm"
+    command += " --max-completion-length 60 --num-generations 2"
+    assert main(command.split()) == 1 and "--num-prompts must say" in capsys.readouterr().err
+    assert main(f"{command} --num-prompts 3".split()) == 0
+    prompts = [s["prompt"] for s in kit.read_lines(Path("outputs/eval/eval_completions.jsonl"))]
+    assert len(prompts) == 12 and prompts[:6] == prompts[6:] and prompts[0] != prompts[2]
+
+
+def test_the_example(kit, tmp_path, monkeypatch, capsys):
+    """A random model learns no arithmetic, so its templates are tried on a demonstration."""
+    monkeypatch.setitem(sys.modules, "vllm", None)  # As if it were not installed: it starts slowly.
+    sizes = {"vocab_size": len(TOKENIZER), "max_position_embeddings": 2048}
+    for part in (kit.base(eos_token_id=TOKENIZER.eos_token_id, **sizes), TOKENIZER):
+        part.save_pretrained(tmp_path / "base")
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/tools.py"))
+    example["main"]([str(tmp_path), str(tmp_path / "base")])
+    assert "Held-out" in capsys.readouterr().out and (tmp_path / "grpo/reward.png").exists()
+
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "grpo")
+    shown = next(row["messages"] for row in example["make_rows"]()[0] if len(row["messages"]) > 2)
+    prompt = saved.apply_chat_template(shown[:1], tokenize=False, add_generation_prompt=True)
+    turn = saved.apply_chat_template(shown[:2], tokenize=False).removeprefix(prompt)
+    assert saved.parse_response(turn, prefix=prompt)["tool_calls"] == shown[1]["tool_calls"]

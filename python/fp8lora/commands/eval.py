@@ -13,7 +13,7 @@ from fp8lora.commands.functions import RewardOptions, ToolOptions
 from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions, RowOptions
 from fp8lora.commands.settings import add_settings, build, given_settings, only
 from fp8lora.data import demo
-from fp8lora.data.rows import rows_in_memory
+from fp8lora.data.rows import Row, rows_in_memory
 from fp8lora.disk import writing
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
 from fp8lora.grpo.batch import Outcome
@@ -21,6 +21,7 @@ from fp8lora.grpo.config import SAMPLER_FIELDS, GRPOConfig, sampler_config
 from fp8lora.grpo.evaluation import CONFIDENCE, Judge, mean_interval, prompt_means, scores
 from fp8lora.grpo.prompts import within_limit
 from fp8lora.terminal import printable
+from fp8lora.tools.toolbox import EMPTY_PROMPT
 from fp8lora.training.config import check_limits, option
 from fp8lora.training.reports import append_records, json_line
 
@@ -37,6 +38,9 @@ _CONFIG_FIELDS = (
 class EvalOptions:
     output_dir: str | None = option(None, "where the results go; by default under outputs/")
     num_generations: int = option(4, "k: completions for each prompt", at_least=1)
+    num_prompts: int | None = option(
+        None, "use only the first rows; an environment with no --data makes this many", at_least=1
+    )
     temperature: float = option(1.0, "sampling temperature; 0: greedy, with k = 1", at_least=0)
     max_num_seqs: int = option(64, "completions that are sampled together", at_least=1)
 
@@ -61,7 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = given_settings(args, _SECTIONS)
     data, tools = build(RowOptions, settings), build(ToolOptions, settings)
-    defaults = {} if data.data else {"max_completion_length": demo.ANSWER_TOKENS}
+    is_demo = not (data.data or tools.environment_factory)
+    defaults = {"max_completion_length": demo.ANSWER_TOKENS} if is_demo else {}
     if settings.get("temperature") == 0 and settings.setdefault("num_generations", 1) != 1:
         raise ValueError("greedy completions are all the same: leave --num-generations out")
     options, source = build(EvalOptions, settings), build(ModelOptions, settings)
@@ -70,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
         chosen | {"temperature": options.temperature or 1.0}, options.max_num_seqs
     )
     folder = _free_folder(options.output_dir)
-    rows = rows_in_memory(data.load_for_evaluation(**vars(tools)), "the demo")
+    rows = _rows(data, tools, options.num_prompts)
     rewards = build(RewardOptions, settings).load(settings, {data.data: rows})
     callables = tools.load()
 
@@ -89,6 +94,14 @@ def run(args: argparse.Namespace) -> int:
     _print(report, policies)
     print(f"Saved to {printable(folder)}")
     return 0
+
+
+def _rows(data: RowOptions, tools: ToolOptions, count: int | None) -> list[Row]:
+    if data.data or not tools.environment_factory:
+        return rows_in_memory(data.load_for_evaluation(tools=tools.tools)[:count], "the demo")
+    if count is None:
+        raise ValueError("with no --data, --num-prompts must say how many the environment makes")
+    return rows_in_memory([{"prompt": EMPTY_PROMPT}] * count, "the environment")
 
 
 def _compare(
