@@ -119,7 +119,7 @@ def reinforce(start, folder, rows, held_out):
         num_generations=4,
         max_completion_length=56,
         max_tool_calling_iterations=1,
-        learning_rate=3e-5,
+        learning_rate=1e-4,
         eval_steps=2,
         num_generations_eval=1,
         gradient_checkpointing=False,
