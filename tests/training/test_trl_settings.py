@@ -1,5 +1,6 @@
 """A model's name, `peft_config`, TRL's own configs and reward models."""
 
+import inspect
 import json
 from dataclasses import dataclass
 
@@ -78,6 +79,33 @@ def test_all_that_is_lacking_is_refused_in_one_message_before_the_model_loads(gr
         grpo(trl.SFTConfig(tmp_path, **QUIET))
     with pytest.raises(TypeError, match="not a dict"):
         grpo({"max_steps": 1})
+
+
+def test_arguments_that_we_lack_are_refused_in_one_message(grpo):
+    with pytest.raises(TypeError) as refusal:
+        grpo(None, "absent", tokenizer="t", optimizers=("adam", None), max_steps=1, tool=None)
+    names = [line.split(":")[0] for line in str(refusal.value).splitlines()[1:]]
+    assert names == ["- tokenizer", "- optimizers", "- max_steps", "- tool"]
+
+
+@pytest.mark.parametrize("ours", [GRPOTrainer, SFTTrainer])
+def test_every_argument_of_trls_is_taken_at_its_default(kit, ours):
+    theirs = inspect.signature(getattr(trl, ours.__name__)).parameters
+    arguments = {name: parameter.default for name, parameter in theirs.items()}
+    arguments |= {"model": kit.policy(), "processing_class": kit.tokenizer()}
+    if ours is GRPOTrainer:
+        arguments["reward_funcs"] = kit.mean_token
+    ours(**arguments | {"train_dataset": PROMPTS if ours is GRPOTrainer else TEXTS})
+
+
+def test_a_formatting_func_gets_the_data_sets_own_rows(kit):
+    rows = datasets.Dataset.from_list([{"Answer": n, "completion": "unused"} for n in range(4)])
+    options = {"model": kit.policy(), "processing_class": kit.tokenizer()}
+    plain = SFTTrainer(train_dataset=TEXTS, eval_dataset=TEXTS, **options)
+    formatted = SFTTrainer(
+        train_dataset=rows, formatting_func=lambda row: f"a b c {row['Answer']}", **options
+    )
+    assert formatted.evaluate(rows) == plain.evaluate() != plain.evaluate(TEXTS[:1])
 
 
 def test_our_config_takes_trls_spellings():

@@ -31,6 +31,7 @@ from fp8lora.training.loading import trainable_model
 from fp8lora.training.loop import Trainer
 from fp8lora.training.order import fingerprint
 from fp8lora.training.reports import Metrics
+from fp8lora.training.trl_arguments import refuse_arguments
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,9 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         tools: Sequence[Any] | None = None,
         environment_factory: Any = None,
         rollout: Rollout | None = None,
+        **lacking: Any,
     ) -> None:
+        refuse_arguments(lacking, GRPOConfig)
         given_args, args = args, GRPO.config(GRPOConfig, args)
         args.check_beside(tools, environment_factory)
         if train_dataset is None and environment_factory is not None:

@@ -1,7 +1,8 @@
 """The SFT step: mean cross-entropy over all of a step's target tokens."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from fp8lora.training.model import context_length, default_tokenizer, language_m
 from fp8lora.training.order import fingerprint
 from fp8lora.training.passes import plan_passes
 from fp8lora.training.reports import Metrics
+from fp8lora.training.trl_arguments import refuse_arguments
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class SFTTrainer(Trainer[SFTConfig]):
     A dataset is a list of rows, a `datasets.Dataset` or a file's path. A row has `text`,
     `messages`, or `prompt` and `completion`. `processing_class` defaults to the model's tokenizer.
     As in TRL, `model` may be a name, `peft_config` adds an adapter, and `args` may be TRL's config.
+    `formatting_func` turns each row into its `text`.
     """
 
     _kind = "sft"
@@ -46,16 +49,21 @@ class SFTTrainer(Trainer[SFTConfig]):
         *,
         callbacks: Sequence[Any] | None = None,
         peft_config: Any = None,
+        formatting_func: Callable[[Any], str] | None = None,
+        **lacking: Any,
     ) -> None:
+        refuse_arguments(lacking, SFTConfig)
         given_args, args = args, SFT.config(SFTConfig, args)
-        train_rows = load_rows(train_dataset, "train_dataset")
-        eval_rows = [] if eval_dataset is None else load_rows(eval_dataset, "eval_dataset")
+        self._formatting_func = formatting_func
+        train_rows = self._load(train_dataset, "train_dataset")
+        eval_rows = [] if eval_dataset is None else self._load(eval_dataset, "eval_dataset")
         model = trainable_model(model, peft_config, args, needs_adapter=False)
         inner = language_model(model)
         if processing_class is None and not all(map(_is_tokenized, train_rows + eval_rows)):
             processing_class = default_tokenizer(inner)
         self._encoder = make_encoder(inner, processing_class, args.chat_template_kwargs)
         limit = min(filter(None, (args.max_length, context_length(inner))), default=None)
+        self._limit = limit
         self._train, kept_rows = _examples(train_rows, self._encoder, args, limit)
         self._eval, _ = _examples(eval_rows, self._encoder, args, limit)
         super().__init__(
@@ -92,15 +100,27 @@ class SFTTrainer(Trainer[SFTConfig]):
         return metrics | {"tokens": sum(len(example.token_ids) for example in examples)}, []
 
     @torch.no_grad()
-    def evaluate(self) -> Metrics:
-        """The mean cross-entropy of the held-out rows' targets."""
-        if not self._eval:
+    def evaluate(self, rows: Any = None) -> Metrics:
+        """The mean cross-entropy of the targets of `rows`, by default the held-out ones."""
+        examples = self._eval
+        if rows is not None:
+            examples, _ = _examples(self._load(rows, "rows"), self._encoder, self.args, self._limit)
+        if not examples:
             return {}
         self._scorer.eval()
         with self._scorer.scoring():
-            total = sum(self._summed_losses(self._eval), torch.zeros((), device=self._device))
+            total = sum(self._summed_losses(examples), torch.zeros((), device=self._device))
         self._reshard()
-        return {"eval_loss": self._world.sum_(total).item() / _count_targets(self._eval)}
+        return {"eval_loss": self._world.sum_(total).item() / _count_targets(examples)}
+
+    def _load(self, dataset: Any, name: str) -> list[Row]:
+        rows = load_rows(dataset, name)
+        if self._formatting_func is None:
+            return rows
+        # It was written for the data set's own columns, some of which loading renames.
+        is_table = isinstance(dataset, str | os.PathLike) or hasattr(dataset, "iterrows")
+        texts = map(self._formatting_func, rows if is_table else dataset)
+        return [Row({"text": text}, row.origin) for row, text in zip(rows, texts, strict=True)]
 
     def _summed_losses(self, examples: list[Example]) -> Iterator[Tensor]:
         """One sum for each pass over this rank's share of `examples`."""
