@@ -1,7 +1,9 @@
 """Engines that follow one another in a process, as in a notebook."""
 
 import gc
+import io
 import weakref
+from contextlib import redirect_stdout
 
 import pytest
 import torch
@@ -35,7 +37,8 @@ def test_the_start_up_check_catches_a_policy_that_vllm_does_not_compute(lab, mod
 
 
 def test_a_bf16_base_is_shared_too_and_a_new_engine_replaces_the_old(lab, model):
-    old = lab.start(model, enforce_eager=True)
+    with redirect_stdout(io.StringIO()):  # as in a notebook, it has no descriptor
+        old = lab.start(model, enforce_eager=True)
     lab.assert_shares_weights(model, old)
     lab.assert_follows_updates(model, old)
     old.release()

@@ -1,8 +1,9 @@
 """The life of vLLM's engine in this process: start, sample, sleep, shut down."""
 
 import gc
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any, ClassVar
 
 import torch
@@ -30,7 +31,9 @@ class Engine:
         self._owns_process_group = join_process_group(device)
         Engine._running = self
         try:
-            self._llm = LLM(**arguments)
+            # vLLM needs stdout's descriptor, which a notebook's stand-in for it may lack.
+            with redirect_stdout(sys.__stdout__):
+                self._llm = LLM(**arguments)
         except BaseException:
             self.close()
             raise
