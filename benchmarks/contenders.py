@@ -109,9 +109,13 @@ class Shared:
     def __init__(self, work: Workload, scaling: str = "row", activations: str = "fp8") -> None:
         self.model = random_policy(work, scaling, activations)
         # With `max_staleness`, long sequences fill the batch.
-        self.released_bytes = 3 * work.kv_cache_bytes
-        arguments = work.engine | {"kv_cache_memory_bytes": self.released_bytes}
+        self._cache_bytes = 3 * work.kv_cache_bytes
+        arguments = work.engine | {"kv_cache_memory_bytes": self._cache_bytes}
         self.rollout = VLLMRollout(self.model, **arguments)
+
+    @property
+    def released_bytes(self) -> int:
+        return self._cache_bytes if self.rollout.llm.llm_engine.is_sleeping() else 0
 
 
 def stock_engine(work: Workload, folder: str, options: dict[str, Any]) -> Any:

@@ -87,7 +87,8 @@ def measure_steps(
     contender: Contender, work: Workload, args: argparse.Namespace
 ) -> Iterator[turns.Result]:
     if "equal" in args.workloads:
-        yield time_steps(contender, work, "equal", 1, args.repeats)
+        # The first update measures its memory, and the second may then keep the KV cache mapped.
+        yield time_steps(contender, work, "equal", 2, args.repeats)
     if "long-tailed" in args.workloads:
         yield time_steps(contender, work, "long-tailed", int("equal" not in args.workloads), 1)
     if "long-tailed-stale" in args.workloads and isinstance(contender, Shared):

@@ -17,7 +17,9 @@ class ScriptedLengths:
         self._rollout, self._prompt_tokens = rollout, prompt_tokens
         self._lengths = itertools.cycle(lengths)
         self._totals: dict[Hashable, int] = {}
-        self.publish, self.release, self.close = rollout.publish, rollout.release, rollout.close
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._rollout, name)
 
     def generate(self, *request: Any) -> list[Completion]:
         with self.stream() as stream:

@@ -99,6 +99,25 @@ def test_a_pass_that_runs_out_of_memory_halfway_is_not_counted_twice(kit, tmp_pa
     torch.testing.assert_close(kit.last_gradient(trainer), kit.last_gradient(unbroken))
 
 
+@pytest.mark.parametrize(
+    ("free", "may_keep", "releases"),
+    [(2**40, True, [1, 3]), (2**35, True, [1, 2, 3]), (2**40, False, [1, 2, 3])],
+    ids=["room-for-both", "room-for-small-passes-only", "a-sampler-of-the-users"],
+)
+def test_the_samplers_cache_stays_only_where_it_costs_nothing(
+    kit, tmp_path, free, may_keep, releases
+):
+    """The first update has yet to measure its layers, and a run leaves no cache behind."""
+    trainer = kit.grpo(tmp_path, kit.policy(fp8="row"), scripted=True, max_steps=3)
+    meter, inner = Meter(trainer.model, free), trainer.model.get_base_model()
+    trainer._scorer.recomputation = recompute.Recomputation(inner, meter)
+    if may_keep:
+        trainer.rollout.may_keep_cache = True
+    trainer.train()
+    calls = trainer.rollout.calls
+    assert [calls[:i].count("generate") for i, c in enumerate(calls) if c == "release"] == releases
+
+
 def test_with_everything_recomputed_the_error_is_raised(kit, tmp_path):
     trainer = sft(kit, tmp_path, free=2**40)
     out_of_memory = mock.patch.object(Attention, "backward", side_effect=torch.OutOfMemoryError)

@@ -120,17 +120,22 @@ class Actor:
         rollout.publish()
 
     def sample(self, prompts: list[Prompt], copies: int, sampling: Sampling, seed: int) -> Batch:
+        batch = self.sample_and_keep_cache(prompts, copies, sampling, seed)
+        if prompts:
+            self.rollout.release()
+        return batch
+
+    def sample_and_keep_cache(
+        self, prompts: list[Prompt], copies: int, sampling: Sampling, seed: int
+    ) -> Batch:
         rows = [row for row, _ in prompts for _ in range(copies)]
         if not prompts:
             return Batch([], [], [])
         if self.tool_use:
-            batch = self.tool_use.sample(self.rollout, rows, sampling, seed, self._longest)
-        else:
-            unique = [ids for _, ids in prompts]
-            completions = checked_completions(self.rollout, unique, copies, sampling, seed)
-            batch = Batch(rows, [ids for ids in unique for _ in range(copies)], completions)
-        self.rollout.release()
-        return batch
+            return self.tool_use.sample(self.rollout, rows, sampling, seed, self._longest)
+        unique = [ids for _, ids in prompts]
+        completions = checked_completions(self.rollout, unique, copies, sampling, seed)
+        return Batch(rows, [ids for ids in unique for _ in range(copies)], completions)
 
     def texts(self, batch: Batch) -> list[Any]:
         """Each completion in its prompt's form: text, messages or, with no tokenizer, ids."""

@@ -110,7 +110,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             self._sampling,
         )
         self._batch: Batch | None = None
-        self._has_warned_of_weights = False
+        self._has_kept_cache = self._has_warned_of_weights = False
         self._start_callbacks(callbacks, given_args)
 
     @property
@@ -124,6 +124,10 @@ class GRPOTrainer(Trainer[GRPOConfig]):
 
     def _warm_up(self) -> None:
         self._actor.start()
+
+    def _wind_down(self) -> None:
+        if self._has_kept_cache:
+            self.rollout.release()
 
     def _step(self) -> tuple[Metrics, list[dict[str, Any]]]:
         if self._batch and self.state.global_step % self.args.num_iterations:
@@ -144,15 +148,15 @@ class GRPOTrainer(Trainer[GRPOConfig]):
 
     def generate(self, rows: Any = None) -> Batch:
         """Samples a group for each of `rows`, by default this rank's for this step."""
-        if rows is not None:
-            return self._sample(self._actor.prompts(rows_in_memory(rows, "rows")))
-        if self._backlog.most_rounds_late and not hasattr(self.rollout, "stream"):
-            logger.warning("max_staleness has no effect: only vLLM can carry a group over.")
-            self._backlog.most_rounds_late = 0
-        upcoming = self._upcoming_prompts()
-        if self._backlog.most_rounds_late:
-            return self._sample_with_backlog(upcoming)
-        return replace(self._sample([*upcoming.values()]), places=[*upcoming])
+        metrics = Metrics()
+        with self._timed("generate", metrics):
+            if rows is None:
+                batch = self._sample_upcoming()
+            else:
+                batch = self._sample(self._actor.prompts(rows_in_memory(rows, "rows")))
+            self._make_room_for(batch)
+        batch.metrics |= metrics
+        return batch
 
     def score(self, batch: Batch) -> None:
         """Gives the batch its rewards and advantages."""
@@ -288,31 +292,44 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             return None
         return self._world.gather(postponed_after(batch.places, *self._position()))
 
+    def _sample_upcoming(self) -> Batch:
+        if self._backlog.most_rounds_late and not hasattr(self.rollout, "stream"):
+            logger.warning("max_staleness has no effect: only vLLM can carry a group over.")
+            self._backlog.most_rounds_late = 0
+        upcoming = self._upcoming_prompts()
+        if self._backlog.most_rounds_late:
+            return self._sample_with_backlog(upcoming)
+        return replace(self._sample([*upcoming.values()]), places=[*upcoming])
+
     def _sample_with_backlog(self, upcoming: dict[int, Prompt]) -> Batch:
         rollout: Any = self.rollout
-        prompts, metrics = {place: ids for place, (_, ids) in upcoming.items()}, Metrics()
-        with self._timed("generate", metrics):
-            with rollout.stream() as stream:
-                seed = self._seed_for("sampling")
-                groups = self._backlog.sample(stream, prompts, self._round, seed)
-            rollout.release()
+        prompts = {place: ids for place, (_, ids) in upcoming.items()}
+        with rollout.stream() as stream:
+            groups = self._backlog.sample(stream, prompts, self._round, self._seed_for("sampling"))
         waited = self._round - groups[0].first_round
-        metrics["stale/most_updates"] = waited * self.args.num_iterations
         members = [(group, draft) for group in groups for draft in group.drafts]
         return Batch(
             rows=[upcoming[group.place][0] for group, _ in members],
             prompts=[group.prompt for group, _ in members],
             completions=[draft.completion for _, draft in members],
-            metrics=metrics,
+            metrics={"stale/most_updates": waited * self.args.num_iterations},
             places=[group.place for group in groups],
             stale_tokens=[draft.stale_tokens for _, draft in members],
         )
 
     def _sample(self, prompts: list[Prompt]) -> Batch:
-        metrics, seed = Metrics(), self._seed_for("sampling")
-        with self._timed("generate", metrics):
-            batch = self._actor.sample(prompts, self.args.num_generations, self._sampling, seed)
-        return replace(batch, metrics=metrics)
+        copies, seed = self.args.num_generations, self._seed_for("sampling")
+        return self._actor.sample_and_keep_cache(prompts, copies, self._sampling, seed)
+
+    def _make_room_for(self, batch: Batch) -> None:
+        """Unmapping vLLM's cache takes time, so it stays if the update is as fast beside it."""
+        pairs = zip(batch.prompts, batch.completions, strict=True)
+        lengths = [len(prompt) + len(completion.token_ids) for prompt, completion in pairs]
+        largest_pass = max([self.args.max_tokens_per_pass, *lengths])
+        may_keep = getattr(self.rollout, "may_keep_cache", False)
+        self._has_kept_cache = may_keep and self._scorer.recomputation.is_needless(largest_pass)
+        if not self._has_kept_cache:
+            self.rollout.release()
 
 
 def _rows_for_environment(factory: Any, args: GRPOConfig) -> list[dict[str, Any]]:

@@ -141,6 +141,9 @@ class Trainer(ABC, Generic[Config]):
     def _warm_up(self) -> None:
         """Does what only the first step would wait for, so that no estimate counts it."""
 
+    def _wind_down(self) -> None:
+        """Frees what was kept for a next step."""
+
     def add_callback(self, callback: Any) -> None:
         """Takes a `transformers.TrainerCallback`, or its class."""
         self._callbacks.add([callback])
@@ -251,6 +254,7 @@ class Trainer(ABC, Generic[Config]):
             initial = {}
             yield {"step": state.global_step, **metrics}
         self._settle_result(folder)
+        self._wind_down()
 
     def _has_passed(self, strategy: str, interval: float, since: int | None = None) -> bool:
         """Whether an interval, or an epoch, has ended since step `since`, by default the last."""

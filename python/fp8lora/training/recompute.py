@@ -51,10 +51,8 @@ class Recomputation:
         recomputed: a pass that failed in its backward has added part of its gradient."""
         if self._memory is None:
             return passes()
-        weights = [weight for weight in self._model.parameters() if weight.requires_grad]
-        gradient_bytes = sum(weight.nbytes for weight in weights)
         while True:
-            self._budget = _USABLE_SHARE * self._memory.free() - _HEAD_BYTES - gradient_bytes
+            self._budget = self._free_for_a_pass(self._memory)
             self._attempted = 0
             try:
                 return passes()
@@ -65,8 +63,14 @@ class Recomputation:
                 self._budget = None
             logger.warning("A pass ran out of memory. Trying again with more layers recomputed.")
             self._ceiling = self._attempted // 2
-            for weight in weights:
+            for weight in self._trained:
                 weight.grad = None
+
+    def is_needless(self, tokens: int) -> bool:
+        """Whether a pass is known to fit in what is free now, with nothing recomputed."""
+        if self._memory is None or self._token_bytes is None:
+            return False
+        return self._keeping(tokens, self._free_for_a_pass(self._memory)) == len(self._layers)
 
     @contextmanager
     def forward(self, tokens: int) -> Iterator[None]:
@@ -74,13 +78,7 @@ class Recomputation:
         if self._memory is None or self._budget is None or not torch.is_grad_enabled():
             yield
             return
-        embeddings = self._model.get_input_embeddings().weight
-        input_bytes = len(self._layers) * tokens * embeddings.shape[1] * embeddings.itemsize
-        keeping = 1  # the last layer's activations are needed at once in any case
-        if self._token_bytes is not None:
-            room = (self._budget - input_bytes) / (tokens * self._token_bytes)
-            keeping = int(room) - _WORKING_LAYERS
-        keeping = max(0, int(min(keeping, len(self._layers), self._ceiling / tokens)))
+        keeping = self._keeping(tokens, self._budget)
         self._attempted = keeping * tokens
         layers = self._layers[len(self._layers) - keeping :]
         were = [layer.gradient_checkpointing for layer in layers]
@@ -93,5 +91,25 @@ class Recomputation:
             for layer, was in zip(layers, were, strict=True):
                 layer.gradient_checkpointing = was
         if keeping:
-            kept_bytes = self._memory.allocated() - before - input_bytes
+            kept_bytes = self._memory.allocated() - before - self._input_bytes(tokens)
             self._token_bytes = max(1.0, kept_bytes / self._attempted)
+
+    @property
+    def _trained(self) -> list[torch.Tensor]:
+        return [weight for weight in self._model.parameters() if weight.requires_grad]
+
+    def _free_for_a_pass(self, memory: GPUMemory) -> float:
+        gradient_bytes = sum(weight.nbytes for weight in self._trained)
+        return _USABLE_SHARE * memory.free() - _HEAD_BYTES - gradient_bytes
+
+    def _input_bytes(self, tokens: int) -> int:
+        embeddings = self._model.get_input_embeddings().weight
+        return len(self._layers) * tokens * embeddings.shape[1] * embeddings.itemsize
+
+    def _keeping(self, tokens: int, budget: float) -> int:
+        """How many layers can keep their activations."""
+        keeping = 1  # the last layer's are needed at once in any case
+        if self._token_bytes is not None:
+            room = (budget - self._input_bytes(tokens)) / (tokens * self._token_bytes)
+            keeping = int(room) - _WORKING_LAYERS
+        return max(0, int(min(keeping, len(self._layers), self._ceiling / tokens)))

@@ -51,20 +51,30 @@ def unbroken(lab, checkpoint, tmp_path_factory):
     trainer = make_trainer(lab, checkpoint, tmp_path_factory.mktemp("run"), steps=4)
     assert isinstance(trainer.rollout, VLLMRollout)
     lab.assert_shares_weights(trainer.model, trainer.rollout)
+    engine, update, asleep = trainer.rollout.llm.llm_engine, trainer.update, []
+    trainer.update = lambda batch: asleep.append(engine.is_sleeping()) or update(batch)
     history = trainer.train()
+    asleep.append(engine.is_sleeping())
     trainer.close()
-    return trainer, history
+    return trainer, history, asleep
 
 
 def test_every_step_samples_the_current_policy_on_the_same_distribution(lab, unbroken):
-    _, history = unbroken
+    _, history, _ = unbroken
     assert len(history) == 4
     limit = 1e-5 if lab.device == "cuda" else 0.06
     assert all(step["logprob_gap"] < limit and step["grad_norm"] > 0 for step in history)
 
 
+def test_the_cache_stays_mapped_from_the_second_update_until_the_end(lab, unbroken):
+    if lab.device != "cuda":
+        pytest.skip("vLLM's CPU build cannot release its KV cache")
+    *_, asleep = unbroken
+    assert asleep == [True, False, False, False, True]
+
+
 def test_resume_applies_the_adapter_once_and_continues(lab, checkpoint, unbroken, tmp_path):
-    first, history = unbroken
+    first, history, _ = unbroken
     trainer = make_trainer(lab, checkpoint, tmp_path, steps=4)
     resumed = trainer.train(resume_from_checkpoint=first.output_dir / "checkpoint-2")
     trainer.close()

@@ -50,7 +50,10 @@ class VLLMRollout:
 
     Attributes:
         exact: Whether its logits are the trainer's, bit for bit. `fp8lora.explain` tells why not.
+        may_keep_cache: Lets `GRPOTrainer` leave out `release` while it has memory to spare.
     """
+
+    may_keep_cache = True
 
     def __init__(
         self,
