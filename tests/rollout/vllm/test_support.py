@@ -86,12 +86,12 @@ def test_the_sampler_gets_the_trainers_matrices_bit_for_bit(cpu_lab, base):
     attention = base.model.layers[0].self_attn
     layers = [attention.q_proj, attention.k_proj, attention.v_proj]
     buffers = AdapterBuffers(torch.bfloat16)
-    matrices = buffers.allocate(layers)
+    copy = buffers.allocate(layers)
     buffers.scramble()
     cpu_lab.update(model, seed=0)
     buffers.publish()
     (adapter,) = PackedAdapters([layers]).pack(torch.bfloat16)
-    for found, expected in zip(matrices, (adapter.a, adapter.b), strict=True):
+    for found, expected in ((copy.a, adapter.a), (copy.b, adapter.b)):
         assert torch.equal(found, expected)
 
 
