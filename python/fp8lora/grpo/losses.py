@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8lora.grpo.config import GRPOConfig
+from fp8lora.ops.ordered import sum_by_owner, take_rows
 
 _CISPO_CAP = 5.0  # TRL's.
 
@@ -48,7 +49,7 @@ def token_weight(args: GRPOConfig, length: int, completions: int, tokens: int) -
 def policy_loss(logprobs: Tensor, batch: Completions, args: GRPOConfig) -> Loss:
     log_ratios = logprobs - batch.old_logprobs
     if args.importance_sampling_level == "sequence":
-        ratios = (_sums(log_ratios, batch) / batch.lengths).exp()[batch.owners]
+        ratios = take_rows((_sums(log_ratios, batch) / batch.lengths).exp(), batch.owners)
     else:
         ratios = log_ratios.exp()
 
@@ -92,8 +93,8 @@ def sampler_weights(batch: Completions, args: GRPOConfig) -> Tensor:
 
 
 def _sums(values: Tensor, batch: Completions) -> Tensor:
-    """`[tokens]` to `[completions]`. Unlike `index_add`, it adds in a fixed order on a GPU."""
-    return values.new_zeros(len(batch.lengths)).index_put((batch.owners,), values, accumulate=True)
+    """`[tokens]` to `[completions]`."""
+    return sum_by_owner(values, batch.owners, len(batch.lengths))
 
 
 def k3(log_ratios: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from . import flash
 from .backend import aligned, autocast, has_kernels, use_kernel
+from .ordered import sum_by_owner
 from .segments import Gather, Segments
 
 KERNEL_HEAD_DIMS = (64, 128)
@@ -147,7 +148,6 @@ def _torch_has_flash(q: Tensor) -> bool:
 
 
 def _sum_rows(x: Tensor, gather: Gather) -> Tensor:
-    """The kernel adds in a fixed order, which `index_add_` does not on a GPU."""
     rows, offsets = gather
     shape = (len(rows) if offsets is None else len(offsets) - 1, *x.shape[1:])
     if _use_kernel(x):
@@ -157,5 +157,4 @@ def _sum_rows(x: Tensor, gather: Gather) -> Tensor:
     if offsets is None:
         return x.index_select(0, rows)
     owners = torch.repeat_interleave(offsets.diff(), output_size=len(rows))
-    sums = x.new_zeros(shape, dtype=torch.float32)
-    return sums.index_add_(0, owners, x.index_select(0, rows).float()).to(x.dtype)
+    return sum_by_owner(x.index_select(0, rows).float(), owners, shape[0]).to(x.dtype)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fp8lora.interop.attention import SEGMENTS, packed_attention
 from fp8lora.models import FAMILIES
+from fp8lora.ops.ordered import take_rows
 from fp8lora.rollout.distribution import log_kept_mass, truncates
 from fp8lora.rollout.protocol import Sampling
 from fp8lora.runtime.batch import Sample, TokenBatch
@@ -75,8 +76,7 @@ class Scorer(nn.Module):
         batch = (TokenBatch.packed if self.packs else TokenBatch.padded)(samples, self.device)
         temperature = sampling.temperature if sampling else 1.0
         with self.recomputation.forward(batch.input_ids.numel()):
-            # Places repeat, and `index_select`'s backward would add them up in any order.
-            states = self._states(batch).flatten(0, 1)[batch.predictors]
+            states = take_rows(self._states(batch).flatten(0, 1), batch.predictors)
         if self.has_plain_head:
             head = self.model.get_output_embeddings()
             logprobs, entropy = token_logprobs(states, head, batch.targets, temperature)
