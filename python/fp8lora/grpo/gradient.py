@@ -32,6 +32,15 @@ class Sums(NamedTuple):
     tokens: float
     stale_gap: float  # `gap` and `sampler_kl` leave out the tokens of an earlier policy
     stale_tokens: float
+    trained_entropy: float  # without a pass that only measured the gap
+    trained_tokens: float
+
+    @property
+    def mean_entropy(self) -> float:
+        """The same for any number of ranks, though one with nothing to learn takes such a pass."""
+        if self.trained_tokens:
+            return self.trained_entropy / self.trained_tokens
+        return self.entropy / self.tokens
 
 
 @dataclass(frozen=True)
@@ -118,8 +127,10 @@ class PolicyGradient:
             (stale.abs().sum(), is_stale.sum()),
         )
         of_loss = loss.value.detach(), loss.kl, loss.clipped.float()
-        of_all = loss.sampler_weight, scores.entropy.sum(), counts.sum()
-        return torch.stack([*of_loss, *of_fresh, *of_all, *of_stale])
+        of_all = scores.entropy.sum(), counts.sum()
+        of_trained = (total * loss.value.requires_grad for total in of_all)
+        sums = *of_loss, *of_fresh, loss.sampler_weight, *of_all, *of_stale, *of_trained
+        return torch.stack(sums)
 
     @torch.no_grad()
     def _reference_logprobs(self, batch: Batch, passes: list[list[int]]) -> dict[int, Tensor]:

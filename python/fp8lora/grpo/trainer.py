@@ -211,7 +211,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             )
             applied = self._apply_gradient(self._postponed_after(batch))
             metrics |= {"loss": sums.loss, **applied, "logprob_gap": gap}
-            metrics["entropy"] = sums.entropy / sums.tokens
+            metrics["entropy"] = sums.mean_entropy
             metrics["sampler_kl"] = sums.sampler_kl / fresh_tokens
             if self.args.max_staleness:
                 metrics["stale/share"] = sums.stale_tokens / sums.tokens
