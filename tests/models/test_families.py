@@ -67,8 +67,9 @@ def test_a_packed_row_against_each_sequence_alone(twins):
 @pytest.mark.parametrize("family", ["gemma3", "mistral3", "olmo3", "phi3", "qwen3_vl"])
 def test_packing_in_bf16_is_as_accurate_as_not_packing(device, family, checkpoint, ours, adapt):
     def scores(dtype, where, groups):
-        torch.manual_seed(0)
-        model = adapt(ours(checkpoint(family), dtype=dtype), fp8lora.get_peft_model).to(where)
+        base = ours(checkpoint(family), dtype=dtype)
+        torch.manual_seed(0)  # after the checkpoint, whose first use draws random numbers
+        model = adapt(base, fp8lora.get_peft_model).to(where)
         scorer = Scorer(model.get_base_model())
         scorer.packs = len(groups) == 1
         with scorer.scoring():

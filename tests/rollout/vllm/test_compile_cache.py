@@ -3,6 +3,7 @@
 import pytest
 
 import fp8lora
+from fp8lora.rollout.vllm.exactness import why_not_planned
 from fp8lora.rollout.vllm.process import isolated
 from fp8lora.rollout.vllm.weights import SharedWeights
 
@@ -35,12 +36,14 @@ def test_the_key_follows_what_a_graph_bakes_in(lab):
 
 
 def test_a_graph_is_reused_for_the_same_layout_only(lab, tmp_path, monkeypatch):
+    targets = ["q_proj", "down_proj", "lm_head"]
+    models = [policy(lab, r=rank, target_modules=targets) for rank in (8, 16, 8)]
+    assert why_not_planned(models[0].get_base_model())  # Only vLLM's own class is compiled.
     if lab.device != "cuda":
         pytest.skip("vLLM's CPU build runs uncompiled here")
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     reused = []
-    for rank in (8, 16, 8):
-        model = policy(lab, r=rank, lora_dropout=0.1).eval()  # so that vLLM runs its own class
+    for model in models:
         rollout = lab.start(model)
         lab.assert_follows_updates(model, rollout)
         reused += rollout.llm.apply_model(lambda m: m.model.was_aot_compile_fn_loaded_from_disk)
