@@ -1,5 +1,8 @@
 """`gradient_checkpointing`: how many layers run twice, and that it never changes the gradient."""
 
+import gc
+import itertools
+import weakref
 from unittest import mock
 
 import pytest
@@ -146,3 +149,29 @@ def test_auto_fits_a_real_limit(kit, tmp_path, caplog, monkeypatch, is_told_of_t
     assert ("more layers recomputed" in caplog.text) != is_told_of_the_limit
     assert not is_told_of_the_limit or 3 * LAYERS < count < 3 * (2 * LAYERS - 1)
     assert torch.equal(kit.last_gradient(trainer), kit.last_gradient(plain))
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_failed_pass_holds_no_memory_when_the_next_begins(kit, tmp_path, direction):
+    trainer, states, alive = sft(kit, tmp_path, free=2**40), [], []
+    layers, real = trainer.model.get_base_model().model.layers, getattr(Attention, direction)
+    layers[0].register_forward_pre_hook(
+        lambda *_: alive.append(any(s() is not None for s in states))
+    )
+    layers[1].register_forward_pre_hook(
+        lambda layer, inputs: states.append(weakref.ref(inputs[0].untyped_storage()))
+    )
+
+    def fail_once(*arguments):
+        if len(alive) == 1 and next(count) == 3:
+            raise torch.OutOfMemoryError
+        return real(*arguments)
+
+    count = itertools.count()
+    gc.disable()
+    try:
+        with mock.patch.object(Attention, direction, fail_once):
+            trainer._step()
+    finally:
+        gc.enable()
+    assert len(alive) == 4 and not any(alive)
