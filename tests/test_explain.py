@@ -47,9 +47,9 @@ def test_the_present_mode_counts():
 def test_other_models():
     assert "No layer is FP8" in str(report := fp8lora.explain(bf16_or_fp32_base("cpu")))
     assert (report.fp8_share, report.fused, report.packed) == (0, False, True)
-    report = fp8lora.explain(fp8lora.quantize_model(bf16_or_fp32_base("cpu", "granite")))
+    report = fp8lora.explain(fp8lora.quantize_model(bf16_or_fp32_base("cpu", "cohere")))
     assert (report.fused, report.packed, report.sampler) == (False, False, "transformers")
-    assert "not for granite" in str(report) and "pads its batches" in str(report)
+    assert "not for cohere" in str(report) and "pads its batches" in str(report)
     with pytest.raises(TypeError, match="Linear"):
         fp8lora.explain(torch.nn.Linear(2, 2))
 

@@ -53,6 +53,7 @@ MINISTRAL = {
 }
 TEXT_CHANGES = {
     "gemma3_text": WINDOW,
+    "granite": {"logits_scaling": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2},
     "ministral3": MINISTRAL,
     "mistral": {"sliding_window": None},
     "olmo3": WINDOW,

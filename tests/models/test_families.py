@@ -92,3 +92,12 @@ def test_a_config_that_breaks_the_declaration_takes_no_shortcut(change, checkpoi
         ids = torch.tensor([PROMPT])
         assert not fp8lora.explain(model).packed
         assert not isinstance(model(input_ids=ids, labels=ids).logits, LazyLogits)
+
+
+def test_gemma_4s_capped_logits_are_taken_in_chunks(checkpoint, ours, adapt):
+    model = adapt(ours(checkpoint("gemma4", final_logit_softcapping=1.5)), fp8lora.get_peft_model)
+    scorer = Scorer(model.get_base_model())
+    assert scorer.logit_transform == (1, 1.5)
+    found = with_gradients(model, scorer(SAMPLES).logprobs)
+    model.zero_grad()
+    assert_close(found, with_gradients(model, torch.cat([alone(model, s) for s in SAMPLES])))

@@ -5,6 +5,7 @@ import torch
 
 from fp8lora.models import FAMILIES
 from fp8lora.rollout import Sampling
+from fp8lora.rollout.distribution import log_kept_mass
 from fp8lora.runtime.batch import Sample, TokenBatch
 from fp8lora.training.scorer import Scorer
 
@@ -55,7 +56,7 @@ def test_a_sliding_window_applies_in_a_packed_row(kit, model_type, fp8):
     torch.testing.assert_close(scored(model), plain(kit, model), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "granite"])
+@pytest.mark.parametrize("model_type", ["llama", "cohere"])
 def test_only_the_loss_masks_tokens_are_scored(kit, model_type):
     model = kit.policy(kit.base(model_type))
     mask = [False, True, True, False, True]
@@ -90,20 +91,38 @@ def test_packing_on_the_gpu_is_as_close_to_fp32_as_the_plain_forward(kit, fp8):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "overrides", "plain_head"),
+    ("model_type", "overrides", "transform"),
     [
-        ("llama", {"attention_dropout": 1e-9}, True),
-        ("gemma2", {"final_logit_softcapping": 1.5, "sliding_window": 4}, False),
-        ("granite", {"logits_scaling": 4.0}, False),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, True),
-        ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64, "dropout": 0.0}, False),
+        ("llama", {"attention_dropout": 1e-9, "logits_scaling": 4.0}, (1, None)),  # Unused by it.
+        ("gemma2", {"final_logit_softcapping": 1.5, "sliding_window": 4}, (1, 1.5)),
+        ("gemma2", {"final_logit_softcapping": 3000.0}, (1, 3000)),
+        ("granite", {"attention_dropout": 1e-9, "logits_scaling": 4.0}, (4, None)),
+        ("cohere", {"logit_scale": 0.25}, (4, None)),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, (1, None)),
+        ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64, "dropout": 0.0}, None),
     ],
 )
-def test_other_models_fall_back_to_padding(kit, caplog, model_type, overrides, plain_head):
+def test_other_models_fall_back_to_padding(kit, caplog, model_type, overrides, transform):
     model = kit.policy(kit.base(model_type, **overrides))
     torch.testing.assert_close(scored(model, False), plain(kit, model), atol=1e-4, rtol=1e-4)
-    assert Scorer(model.get_base_model()).has_plain_head == plain_head
+    assert Scorer(model.get_base_model()).logit_transform == transform
     assert "padded batches" in caplog.text
+    assert ("all of a pass's logits" in caplog.text) == (transform is None)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [("granite", {"logits_scaling": 3.0}), ("gemma2", {"final_logit_softcapping": 1.5})],
+)
+def test_top_p_cuts_the_transformed_logits(kit, model_type, overrides):
+    model, sampling = kit.base(model_type, **overrides), Sampling(9, temperature=0.7, top_p=0.6)
+    scorer, sample = Scorer(model), SAMPLES[0]
+    with scorer.scoring(), torch.no_grad():
+        found = scorer([sample], sampling, as_sampled=True)
+    ids = torch.tensor([*sample.prompt, *sample.completion])
+    logits = model(input_ids=ids[None]).logits[0, len(sample.prompt) - 1 : -1]
+    kept = log_kept_mass(logits, ids[len(sample.prompt) :], sampling)
+    torch.testing.assert_close(found.logprobs - found.as_sampled, kept, atol=1e-4, rtol=1e-4)
 
 
 def test_a_row_holds_each_prompt_once_and_no_padding():

@@ -48,7 +48,8 @@ class Layer:
 @dataclass(frozen=True)
 class Family:
     """Declaring a family says that its tokens meet only in causal attention, so that sequences can
-    share a row, and that its logits are its head's output, so that the loss can be chunked.
+    share a row, and that its logits are its head's output over `logit_divisor`, so that the loss
+    can be chunked.
 
     With a `layer`, its decoder layers are fused too, and vLLM samples from it. A multimodal family
     has no `causal_lm`: its own `forward` may be given images, so it keeps its own loss.
@@ -59,6 +60,7 @@ class Family:
     layer: Layer | None = None
     final_norm: str = "norm"  # of the same class as the layers' norms
     package: str | None = None  # in transformers.models, if it is not named `model_type`
+    logit_divisor: Callable[[Any], float] = lambda config: 1.0
     # Given the config, why what is said above does not hold for it.
     obstacle: Callable[[Any], str | None] = lambda config: None
 

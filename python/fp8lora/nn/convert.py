@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import peft
@@ -107,7 +108,7 @@ def fuse(model: nn.Module) -> None:
             elif family.defines(type(module), family.causal_lm) and not family.obstacle(
                 module.config
             ):
-                _replace_forward(module, chunked_loss_forward)
+                _replace_forward(module, partial(chunked_loss_forward, family.model_type))
                 if (norm := family.stock_final_norm(module)) is not None:
                     _replace_forward(norm, final_norm_forward)
         is_backbone = isinstance(module, PreTrainedModel) and module.base_model is module

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_map_only
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from ..models import FAMILIES
+from ..models.logits import LogitTransform
 from ..runtime.head import is_plain_frozen, token_logprobs
 
 IGNORED_LABEL = -100
@@ -58,7 +60,7 @@ def _can_skip_logits(model: Any, kwargs: dict[str, Any]) -> bool:
     return plain_call and model.loss_function is ForCausalLMLoss and is_plain_frozen(model.lm_head)
 
 
-def chunked_loss_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def chunked_loss_forward(family: str, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for a causal LM's `forward`."""
     if not _can_skip_logits(model, kwargs):
         return type(model).forward(model, *args, **kwargs)
@@ -67,20 +69,21 @@ def chunked_loss_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         kwargs.pop(name, None)
     outputs = model.model(*args, **kwargs)
     hidden, head = outputs.last_hidden_state, model.lm_head
+    divisor = FAMILIES[family].logit_divisor(model.config)
 
     ignored = kwargs.get("ignore_index", IGNORED_LABEL)
     if targets is None:
         targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
     targets = targets.flatten().to(hidden.device)
     counted = targets != ignored
-    logprobs, _ = token_logprobs(hidden.flatten(0, 1), head, targets.where(counted, 0))
+    logprobs, _ = token_logprobs(hidden.flatten(0, 1), head, targets.where(counted, 0), divisor)
     items = kwargs.get("num_items_in_batch")
     total = -logprobs.where(counted, 0).sum()
     loss = total / (counted.sum() if items is None else torch.as_tensor(items).to(total.device))
 
     def logits() -> Tensor:
         with torch.set_grad_enabled(hidden.requires_grad):
-            return head(hidden)
+            return LogitTransform(divisor)(head(hidden))
 
     lazy = LazyLogits(logits, hidden, (*hidden.shape[:-1], head.out_features))
     rest = {name: value for name, value in outputs.items() if name != "last_hidden_state"}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fp8lora.interop.attention import SEGMENTS, packed_attention
 from fp8lora.models import FAMILIES
+from fp8lora.models.logits import LogitTransform, find_transform
 from fp8lora.ops.ordered import take_rows
 from fp8lora.rollout.distribution import log_kept_mass, truncates
 from fp8lora.rollout.protocol import Sampling
@@ -58,9 +59,19 @@ class Scorer(nn.Module):
         self.recomputation = Recomputation(model, GPUMemory(self.device) if can_measure else None)
         obstacle = why_not_packable(model.config)
         self.packs = obstacle is None
-        self.has_plain_head = self.packs or _logits_are_the_heads_output(model)
-        if obstacle:
+        self.logit_transform: LogitTransform | None
+        if self.packs:
+            family = FAMILIES[model.config.model_type]
+            self.logit_transform = LogitTransform(family.logit_divisor(model.config))
+        else:
+            self.logit_transform = find_transform(model)
             logger.warning("Training on padded batches, which is slower: %s.", obstacle)
+        if self.logit_transform is None:
+            logger.warning(
+                "Holding all of a pass's logits at once, which takes more memory: %s does more "
+                "around its head than scale or cap them.",
+                type(model).__name__,
+            )
 
     def scoring(self) -> AbstractContextManager[None]:
         """The context for calls to this module, and for their backward passes."""
@@ -77,57 +88,30 @@ class Scorer(nn.Module):
         temperature = sampling.temperature if sampling else 1.0
         with self.recomputation.forward(batch.input_ids.numel()):
             states = take_rows(self._states(batch).flatten(0, 1), batch.predictors)
-        if self.has_plain_head:
-            head = self.model.get_output_embeddings()
-            logprobs, entropy = token_logprobs(states, head, batch.targets, temperature)
+        if (transform := self.logit_transform) is not None and transform.cap is None:
+            head, divisor = self.model.get_output_embeddings(), transform.divisor
+            logprobs, entropy = token_logprobs(states, head, batch.targets, temperature * divisor)
         else:
-            head = nn.Identity()
             logprobs, entropy = recomputed_logprobs(
-                states, head, batch.targets, temperature, _LOGIT_CHUNK
+                states, self._logits, batch.targets, temperature, _LOGIT_CHUNK
             )
         if not (as_sampled and sampling and truncates(sampling)):
             return Scores(logprobs, logprobs.detach(), entropy)
         with torch.no_grad():
-            kept = [log_kept_mass(head(s), t, sampling) for s, t in _chunks(states, batch.targets)]
+            chunks = zip(states.split(_LOGIT_CHUNK), batch.targets.split(_LOGIT_CHUNK), strict=True)
+            kept = [log_kept_mass(self._logits(s), targets, sampling) for s, targets in chunks]
             return Scores(logprobs, logprobs - torch.cat(kept), entropy)
 
     def _states(self, batch: TokenBatch) -> Tensor:
-        """The head's input or, where the model does more to its logits, those logits."""
+        """The head's input or, where it is not known what follows that, the model's logits."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.segments:
             inputs |= {"position_ids": batch.position_ids, SEGMENTS: batch.segments}
-        if self.has_plain_head:
+        if self.logit_transform is not None:
             return self.model.base_model(**inputs).last_hidden_state
         return self.model(**inputs).logits
 
-
-def _chunks(states: Tensor, targets: Tensor) -> list[tuple[Tensor, Tensor]]:
-    return list(zip(states.split(_LOGIT_CHUNK), targets.split(_LOGIT_CHUNK), strict=True))
-
-
-@torch.no_grad()
-def _logits_are_the_heads_output(model: Any) -> bool:
-    """Whether nothing scales or caps what goes into the head or what comes out of it."""
-    head, seen = model.get_output_embeddings(), {}
-    if head is None or model.base_model is model:
-        return False
-
-    def record_hidden(module: nn.Module, inputs: Any, output: Any) -> None:
-        seen["hidden"] = output[0].clone()
-
-    def substitute_logits(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        # Real logits may be too small for a soft cap to show.
-        seen["head_input"], seen["logits"] = inputs[0], torch.full_like(output, 96.0)
-        return seen["logits"].clone()
-
-    with (
-        model.base_model.register_forward_hook(record_hidden),
-        head.register_forward_hook(substitute_logits),
-    ):
-        ids = torch.arange(2, device=model.device)[None]
-        logits = model(input_ids=ids, use_cache=False).logits
-    return (
-        len(seen) == 3
-        and torch.equal(seen["hidden"].float(), seen["head_input"].float())
-        and torch.equal(seen["logits"].float(), logits.float())
-    )
+    def _logits(self, states: Tensor) -> Tensor:
+        if self.logit_transform is None:
+            return states
+        return self.logit_transform(self.model.get_output_embeddings()(states))

@@ -1,0 +1,5 @@
+"""Granite. The fused layer lacks the multiplier on its residual branches."""
+
+from .family import Family
+
+FAMILY = Family("granite", "GraniteForCausalLM", logit_divisor=lambda config: config.logits_scaling)
