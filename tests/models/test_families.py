@@ -5,7 +5,7 @@ import torch
 
 import fp8lora
 from fp8lora.models import FAMILIES
-from fp8lora.nn.loss import LazyLogits
+from fp8lora.nn.logits import is_pending
 from fp8lora.runtime.batch import Sample
 from fp8lora.training.scorer import Scorer
 
@@ -50,7 +50,7 @@ def test_the_chunked_loss(twins):
     ids = torch.randint(11, 64, (2, 9))
     labels = ids.index_fill(1, torch.arange(3), -100)
     found, wanted = (model(input_ids=ids, labels=labels) for model in twins)
-    assert isinstance(found.logits, LazyLogits) != hasattr(twins[0].config, "text_config")
+    assert is_pending(found.logits)
     assert_close(found.logits + 0, wanted.logits)
     assert_close(*map(with_gradients, twins, (found.loss, wanted.loss)))
 
@@ -83,21 +83,6 @@ def test_packing_in_bf16_is_as_accurate_as_not_packing(device, family, checkpoin
         assert (packed - exact).norm() < 3 * (apart - exact).norm() < exact.norm()
 
 
-@pytest.mark.parametrize(
-    "change", [{"final_logit_softcapping": 0.5}, {"use_bidirectional_attention": True}], ids=str
-)
-def test_a_config_that_breaks_the_declaration_takes_no_shortcut(change, checkpoint, ours):
-    for kind in ("gemma3", "gemma3_text"):
-        model = ours(checkpoint(kind, **change)).train()
-        ids = torch.tensor([PROMPT])
-        assert not fp8lora.explain(model).packed
-        assert not isinstance(model(input_ids=ids, labels=ids).logits, LazyLogits)
-
-
-def test_gemma_4s_capped_logits_are_taken_in_chunks(checkpoint, ours, adapt):
-    model = adapt(ours(checkpoint("gemma4", final_logit_softcapping=1.5)), fp8lora.get_peft_model)
-    scorer = Scorer(model.get_base_model())
-    assert scorer.logit_transform == (1, 1.5)
-    found = with_gradients(model, scorer(SAMPLES).logprobs)
-    model.zero_grad()
-    assert_close(found, with_gradients(model, torch.cat([alone(model, s) for s in SAMPLES])))
+@pytest.mark.parametrize("kind", ["gemma3", "gemma3_text"])
+def test_bidirectional_attention_is_not_packed(kind, checkpoint, ours):
+    assert not fp8lora.explain(ours(checkpoint(kind, use_bidirectional_attention=True))).packed

@@ -7,7 +7,7 @@ import pytest
 import torch
 from twins import FAMILIES, assert_same_step, build, calls, distance, fused_layers, step, tokens
 
-from fp8lora.nn.loss import LazyLogits
+from fp8lora.nn.logits import LazyLogits
 from fp8lora.ops import projection
 
 

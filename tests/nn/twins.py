@@ -16,7 +16,7 @@ from fp8lora.ops import stages
 FAMILIES = [name for name, family in models.FAMILIES.items() if family.layer]
 
 
-def bf16_or_fp32_base(device, family="qwen3", dtype=None, hidden_size=192):
+def bf16_or_fp32_base(device, family="qwen3", dtype=None, hidden_size=192, **settings):
     config = transformers.AutoConfig.for_model(
         family,
         vocab_size=96,
@@ -29,6 +29,7 @@ def bf16_or_fp32_base(device, family="qwen3", dtype=None, hidden_size=192):
         initializer_range=0.05,
         use_cache=False,
         **({"sliding_window": 8} if family == "mistral" else {}),
+        **settings,
     )
     dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
     base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import CONFIG_MAPPING
 
 from fp8lora.models import FAMILIES
 from fp8lora.rollout import Sampling
@@ -40,7 +41,7 @@ def scored(model, packs=True):
         return with_gradient(model, scorer(SAMPLES, Sampling(9, temperature=0.7)).logprobs)
 
 
-@pytest.mark.parametrize("model_type", [kind for kind, f in FAMILIES.items() if f.causal_lm])
+@pytest.mark.parametrize("model_type", [k for k in FAMILIES if not CONFIG_MAPPING[k].sub_configs])
 def test_packed_row_matches_each_sequence_alone(kit, model_type):
     model = kit.policy(kit.base(model_type))
     torch.testing.assert_close(scored(model), plain(kit, model), atol=1e-4, rtol=1e-4)
@@ -91,23 +92,44 @@ def test_packing_on_the_gpu_is_as_close_to_fp32_as_the_plain_forward(kit, fp8):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "overrides", "transform"),
+    ("model_type", "overrides"),
     [
-        ("llama", {"attention_dropout": 1e-9, "logits_scaling": 4.0}, (1, None)),  # Unused by it.
-        ("gemma2", {"final_logit_softcapping": 1.5, "sliding_window": 4}, (1, 1.5)),
-        ("gemma2", {"final_logit_softcapping": 3000.0}, (1, 3000)),
-        ("granite", {"attention_dropout": 1e-9, "logits_scaling": 4.0}, (4, None)),
-        ("cohere", {"logit_scale": 0.25}, (4, None)),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, (1, None)),
-        ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64, "dropout": 0.0}, None),
+        ("llama", {"attention_dropout": 1e-9}),
+        ("gemma2", {"final_logit_softcapping": 1.5, "sliding_window": 4}),
+        ("granite", {"attention_dropout": 1e-9, "logits_scaling": 4.0}),
+        ("cohere", {"logit_scale": 0.25}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 64, "dropout": 0.0}),
     ],
 )
-def test_other_models_fall_back_to_padding(kit, caplog, model_type, overrides, transform):
+def test_other_models_fall_back_to_padding(kit, caplog, model_type, overrides):
     model = kit.policy(kit.base(model_type, **overrides))
     torch.testing.assert_close(scored(model, False), plain(kit, model), atol=1e-4, rtol=1e-4)
-    assert Scorer(model.get_base_model()).logit_transform == transform
     assert "padded batches" in caplog.text
-    assert ("all of a pass's logits" in caplog.text) == (transform is None)
+    assert "all of a pass's logits" not in caplog.text
+
+
+def test_logits_that_the_model_edits_are_taken_whole(kit, caplog):
+    def forbid_a_token(module, inputs, output):
+        output.logits[..., 2] = -30
+
+    model = kit.policy(kit.base("llama"))
+    model.get_base_model().register_forward_hook(forbid_a_token)
+    found = scored(model)
+    assert caplog.text.count("all of a pass's logits") == 1
+    logprobs = [
+        kit.plain_logprobs(model.get_base_model(), s.prompt, s.completion, 0.7) for s in SAMPLES
+    ]
+    torch.testing.assert_close(
+        found, with_gradient(model, torch.cat(logprobs)), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_a_hook_on_the_head_applies_once(kit, caplog):
+    model = kit.policy(kit.base("granite", logits_scaling=3.0))
+    model.get_output_embeddings().register_forward_hook(lambda module, inputs, output: 5 * output)
+    torch.testing.assert_close(scored(model), plain(kit, model), atol=1e-4, rtol=1e-4)
+    assert "all of a pass's logits" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from itertools import chain
 from operator import attrgetter, is_
@@ -46,6 +47,32 @@ class ReplacedForward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._module(), self._function)
+
+
+@contextmanager
+def attribute_set(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    """Leaves the module as it was, whether the attribute was its own, its class's or absent."""
+    attributes = vars(module)
+    previous = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(previous)
+
+
+@contextmanager
+def next_call_replaced(module: nn.Module, function: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """`function` takes the next call to `module`. Unlike a replaced `forward`, it runs no hooks."""
+
+    def once(x: Tensor) -> Tensor:
+        replacement.close()
+        return function(x)
+
+    with ExitStack() as replacement:
+        replacement.enter_context(attribute_set(module, "_compiled_call_impl", once))
+        yield
 
 
 def keeps_graph() -> bool:

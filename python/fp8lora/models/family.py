@@ -48,19 +48,16 @@ class Layer:
 @dataclass(frozen=True)
 class Family:
     """Declaring a family says that its tokens meet only in causal attention, so that sequences can
-    share a row, and that its logits are its head's output over `logit_divisor`, so that the loss
-    can be chunked.
+    share a row.
 
-    With a `layer`, its decoder layers are fused too, and vLLM samples from it. A multimodal family
-    has no `causal_lm`: its own `forward` may be given images, so it keeps its own loss.
+    With a `causal_lm` and its `layer`, its decoder layers are fused too, and vLLM samples from it.
     """
 
     model_type: str
-    causal_lm: str | None
+    causal_lm: str | None = None
     layer: Layer | None = None
     final_norm: str = "norm"  # of the same class as the layers' norms
     package: str | None = None  # in transformers.models, if it is not named `model_type`
-    logit_divisor: Callable[[Any], float] = lambda config: 1.0
     # Given the config, why what is said above does not hold for it.
     obstacle: Callable[[Any], str | None] = lambda config: None
 

@@ -2,4 +2,4 @@
 
 from .family import Family
 
-FAMILY = Family("gemma", "GemmaForCausalLM")
+FAMILY = Family("gemma")

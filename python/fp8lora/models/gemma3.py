@@ -2,4 +2,4 @@
 
 from .family import Family
 
-FAMILY = Family("gemma3", causal_lm=None)
+FAMILY = Family("gemma3")

@@ -6,9 +6,7 @@ from .family import Family
 
 
 def _obstacle(config: Any) -> str | None:
-    if config.use_bidirectional_attention:
-        return "the model's attention is bidirectional"
-    return None if config.final_logit_softcapping is None else "the model caps its logits"
+    return "the model's attention is bidirectional" if config.use_bidirectional_attention else None
 
 
-FAMILY = Family("gemma3_text", "Gemma3ForCausalLM", package="gemma3", obstacle=_obstacle)
+FAMILY = Family("gemma3_text", obstacle=_obstacle)

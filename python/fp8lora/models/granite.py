@@ -2,4 +2,4 @@
 
 from .family import Family
 
-FAMILY = Family("granite", "GraniteForCausalLM", logit_divisor=lambda config: config.logits_scaling)
+FAMILY = Family("granite")

@@ -2,4 +2,4 @@
 
 from .family import Family
 
-FAMILY = Family("ministral3", "Ministral3ForCausalLM")
+FAMILY = Family("ministral3")

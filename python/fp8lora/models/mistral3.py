@@ -2,4 +2,4 @@
 
 from .family import Family
 
-FAMILY = Family("mistral3", causal_lm=None)
+FAMILY = Family("mistral3")

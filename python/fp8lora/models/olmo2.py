@@ -2,4 +2,4 @@
 
 from .family import Family
 
-FAMILY = Family("olmo2", "Olmo2ForCausalLM")
+FAMILY = Family("olmo2")

@@ -2,4 +2,4 @@
 
 from .family import Family
 
-FAMILY = Family("olmo3", "Olmo3ForCausalLM")
+FAMILY = Family("olmo3")

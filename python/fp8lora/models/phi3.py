@@ -2,4 +2,4 @@
 
 from .family import Family
 
-FAMILY = Family("phi3", "Phi3ForCausalLM")
+FAMILY = Family("phi3")

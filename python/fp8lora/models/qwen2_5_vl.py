@@ -2,4 +2,4 @@
 
 from .family import Family
 
-FAMILY = Family("qwen2_5_vl", causal_lm=None)
+FAMILY = Family("qwen2_5_vl")

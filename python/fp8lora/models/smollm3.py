@@ -2,4 +2,4 @@
 
 from .family import Family
 
-FAMILY = Family("smollm3", "SmolLM3ForCausalLM")
+FAMILY = Family("smollm3")

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 import peft
@@ -23,7 +22,7 @@ from ..save_guard import guard_save_pretrained
 from ..tensor import FP8Tensor
 from .decoder import FusedLayer, fused_class
 from .linear import FP8Linear, FP8LoRALinear
-from .loss import chunked_loss_forward
+from .loss import chunked_loss_forward, is_stock_language_model
 from .norm import final_norm_forward
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -105,12 +104,11 @@ def fuse(model: nn.Module) -> None:
         for family in FAMILIES.values():
             if family.layer and family.defines(type(module), family.layer.class_name):
                 module.__class__ = fused_class(module.__class__, family.model_type)
-            elif family.defines(type(module), family.causal_lm) and not family.obstacle(
-                module.config
-            ):
-                _replace_forward(module, partial(chunked_loss_forward, family.model_type))
-                if (norm := family.stock_final_norm(module)) is not None:
-                    _replace_forward(norm, final_norm_forward)
+            is_causal_lm = family.defines(type(module), family.causal_lm)
+            if is_causal_lm and (norm := family.stock_final_norm(module)) is not None:
+                _replace_forward(norm, final_norm_forward)
+        if is_stock_language_model(module):
+            _replace_forward(module, chunked_loss_forward)
         is_backbone = isinstance(module, PreTrainedModel) and module.base_model is module
         if is_backbone and _adopt_later_adapters not in hooks(module):
             module.register_forward_pre_hook(_adopt_later_adapters)

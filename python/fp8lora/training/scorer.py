@@ -10,17 +10,14 @@ from torch import Tensor, nn
 
 from fp8lora.interop.attention import SEGMENTS, packed_attention
 from fp8lora.models import FAMILIES
-from fp8lora.models.logits import LogitTransform, find_transform
+from fp8lora.nn.logits import CHUNK_TOKENS, Head, is_pending, lazy_head
 from fp8lora.ops.ordered import take_rows
 from fp8lora.rollout.distribution import log_kept_mass, truncates
 from fp8lora.rollout.protocol import Sampling
 from fp8lora.runtime.batch import Sample, TokenBatch
-from fp8lora.runtime.head import recomputed_logprobs, token_logprobs
 from fp8lora.training.recompute import GPUMemory, Recomputation
 
 logger = logging.getLogger(__name__)
-
-_LOGIT_CHUNK = 256  # tokens
 
 
 class Scores(NamedTuple):
@@ -59,19 +56,9 @@ class Scorer(nn.Module):
         self.recomputation = Recomputation(model, GPUMemory(self.device) if can_measure else None)
         obstacle = why_not_packable(model.config)
         self.packs = obstacle is None
-        self.logit_transform: LogitTransform | None
-        if self.packs:
-            family = FAMILIES[model.config.model_type]
-            self.logit_transform = LogitTransform(family.logit_divisor(model.config))
-        else:
-            self.logit_transform = find_transform(model)
+        if obstacle:
             logger.warning("Training on padded batches, which is slower: %s.", obstacle)
-        if self.logit_transform is None:
-            logger.warning(
-                "Holding all of a pass's logits at once, which takes more memory: %s does more "
-                "around its head than scale or cap them.",
-                type(model).__name__,
-            )
+        self._has_warned_of_logits = False
 
     def scoring(self) -> AbstractContextManager[None]:
         """The context for calls to this module, and for their backward passes."""
@@ -87,31 +74,30 @@ class Scorer(nn.Module):
         batch = (TokenBatch.packed if self.packs else TokenBatch.padded)(samples, self.device)
         temperature = sampling.temperature if sampling else 1.0
         with self.recomputation.forward(batch.input_ids.numel()):
-            states = take_rows(self._states(batch).flatten(0, 1), batch.predictors)
-        if (transform := self.logit_transform) is not None and transform.cap is None:
-            head, divisor = self.model.get_output_embeddings(), transform.divisor
-            logprobs, entropy = token_logprobs(states, head, batch.targets, temperature * divisor)
-        else:
-            logprobs, entropy = recomputed_logprobs(
-                states, self._logits, batch.targets, temperature, _LOGIT_CHUNK
-            )
+            states, head = self._states(batch)
+            states = take_rows(states.flatten(0, 1), batch.predictors)
+        logprobs, entropy = head.logprobs(states, batch.targets, temperature)
         if not (as_sampled and sampling and truncates(sampling)):
             return Scores(logprobs, logprobs.detach(), entropy)
         with torch.no_grad():
-            chunks = zip(states.split(_LOGIT_CHUNK), batch.targets.split(_LOGIT_CHUNK), strict=True)
-            kept = [log_kept_mass(self._logits(s), targets, sampling) for s, targets in chunks]
+            chunks = zip(states.split(CHUNK_TOKENS), batch.targets.split(CHUNK_TOKENS), strict=True)
+            kept = [log_kept_mass(head(rows), targets, sampling) for rows, targets in chunks]
             return Scores(logprobs, logprobs - torch.cat(kept), entropy)
 
-    def _states(self, batch: TokenBatch) -> Tensor:
-        """The head's input or, where it is not known what follows that, the model's logits."""
+    def _states(self, batch: TokenBatch) -> tuple[Tensor, Head]:
+        """As far as the model must go for every token at once, and the rest of it."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.segments:
             inputs |= {"position_ids": batch.position_ids, SEGMENTS: batch.segments}
-        if self.logit_transform is not None:
-            return self.model.base_model(**inputs).last_hidden_state
-        return self.model(**inputs).logits
-
-    def _logits(self, states: Tensor) -> Tensor:
-        if self.logit_transform is None:
-            return states
-        return self.logit_transform(self.model.get_output_embeddings()(states))
+        with lazy_head(self.model):
+            logits = self.model(**inputs).logits
+        if is_pending(logits):
+            return logits.hidden, logits.head
+        if not self._has_warned_of_logits:
+            self._has_warned_of_logits = True
+            logger.warning(
+                "Holding all of a pass's logits at once, which takes more memory: %s does more "
+                "to them than scale or cap them.",
+                type(self.model).__name__,
+            )
+        return logits, Head(nn.Identity(), divisor=None)
