@@ -137,6 +137,7 @@ def _load_as_stored(
         config = config.get_text_config()
 
     tolerates_mismatch = options.pop("ignore_mismatched_sizes", False)
+    options.setdefault("use_kernels", "kernel_config" in options)  # They are code from the Hub.
     model, info = type(skeleton).from_pretrained(
         None,
         config=config,

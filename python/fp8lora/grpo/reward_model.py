@@ -73,6 +73,7 @@ def _load(name: str, device: torch.device) -> Any:
         dtype=default_dtype(device),
         use_safetensors=True,
         trust_remote_code=False,
+        use_kernels=False,
         output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):  # transformers fills these with random numbers.

@@ -10,6 +10,7 @@ from peft.tuners import lora
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..interop.hub_kernels import remove_hub_kernels
 from ..interop.modules import ReplacedForward, hooks
 from ..lora_checks import check_lora_config
 from ..models import FAMILIES
@@ -104,9 +105,10 @@ def fuse(model: nn.Module) -> None:
         for family in FAMILIES.values():
             if family.layer and family.defines(type(module), family.layer.class_name):
                 module.__class__ = fused_class(module.__class__, family.model_type)
-            is_causal_lm = family.defines(type(module), family.causal_lm)
-            if is_causal_lm and (norm := family.stock_final_norm(module)) is not None:
-                _replace_forward(norm, final_norm_forward)
+            elif family.defines(type(module), family.causal_lm):
+                remove_hub_kernels(module)
+                if (norm := family.stock_final_norm(module)) is not None:
+                    _replace_forward(norm, final_norm_forward)
         if is_stock_language_model(module):
             _replace_forward(module, chunked_loss_forward)
         is_backbone = isinstance(module, PreTrainedModel) and module.base_model is module
