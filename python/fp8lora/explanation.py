@@ -14,7 +14,7 @@ from .rollout.vllm import why_unusable
 from .rollout.vllm.exactness import why_inexact
 from .tensor import FP8Tensor
 from .training.model import language_model
-from .training.scorer import why_not_packable
+from .training.packing import why_not_packable
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def explain(model: Any) -> Report:
     weights = [weight for weight in inner.parameters() if isinstance(weight, FP8Tensor)]
     share = sum(w.numel() for w in weights) / sum(p.numel() for p in inner.parameters())
     unfused = _why_unfused(inner, has_fp8=bool(weights))
-    unpacked, no_vllm = why_not_packable(inner.config), _why_not_vllm(model)
+    unpacked, no_vllm = why_not_packable(inner), _why_not_vllm(model)
 
     reasons = [*_why_slow_kernels(inner, weights), *unfused]
     if unpacked:

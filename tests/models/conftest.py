@@ -31,15 +31,12 @@ TEXT = {
 WINDOW = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"],
-    **{f"linear_num_{side}_heads": 4 for side in ("key", "value")},
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
     **{f"linear_{side}_head_dim": 32 for side in ("key", "value")},
 }
-GEMMA4 = WINDOW | {
-    "global_head_dim": 64,
-    "vocab_size_per_layer_input": 64,
-    "hidden_size_per_layer_input": 8,
-    "final_logit_softcapping": 30.0,
-}
+GEMMA4_UNIFIED = WINDOW | {"global_head_dim": 64, "final_logit_softcapping": 30.0}
+GEMMA4 = GEMMA4_UNIFIED | {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8}
 # Its queries grow with their position, here from the fourth token on.
 MINISTRAL = {
     "max_position_embeddings": 256,
@@ -53,11 +50,14 @@ MINISTRAL = {
 }
 TEXT_CHANGES = {
     "gemma3_text": WINDOW,
+    "gemma4_text": GEMMA4,
+    "gemma4_unified_text": GEMMA4_UNIFIED,
     "granite": {"logits_scaling": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2},
     "ministral3": MINISTRAL,
     "mistral": {"sliding_window": None},
     "olmo3": WINDOW,
     "phi3": {"sliding_window": 4, "partial_rotary_factor": 0.75},
+    "qwen3_5_text": DELTA_NET,
 }
 
 
@@ -69,10 +69,12 @@ def mrope(*sections):
 TOWER = {"hidden_size": 32, "intermediate_size": 48, "patch_size": 2}
 LAYERS = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}
 BLOCKS = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128}
+EMBEDDER = {"patch_size": 2, "mm_embed_dim": 32, "mm_posemb_size": 8, "output_proj_dims": 32}
 EXPERTS = {"num_local_experts": 2, "intermediate_size_mlp": 256, "moe_layers": []}
 MULTIMODAL = {
     "gemma3": (WINDOW, LAYERS | {"image_size": 8}),
     "gemma4": (GEMMA4, LAYERS | {"num_key_value_heads": 2, "position_embedding_size": 8}),
+    "gemma4_unified": (GEMMA4_UNIFIED, EMBEDDER),
     "llama4": (EXPERTS, LAYERS | {"image_size": 8, "projector_input_dim": 32}),
     "mistral3": (MINISTRAL | {"model_type": "ministral3"}, LAYERS | {"image_size": 8}),
     "qwen2_5_vl": (mrope(8, 12, 12), BLOCKS),
@@ -82,6 +84,7 @@ MULTIMODAL = {
 
 
 def build(kind, **changes):
+    changes = {name: list(v) if isinstance(v, tuple) else v for name, v in changes.items()}
     if kind not in MULTIMODAL:
         settings = TEXT | TEXT_CHANGES.get(kind, {}) | changes
         return AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings))

@@ -15,13 +15,23 @@ SAMPLES = [
     Sample(PROMPT, [40, 41], group=0),
     Sample([17], [29, 29, 30, 29, 31, 29, 29, 12]),
 ]
+TWICE = ("sliding_attention", "full_attention") * 2
+EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 
 
 @pytest.fixture(params=sorted(FAMILIES))
 def twins(request, checkpoint, ours, stock, adapt):
     """Our model, and a stock one with its rounded weights and its adapter."""
     folder = checkpoint(request.param)
-    model, twin = adapt(ours(folder), fp8lora.get_peft_model), adapt(stock(folder))
+    twin = stock(folder)
+    if type(base := ours(folder)) is not type(twin):  # We load the text class, a family too.
+        base = fp8lora.quantize_model(stock(folder), activations="bf16")
+    model, twin = adapt(base, fp8lora.get_peft_model), adapt(twin)
     weights = model.state_dict().items()
     twin.load_state_dict(
         {name: w.dequantize() if isinstance(w, fp8lora.FP8Tensor) else w for name, w in weights}
@@ -64,7 +74,9 @@ def test_a_packed_row_against_each_sequence_alone(twins):
     assert_close(found, with_gradients(twin, torch.cat([alone(twin, s) for s in SAMPLES])))
 
 
-@pytest.mark.parametrize("family", ["gemma3", "mistral3", "olmo3", "phi3", "qwen3_vl"])
+@pytest.mark.parametrize(
+    "family", ["gemma3", "gemma4", "mistral3", "olmo3", "phi3", "qwen3_5", "qwen3_vl"]
+)
 def test_packing_in_bf16_is_as_accurate_as_not_packing(device, family, checkpoint, ours, adapt):
     def scores(dtype, where, groups):
         base = ours(checkpoint(family), dtype=dtype)
@@ -83,6 +95,42 @@ def test_packing_in_bf16_is_as_accurate_as_not_packing(device, family, checkpoin
         assert (packed - exact).norm() < 3 * (apart - exact).norm() < exact.norm()
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "gemma3_text"])
-def test_bidirectional_attention_is_not_packed(kind, checkpoint, ours):
-    assert not fp8lora.explain(ours(checkpoint(kind, use_bidirectional_attention=True))).packed
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [("gemma3", True), ("gemma3_text", True), ("gemma4", "all"), ("gemma4_text", "all")],
+)
+def test_bidirectional_attention_is_not_packed(kind, value, checkpoint, ours):
+    assert not fp8lora.explain(ours(checkpoint(kind, use_bidirectional_attention=value))).packed
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gemma3_text", {"final_logit_softcapping": 0.5}),
+        ("gemma4", {"use_bidirectional_attention": "vision", "attention_k_eq_v": True}),
+        ("gemma4", {"global_head_dim": 512, "num_attention_heads": 4}),
+        ("gemma4", {"num_kv_shared_layers": 2, "num_hidden_layers": 4, "layer_types": TWICE}),
+        ("gemma4", EXPERTS),
+        ("qwen3_5", {}),
+    ],
+    ids=lambda value: next(iter(value), "") if isinstance(value, dict) else value,
+)
+def test_a_variant_packed_and_checkpointed(kind, changes, checkpoint, stock, adapt):
+    """Loaded by transformers, which puts the stock `forward`s back at each change of mode."""
+    base = fp8lora.quantize_model(stock(checkpoint(kind, **changes)), activations="bf16")
+    for name, weight in base.named_parameters():
+        if "q_norm" in name:  # Gemma 4 does not scale its scores: trained norms do.
+            weight.data *= 0.1
+    model = adapt(
+        base,
+        fp8lora.get_peft_model,
+        target_modules=r".*\.layers\.\d+\.(self_attn|linear_attn)\.\w*proj\w*",
+        exclude_modules=".*vision.*",
+    )
+    wanted = with_gradients(model, torch.cat([alone(model, s) for s in SAMPLES]))
+    model.zero_grad()
+    base.gradient_checkpointing_enable({"use_reentrant": False})
+    scorer = Scorer(base)
+    assert scorer.packs
+    with scorer.scoring():
+        assert_close(with_gradients(model, scorer.train()(SAMPLES).logprobs), wanted)

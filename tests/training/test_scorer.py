@@ -19,6 +19,10 @@ SAMPLES = [
     Sample([8, 7], [6, 5]),
     Sample(SHORT, [9, 9, 9, 9, 9, 9, 9, 9, 0], group=1),
 ]
+SMALL = {
+    "gemma4_text": {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},
+}
 
 
 def with_gradient(model, logprobs):
@@ -43,7 +47,7 @@ def scored(model, packs=True):
 
 @pytest.mark.parametrize("model_type", [k for k in FAMILIES if not CONFIG_MAPPING[k].sub_configs])
 def test_packed_row_matches_each_sequence_alone(kit, model_type):
-    model = kit.policy(kit.base(model_type))
+    model = kit.policy(kit.base(model_type, **SMALL.get(model_type, {})))
     torch.testing.assert_close(scored(model), plain(kit, model), atol=1e-4, rtol=1e-4)
     assert model.config._attn_implementation == "sdpa"
 

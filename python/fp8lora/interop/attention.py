@@ -15,6 +15,8 @@ from ..ops.segments import Segments
 
 SEGMENTS = "fp8lora_segments"  # the keyword under which a model hands them down to its layers
 _NAME = "fp8lora_packed"
+# For wider heads that share their keys, torch's only kernel holds every query's every score.
+_WIDEST_GROUPED_HEAD = 256
 
 
 @contextmanager
@@ -44,6 +46,8 @@ def _attend_packed(
 ) -> tuple[Tensor, None]:
     """`[1, heads, row, dim]` in, `[1, row, heads, dim]` out."""
     q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    if q.shape[2] > _WIDEST_GROUPED_HEAD:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     return attention(q, k, v, kwargs[SEGMENTS], scaling, sliding_window).unsqueeze(0), None
 
 

@@ -39,6 +39,14 @@ class GatedMLP:
 
 
 @dataclass(frozen=True)
+class DeltaNet:
+    """A gated delta net, which some layers have in place of attention."""
+
+    class_name: str
+    attribute: str = "linear_attn"
+
+
+@dataclass(frozen=True)
 class Layer:
     class_name: str
     mixer: Attention
@@ -47,8 +55,8 @@ class Layer:
 
 @dataclass(frozen=True)
 class Family:
-    """Declaring a family says that its tokens meet only in causal attention, so that sequences can
-    share a row.
+    """Declaring a family says that its tokens meet only in causal attention and in its
+    `delta_net`, so that sequences can share a row.
 
     With a `causal_lm` and its `layer`, its decoder layers are fused too, and vLLM samples from it.
     """
@@ -56,6 +64,7 @@ class Family:
     model_type: str
     causal_lm: str | None = None
     layer: Layer | None = None
+    delta_net: DeltaNet | None = None
     final_norm: str = "norm"  # of the same class as the layers' norms
     package: str | None = None  # in transformers.models, if it is not named `model_type`
     # Given the config, why what is said above does not hold for it.
@@ -66,6 +75,12 @@ class Family:
         norm = getattr(causal_lm.base_model, self.final_norm, None)
         is_stock = self.layer and self.defines(type(norm), self.layer.mixer.norm.class_name)
         return norm if is_stock else None
+
+    def delta_nets(self, model: Any) -> list[Any]:
+        if self.delta_net is None:
+            return []
+        ending = f".{self.delta_net.attribute}"
+        return [module for name, module in model.named_modules() if name.endswith(ending)]
 
     def defines(self, cls: type, class_name: str | None) -> bool:
         """Whether `cls` is transformers' own class of that name, with its own `forward`."""

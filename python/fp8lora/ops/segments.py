@@ -32,7 +32,7 @@ class Segments:
         self, lengths: Sequence[int], parents: Sequence[int | None], device: torch.device
     ) -> None:
         self.device, self.is_rows = device, False
-        self.query_counts = list(lengths)
+        self.query_counts, self.parents = list(lengths), list(parents)
         self._query_starts = np.cumsum([0, *lengths])
         self._keys: list[np.ndarray] = []
         for index, (length, parent) in enumerate(zip(lengths, parents, strict=True)):

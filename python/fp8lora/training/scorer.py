@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fp8lora.interop.attention import SEGMENTS, packed_attention
-from fp8lora.models import FAMILIES
+from fp8lora.interop.attention import SEGMENTS
 from fp8lora.nn.logits import CHUNK_TOKENS, Head, is_pending, lazy_head
 from fp8lora.ops.ordered import take_rows
 from fp8lora.rollout.distribution import log_kept_mass, truncates
 from fp8lora.rollout.protocol import Sampling
 from fp8lora.runtime.batch import Sample, TokenBatch
+from fp8lora.training.packing import packed, why_not_packable
 from fp8lora.training.recompute import GPUMemory, Recomputation
 
 logger = logging.getLogger(__name__)
@@ -26,20 +26,6 @@ class Scores(NamedTuple):
     logprobs: Tensor  # after temperature; differentiable
     as_sampled: Tensor  # after top-k and top-p too, if asked for, like a sampler's; detached
     entropy: Tensor  # after temperature; detached
-
-
-def why_not_packable(config: Any) -> str | None:
-    """Why sequences cannot share a row in this model, if they cannot."""
-    text = config.get_text_config()
-    # A multimodal family may hold a text model of its own, or one of any other family.
-    for kind in {config.model_type, text.model_type} - {f"{config.model_type}_text"}:
-        if kind not in FAMILIES:
-            return f"packing is not known to be right for {kind} models"
-    if (family := FAMILIES.get(text.model_type)) and (reason := family.obstacle(text)):
-        return reason
-    if text.attention_dropout:
-        return "packed attention has no dropout: set the model's attention_dropout to 0"
-    return None
 
 
 class Scorer(nn.Module):
@@ -54,7 +40,7 @@ class Scorer(nn.Module):
         self.device = model.device
         can_measure = sizes_recomputation and self.device.type == "cuda"
         self.recomputation = Recomputation(model, GPUMemory(self.device) if can_measure else None)
-        obstacle = why_not_packable(model.config)
+        obstacle = why_not_packable(model)
         self.packs = obstacle is None
         if obstacle:
             logger.warning("Training on padded batches, which is slower: %s.", obstacle)
@@ -62,7 +48,7 @@ class Scorer(nn.Module):
 
     def scoring(self) -> AbstractContextManager[None]:
         """The context for calls to this module, and for their backward passes."""
-        return packed_attention(self.model) if self.packs else nullcontext()
+        return packed(self.model) if self.packs else nullcontext()
 
     def forward(
         self,

@@ -1,0 +1,5 @@
+"""Gemma 4 with its towers."""
+
+from .family import Family
+
+FAMILY = Family("gemma4")

@@ -1,0 +1,85 @@
+"""Qwen3.5's delta net on a packed row, against its own forward on each sequence alone."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import Qwen3_5TextConfig
+from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
+
+import fp8lora
+from fp8lora.interop.attention import SEGMENTS
+from fp8lora.interop.delta_net import packed_delta_nets
+from fp8lora.ops.segments import Segments
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def net():
+    torch.manual_seed(0)
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    sizes = {"hidden_size": 8, "linear_key_head_dim": 8, "linear_value_head_dim": 4}
+    net = modeling.Qwen3_5GatedDeltaNet(Qwen3_5TextConfig(**heads, **sizes), layer_idx=0)
+    net.A_log.data.fill_(-4)  # Slow to forget, so a state that leaks or goes missing shows.
+    return net
+
+
+def packed(net, x, segments):
+    with packed_delta_nets([net]):
+        return net(x[None], **{SEGMENTS: segments})[0]
+
+
+def apart(net, x, segments):
+    sequences = x[segments.keys_from_tokens.rows].split(segments.key_counts)
+    pairs = zip(sequences, segments.query_counts, strict=True)
+    return torch.cat([net(sequence[None])[0, -own:] for sequence, own in pairs])
+
+
+@st.composite
+def forests(draw):
+    lengths = draw(st.lists(st.integers(1, 4) | st.integers(5, 200), min_size=1, max_size=7))
+    parents = [draw(st.sampled_from([None, *range(index)])) for index in range(len(lengths))]
+    return lengths, parents
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(forest=forests())
+def test_a_segment_continues_its_parent_and_nothing_else(net, forest):
+    segments, generator = Segments(*forest, CPU), torch.Generator().manual_seed(0)
+    x, gradient = torch.randn(2, sum(forest[0]), 8, generator=generator)
+    x.requires_grad_()
+    found, wanted = (
+        (y := run(net, x, segments), *torch.autograd.grad(y, x, gradient))
+        for run in (packed, apart)
+    )
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-3)
+    assert type(net) is modeling.Qwen3_5GatedDeltaNet
+
+
+@pytest.mark.parametrize(
+    ("lengths", "parents", "batches"),
+    [
+        ([4096, *[16] * 7], [None] * 8, [(7, 16), (1, 4096)]),
+        ([500, 70, 128, 3], [None, 0, 0, 0], [(1, 500), (1, 3), (2, 128)]),
+    ],
+    ids=["short rows beside a long one", "a shared prompt"],
+)
+def test_a_row_costs_about_its_tokens(net, monkeypatch, lengths, parents, batches):
+    rule, seen = modeling.torch_chunk_gated_delta_rule, []
+
+    def recording(q, *args, **kwargs):
+        seen.append(q.shape[:2])
+        return rule(q, *args, **kwargs)
+
+    monkeypatch.setattr(modeling, "torch_chunk_gated_delta_rule", recording)
+    packed(net, torch.randn(sum(lengths), 8), Segments(lengths, parents, CPU))
+    assert seen == batches
+
+
+def test_a_delta_net_of_someone_elses_is_not_packed(checkpoint, ours):
+    model = ours(checkpoint("qwen3_5_text"))
+    net = model.model.layers[0].linear_attn
+    net.forward = net.forward
+    report = fp8lora.explain(model)
+    assert not report.packed and "Qwen3_5GatedDeltaNet.forward" in str(report)
