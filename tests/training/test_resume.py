@@ -77,6 +77,14 @@ def saved(folder):
     return sorted(path.name for path in folder.glob("checkpoint-*"))
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_as_in_a_terminal():
+    """A shell's background job starts with SIGINT ignored, and the trainers leave it so."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 def send(number):
     """Where nothing handles SIGTERM, it would end the tests too."""
     assert callable(signal.getsignal(number))
