@@ -23,6 +23,7 @@ class Ours(NamedTuple):
     backward: str = "fp8"
     dropout: float = 0.0
     route: Any = fp8lora  # whose `get_peft_model` adds the adapters
+    kernels: str = "auto"
 
 
 OURS = {
@@ -32,6 +33,7 @@ OURS = {
     "block": Ours("block"),
     "row-exact": Ours(backward="exact"),
     "weight-only": Ours(activations="bf16", backward="exact"),
+    "row-portable": Ours(kernels="portable"),
 }
 PEERS = ("peft", "peft-compiled-liger")
 
@@ -48,7 +50,8 @@ def build(contender: str, shape: Model, rank: int, device: str) -> Any:
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     route = peft
     if contender in OURS:
-        scaling, activations, backward, config.lora_dropout, route = OURS[contender]
+        scaling, activations, backward, config.lora_dropout, route, kernels = OURS[contender]
+        fp8lora.set_kernels(kernels)
         fp8lora.quantize_model(base, scaling, activations=activations, backward=backward)
     with torch.device(device):
         model = route.get_peft_model(base, config)
@@ -151,7 +154,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="qwen3-8b")
     names = [*OURS, *PEERS]
-    parser.add_argument("--contenders", nargs="+", choices=names, default=names)
+    on_hopper = [name for name in names if name != "row-portable"]
+    parser.add_argument("--contenders", nargs="+", choices=names, default=on_hopper)
     parser.add_argument("--batches", type=int, nargs="+", default=[4])
     parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--rank", type=int, default=32)

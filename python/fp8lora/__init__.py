@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import ops, rollout
+from .ops.backend import set_kernels
 from .tensor import FP8Tensor, quantize
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ __all__ = [
     "quantize_model",
     "rollout",
     "save_merged",
+    "set_kernels",
     "verify_fp8_conversion",
 ]
 

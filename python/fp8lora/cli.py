@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import fp8lora
+from fp8lora.ops.backend import KERNELS
 from fp8lora.terminal import printable
 
 _COMMANDS = {
@@ -69,8 +70,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv[:1] == [name]:  # Importing a trainer takes seconds.
             module = importlib.import_module(f"fp8lora.commands.{name}")
             module.add_arguments(command)
+            command.add_argument("--kernels", choices=KERNELS, help="what runs the FP8 ops")
             command.add_argument("--traceback", action="store_true", help="show an error's stack")
     args = parser.parse_args(argv)
+    if args.kernels:
+        fp8lora.set_kernels(args.kernels)
     try:
         with _plain_messages(args.command):
             return module.run(args)

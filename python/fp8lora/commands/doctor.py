@@ -64,8 +64,10 @@ def run(args: argparse.Namespace) -> int:
     except RuntimeError:
         _show("active path", "none: a Hopper GPU needs the extension")
         return 1
-    _show("active path", "SM90 kernels" if has_kernels else "plain-PyTorch reference")
-    if not has_kernels:
+    if has_kernels or backend.is_portable():
+        _show("active path", "SM90 kernels" if has_kernels else "portable")
+    else:
+        _show("active path", "plain-PyTorch reference")
         print("No kernel runs on this device, so what follows checks the reference path alone.")
 
     failures = 0

@@ -1,4 +1,4 @@
-"""Chooses between the compiled SM90 kernels and the plain-PyTorch reference."""
+"""Chooses among the SM90 kernels, the portable path and the plain-PyTorch reference."""
 
 import functools
 import importlib
@@ -8,6 +8,26 @@ from types import ModuleType
 import torch
 
 logger = logging.getLogger("fp8lora")
+
+KERNELS = ("auto", "portable")
+_kernels = "auto"
+
+
+def set_kernels(kernels: str) -> None:
+    """Chooses what runs fp8lora's ops in this process. Call it before loading a model.
+
+    "auto" is the SM90 kernels on a Hopper GPU, and their reference elsewhere. "portable" is
+    torch's own matmuls and `torch.compile`, on any device.
+    """
+    global _kernels
+    if kernels not in KERNELS:
+        raise ValueError(f"kernels must be one of {KERNELS}, got {kernels!r}")
+    _kernels = kernels
+    has_kernels.cache_clear()
+
+
+def is_portable() -> bool:
+    return _kernels == "portable"
 
 
 @functools.cache
@@ -29,12 +49,17 @@ def extension() -> ModuleType:
 
 @functools.cache
 def has_kernels(device: torch.device) -> bool:
-    """Whether ops on `device` run the kernels. On Hopper, a missing extension raises."""
+    """Whether ops on `device` run the SM90 kernels. If so, a missing extension raises."""
+    if is_portable():
+        return False
     if device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0):
         extension()
         return True
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    say_once(f"{name} is not a Hopper GPU, so FP8 ops run their slower plain-PyTorch reference.")
+    hint = ' See fp8lora.set_kernels("portable"), or --kernels.' if device.type == "cuda" else ""
+    say_once(
+        f"{name} is not a Hopper GPU, so FP8 ops run their slower plain-PyTorch reference.{hint}"
+    )
     return False
 
 

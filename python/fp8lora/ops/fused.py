@@ -14,6 +14,7 @@ from . import fused_reference as reference
 from . import stages
 from .backend import packed, use_kernel
 from .checks import FLOATS, check_tensor
+from .general import write
 from .quantize import Quantization
 from .registry import op
 
@@ -245,10 +246,10 @@ def _logprobs(
             packed(logits), packed(targets), temperature, chosen, entropy, gradient
         )
     else:
-        chosen.copy_(reference.chosen_logprobs(logits, targets, temperature))
-        entropy.copy_(reference.entropy(logits, temperature))
+        write(chosen, reference.chosen_logprobs, logits, targets, temperature)
+        write(entropy, reference.entropy, logits, temperature)
         if with_gradient:
-            gradient.copy_(reference.logprobs_gradient(logits, targets, temperature))
+            write(gradient, reference.logprobs_gradient, logits, targets, temperature)
     return chosen, gradient, entropy
 
 

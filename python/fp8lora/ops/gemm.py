@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import reference
-from .backend import aligned, cast, is_aligned, multiprocessors, packed, use_kernel
+from . import portable_gemm, reference
+from .backend import aligned, cast, is_aligned, is_portable, multiprocessors, packed, use_kernel
 from .checks import FLOATS, FP8, check_pair, check_row_major, check_tensor, check_weight
 from .registry import op
 from .tiles import Tile, choose_tile
@@ -118,13 +118,14 @@ def multiply(
     backward: bool = False,
     signal: Tensor | None = None,
 ) -> Tensor:
-    """Either GEMM, on checked arguments: in bf16 from a kernel, or in fp32 from the reference."""
+    """Either GEMM, on checked arguments: in bf16, or in fp32 from the reference."""
     operands = (x, x_scale, qdata, scale, block_size)
     if has_kernel(qdata, block_size, x_scale is not None, backward):
         return launch(*operands, bias, low, up, backward=backward, signal=signal)
+    source = portable_gemm if is_portable() else reference
     if backward:
-        return reference.gemm_backward(*operands, low, up)
-    return reference.gemm(*operands, bias, low, up)
+        return source.gemm_backward(*operands, low, up)
+    return source.gemm(*operands, bias, low, up)
 
 
 def _check_gemm(

@@ -16,6 +16,7 @@ from .backend import cast
 from .dropout import Dropout
 from .low_rank import over_tokens, to_ranks
 from .quantize import Operand, Quantization
+from .reference import row_scales
 
 
 class Stored(NamedTuple):
@@ -71,8 +72,7 @@ def backward_quantization(scale: Tensor, block_size: Sequence[int], rows: int) -
     """
     if scale.shape[1] > 1:
         return Quantization(group=rows)
-    row_scales = scale.expand(-1, min(block_size[0], rows)).flatten()[:rows]
-    return Quantization(group=rows, column_scale=row_scales)
+    return Quantization(group=rows, column_scale=row_scales(scale, block_size, rows))
 
 
 class Projection:

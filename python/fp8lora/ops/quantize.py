@@ -9,6 +9,7 @@ from torch import Tensor
 from . import reference
 from .backend import packed, use_kernel
 from .checks import FLOATS, FP8, ceil_div, check_tensor, scale_grid
+from .general import write_quantized
 from .registry import op
 
 KERNEL_GROUP = 128
@@ -76,15 +77,11 @@ class Quantization(NamedTuple):
             self.fill(operand)
         return operand
 
-    def fill(self, operand: Operand, result: Tensor | None = None) -> None:
-        """Rounds any `result` into the operand's value, and quantizes that with the reference."""
+    def fill(self, operand: Operand) -> None:
+        """Quantizes the operand's value into its copy, with no kernel of ours."""
         value, q, scale = operand
-        if result is not None:
-            value.copy_(result)
         if q is not None and scale is not None:
-            reference_q, reference_scale = reference.quantize_activations(value, *self)
-            q.copy_(reference_q)
-            scale.copy_(reference_scale)
+            write_quantized(q, scale, value, *self)
 
     def has_kernel(self, width: int, dtype: torch.dtype = torch.bfloat16) -> bool:
         row_bytes = width * (2 if dtype == torch.bfloat16 else 4)

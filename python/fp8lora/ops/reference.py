@@ -1,6 +1,6 @@
 """The plain-PyTorch definition of the quantizers and GEMMs. All arithmetic is fp32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,8 @@ from .checks import FP8, scale_grid
 FP8_MAX = 448.0
 # An all-zero block gets this scale: it can be divided by, and its zeros stay zeros.
 MIN_SCALE = torch.finfo(torch.float32).tiny
+
+Encode = Callable[[Tensor], Tensor]  # rounds values within `FP8_MAX` to e4m3
 
 
 def _to_blocks(matrix: Tensor, block_size: Sequence[int]) -> Tensor:
@@ -27,12 +29,19 @@ def _from_blocks(blocks: Tensor, shape: Sequence[int]) -> Tensor:
     return blocks.flatten(2, 3).flatten(0, 1)[: shape[0], : shape[1]]
 
 
+def _to_fp8(values: Tensor) -> Tensor:
+    return values.to(FP8)
+
+
 def quantize(
-    matrix: Tensor, block_size: Sequence[int], amax_bound: float | None = None
+    matrix: Tensor,
+    block_size: Sequence[int],
+    amax_bound: float | None = None,
+    encode: Encode = _to_fp8,
 ) -> tuple[Tensor, Tensor]:
     if matrix.numel() == 0:
         grid = scale_grid(matrix.shape, block_size)
-        return matrix.to(FP8), matrix.new_empty(grid, dtype=torch.float32)
+        return encode(matrix), matrix.new_empty(grid, dtype=torch.float32)
     blocks = _to_blocks(matrix.float(), block_size)
     amax = blocks.abs().amax(dim=(1, 3))
     if amax_bound is not None:
@@ -40,12 +49,12 @@ def quantize(
     # On CUDA, dividing by a Python number multiplies by its reciprocal, which rounds differently.
     scale = (amax / torch.full_like(amax, FP8_MAX)).clamp(min=MIN_SCALE)
     scaled = (blocks / scale[:, None, :, None]).clamp(-FP8_MAX, FP8_MAX)
-    return _from_blocks(scaled, matrix.shape).to(FP8).contiguous(), scale.contiguous()
+    return encode(_from_blocks(scaled, matrix.shape)).contiguous(), scale.contiguous()
 
 
 def _to_float(qdata: Tensor) -> Tensor:
-    """`qdata.float()`, which is a scalar loop on a CPU, by vectorized bit moves."""
-    if qdata.device.type != "cpu":
+    """FP8, or its bytes as int8, by bit moves where needed: a CPU's cast is a scalar loop."""
+    if qdata.dtype == FP8 and qdata.device.type != "cpu":
         return qdata.float()
     # Shifted into an fp16's fields, an e4m3 value is 2^-8 times itself, subnormals included.
     bits = qdata.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
@@ -60,12 +69,21 @@ def dequantize(
     return _from_blocks(blocks, qdata.shape).to(dtype).contiguous()
 
 
+def row_scales(scale: Tensor, block_size: Sequence[int], rows: int) -> Tensor:
+    """One scale for each row of a weight whose blocks span all its columns."""
+    return scale.expand(-1, min(block_size[0], rows)).flatten()[:rows]
+
+
 def quantize_activations(
-    x: Tensor, group: int, column_scale: Tensor | None = None, amax_bound: float | None = None
+    x: Tensor,
+    group: int,
+    column_scale: Tensor | None = None,
+    amax_bound: float | None = None,
+    encode: Encode = _to_fp8,
 ) -> tuple[Tensor, Tensor]:
     if column_scale is not None:
         x = (x.float() * column_scale).to(torch.bfloat16)
-    return quantize(x, (1, group), amax_bound)
+    return quantize(x, (1, group), amax_bound, encode)
 
 
 def _product(

@@ -4,14 +4,15 @@ Their arguments are already checked, by `fused`, which makes public ops of them,
 have no autograd: `runtime` pairs them up.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import fused_reference as reference
-from .backend import packed, use_kernel
+from .backend import is_portable, packed, use_kernel
 from .checks import FP8
+from .general import write
 from .quantize import Operand, Quantization
 
 KERNEL_HEAD_DIMS = (16, 32, 64, 128, 256)
@@ -39,8 +40,15 @@ def rms_norm(
     else:
         if residual is not None:
             torch.add(x, residual, out=total)
-        quantization.fill(y, reference.rms_norm(total, weight, eps))
+        write(y.value, reference.rms_norm, total, weight, eps)
+        quantization.fill(y)
     return total, y
+
+
+def _residual_gradient(
+    dy: Tensor, x: Tensor, d_total: Tensor, weight: Tensor, eps: float
+) -> Tensor:
+    return reference.rms_norm_backward(dy, x, weight, eps) + d_total
 
 
 def rms_norm_backward(
@@ -52,7 +60,8 @@ def rms_norm_backward(
         outputs = dx.value, *quantization.launch_arguments(dx)
         torch.ops._fp8lora.rms_norm_backward.default(*inputs, *outputs)
     else:
-        quantization.fill(dx, reference.rms_norm_backward(dy, x, weight, eps) + d_total)
+        write(dx.value, _residual_gradient, dy, x, d_total, weight, eps)
+        quantization.fill(dx)
     return dx
 
 
@@ -63,7 +72,8 @@ def swiglu(gate_up: Tensor, quantization: Quantization) -> Operand:
         outputs = y.value, *quantization.launch_arguments(y)
         torch.ops._fp8lora.swiglu.default(packed(gate_up), *outputs)
     else:
-        quantization.fill(y, reference.swiglu(gate_up))
+        write(y.value, reference.swiglu, gate_up)
+        quantization.fill(y)
     return y
 
 
@@ -74,7 +84,7 @@ def swiglu_backward(
 
     They are the largest tensors of a step.
     """
-    if in_place:
+    if in_place and not is_portable():  # a compiled pass cannot write over its input
         dx = quantization.allocate(gate_up, dy.view(FP8) if dy.itemsize == 2 else None)
     else:
         dx = quantization.allocate(gate_up.new_empty(*gate_up.shape))
@@ -82,7 +92,8 @@ def swiglu_backward(
         outputs = dx.value, *quantization.launch_arguments(dx)
         torch.ops._fp8lora.swiglu_backward.default(packed(dy), packed(gate_up), *outputs)
     else:
-        quantization.fill(dx, reference.swiglu_backward(dy, gate_up))
+        write(dx.value, reference.swiglu_backward, dy, gate_up)
+        quantization.fill(dx)
     return dx
 
 
@@ -113,8 +124,8 @@ def norm_rotary(qkv: Tensor, rotary: Rotary, q_heads: int) -> tuple[Tensor, Tens
     else:
         q_weight, k_weight, cos, sin, eps = rotary
         raw_q, raw_k, _ = qkv.split([q_heads, k.shape[2], k.shape[2]], dim=2)
-        q.copy_(reference.norm_rotary(raw_q, q_weight, cos, sin, eps))
-        k.copy_(reference.norm_rotary(raw_k, k_weight, cos, sin, eps))
+        write(q, reference.norm_rotary, raw_q, q_weight, cos, sin, eps)
+        write(k, reference.norm_rotary, raw_k, k_weight, cos, sin, eps)
     return q, k
 
 
@@ -143,6 +154,14 @@ def _aligned_heads(grad: Tensor) -> Tensor:
     return grad if usable else grad.clone(memory_format=torch.contiguous_format)
 
 
+def _qkv_gradient(dq: Tensor, dk: Tensor, dv: Tensor, qkv: Tensor, *rotary: Any) -> Tensor:
+    q_weight, k_weight, *others = rotary
+    raw_q, raw_k, _ = qkv.split([dq.shape[2], dk.shape[2], dv.shape[2]], dim=2)
+    dq = reference.norm_rotary_backward(dq, raw_q, q_weight, *others)
+    dk = reference.norm_rotary_backward(dk, raw_k, k_weight, *others)
+    return torch.cat([dq, dk, dv.float()], dim=2).flatten(2).flatten(0, 1)
+
+
 def norm_rotary_backward(
     dq: Tensor, dk: Tensor, dv: Tensor, qkv: Tensor, rotary: Rotary, quantization: Quantization
 ) -> Operand:
@@ -153,9 +172,6 @@ def norm_rotary_backward(
         outputs = dx.value, *quantization.launch_arguments(dx)
         torch.ops._fp8lora.norm_rotary_backward.default(*inputs, *outputs)
     else:
-        q_weight, k_weight, cos, sin, eps = rotary
-        raw_q, raw_k, _ = qkv.split([dq.shape[2], dk.shape[2], dv.shape[2]], dim=2)
-        dq = reference.norm_rotary_backward(dq, raw_q, q_weight, cos, sin, eps)
-        dk = reference.norm_rotary_backward(dk, raw_k, k_weight, cos, sin, eps)
-        quantization.fill(dx, torch.cat([dq, dk, dv.float()], dim=2).view_as(dx.value))
+        write(dx.value, _qkv_gradient, dq, dk, dv, qkv, *rotary)
+        quantization.fill(dx)
     return dx

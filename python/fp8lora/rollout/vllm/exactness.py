@@ -74,7 +74,7 @@ def _batch_dependent_parts(model: Any) -> Iterator[str]:
     if model.config.attention_dropout or any(getattr(a.dropout, "p", 0) for a in adapters):
         yield "training uses dropout, and sampling does not"
     if not backend.has_kernels(model.device):
-        yield "it needs a Hopper GPU"
+        yield "the portable path was chosen" if backend.is_portable() else "it needs a Hopper GPU"
     head_dim, sizes = plans[0].attention.head_dim, flash.FLASH3_FEWEST_QUERIES
     if head_dim not in sizes:
         yield f"its heads have {head_dim} dimensions, not {' or '.join(map(str, sizes))}"

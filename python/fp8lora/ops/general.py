@@ -1,0 +1,93 @@
+"""Runs an elementwise reference where no kernel of ours does: compiled on the portable path.
+
+Triton has no e4m3 type before SM89, so a compiled pass sees FP8 as bytes.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import reference
+from .backend import is_portable, say_once
+
+_serials = itertools.count()
+
+
+def write(out: Tensor, function: Callable[..., Tensor], *arguments: Any) -> None:
+    """`out.copy_(function(*arguments))`, with no autograd."""
+    _run(_write, out, function, *arguments)
+
+
+def write_quantized(q: Tensor, scale: Tensor, x: Tensor, group: int, *options: Any) -> None:
+    if is_portable() and _has_whole_blocks(x, (1, group)):
+        _run(_write_quantized, q.view(torch.int8), scale, x, group, *options, encode_e4m3)
+    else:
+        _write_quantized(q, scale, x, group, *options)
+
+
+def dequantized(qdata: Tensor, scale: Tensor, block_size: Sequence[int]) -> Tensor:
+    if not _has_whole_blocks(qdata, block_size):
+        return reference.dequantize(qdata, scale, block_size, torch.bfloat16)
+    out = qdata.new_empty(qdata.shape, dtype=torch.bfloat16)
+    write(out, reference.dequantize, qdata.view(torch.int8), scale, tuple(block_size))
+    return out
+
+
+def encode_e4m3(values: Tensor) -> Tensor:
+    """The bytes of `values.to(FP8)`, as int8, for values within 448."""
+    values = values.float()
+    bits, size = values.view(torch.int32), values.abs()
+    # Drop 20 bits of mantissa, to nearest even, and move the exponent's bias from 127 to 7.
+    normal = (((bits & 0x7FFFFFFF) + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+    subnormal = (size * 2**9).round().to(torch.int32)
+    code = torch.where(size.isnan(), 0x7F, torch.where(size < 2**-6, subnormal, normal))
+    return torch.where(bits < 0, code - 0x80, code).to(torch.int8)
+
+
+def _has_whole_blocks(matrix: Tensor, block_size: Sequence[int]) -> bool:
+    """torch 2.14 compiles a loop over blocks into C++ that leaves a ragged one unwritten."""
+    sides = zip(matrix.shape, block_size, strict=True)
+    is_whole = all(size <= block or size % block == 0 for size, block in sides)
+    if not is_whole:
+        say_once("the portable path scales ragged blocks with their slower, uncompiled reference.")
+    return is_whole
+
+
+def _write(out: Tensor, function: Callable[..., Tensor], *arguments: Any) -> None:
+    out.copy_(function(*arguments))
+
+
+def _write_quantized(q: Tensor, scale: Tensor, *arguments: Any) -> None:
+    found_q, found_scale = reference.quantize_activations(*arguments)
+    q.copy_(found_q)
+    scale.copy_(found_scale)
+
+
+def _run(writer: Callable[..., None], out: Tensor, *arguments: Any) -> None:
+    if not is_portable() or out.numel() == 0 or torch.compiler.is_compiling():
+        return writer(out, *arguments)
+    arguments = tuple(a.detach() if isinstance(a, Tensor) else a for a in (out, *arguments))
+    with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
+        _compiled(writer, tuple(map(_constants, arguments)))(*arguments)
+
+
+def _constants(argument: Any) -> Hashable:
+    """What a model never varies in one call: all but the number of tokens."""
+    return (argument.dtype, argument.shape[1:][-1:]) if isinstance(argument, Tensor) else argument
+
+
+@functools.cache
+def _compiled(writer: Callable[..., None], constants: Hashable) -> Callable[..., None]:
+    """A copy of `writer` for each set of constants.
+
+    The compiler counts recompilations, and learns which sizes vary, by a function's code and name.
+    One shared function would make widths dynamic, and soon reach the limit on recompiling.
+    """
+    code = writer.__code__.replace(co_name=f"{writer.__name__}_{next(_serials)}")
+    # The option keeps the references' own roundings to bf16.
+    return torch.compile(FunctionType(code, globals()), options={"emulate_precision_casts": True})
