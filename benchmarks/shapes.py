@@ -15,6 +15,7 @@ class Model(NamedTuple):
     head_dim: int
     vocabulary: int
     tied: bool = False
+    others: tuple[tuple[str, int], ...] = ()  # the family's own settings
 
     @property
     def gemms(self) -> dict[str, tuple[int, int, int]]:
@@ -36,13 +37,24 @@ class Model(NamedTuple):
             num_key_value_heads=self.kv_heads,
             head_dim=self.head_dim,
             tie_word_embeddings=self.tied,
+            **dict(self.others),
             **options,
         )
 
+
+def _delta_net(value_heads: int) -> tuple[tuple[str, int], ...]:
+    heads = ("linear_num_key_heads", 16), ("linear_num_value_heads", value_heads)
+    return *heads, ("linear_key_head_dim", 128), ("linear_value_head_dim", 128)
+
+
+_GEMMA_3 = ("sliding_window", 1024), ("query_pre_attn_scalar", 256)
 
 MODELS = {
     "qwen3-8b": Model("Qwen3", 4096, 12288, 36, 32, 8, 128, 151936),
     "qwen3-32b": Model("Qwen3", 5120, 25600, 64, 64, 8, 128, 151936),
     "llama-3.2-1b": Model("Llama", 2048, 8192, 16, 32, 8, 64, 128256, tied=True),
+    "gemma-3-12b": Model("Gemma3Text", 3840, 15360, 48, 16, 8, 256, 262208, True, _GEMMA_3),
+    "qwen3.5-9b": Model("Qwen3_5Text", 4096, 12288, 32, 16, 4, 256, 248320, False, _delta_net(32)),
+    "qwen3.5-27b": Model("Qwen3_5Text", 5120, 17408, 64, 24, 4, 256, 248320, False, _delta_net(48)),
     "tiny": Model("Qwen3", 128, 256, 2, 2, 1, 64, 256),
 }

@@ -29,13 +29,14 @@ int* signal_of(const Call& call, const OptionalTensor& signal) {
   return signal ? call.strided<int>(*signal, "signal") : nullptr;
 }
 
-void gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor scale,
-             int64_t block_rows, int64_t block_columns, bool backward, OptionalTensor bias,
-             OptionalTensor low, OptionalTensor up, OptionalTensor signal, int64_t tile_tokens,
-             int64_t multicast, int64_t stages_per_poll) {
+void gemm_op(Tensor out, bool adds_to_out, Tensor x, OptionalTensor x_scale, Tensor qdata,
+             Tensor scale, int64_t block_rows, int64_t block_columns, bool backward,
+             OptionalTensor bias, OptionalTensor low, OptionalTensor up, OptionalTensor signal,
+             int64_t tile_tokens, int64_t multicast, int64_t stages_per_poll) {
   const Call call(out);
   gemm::Params p;
   p.out = call.matrix(out, "out");
+  p.adds_to_out = adds_to_out;
   p.x = x_scale ? call.matrix<uint8_t>(x, "x") : call.matrix(x, "x");
   p.weight = call.matrix<uint8_t>(qdata, "qdata");
   p.weight_scales = {call.strided<float>(scale, "scale"), uint32_t(scale.stride(0)),
@@ -60,8 +61,11 @@ void to_ranks_op(Tensor x, Tensor factor, OptionalTensor signal, Tensor out) {
                     signal_of(call, signal), call.stream());
 }
 
-// If `is_gated`, x holds a SwiGLU's gate and up side by side.
-void over_tokens_op(Tensor x, Tensor low, bool is_gated, Tensor out) {
+#define ACTIVATION double linear, double cubic
+#define ACTIVATION_SCHEMA "float linear, float cubic"
+
+// If `is_gated`, x holds an MLP's gate and up side by side.
+void over_tokens_op(Tensor x, Tensor low, bool is_gated, ACTIVATION, Tensor out) {
   const Call call(x);
   Matrix first = call.matrix(x, "x"), up;
   if (is_gated) {
@@ -69,7 +73,8 @@ void over_tokens_op(Tensor x, Tensor low, bool is_gated, Tensor out) {
     up = first;
     up.data = vector_at(first, 0, first.columns);
   }
-  adapter::over_tokens(call.matrix(out, "out"), first, up, call.matrix(low, "low"), call.stream());
+  adapter::over_tokens(call.matrix(out, "out"), first, up, {float(linear), float(cubic)},
+                       call.matrix(low, "low"), call.stream());
 }
 
 // The trailing arguments of every op that ends in a quantizer.
@@ -115,41 +120,45 @@ void quantize_blocks_op(Tensor x, Tensor q, Tensor scale, int64_t block_rows,
   quantize_blocks(data, dtype, blocks, call.stream());
 }
 
-void rms_norm_op(Tensor x, OptionalTensor residual, Tensor weight, double eps, OptionalTensor total,
-                 Tensor y, QUANTIZATION) {
+void rms_norm_op(Tensor x, OptionalTensor residual, Tensor weight, double eps, double offset,
+                 OptionalTensor total, Tensor y, QUANTIZATION) {
   const Call call(x);
   rms_norm(call.contiguous(x, "x"), call.optional(residual, "residual"),
-           {call.contiguous(weight, "weight"), float(eps)}, call.optional(total, "total"),
-           call.contiguous(y, "y"), rows_of(call, y, q, scale, column_scale, amax_bound),
-           call.stream());
+           {call.contiguous(weight, "weight"), float(eps), float(offset)},
+           call.optional(total, "total"), call.contiguous(y, "y"),
+           rows_of(call, y, q, scale, column_scale, amax_bound), call.stream());
 }
 
-void rms_norm_backward_op(Tensor dy, Tensor x, Tensor d_total, Tensor weight, double eps, Tensor dx,
-                          QUANTIZATION) {
+void rms_norm_backward_op(Tensor dy, Tensor x, OptionalTensor d_total, Tensor weight, double eps,
+                          double offset, Tensor dx, QUANTIZATION) {
   const Call call(dy);
-  rms_norm_backward(call.contiguous(dy, "dy"), call.contiguous(x, "x"),
-                    call.contiguous(d_total, "d_total"),
-                    {call.contiguous(weight, "weight"), float(eps)}, call.contiguous(dx, "dx"),
-                    rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
+  rms_norm_backward(
+      call.contiguous(dy, "dy"), call.contiguous(x, "x"), call.optional(d_total, "d_total"),
+      {call.contiguous(weight, "weight"), float(eps), float(offset)}, call.contiguous(dx, "dx"),
+      rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
 }
 
-void swiglu_op(Tensor gate_up, Tensor y, QUANTIZATION) {
+void swiglu_op(Tensor gate_up, ACTIVATION, Tensor y, QUANTIZATION) {
   const Call call(gate_up);
-  swiglu(call.contiguous(gate_up, "gate_up"), call.contiguous(y, "y"),
-         rows_of(call, y, q, scale, column_scale, amax_bound), call.stream());
+  swiglu(call.contiguous(gate_up, "gate_up"), {float(linear), float(cubic)},
+         call.contiguous(y, "y"), rows_of(call, y, q, scale, column_scale, amax_bound),
+         call.stream());
 }
 
-void swiglu_backward_op(Tensor dy, Tensor gate_up, Tensor dx, QUANTIZATION) {
+void swiglu_backward_op(Tensor dy, Tensor gate_up, ACTIVATION, Tensor dx, QUANTIZATION) {
   const Call call(dy);
   swiglu_backward(call.contiguous(dy, "dy"), call.contiguous(gate_up, "gate_up"),
-                  call.contiguous(dx, "dx"), rows_of(call, dx, q, scale, column_scale, amax_bound),
-                  call.stream());
+                  {float(linear), float(cubic)}, call.contiguous(dx, "dx"),
+                  rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
 }
 
-#define ROTARY \
-  Tensor qkv, OptionalTensor q_weight, OptionalTensor k_weight, Tensor cos, Tensor sin, double eps
-#define ROTARY_SCHEMA \
-  "Tensor qkv, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float eps"
+#define ROTARY                                                                          \
+  Tensor qkv, OptionalTensor q_weight, OptionalTensor k_weight, Tensor cos, Tensor sin, \
+      double eps, double weight_offset, OptionalTensor query_scale, bool has_gates
+#define ROTARY_NAMES qkv, q_weight, k_weight, cos, sin, eps, weight_offset, query_scale, has_gates
+#define ROTARY_SCHEMA                                                                   \
+  "Tensor qkv, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float eps, " \
+  "float weight_offset, Tensor? query_scale, bool has_gates"
 
 Rotary rotary_of(const Call& call, const Tensor& q, const Tensor& k, ROTARY) {
   return {call.contiguous(qkv, "qkv"),
@@ -157,18 +166,22 @@ Rotary rotary_of(const Call& call, const Tensor& q, const Tensor& k, ROTARY) {
           call.optional(k_weight, "k_weight"),
           call.contiguous(cos, "cos"),
           call.contiguous(sin, "sin"),
+          call.optional(query_scale, "query_scale"),
           Call::size(cos, 0) * Call::size(cos, 1),
           Call::size(q, 2),
           Call::size(k, 2),
           Call::size(qkv, 3),
-          float(eps)};
+          Call::size(cos, 2),
+          float(eps),
+          float(weight_offset),
+          q_weight && q_weight->size(0) > qkv.size(3),
+          has_gates};
 }
 
 void norm_rotary_op(ROTARY, Tensor q, Tensor k) {
   const Call call(qkv);
-  norm_rotary(rotary_of(call, q, k, qkv, q_weight, k_weight, cos, sin, eps),
-              Call::size(qkv, 0) * Call::size(qkv, 1), call.contiguous(q, "q"),
-              call.contiguous(k, "k"), {}, call.stream());
+  norm_rotary(rotary_of(call, q, k, ROTARY_NAMES), Call::size(qkv, 0) * Call::size(qkv, 1),
+              call.contiguous(q, "q"), call.contiguous(k, "k"), {}, call.stream());
 }
 
 void norm_rotary_to_cache_op(ROTARY, Tensor q, Tensor keys, Tensor values, Tensor slots) {
@@ -179,22 +192,78 @@ void norm_rotary_to_cache_op(ROTARY, Tensor q, Tensor keys, Tensor values, Tenso
                     call.strided<bf16>(values, "values"),
                     call.strided<int64_t>(slots, "slots"),
                     Call::size(keys, 1),
+                    Call::size(keys, 3),
                     keys.stride(0),
                     keys.stride(1),
                     keys.stride(2)};
-  norm_rotary(rotary_of(call, q, keys, qkv, q_weight, k_weight, cos, sin, eps), tokens,
-              call.contiguous(q, "q"), nullptr, cache, call.stream());
+  norm_rotary(rotary_of(call, q, keys, ROTARY_NAMES), tokens, call.contiguous(q, "q"), nullptr,
+              cache, call.stream());
 }
 
-void norm_rotary_backward_op(Tensor dq, Tensor dk, Tensor dv, ROTARY, Tensor dx, QUANTIZATION) {
+void norm_rotary_backward_op(Tensor dq, Tensor dk, Tensor dv, OptionalTensor d_gates, ROTARY,
+                             Tensor dx, QUANTIZATION) {
   const Call call(qkv);
   auto heads = [&](const Tensor& t, const char* name) {
     return Heads{call.strided<bf16>(t, name), t.stride(0), t.stride(1), t.stride(2)};
   };
-  norm_rotary_backward(rotary_of(call, dq, dk, qkv, q_weight, k_weight, cos, sin, eps),
-                       heads(dq, "dq"), heads(dk, "dk"), heads(dv, "dv"), Call::size(qkv, 1),
-                       call.contiguous(dx, "dx"),
+  const HeadGradients gradients{heads(dq, "dq"), heads(dk, "dk"), heads(dv, "dv"),
+                                has_gates ? heads(d_gates.value(), "d_gates") : Heads{},
+                                Call::size(qkv, 1)};
+  norm_rotary_backward(rotary_of(call, dq, dk, ROTARY_NAMES), gradients, call.contiguous(dx, "dx"),
                        rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
+}
+
+#define OUTPUT_GATE Tensor x, Tensor gates, OptionalTensor weight, double eps, bool is_silu
+#define OUTPUT_GATE_SCHEMA "Tensor x, Tensor gates, Tensor? weight, float eps, bool is_silu"
+
+OutputGate output_gate_of(const Call& call, OUTPUT_GATE) {
+  return {call.contiguous(x, "x"),
+          call.strided<bf16>(gates, "gates"),
+          gates.stride(0),
+          gates.stride(1),
+          Call::size(gates, 1),
+          Call::size(gates, 2),
+          {call.optional(weight, "weight"), float(eps)},
+          is_silu};
+}
+
+void gate_heads_op(OUTPUT_GATE, Tensor y, QUANTIZATION) {
+  const Call call(x);
+  gate_heads(output_gate_of(call, x, gates, weight, eps, is_silu), call.contiguous(y, "y"),
+             rows_of(call, y, q, scale, column_scale, amax_bound), call.stream());
+}
+
+void gate_heads_backward_op(Tensor dy, OUTPUT_GATE, Tensor dx, Tensor d_gates) {
+  const Call call(x);
+  gate_heads_backward(output_gate_of(call, x, gates, weight, eps, is_silu), Call::size(x, 0),
+                      call.contiguous(dy, "dy"), call.contiguous(dx, "dx"),
+                      call.contiguous(d_gates, "d_gates"), call.stream());
+}
+
+#define CONVOLUTION Tensor x, Tensor weight, Tensor sources
+#define CONVOLUTION_SCHEMA "Tensor x, Tensor weight, Tensor sources"
+
+Convolution convolution_of(const Call& call, CONVOLUTION) {
+  STD_TORCH_CHECK(weight.size(1) == Convolution::kTaps, "weight has the wrong number of taps");
+  return {call.contiguous(x, "x"), call.contiguous(weight, "weight"),
+          call.contiguous<int>(sources, "sources"), Call::size(x, 1), Call::size(weight, 0)};
+}
+
+void convolve_op(CONVOLUTION, OptionalTensor dy, Tensor y) {
+  const Call call(x);
+  convolve(convolution_of(call, x, weight, sources), Call::size(x, 0), call.optional(dy, "dy"),
+           call.contiguous(y, "y"), call.stream());
+}
+
+void convolve_backward_op(CONVOLUTION, Tensor readers, Tensor offsets, Tensor d_sums, Tensor d_rest,
+                          Tensor dx, QUANTIZATION) {
+  const Call call(x);
+  convolve_backward(
+      convolution_of(call, x, weight, sources),
+      {call.contiguous<int>(readers, "readers"), call.contiguous<int>(offsets, "offsets")},
+      call.contiguous(d_sums, "d_sums"), call.contiguous(d_rest, "d_rest"),
+      call.contiguous(dx, "dx"), rows_of(call, dx, q, scale, column_scale, amax_bound),
+      call.stream());
 }
 
 // `owners` holds each part's packed matrix, and `corners` its first row and column there.
@@ -218,11 +287,11 @@ void copy_blocks_op(std::vector<Tensor> packed, std::vector<Tensor> parts,
   adapter::copy_blocks(blocks, unpack, call.stream());
 }
 
-void logprobs_op(Tensor logits, Tensor targets, double temperature, Tensor chosen, Tensor entropy,
-                 Tensor gradient) {
+void logprobs_op(Tensor logits, Tensor targets, double temperature, double cap, Tensor chosen,
+                 Tensor entropy, Tensor gradient) {
   const Call call(logits);
   logprobs(call.contiguous(logits, "logits"), call.contiguous<int64_t>(targets, "targets"),
-           Call::size(logits, 0), Call::size(logits, 1), temperature,
+           Call::size(logits, 0), Call::size(logits, 1), temperature, cap,
            call.contiguous<float>(chosen, "chosen"), call.contiguous<float>(entropy, "entropy"),
            call.contiguous(gradient, "gradient"), call.stream());
 }
@@ -325,34 +394,43 @@ void decode_attention_op(Tensor q, Tensor keys, Tensor values, Tensor page_table
 
 STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def(
-      "gemm(Tensor(a!) out, Tensor x, Tensor? x_scale, Tensor qdata, Tensor scale, int block_rows, "
-      "int block_columns, bool backward, Tensor? bias, Tensor? low, Tensor? up, Tensor? signal, "
-      "int tile_tokens, "
-      "int multicast, int stages_per_poll) -> ()");
+      "gemm(Tensor(a!) out, bool adds_to_out, Tensor x, Tensor? x_scale, Tensor qdata, "
+      "Tensor scale, int block_rows, int block_columns, bool backward, Tensor? bias, Tensor? low, "
+      "Tensor? up, Tensor? signal, int tile_tokens, int multicast, int stages_per_poll) -> ()");
   m.def("to_ranks(Tensor x, Tensor factor, Tensor(b!)? signal, Tensor(a!) out) -> ()");
-  m.def("over_tokens(Tensor x, Tensor low, bool is_gated, Tensor(a!) out) -> ()");
+  m.def("over_tokens(Tensor x, Tensor low, bool is_gated, " ACTIVATION_SCHEMA
+        ", Tensor(a!) out) -> ()");
   m.def("quantize_rows(Tensor x, " QUANTIZATION_SCHEMA ") -> ()");
   m.def(
       "quantize_blocks(Tensor x, Tensor(a!) q, Tensor(b!) scale, int block_rows, "
       "int block_columns) -> ()");
   m.def(
-      "rms_norm(Tensor x, Tensor? residual, Tensor weight, float eps, Tensor(a!)? total, "
-      "Tensor(b!) y, " QUANTIZATION_SCHEMA ") -> ()");
+      "rms_norm(Tensor x, Tensor? residual, Tensor weight, float eps, float offset, "
+      "Tensor(a!)? total, Tensor(b!) y, " QUANTIZATION_SCHEMA ") -> ()");
   m.def(
-      "rms_norm_backward(Tensor dy, Tensor x, Tensor d_total, Tensor weight, float eps, "
-      "Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
-  m.def("swiglu(Tensor gate_up, Tensor(a!) y, " QUANTIZATION_SCHEMA ") -> ()");
-  m.def("swiglu_backward(Tensor dy, Tensor gate_up, Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
+      "rms_norm_backward(Tensor dy, Tensor x, Tensor? d_total, Tensor weight, float eps, "
+      "float offset, Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def("swiglu(Tensor gate_up, " ACTIVATION_SCHEMA ", Tensor(a!) y, " QUANTIZATION_SCHEMA
+        ") -> ()");
+  m.def("swiglu_backward(Tensor dy, Tensor gate_up, " ACTIVATION_SCHEMA
+        ", Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
   m.def("norm_rotary(" ROTARY_SCHEMA ", Tensor(a!) q, Tensor(b!) k) -> ()");
   m.def("norm_rotary_to_cache(" ROTARY_SCHEMA
         ", Tensor(a!) q, Tensor(b!) keys, Tensor(b!) values, Tensor slots) -> ()");
-  m.def("norm_rotary_backward(Tensor dq, Tensor dk, Tensor dv, " ROTARY_SCHEMA
+  m.def("norm_rotary_backward(Tensor dq, Tensor dk, Tensor dv, Tensor? d_gates, " ROTARY_SCHEMA
         ", Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def("gate_heads(" OUTPUT_GATE_SCHEMA ", Tensor(a!) y, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def("gate_heads_backward(Tensor dy, " OUTPUT_GATE_SCHEMA
+        ", Tensor(a!) dx, Tensor(b!) d_gates) -> ()");
+  m.def("convolve(" CONVOLUTION_SCHEMA ", Tensor? dy, Tensor(a!) y) -> ()");
+  m.def("convolve_backward(" CONVOLUTION_SCHEMA
+        ", Tensor readers, Tensor offsets, Tensor d_sums, Tensor d_rest, Tensor(a!) "
+        "dx, " QUANTIZATION_SCHEMA ") -> ()");
   m.def(
       "copy_blocks(Tensor[] packed, Tensor[] parts, int[] owners, int[] corners, float[] factors, "
       "bool unpack) -> ()");
   m.def(
-      "logprobs(Tensor logits, Tensor targets, float temperature, Tensor(a!) chosen, "
+      "logprobs(Tensor logits, Tensor targets, float temperature, float cap, Tensor(a!) chosen, "
       "Tensor(b!) entropy, Tensor(c!) gradient) -> ()");
   m.def(
       "draw(Tensor logits, Tensor seeds, Tensor positions, float temperature, Tensor(a!) tokens, "
@@ -385,6 +463,10 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("norm_rotary", TORCH_BOX(&norm_rotary_op));
   m.impl("norm_rotary_to_cache", TORCH_BOX(&norm_rotary_to_cache_op));
   m.impl("norm_rotary_backward", TORCH_BOX(&norm_rotary_backward_op));
+  m.impl("gate_heads", TORCH_BOX(&gate_heads_op));
+  m.impl("gate_heads_backward", TORCH_BOX(&gate_heads_backward_op));
+  m.impl("convolve", TORCH_BOX(&convolve_op));
+  m.impl("convolve_backward", TORCH_BOX(&convolve_backward_op));
   m.impl("copy_blocks", TORCH_BOX(&copy_blocks_op));
   m.impl("logprobs", TORCH_BOX(&logprobs_op));
   m.impl("draw", TORCH_BOX(&draw_op));

@@ -17,9 +17,9 @@ void to_ranks(const Matrix& out, const Matrix& x, const Matrix& factor, int* sig
 void to_ranks_for_few_tokens(const Matrix& out, const Matrix& x, const Matrix& factor, int* signal,
                              cudaStream_t stream);
 
-// out [features, ranks] = x^T @ low [tokens, ranks]. With `up`, silu(x) * up takes x's place.
-void over_tokens(const Matrix& out, const Matrix& x, const Matrix& up, const Matrix& low,
-                 cudaStream_t stream);
+// out [features, ranks] = x^T @ low [tokens, ranks]. With `up`, f(x) * up takes x's place.
+void over_tokens(const Matrix& out, const Matrix& x, const Matrix& up, Activation f,
+                 const Matrix& low, cudaStream_t stream);
 
 // The order of a sum. Tensor cores add up each piece from zero, 16 terms at a time. A thread block
 // adds the pieces of its slab in turn, and a cluster adds the slabs in turn.

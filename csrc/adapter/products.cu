@@ -78,7 +78,7 @@ __device__ __forceinline__ void load_stage(SharedStorage<C>& smem, int index,
 // This warp's 16 rows, over the stage's `part`th 16 terms.
 template <class C>
 __device__ __forceinline__ void load_fragment(const typename C::Stage& stage, int part,
-                                              Fragment& a) {
+                                              Activation f, Fragment& a) {
   const int warpgroup = threadIdx.x / 128, warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
   if constexpr (C::kOverTokens) {
     const int at =
@@ -90,7 +90,7 @@ __device__ __forceinline__ void load_fragment(const typename C::Stage& stage, in
       CUTE_UNROLL
       for (int i = 0; i < 4; ++i) {
         const float2 gate = from_bf16x2(a[i]), up = from_bf16x2(ups[i]);
-        a[i] = to_bf16x2(gated(gate.x, up.x), gated(gate.y, up.y));
+        a[i] = to_bf16x2(gated(f, gate.x, up.x), gated(f, gate.y, up.y));
       }
     }
   } else {
@@ -135,7 +135,7 @@ __device__ __forceinline__ void add_slabs_and_store(const Accumulator<C::kRanks>
 
 template <class C>
 __global__ void __launch_bounds__(kThreads, 2)
-    fp8lora_adapter_product(Matrix out, Depth depth, int* signal,
+    fp8lora_adapter_product(Matrix out, Depth depth, Activation f, int* signal,
                             const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& smem = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       smem.full[at.stage].wait(at.phase);
       Fragment a[4];
       CUTE_UNROLL
-      for (int part = 0; part < 4; ++part) load_fragment<C>(stage, part, a[part]);
+      for (int part = 0; part < 4; ++part) load_fragment<C>(stage, part, f, a[part]);
       pin(a);
       pin(piece);
       cute::warpgroup_arrive();
@@ -193,8 +193,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 template <class C>
-void launch_config(const Matrix& out, const Matrix& x, const Matrix& up, const Matrix& narrow,
-                   int* signal, cudaStream_t stream) {
+void launch_config(const Matrix& out, const Matrix& x, const Matrix& up, Activation f,
+                   const Matrix& narrow, int* signal, cudaStream_t stream) {
   reserve_shared_memory(fp8lora_adapter_product<C>, sizeof(SharedStorage<C>));
   TensorMaps maps{{tensor_map(x, 2, 64, kRowBytes)},
                   tensor_map(narrow, 2, Depth::kStep, kBoxRowBytes)};
@@ -206,7 +206,7 @@ void launch_config(const Matrix& out, const Matrix& x, const Matrix& up, const M
                                                 : Depth::kMaxSlabs);
   const Grid grid{dim3(tiles * depth.slabs), kThreads, sizeof(SharedStorage<C>), dim3(depth.slabs)};
   launch_early("launching an adapter's product", fp8lora_adapter_product<C>, grid, stream, out,
-               depth, signal, maps);
+               depth, f, signal, maps);
 }
 
 // As few tiles of ranks as can be, since each reads the wide matrix, and then as narrow.
@@ -223,13 +223,13 @@ void launch(const Matrix& out, const Inputs&... inputs) {
 void to_ranks(const Matrix& out, const Matrix& x, const Matrix& factor, int* signal,
               cudaStream_t stream) {
   if (x.rows <= kFewTokens) return to_ranks_for_few_tokens(out, x, factor, signal, stream);
-  launch<Over::kFeatures>(out, x, Matrix{}, factor, signal, stream);
+  launch<Over::kFeatures>(out, x, Matrix{}, Activation{}, factor, signal, stream);
 }
 
-void over_tokens(const Matrix& out, const Matrix& x, const Matrix& up, const Matrix& low,
-                 cudaStream_t stream) {
-  if (up.data) return launch<Over::kGatedTokens>(out, x, up, low, nullptr, stream);
-  launch<Over::kTokens>(out, x, up, low, nullptr, stream);
+void over_tokens(const Matrix& out, const Matrix& x, const Matrix& up, Activation f,
+                 const Matrix& low, cudaStream_t stream) {
+  if (up.data) return launch<Over::kGatedTokens>(out, x, up, f, low, nullptr, stream);
+  launch<Over::kTokens>(out, x, up, f, low, nullptr, stream);
 }
 
 }  // namespace fp8lora::adapter

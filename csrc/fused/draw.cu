@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(Softmax::kThreads, 1)
     fp8lora_draw(const bf16* logits, const int64_t* seeds, const int64_t* positions, int vocabulary,
                  float coldness, int64_t* tokens, float* chosen) {
   const bf16* row = row_of(logits, vocabulary);
-  const uint64_t key = mix(mix(seeds[blockIdx.x]) + positions[blockIdx.x]);
+  const uint64_t key = mix(mix(seeds[own_token()]) + positions[own_token()]);
   const Softmax softmax(row, vocabulary, coldness);
   const int thread = fastest<3>(speed(softmax.own_sum, key, ~int(threadIdx.x)), threadIdx.x);
 
@@ -45,8 +45,8 @@ __global__ void __launch_bounds__(Softmax::kThreads, 1)
   }
   token = fastest<5>(best, token);
   if (threadIdx.x > 0) return;
-  tokens[blockIdx.x] = token;
-  chosen[blockIdx.x] = softmax.logprob(row[token]);
+  tokens[own_token()] = token;
+  chosen[own_token()] = softmax.logprob(row[token]);
 }
 
 }  // namespace

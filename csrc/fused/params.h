@@ -9,27 +9,31 @@ namespace fp8lora {
 
 struct Norm {
   const bf16* weight;
-  float eps;
+  float eps, offset;  // added to the mean square, and to the weight
 };
 
-// `residual` and `total` are null together.
+// `residual` and `total` are null together, and `d_total` may be null.
 void rms_norm(const bf16* x, const bf16* residual, Norm norm, bf16* total, bf16* y,
               const Rows& rows, cudaStream_t stream);
 void rms_norm_backward(const bf16* dy, const bf16* x, const bf16* d_total, Norm norm, bf16* dx,
                        const Rows& rows, cudaStream_t stream);
 
-void swiglu(const bf16* gate_up, bf16* y, const Rows& rows, cudaStream_t stream);
+void swiglu(const bf16* gate_up, Activation f, bf16* y, const Rows& rows, cudaStream_t stream);
 // `dx` may be `gate_up`, and the FP8 copy may be `dy`: a row of either is read before it is
 // written.
-void swiglu_backward(const bf16* dy, const bf16* gate_up, bf16* dx, const Rows& rows,
+void swiglu_backward(const bf16* dy, const bf16* gate_up, Activation f, bf16* dx, const Rows& rows,
                      cudaStream_t stream);
 
 struct Rotary {
-  const bf16* qkv;                  // [tokens, q_heads + 2 * k_heads, dim]
+  const bf16* qkv;                  // [tokens, q_heads + 2 * k_heads, dim], and any gates
   const bf16 *q_weight, *k_weight;  // null: no norm
-  const bf16 *cos, *sin;            // [positions, dim], repeated over the tokens
+  const bf16 *cos, *sin;            // [positions, turned], repeated over the tokens
+  const bf16* query_scale;          // null, or [positions]
   int positions, q_heads, k_heads, dim;
-  float eps;
+  int turned;  // a head's first values, which the rotary turns: a multiple of 16
+  float eps, weight_offset;
+  bool spans_heads;  // one norm takes all the queries and one all the keys, or else each head
+  bool has_gates;    // in `qkv`, each query is followed by its head's output gate
 };
 
 struct Heads {
@@ -37,23 +41,62 @@ struct Heads {
   int64_t batch_stride, token_stride, head_stride;
 };
 
+struct HeadGradients {
+  Heads q, k, v, gates;
+  int length;  // of each sequence in the batch
+};
+
 // A sampler's keys and values, each [pages, page_size, heads, dim] with the same strides.
 struct Cache {
   bf16 *keys = nullptr, *values = nullptr;
   const int64_t* slots;  // each token's, counted through the pages; negative for padding
-  int page_size;
+  int page_size, dim;    // a head that is shorter than `dim` is filled with zeros
   int64_t page_stride, token_stride, head_stride;
 };
 
 // The keys go to `k`, or else with the values to `cache`.
 void norm_rotary(const Rotary& rotary, int tokens, bf16* q, bf16* k, const Cache& cache,
                  cudaStream_t stream);
-void norm_rotary_backward(const Rotary& rotary, Heads dq, Heads dk, Heads dv, int length, bf16* dx,
+void norm_rotary_backward(const Rotary& rotary, const HeadGradients& gradients, bf16* dx,
                           const Rows& rows, cudaStream_t stream);
 
-// `gradient` may be null.
+// Each head of x, normed if there is a weight, times its gate's sigmoid or SiLU.
+struct OutputGate {
+  const bf16 *x, *gates;              // [tokens, heads, dim]
+  int64_t token_stride, head_stride;  // of the gates
+  int heads, dim;
+  Norm norm;
+  bool is_silu;
+};
+
+void gate_heads(const OutputGate& gate, bf16* y, const Rows& rows, cudaStream_t stream);
+void gate_heads_backward(const OutputGate& gate, int tokens, const bf16* dy, bf16* dx,
+                         bf16* d_gates, cudaStream_t stream);
+
+// Over the first `channels` columns of x.
+struct Convolution {
+  static constexpr int kTaps = 4;
+
+  const bf16* x;       // [tokens, width]
+  const bf16* weight;  // [channels, kTaps]
+  const int* sources;  // [tokens, kTaps]: the token that each tap reads, or -1
+  int width, channels;
+};
+
+// `sources` inverted. Those who read token t through tap j start at offsets[t * kTaps + j].
+struct Readers {
+  const int *tokens, *offsets;
+};
+
+// The result; or with its gradient `dy`, the `d_sums` that the backward needs.
+void convolve(const Convolution& c, int tokens, const bf16* dy, bf16* y, cudaStream_t stream);
+// `d_rest` is the gradient of x's other columns.
+void convolve_backward(const Convolution& c, Readers readers, const bf16* d_sums,
+                       const bf16* d_rest, bf16* dx, const Rows& rows, cudaStream_t stream);
+
+// `gradient` may be null. A `cap` other than 0 first turns a logit into cap * tanh(logit / cap).
 void logprobs(const bf16* logits, const int64_t* targets, int tokens, int vocabulary,
-              float temperature, float* chosen, float* entropy, bf16* gradient,
+              float temperature, float cap, float* chosen, float* entropy, bf16* gradient,
               cudaStream_t stream);
 
 // A token for each row, and its log-prob. `ops/draw.py` defines which.

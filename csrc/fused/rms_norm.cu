@@ -38,7 +38,9 @@ __global__ void __launch_bounds__(kMaxRowThreads, 4)
   for_each_vector<4>(
       width, [&](int column) { return Two{load(kept + column), load(norm.weight + column)}; },
       [&](int column, const Two& in) {
-        auto normed = [&](int i) { return in.first[i] * inverse_rms * in.second[i]; };
+        auto normed = [&](int i) {
+          return in.first[i] * inverse_rms * (in.second[i] + norm.offset);
+        };
         quantizer.write(y, column, generate<bf16>(normed));
       });
   quantizer.finish();
@@ -54,15 +56,17 @@ __global__ void __launch_bounds__(kMaxRowThreads, 4)
   const int width = rows.width;
   auto fetch = [&](int column) {
     return Inputs{load(row_of(dy, width) + column), load(row_of(x, width) + column),
-                  load(norm.weight + column), load(row_of(d_total, width) + column)};
+                  load(norm.weight + column),
+                  d_total ? load(row_of(d_total, width) + column) : Vector<bf16>{}};
   };
+  auto d_normed = [&](const Inputs& in, int i) { return in.dy[i] * (in.weight[i] + norm.offset); };
 
   float squares = 0.f, along_x = 0.f;
   for_each_vector<2>(width, fetch, [&](int, const Inputs& in) {
     CUTE_UNROLL
     for (int i = 0; i < kVector; ++i) {
       squares += in.x[i] * in.x[i];
-      along_x += in.dy[i] * in.weight[i] * in.x[i];
+      along_x += d_normed(in, i) * in.x[i];
     }
   });
   const float inverse_rms = rsqrtf(reduce_block<0>(squares, Sum()) / width + norm.eps);
@@ -71,7 +75,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 4)
   RowQuantizer<> quantizer(rows);
   for_each_vector<2>(width, fetch, [&](int column, const Inputs& in) {
     auto gradient = [&](int i) {
-      return inverse_rms * (in.dy[i] * in.weight[i] - in.x[i] * along_x) + in.d_total[i];
+      return inverse_rms * (d_normed(in, i) - in.x[i] * along_x) + in.d_total[i];
     };
     quantizer.write(dx, column, generate<bf16>(gradient));
   });

@@ -5,16 +5,26 @@
 
 namespace fp8lora {
 
+struct Unchanged {
+  __device__ __forceinline__ Vector<bf16> operator()(const Vector<bf16>& x) const { return x; }
+  __device__ __forceinline__ float operator()(float x) const { return x; }
+  __device__ __forceinline__ float slope(float) const { return 1.f; }
+};
+
 class Softmax {
  public:
   // So many that the rows being read fit in L2, which then serves a second pass.
   static constexpr int kThreads = 1024;
 
-  __device__ __forceinline__ Softmax(const bf16* row, int vocabulary, float coldness)
+  // `logits_of` turns a vector of the row into its logits.
+  template <class Logits = Unchanged>
+  __device__ __forceinline__ Softmax(const bf16* row, int vocabulary, float coldness,
+                                     Logits logits_of = {})
       : coldness_(coldness) {
     auto fetch = [&](int column) { return load(row + column); };
-    for_each_vector<4>(vocabulary, fetch, [&](int column, const Vector<bf16>& x) {
+    for_each_vector<4>(vocabulary, fetch, [&](int column, const Vector<bf16>& stored) {
       if (column >= vocabulary) return;
+      const auto x = logits_of(stored);
       float top = x[0];
       CUTE_UNROLL
       for (int i = 1; i < kVector; ++i) top = fmaxf(top, x[i]);

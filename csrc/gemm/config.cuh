@@ -79,6 +79,7 @@ struct SharedStorage {
 
 struct TensorMaps {
   CUtensorMap weight, x, up, low, out;
+  bool adds_to_out;
 };
 
 __device__ __forceinline__ float scale_at(const WeightScales& s, int row, int column) {

@@ -23,7 +23,11 @@ __device__ __forceinline__ void stage_and_store(const TensorMaps& maps, const ui
   cute::tma_store_fence();
   sync_warpgroup();
   if (is_leader) {
-    cute::SM90_TMA_STORE_2D::copy(&maps.out, staged, feature, token);
+    if (maps.adds_to_out) {
+      cute::SM90_TMA_REDUCE_ADD_2D::copy(&maps.out, staged, feature, token);
+    } else {
+      cute::SM90_TMA_STORE_2D::copy(&maps.out, staged, feature, token);
+    }
     cute::tma_store_arrive();
   }
 }

@@ -18,6 +18,7 @@ TensorMaps tensor_maps(const Params& p) {
     maps.low = tensor_map(p.low, 2, own_tokens, kRowBytes);
   }
   maps.out = tensor_map(p.out, 2, C::kStagedTokens, kRowBytes);
+  maps.adds_to_out = p.adds_to_out;
   return maps;
 }
 

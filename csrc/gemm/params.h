@@ -55,6 +55,7 @@ struct Params {
   // The sampler's: the kernel before this one computes `low`, and raises it once x is whole. With
   // it, a narrow tile multiplies x meanwhile, and loads its weight even earlier.
   const int* signal = nullptr;
+  bool adds_to_out = false;  // the result, once rounded, is added to what `out` holds
   Tile tile;
   Walk walk;
 };

@@ -12,6 +12,11 @@ using bf16 = __nv_bfloat16;
 
 enum class Dtype { kBf16, kFp16, kFp32 };
 
+// x * sigmoid(linear * x + cubic * x^3), which is SiLU, or GELU as it is approximated by tanh.
+struct Activation {
+  float linear = 1.f, cubic = 0.f;
+};
+
 // A contiguous [tokens, width] result, and the FP8 copy that is wanted of it.
 struct Rows {
   int tokens, width;

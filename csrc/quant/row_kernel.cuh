@@ -29,9 +29,12 @@ __device__ __forceinline__ void for_each_vector(int width, Fetch&& fetch, Use&& 
   }
 }
 
+// Last to first: the GEMM before this kernel went first to last, so its last rows are still in L2.
+__device__ __forceinline__ int own_token() { return gridDim.x - 1 - blockIdx.x; }
+
 template <class T>
 __device__ __forceinline__ T* row_of(T* matrix, int width) {
-  return matrix + int64_t(blockIdx.x) * width;
+  return matrix + int64_t(own_token()) * width;
 }
 
 // While a sampler streams a GEMM's weights, a load that misses L2 waits for microseconds.
@@ -85,12 +88,12 @@ class RowQuantizer {
         const float scale = scale_for(amax, rows_.amax_bound);
         Quantizer(scale).write(q + column, vector);
         if (column % kGroup == 0) {
-          rows_.scale[int64_t(column / kGroup) * rows_.tokens + blockIdx.x] = scale;
+          rows_.scale[int64_t(column / kGroup) * rows_.tokens + own_token()] = scale;
         }
       });
     } else {
       const float scale = scale_for(reduce_block<-1>(amax_, Max()), rows_.amax_bound);
-      if (threadIdx.x == 0) rows_.scale[blockIdx.x] = scale;
+      if (threadIdx.x == 0) rows_.scale[own_token()] = scale;
       const Quantizer quantizer(scale);
       for_each_vector<2>(rows_.width, fetch, [&](int column, const Vector<Kept>& vector) {
         if (column < rows_.width) quantizer.write(q + column, vector);

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from transformers import GradientCheckpointingLayer
 
-from .models import FAMILIES
+from .models import text_family
 from .nn.decoder import FusedLayer
 from .ops import attention, backend, flash, gemm
 from .rollout.vllm import why_unusable
 from .rollout.vllm.exactness import why_inexact
+from .runtime.plan import Plan
 from .tensor import FP8Tensor
 from .training.model import language_model
 from .training.packing import why_not_packable
@@ -70,15 +71,15 @@ def explain(model: Any) -> Report:
 
 
 def _why_unfused(model: Any, *, has_fp8: bool) -> list[str]:
-    family = FAMILIES.get(model.config.model_type)
+    family = text_family(model)
     if not has_fp8:
         return ["No layer is FP8, so none is fused: load the model with fp8lora.from_pretrained."]
     if family is None or family.layer is None:
-        fused = ", ".join(name for name, family in FAMILIES.items() if family.layer)
-        return [f"Decoder layers are fused for {fused}, and not for {model.config.model_type}."]
+        kind = model.config.get_text_config().model_type
+        return [f"Decoder layers are fused for the families in docs/models.md, and not for {kind}."]
     if model.config.output_attentions:
         return ["The decoder layers run unfused because the config sets output_attentions."]
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    layers = [m for m in model.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
     obstacles = Counter(filter(None, (_obstacle(layer, model) for layer in layers)))
     return [
         f"In {count} of {len(layers)} decoder layers, the layer runs unfused because {obstacle}."
@@ -97,9 +98,8 @@ def _obstacle(layer: Any, model: Any) -> str | None:
     plan = layer.plan()
     if isinstance(plan, str):
         return plan
-    x = model.get_input_embeddings().weight.new_empty(1, 1, model.config.hidden_size)
-    table = x.new_empty(1, 1, plan.attention.head_dim)
-    return plan.why_not(x, table, table)
+    embeddings = model.get_input_embeddings().weight
+    return Plan.why_not(plan, embeddings.new_empty(1, 1, embeddings.shape[1]), {})
 
 
 def _why_slow_kernels(model: Any, weights: list[FP8Tensor]) -> list[str]:
@@ -116,10 +116,10 @@ def _why_slow_kernels(model: Any, weights: list[FP8Tensor]) -> list[str]:
     }
     if general:
         reasons.append(f"No kernel takes these weights: {', '.join(sorted(general))}.")
-    sizes = {module.head_dim for module in model.modules() if hasattr(module, "head_dim")}
-    like = torch.empty(1, dtype=model.dtype, device=model.device)
-    if not all(attention.has_kernel(like, size) for size in sizes):
-        reasons.append("Attention takes torch's slower kernels: ours need bf16 heads of 64 or 128.")
+    layers = model.get_decoder().modules()
+    sizes = {attention.padded_dim(m.head_dim) for m in layers if hasattr(m, "head_dim")}
+    if model.dtype != torch.bfloat16 or sizes.difference(attention.KERNEL_HEAD_DIMS):
+        reasons.append("Attention takes torch's slower backward: ours needs bf16 heads up to 128.")
     elif flash.flash3() is None:
         reasons.append("Attention's forward is faster with vLLM's: pip install 'fp8lora[vllm]'.")
     return reasons

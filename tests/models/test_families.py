@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from twins import calls
 
 import fp8lora
 from fp8lora.models import FAMILIES
 from fp8lora.nn.logits import is_pending
+from fp8lora.ops import stages
 from fp8lora.runtime.batch import Sample
 from fp8lora.training.scorer import Scorer
 
@@ -24,6 +26,15 @@ EXPERTS = {
 }
 
 
+def disturb_vectors(model):
+    """Norms start all alike, which would hide a mix-up."""
+    for name, vector in model.get_decoder().state_dict().items():
+        if vector.dim() == 1:
+            vector.add_(0.2 * torch.randn(vector.shape).to(vector))
+        if "q_norm" in name:  # Gemma 4 does not scale its scores: trained norms do.
+            vector.mul_(0.25)
+
+
 @pytest.fixture(params=sorted(FAMILIES))
 def twins(request, checkpoint, ours, stock, adapt):
     """Our model, and a stock one with its rounded weights and its adapter."""
@@ -31,7 +42,9 @@ def twins(request, checkpoint, ours, stock, adapt):
     twin = stock(folder)
     if type(base := ours(folder)) is not type(twin):  # We load the text class, a family too.
         base = fp8lora.quantize_model(stock(folder), activations="bf16")
+    disturb_vectors(base)
     model, twin = adapt(base, fp8lora.get_peft_model), adapt(twin)
+    assert fp8lora.explain(model).fused
     weights = model.state_dict().items()
     twin.load_state_dict(
         {name: w.dequantize() if isinstance(w, fp8lora.FP8Tensor) else w for name, w in weights}
@@ -56,7 +69,11 @@ def assert_close(found, wanted):
     torch.testing.assert_close(found, wanted, atol=2e-4, rtol=2e-4)
 
 
-def test_the_chunked_loss(twins):
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_the_chunked_loss(twins, recomputes):
+    """With no recomputation the model makes a cache, and so runs its own mixers."""
+    if recomputes:
+        twins[0].gradient_checkpointing_enable({"use_reentrant": False})
     ids = torch.randint(11, 64, (2, 9))
     labels = ids.index_fill(1, torch.arange(3), -100)
     found, wanted = (model(input_ids=ids, labels=labels) for model in twins)
@@ -69,9 +86,53 @@ def test_a_packed_row_against_each_sequence_alone(twins):
     model, twin = twins
     scorer = Scorer(model.get_base_model())
     assert scorer.packs
-    with scorer.scoring():
-        found = with_gradients(model, scorer(SAMPLES).logprobs)
-    assert_close(found, with_gradients(twin, torch.cat([alone(twin, s) for s in SAMPLES])))
+    wanted = with_gradients(twin, torch.cat([alone(twin, s) for s in SAMPLES]))
+    for recomputes in (False, True):
+        if recomputes:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.zero_grad()
+        with scorer.scoring():
+            assert_close(with_gradients(model, scorer(SAMPLES).logprobs), wanted)
+
+
+def test_every_layer_runs_on_its_plan(twins):
+    ids, model = torch.randint(11, 64, (2, 9)), twins[0]
+    assert calls(stages, "swiglu", lambda: model(input_ids=ids, use_cache=False)) == 2
+
+
+def test_generating_with_a_cache_and_padding(twins):
+    ids = torch.randint(11, 64, (2, 7))
+    inputs = {
+        "input_ids": ids,
+        "attention_mask": (torch.arange(7) >= torch.tensor([[0], [2]])).long(),
+    }
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "output_logits": True}
+    assert_close(
+        *(
+            m.eval().generate(**inputs, **options, return_dict_in_generate=True).logits
+            for m in twins
+        )
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_the_kernels_are_as_accurate_as_stock_bf16(twins, recomputes):
+    ids = torch.randint(11, 64, (2, 40))
+
+    def run(model, device):
+        model.zero_grad()
+        logits = model(input_ids=ids.to(device), use_cache=False).logits.float().cpu()
+        _, gradients = with_gradients(model, logits.log_softmax(-1)[:, :, 5].flatten())
+        return logits.detach(), torch.cat([g.flatten().float().cpu() for g in gradients.values()])
+
+    exact = run(twins[1], "cpu")
+    if recomputes:
+        twins[0].gradient_checkpointing_enable({"use_reentrant": False})
+    found, stock = (run(model.to("cuda", torch.bfloat16), "cuda") for model in twins)
+    assert fp8lora.explain(twins[0]).fused
+    for wanted, ours, theirs in zip(exact, found, stock, strict=True):
+        assert (ours - wanted).norm() < 2 * (theirs - wanted).norm() < wanted.norm()
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ import pytest
 import torch
 from twins import FAMILIES, assert_same_step, build, calls, distance, fused_layers, step, tokens
 
+from fp8lora.interop import attention as interop
 from fp8lora.nn.logits import LazyLogits
 from fp8lora.ops import projection
+from fp8lora.ops.attention import Attention
 
 
 @pytest.mark.parametrize("scaling", ["row", "block", "tensor"])
@@ -45,6 +47,17 @@ def test_fp8_activations_and_gradients_stay_close_to_exact(device, scaling):
 @pytest.mark.usefixtures("attention")
 def test_adapter_layouts(device, lora):
     assert_same_step(*build(device, lora=lora), device)
+
+
+@pytest.mark.parametrize("padding", [0, 4])
+def test_a_mask_that_only_spells_out_the_window_takes_our_attention(device, monkeypatch, padding):
+    monkeypatch.setattr(interop, "has_kernel", lambda *_: True)
+    mask = torch.ones(2, 19, dtype=torch.long, device=device)
+    mask[0, 19 - padding :] = 0
+    fused, stock = build(device, "mistral")
+    ours = calls(Attention, "forward", lambda: fused(tokens(device), attention_mask=mask))
+    assert ours == (0 if padding else 2)
+    assert_same_step(fused, stock, device, attention_mask=mask)
 
 
 def test_padding(device):

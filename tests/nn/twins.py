@@ -10,10 +10,9 @@ import transformers
 from torch import nn
 
 import fp8lora
-from fp8lora import models
 from fp8lora.ops import stages
 
-FAMILIES = [name for name, family in models.FAMILIES.items() if family.layer]
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]  # tests/models compares every family
 
 
 def bf16_or_fp32_base(device, family="qwen3", dtype=None, hidden_size=192, **settings):

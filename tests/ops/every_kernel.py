@@ -8,13 +8,17 @@ import itertools
 import torch
 
 from fp8lora.ops import backend, gemm, paged, stages
-from fp8lora.ops.attention import Attention
+from fp8lora.ops.attention import Attention, padded_dim
+from fp8lora.ops.convolution import convolve, convolve_backward
 from fp8lora.ops.draw import draw
 from fp8lora.ops.dropout import Dropout
+from fp8lora.ops.fused_reference import GELU_TANH
 from fp8lora.ops.low_rank import over_tokens, to_ranks
+from fp8lora.ops.output_gate import OutputGate
 from fp8lora.ops.packing import Factors, Group, Packing
 from fp8lora.ops.projection import backward_quantization
 from fp8lora.ops.quantize import Quantization
+from fp8lora.ops.rotary import Rotary
 from fp8lora.ops.segments import Segments
 from fp8lora.ops.tiles import Tile
 
@@ -41,6 +45,7 @@ def gemms():
         for size, multicast in itertools.product(sizes, (1, 2)):
             low = to_ranks(x, random(depth, 72), signal.zero_())
             options = {"backward": backward, "tile": Tile(size, multicast, 4)}
+            options["onto"] = random(TOKENS, features) if multicast == 2 else None
             gemm.launch(
                 *operand, *w, bias, low, up, signal=signal if multicast == 1 else None, **options
             )
@@ -50,8 +55,8 @@ def adapters():
     for rank in (24, 56, 104):
         x, low = random(333, 1136), random(333, rank)
         to_ranks(x, random(1136, rank))
-        for is_gated in (False, True):
-            over_tokens(x, low, is_gated)
+        for activation in (None, GELU_TANH):
+            over_tokens(x, low, activation)
     dropout, a = Dropout([40, rank], [9000, 3000], torch.arange(2)), random(rank, 1136)
     dropout.down(x, a)
     dropout.a_gradient(x, low)
@@ -73,29 +78,46 @@ def attention():
 
 
 def rows():
-    width, heads = 576, 9
+    width = 576
     x, weight = random(TOKENS, width), random(width)
-    rotary = stages.Rotary(random(64), random(64), *random(2, 1, TOKENS, 64), 1e-6)
-    qkv, query, key = (random(1, TOKENS, count, 64) for count in (heads, 5, 2))
     folded = Quantization(width, torch.rand(width))
     for how in (Quantization(), Quantization(128), folded):
         stages.rms_norm(x, x, weight, 1e-6, how)
         stages.rms_norm_backward(x, x, x, weight, 1e-6, how)
         stages.swiglu(random(TOKENS, 2 * width), how)
         stages.swiglu_backward(random(TOKENS, width // 2), x, how)
-        stages.norm_rotary_backward(query, key, key, qkv, rotary, how)
-    stages.norm_rotary(qkv, rotary, 5)
-    stages.norm_rotary_to_cache(qkv, rotary, 5, *random(2, 9, 16, 2, 64), torch.arange(TOKENS) - 1)
     for dtype, block in itertools.product(
         (torch.float16, torch.float32), (x.shape, (1, width), (64, 64))
     ):
         ops.quantize(x.to(dtype), block)
     logits, numbers = random(3, 8200), torch.arange(3)
     ops.logprobs(logits, draw(logits, numbers, numbers, 0.7)[0], 0.7, True)
+    ops.logprobs_and_entropy(logits, numbers, 0.7, True, 30.0)
+
+
+def heads():
+    for dim, is_fancy in ((64, False), (88, True)):
+        weights = (random(count * dim if is_fancy else dim) for count in (5, 2))
+        extras = (1.0, random(1, TOKENS), True) if is_fancy else ()
+        rotary = Rotary(5, *random(2, 1, TOKENS, 64), *weights, 1e-6, *extras)
+        qkv, query, key = (random(1, TOKENS, count, dim) for count in (9 + 5 * is_fancy, 5, 2))
+        rotary.forward(qkv)
+        rotary.to_cache(qkv, *random(2, 9, 16, 2, padded_dim(dim)), torch.arange(TOKENS) - 1)
+        gate = OutputGate(random(dim) if is_fancy else None, 1e-6, is_fancy)
+        gate.backward(*random(2, TOKENS, 5 * dim), query[0])
+        for how in (Quantization(), Quantization(128), Quantization(2**12)):
+            rotary.backward([query, key, key, query][: 3 + is_fancy], qkv, how)
+            gate.forward(random(TOKENS, 5 * dim), query[0], how)
+
+
+def convolutions():
+    segments = Segments([100, 1, 40], [None, 0, 0], torch.device("cuda"))
+    inputs = random(TOKENS, 576), random(408, 4), segments
+    convolve_backward(convolve(*inputs), random(TOKENS, 168), *inputs, Quantization(576))
 
 
 if __name__ == "__main__":
     with torch.device("cuda"):
-        for launch in (gemms, adapters, attention, rows):
+        for launch in (gemms, adapters, attention, rows, heads, convolutions):
             launch()
     torch.cuda.synchronize()

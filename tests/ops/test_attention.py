@@ -68,7 +68,9 @@ def test_matches_a_dense_mask(check, row, heads, dim, window):
     check(*ROWS[row], heads, dim, window)
 
 
-@pytest.mark.parametrize(("dim", "dtype"), [(32, torch.bfloat16), (64, torch.float16)])
+@pytest.mark.parametrize(
+    ("dim", "dtype"), [*((dim, torch.bfloat16) for dim in (32, 96, 160, 256)), (64, torch.float16)]
+)
 @pytest.mark.parametrize("window", [None, 8])
 def test_other_head_sizes_and_dtypes(check, dim, dtype, window):
     check(*ROWS["long prompt"], (2, 2, 2), dim, window, dtype)

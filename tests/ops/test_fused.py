@@ -6,7 +6,13 @@ import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from fp8lora.ops import reference, stages
+from fp8lora.ops.attention import padded_dim
+from fp8lora.ops.convolution import convolve, convolve_backward
+from fp8lora.ops.fused_reference import GELU_TANH
+from fp8lora.ops.output_gate import OutputGate
 from fp8lora.ops.quantize import Quantization
+from fp8lora.ops.rotary import Rotary
+from fp8lora.ops.segments import Segments
 
 ops = torch.ops.fp8lora
 EPS = 1e-6
@@ -118,16 +124,144 @@ def test_logprobs(random, assert_accurate, vocabulary, temperature):
     torch.testing.assert_close(entropy.double(), distribution.entropy(), atol=1e-4, rtol=0)
 
 
-def test_norm_rotary_to_cache_writes_what_the_trainer_computes(random, device):
-    qkv, dim = random(1, 21, 9 + 2 * 3, 64), 64
-    rotary = stages.Rotary(random(dim), random(dim), random(1, 21, dim), random(1, 21, dim), 1e-6)
-    cache = torch.zeros(4, 16, 3, 2 * dim, device=device, dtype=torch.bfloat16)
+def test_capped_logprobs(random, assert_accurate):
+    logits = 20 * random(6, 8200)
+    targets = logits.argsort()[:, -3]
+
+    def stock(logits):
+        return (30 * (logits / 30).tanh() / 0.7).log_softmax(-1)
+
+    every, _ = in_fp32(stock, logits, logits)
+    exact, gradient = in_fp32(
+        lambda x: stock(x).gather(1, targets[:, None])[:, 0], logits, torch.ones_like(targets)
+    )
+    found = ops.logprobs_and_entropy(logits, targets, 0.7, True, 30.0)
+    torch.testing.assert_close(found[0], exact, atol=1e-4, rtol=0)
+    assert_accurate(found[1], gradient)
+    torch.testing.assert_close(found[2], -(every * every.exp()).sum(-1), atol=1e-4, rtol=0)
+
+
+def test_a_norm_with_an_offset(random, assert_accurate):
+    x, dy, weight = random(9, 3840), random(9, 3840), 0.1 * random(3840)
+    y, dx = in_fp32(lambda x: F.rms_norm(x, (3840,), 1 + weight.float(), EPS), x, dy)
+    arguments = weight, EPS, Quantization(), 1.0
+    assert_accurate(stages.rms_norm(x, None, *arguments)[1].value, y)
+    assert_accurate(stages.rms_norm_backward(dy, x, None, *arguments).value, dx)
+
+
+def test_gelu(random, assert_accurate):
+    gate_up, dy = 3 * random(5, 400), random(5, 200)
+    gate_up[0, :2] = torch.tensor([-200, 200])
+    y, dx = in_fp32(lambda x: F.gelu(x[:, :200], approximate="tanh") * x[:, 200:], gate_up, dy)
+    assert_accurate(stages.swiglu(gate_up, Quantization(), GELU_TANH).value, y)
+    assert_accurate(stages.swiglu_backward(dy, gate_up, Quantization(), GELU_TANH).value, dx)
+
+
+# Head size, how much of it turns, what a norm spans, and whether it has an offset, a scale, gates.
+ROTARIES = {
+    "plain": (64, 64, "head", False),
+    "partial": (128, 96, None, False),
+    "none": (128, 0, None, False),
+    "odd size": (80, 80, "head", False),
+    "spanning": (128, 128, "all", False),
+    "gated": (256, 64, "head", True),
+    "everything": (168, 32, "all", True),
+}
+
+
+@pytest.fixture(params=ROTARIES)
+def rotary(request, random):
+    """With its `qkv`, for 9 query heads and 3 key heads."""
+    dim, turned, span, is_fancy = ROTARIES[request.param]
+    weights = [span and random(dim * (count if span == "all" else 1)) for count in (9, 3)]
+    extras = (1.0, random(1, 21).exp(), True) if is_fancy else ()
+    rotary = Rotary(9, *random(2, 1, 21, turned), *weights, EPS, *extras)
+    return rotary, random(2, 21, 15 + 9 * is_fancy, dim)
+
+
+@pytest.mark.parametrize("kind", ["row", "grouped"])
+def test_a_familys_rotary(random, assert_accurate, rotary, kind):
+    rotary, qkv = rotary
+    turned, dim = rotary.cos.shape[2], qkv.shape[3]
+
+    def turn(x, weight):
+        if weight is not None:
+            rows = x.reshape(-1, len(weight))
+            x = F.rms_norm(rows, weight.shape, weight.float() + rotary.offset, EPS).view(x.shape)
+        first, tables = x[..., :turned], (rotary.cos.float(), rotary.sin.float())
+        return torch.cat([apply_rotary_pos_emb(first, first, *tables, 2)[0], x[..., turned:]], 3)
+
+    def stock(qkv):
+        q, k, v = qkv.tensor_split([-6, -3], dim=2)
+        q, *gates = q.unflatten(2, (9, -1)).unbind(3)
+        scale = 1 if rotary.query_scale is None else rotary.query_scale[:, :, None, None]
+        return turn(q, rotary.q_weight) * scale, turn(k, rotary.k_weight), v, *gates
+
+    dy = [random(2, 21, heads, dim) for heads in (9, 3, 3, 9)][: 3 + rotary.has_gates]
+    exact, dx = in_fp32(stock, qkv, *dy)
+    for found, wanted in zip(rotary.forward(qkv), exact[:2], strict=True):
+        assert_accurate(found, wanted)
+    how = quantization(kind, random, qkv.shape[2] * dim)
+    gradient = rotary.backward(dy, qkv, Quantization(*how))
+    assert_accurate(gradient.value, dx.view(42, -1))
+    assert_copy_is_right(*gradient, how)
+
+
+def test_the_cache_gets_what_the_trainer_computes(rotary, device):
+    rotary, qkv = rotary[0], rotary[1][:1]
+    dim = padded_dim(qkv.shape[3])
+    cache = qkv.new_ones(4, 16, 3, 2 * dim)
+    expected = cache.flatten(0, 1).clone()
     slots = torch.randperm(64, device=device)[:21]
     slots[-2:] = -1
-    found = stages.norm_rotary_to_cache(qkv, rotary, 9, *cache.split(dim, -1), slots)
+    found = rotary.to_cache(qkv, *cache.split(dim, -1), slots)
 
-    q, k = stages.norm_rotary(qkv, rotary, 9)
-    expected = torch.zeros_like(cache).flatten(0, 1)
-    expected[slots[:-2]] = torch.cat([k, qkv[:, :, -3:]], -1)[0, :-2]
+    q, k = rotary.forward(qkv)
+    halves = [F.pad(x, (0, dim - x.shape[3])) for x in (k, qkv[:, :, -3:])]
+    expected[slots[:-2]] = torch.cat(halves, -1)[0, :-2]
     assert torch.equal(found, q)
     assert torch.equal(cache.flatten(0, 1), expected)
+
+
+@pytest.mark.parametrize("kind", ["row", "grouped"])
+@pytest.mark.parametrize(
+    ("heads", "dim", "is_normed"), [(16, 256, False), (33, 128, True), (3, 40, True)]
+)
+def test_an_output_gate(random, assert_accurate, heads, dim, is_normed, kind):
+    both, dy = random(7, heads, 2, dim), random(7, heads * dim)
+    gate = OutputGate(random(dim), EPS, is_silu=True) if is_normed else OutputGate()
+
+    def stock(both):
+        x, gates = both.unbind(2)
+        if is_normed:
+            return (F.rms_norm(x, (dim,), gate.weight.float(), EPS) * F.silu(gates)).flatten(1)
+        return (x * gates.sigmoid()).flatten(1)
+
+    y, d_both = in_fp32(stock, both, dy)
+    inputs, how = (both[:, :, 0].flatten(1), both[:, :, 1]), quantization(kind, random, heads * dim)
+    found, (dx, d_gates) = gate.forward(*inputs, Quantization(*how)), gate.backward(dy, *inputs)
+    assert_accurate(found.value, y)
+    assert_copy_is_right(*found, how)
+    assert_accurate(dx, d_both[:, :, 0].flatten(1))
+    assert_accurate(d_gates, d_both[:, :, 1])
+
+
+@pytest.mark.parametrize("kind", ["folded", "grouped"])
+@pytest.mark.parametrize(("channels", "rest"), [(8192, 4096), (200, 72)])
+def test_a_convolution_sees_its_own_sequence(random, assert_accurate, channels, rest, kind, device):
+    segments = Segments([2, 9, 1, 5, 6, 3], [None, None, 1, 1, 2, 0], torch.device(device))
+    x, weight = random(26, channels + rest), random(channels, 4)
+    dy, d_rest = random(26, channels), random(26, rest)
+
+    def stock(x):
+        sequences = x[segments.keys_from_tokens.rows, :channels].split(segments.key_counts)
+        windows = [F.pad(sequence, (0, 0, 3, 0)).unfold(0, 4, 1) for sequence in sequences]
+        own = [each[-count:] for each, count in zip(windows, segments.query_counts, strict=True)]
+        return F.silu((torch.cat(own) * weight).sum(-1)), x[:, channels:]
+
+    (y, _), dx = in_fp32(stock, x, dy, d_rest)
+    assert_accurate(convolve(x, weight, segments), y)
+    how = quantization(kind, random, channels + rest)
+    gradient = convolve_backward(dy, d_rest, x, weight, segments, Quantization(*how))
+    assert_accurate(gradient.value, dx)
+    assert_copy_is_right(*gradient, how)

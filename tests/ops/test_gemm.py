@@ -32,9 +32,9 @@ class Case:
             return source.gemm_backward(*self.operand, *self.w, *self.adapter)
         return source.gemm(*self.operand, *self.w, self.bias, *self.adapter)
 
-    def launch(self, tile):
+    def launch(self, tile, onto=None):
         operands = (*self.operand, *self.w, self.bias, *self.adapter)
-        return gemm.launch(*operands, backward=self.backward, tile=tile)
+        return gemm.launch(*operands, backward=self.backward, tile=tile, onto=onto)
 
     def expected(self):
         exact = self.run(reference)
@@ -83,6 +83,8 @@ def test_every_tile_gives_the_same_bits(random, weight, assert_accurate, block_s
     assert_accurate(first, *case.expected())
     for tile in (Tile(size, multicast, 4) for size in sizes for multicast in (1, 2)):
         assert torch.equal(case.launch(tile), first), tile
+        stream = random(*first.shape)
+        assert torch.equal(stream + first, case.launch(tile, onto=stream)), tile
 
 
 @gpu

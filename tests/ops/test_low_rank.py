@@ -22,13 +22,13 @@ def test_to_ranks(random, assert_accurate, tokens, width, rank):
 
 
 @shapes
-@pytest.mark.parametrize("is_gated", [False, True])
-def test_over_tokens(random, assert_accurate, tokens, width, rank, is_gated):
+@pytest.mark.parametrize("gated_by", [None, fused_reference.SILU, fused_reference.GELU_TANH])
+def test_over_tokens(random, assert_accurate, tokens, width, rank, gated_by):
     x, low = random(tokens, width), random(tokens, rank)
-    used = fused_reference.swiglu(x).bfloat16() if is_gated else x
-    found = over_tokens(x, low, is_gated)
+    used = fused_reference.swiglu(x, gated_by).bfloat16() if gated_by else x
+    found = over_tokens(x, low, gated_by)
     assert_accurate(found, used.float().t() @ low.float())
-    assert torch.equal(over_tokens(x, low, is_gated), found)
+    assert torch.equal(over_tokens(x, low, gated_by), found)
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -55,18 +57,46 @@ def segments_of(module: Any, x: Tensor, options: dict[str, Any]) -> Segments | N
     """How our attention would see a call to the stock `module`, if it should take the call."""
     if SEGMENTS in options:
         return options[SEGMENTS]
-    if any(
-        options.get(name) is not None for name in ("attention_mask", "past_key_values", "cache")
-    ):
+    if has_cache(options):
         return None
     drops_out = module.training and module.attention_dropout
     is_causal = module.is_causal and options.get("is_causal") is not False
     if _chosen(module) is not sdpa_attention_forward or drops_out or not is_causal:
         return None
-    return _rows(x.shape[0], x.shape[1], x.device) if has_kernel(x, module.head_dim) else None
+    if not has_kernel(x, module.head_dim):
+        return None
+    mask, window = options.get("attention_mask"), options.get("sliding_window")
+    return rows_of(x) if mask is None or _is_window_alone(mask, window, x.shape[1]) else None
+
+
+def has_cache(options: dict[str, Any]) -> bool:
+    """transformers renamed the argument."""
+    return options.get("past_key_values") is not None or options.get("cache") is not None
+
+
+def rows_of(x: Tensor) -> Segments:
+    return _rows(x.shape[0], x.shape[1], x.device)
 
 
 _rows = functools.lru_cache(maxsize=1024)(Segments.rows)
+# Reading a mask waits for the device, so it is done once for all the layers of a pass.
+_verdicts = WeakIdKeyDictionary()
+
+
+def _is_window_alone(mask: Any, window: int | None, length: int) -> bool:
+    """transformers spells a sliding window out as a mask, even where there is no padding."""
+    if not window or type(mask) is not Tensor or mask.dtype != torch.bool:
+        return False
+    if mask.shape[2:] != (length, length) or (
+        mask.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):
+        return False
+    question = window, None if mask.is_inference() else mask._version
+    verdicts = _verdicts.setdefault(mask, {})
+    if question not in verdicts:
+        band = mask.new_ones(length, length).tril_().triu_(1 - window)
+        verdicts[question] = torch.equal(mask, band.expand_as(mask))
+    return verdicts[question]
 
 
 def _chosen(module: Any) -> Any:

@@ -98,6 +98,8 @@ class Snapshot:
                 for name, value in vars(module).items()
                 if isinstance(value, dict | list) and (name in _HOOKS or "hooks" not in name)
             ]
+        self._own = vars(root)  # and not `root`, which this must not keep alive
+        self._numbers = [name for name, value in self._own.items() if type(value) in (int, float)]
         parameters = list(root.parameters())
         self._plain = [p for p in parameters if type(p) in (Tensor, nn.Parameter)]
         # A subclass keeps its data in attributes, and is slow to ask for anything else.
@@ -121,6 +123,7 @@ class Snapshot:
 
     def _read_facts(self) -> list[Any]:
         return [
+            *map(self._own.get, self._numbers),
             *map(type, self._modules),
             *map(len, self._by_identity),
             *map(attrgetter("requires_grad", "dtype", "nbytes"), self._plain),

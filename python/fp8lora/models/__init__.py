@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from typing import Any
 
 from .family import Family
 
@@ -17,4 +18,11 @@ SHARED_INPUTS = {
     for family in FAMILIES.values()
     if family.layer
     for names in (family.layer.mixer.qkv, family.layer.feed_forward.gate_up)
-}
+    if len(names) > 1
+} | {family.delta_net.qkv_gates for family in FAMILIES.values() if family.delta_net}
+
+
+def text_family(model: Any) -> Family | None:
+    """That of a transformers model's text model, if it is declared."""
+    config = model.config
+    return FAMILIES.get(config.get_text_config().model_type) or FAMILIES.get(config.model_type)

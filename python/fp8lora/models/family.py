@@ -1,49 +1,65 @@
 """The parts from which a family is declared. Names are those in transformers' model file."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMSNorm, `weight * x / rms(x)`."""
+    """An RMSNorm, `(weight + offset) * x / rms(x)`."""
 
     attribute: str
     class_name: str
+    offset: float = 0.0
 
 
 @dataclass(frozen=True)
 class Attention:
-    """`stream + output(attention(rotary(head_norms(qkv(norm(stream))))))`."""
+    """`stream + norm_after(output(attention(rotary(head_norms(qkv(norm(stream)))))))`.
+
+    The functions read the attention module.
+    """
 
     class_name: str
-    norm: Norm
-    head_norms: tuple[Norm, Norm] | None = None  # of each query head, and of each key head
-    window: Callable[[Any], int | None] | None = None  # reads it from the attention module
+    norm: Norm | None
+    norm_after: Norm | None = None
+    # Of the queries and of the keys: head by head, or all at once if their weights are that wide.
+    head_norms: tuple[Norm, Norm] | None = None
+    window: Callable[[Any], int | None] | None = None
+    has_rotary: Callable[[Any], bool] = lambda attention: True
+    query_scale: Callable[[Any, Tensor], Tensor] | None = None  # for each of the position ids
+    has_gates: bool = False  # each query is followed by a gate, whose sigmoid scales its output
+    runs_itself: bool = False  # the stock module is called, around our linear layers
     attribute: str = "self_attn"
-    qkv: tuple[str, str, str] = ("q_proj", "k_proj", "v_proj")
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     output: str = "o_proj"
 
 
 @dataclass(frozen=True)
 class GatedMLP:
-    """`stream + down(silu(gate(norm(stream))) * up(norm(stream)))`."""
+    """`stream + norm_after(down(activation(gate(norm(stream))) * up(norm(stream))))`."""
 
     class_name: str
-    norm: Norm
+    norm: Norm | None
+    norm_after: Norm | None = None
     attribute: str = "mlp"
-    gate_up: tuple[str, str] = ("gate_proj", "up_proj")
+    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
     activation: str = "act_fn"
     down: str = "down_proj"
 
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """A gated delta net, which some layers have in place of attention."""
+    """A gated delta net, which some layers have in place of attention, between the same norms."""
 
     class_name: str
+    gated_norm: Norm
     attribute: str = "linear_attn"
+    qkv_gates: tuple[str, ...] = ("in_proj_qkv", "in_proj_z")
+    output: str = "out_proj"
 
 
 @dataclass(frozen=True)
@@ -51,6 +67,19 @@ class Layer:
     class_name: str
     mixer: Attention
     feed_forward: GatedMLP
+    multiplier: str | None = None  # the layer's attribute that scales each update to the stream
+    dropouts: tuple[str, ...] = ()  # of those updates; a layer is fused while they drop nothing
+    # What follows the MLP, on the layer's own modules: from the layer, the stream and `argument`.
+    ending: Callable[[Any, Tensor, Any], Tensor] | None = None
+    argument: str | None = None  # the one that the layer takes after the stream
+    obstacle: Callable[[Any], str | None] = lambda layer: None  # why a layer is not as declared
+
+    @property
+    def stream_norm(self) -> Norm:
+        """One that is as wide as the stream."""
+        norm = self.feed_forward.norm or self.feed_forward.norm_after
+        assert norm is not None
+        return norm
 
 
 @dataclass(frozen=True)
@@ -58,23 +87,28 @@ class Family:
     """Declaring a family says that its tokens meet only in causal attention and in its
     `delta_net`, so that sequences can share a row.
 
-    With a `causal_lm` and its `layer`, its decoder layers are fused too, and vLLM samples from it.
+    With the class of its `decoder` and its `layer`, those layers are fused too. A family that wraps
+    another's text model needs neither.
     """
 
     model_type: str
-    causal_lm: str | None = None
+    decoder: str | None = None
     layer: Layer | None = None
     delta_net: DeltaNet | None = None
-    final_norm: str = "norm"  # of the same class as the layers' norms
+    embedding: str | None = None  # its class, if that is not `nn.Embedding`
+    embedding_multiplier: str | None = None  # an attribute of the decoder
+    logit_divisor: str | None = None  # an attribute of the config
     package: str | None = None  # in transformers.models, if it is not named `model_type`
     # Given the config, why what is said above does not hold for it.
     obstacle: Callable[[Any], str | None] = lambda config: None
 
-    def stock_final_norm(self, causal_lm: Any) -> Any:
-        """The norm before the head, unless it is not what was declared."""
-        norm = getattr(causal_lm.base_model, self.final_norm, None)
-        is_stock = self.layer and self.defines(type(norm), self.layer.mixer.norm.class_name)
-        return norm if is_stock else None
+    def stock_final_norm(self, decoder: Any) -> Norm | None:
+        """The decoder's last norm, which is like the layers', unless it has been replaced."""
+        if self.layer is None:
+            return None
+        like = self.layer.stream_norm
+        is_stock = self.defines(type(getattr(decoder, "norm", None)), like.class_name)
+        return replace(like, attribute="norm") if is_stock else None
 
     def delta_nets(self, model: Any) -> list[Any]:
         if self.delta_net is None:
@@ -84,7 +118,12 @@ class Family:
 
     def defines(self, cls: type, class_name: str | None) -> bool:
         """Whether `cls` is transformers' own class of that name, with its own `forward`."""
+        if cls.__name__ != class_name:
+            return False
         package = self.package or self.model_type
-        module = f"transformers.models.{package}.modeling_{package}"
         forward: Any = getattr(cls, "forward", None)
-        return cls.__name__ == class_name and cls.__module__ == forward.__module__ == module
+        return (
+            cls.__module__
+            == forward.__module__
+            == f"transformers.models.{package}.modeling_{package}"
+        )

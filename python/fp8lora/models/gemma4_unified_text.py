@@ -1,6 +1,30 @@
 """The text model of the Gemma 4 with no encoders. Its attention is the same."""
 
-from . import gemma4_text
-from .family import Family
+from functools import partial
 
-FAMILY = Family("gemma4_unified_text", obstacle=gemma4_text.FAMILY.obstacle)
+from . import gemma4_text
+from .family import Attention, Family, GatedMLP, Layer, Norm
+
+_norm = partial(Norm, class_name="Gemma4UnifiedRMSNorm")
+
+FAMILY = Family(
+    "gemma4_unified_text",
+    "Gemma4UnifiedTextModel",
+    Layer(
+        "Gemma4UnifiedTextDecoderLayer",
+        Attention(
+            "Gemma4UnifiedTextAttention",
+            _norm("input_layernorm"),
+            _norm("post_attention_layernorm"),
+            runs_itself=True,
+        ),
+        GatedMLP(
+            "Gemma4UnifiedTextMLP",
+            _norm("pre_feedforward_layernorm"),
+            _norm("post_feedforward_layernorm"),
+        ),
+        ending=lambda layer, stream, _: stream * layer.layer_scalar.to(stream.dtype),
+    ),
+    package="gemma4_unified",
+    obstacle=gemma4_text.FAMILY.obstacle,
+)

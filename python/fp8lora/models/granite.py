@@ -1,5 +1,16 @@
-"""Granite. The fused layer lacks the multiplier on its residual branches."""
+"""Granite: Llama, with multipliers on its embeddings, its updates and its logits."""
 
-from .family import Family
+from .family import Attention, Family, GatedMLP, Layer, Norm
 
-FAMILY = Family("granite")
+FAMILY = Family(
+    "granite",
+    "GraniteModel",
+    Layer(
+        "GraniteDecoderLayer",
+        Attention("GraniteAttention", Norm("input_layernorm", "GraniteRMSNorm")),
+        GatedMLP("GraniteMLP", Norm("post_attention_layernorm", "GraniteRMSNorm")),
+        multiplier="residual_multiplier",
+    ),
+    embedding_multiplier="embedding_multiplier",
+    logit_divisor="logits_scaling",
+)

@@ -4,7 +4,7 @@ from .family import Attention, Family, GatedMLP, Layer, Norm
 
 FAMILY = Family(
     "llama",
-    "LlamaForCausalLM",
+    "LlamaModel",
     Layer(
         "LlamaDecoderLayer",
         Attention("LlamaAttention", Norm("input_layernorm", "LlamaRMSNorm")),

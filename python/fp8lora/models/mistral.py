@@ -4,7 +4,7 @@ from .family import Attention, Family, GatedMLP, Layer, Norm
 
 FAMILY = Family(
     "mistral",
-    "MistralForCausalLM",
+    "MistralModel",
     Layer(
         "MistralDecoderLayer",
         Attention(

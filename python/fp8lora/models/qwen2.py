@@ -4,7 +4,7 @@ from .family import Attention, Family, GatedMLP, Layer, Norm
 
 FAMILY = Family(
     "qwen2",
-    "Qwen2ForCausalLM",
+    "Qwen2Model",
     Layer(
         "Qwen2DecoderLayer",
         Attention(

@@ -4,7 +4,7 @@ from .family import Attention, Family, GatedMLP, Layer, Norm
 
 FAMILY = Family(
     "qwen3",
-    "Qwen3ForCausalLM",
+    "Qwen3Model",
     Layer(
         "Qwen3DecoderLayer",
         Attention(

@@ -1,5 +1,19 @@
 """Qwen3-VL. On text, the three axes of its rotary embedding share one position."""
 
-from .family import Family
+from .family import Attention, Family, GatedMLP, Layer, Norm
 
-FAMILY = Family("qwen3_vl")
+_NORM = "Qwen3VLTextRMSNorm"
+
+FAMILY = Family(
+    "qwen3_vl",
+    "Qwen3VLTextModel",
+    Layer(
+        "Qwen3VLTextDecoderLayer",
+        Attention(
+            "Qwen3VLTextAttention",
+            Norm("input_layernorm", _NORM),
+            head_norms=(Norm("q_norm", _NORM), Norm("k_norm", _NORM)),
+        ),
+        GatedMLP("Qwen3VLTextMLP", Norm("post_attention_layernorm", _NORM)),
+    ),
+)

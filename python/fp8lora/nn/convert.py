@@ -2,18 +2,18 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import peft
 import torch
-from peft.tuners import lora
 from torch import nn
 from transformers import PreTrainedModel
 
 from ..interop.hub_kernels import remove_hub_kernels
 from ..interop.modules import ReplacedForward, hooks
 from ..lora_checks import check_lora_config
-from ..models import FAMILIES
+from ..models import FAMILIES, text_family
 from ..models.adapter_names import accept_either_names
 from ..models.published_adapters import save_with_published_names
 from ..models.selection import select_layers
@@ -22,7 +22,7 @@ from ..runtime.storage import pack_projections
 from ..save_guard import guard_save_pretrained
 from ..tensor import FP8Tensor
 from .decoder import FusedLayer, fused_class
-from .linear import FP8Linear, FP8LoRALinear
+from .linear import FP8Linear, FP8LoRALinear, adopt
 from .loss import chunked_loss_forward, is_stock_language_model
 from .norm import final_norm_forward
 
@@ -101,15 +101,17 @@ def fuse(model: nn.Module) -> None:
     pack_projections(model)
     module: Any
     for module in model.modules():
-        _adopt(module)
+        adopt(module)
         for family in FAMILIES.values():
             if family.layer and family.defines(type(module), family.layer.class_name):
                 module.__class__ = fused_class(module.__class__, family.model_type)
-            elif family.defines(type(module), family.causal_lm):
-                remove_hub_kernels(module)
-                if (norm := family.stock_final_norm(module)) is not None:
-                    _replace_forward(norm, final_norm_forward)
+            elif family.defines(type(module), family.decoder) and (
+                norm := family.stock_final_norm(module)
+            ):
+                _replace_forward(module.norm, partial(final_norm_forward, offset=norm.offset))
         if is_stock_language_model(module):
+            if (declared := text_family(module)) and declared.layer:
+                remove_hub_kernels(module)
             _replace_forward(module, chunked_loss_forward)
         is_backbone = isinstance(module, PreTrainedModel) and module.base_model is module
         if is_backbone and _adopt_later_adapters not in hooks(module):
@@ -121,14 +123,9 @@ def _replace_forward(module: Any, function: Callable[..., Any]) -> None:
         module.forward = ReplacedForward(module, function)
 
 
-def _adopt(module: Any) -> None:
-    if type(module) is lora.Linear and isinstance(module.base_layer, FP8Linear):
-        module.__class__ = FP8LoRALinear  # it adds no state
-
-
 def _adopt_later_adapters(module: nn.Module, inputs: Any = None) -> None:
-    """A hook that finds the layers that PEFT has added since. A plan needs no such help."""
+    """A hook that finds the layers that PEFT has added since. A fused layer finds its own."""
     if not (torch.compiler.is_compiling() or isinstance(module, FusedLayer | FP8LoRALinear)):
-        _adopt(module)
+        adopt(module)
         for child in module.children():
             _adopt_later_adapters(child)

@@ -1,6 +1,7 @@
 """Runs a stock transformers decoder layer on its plan, leaving its modules in place."""
 
 import functools
+from operator import call
 from typing import Any, ClassVar, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
@@ -13,8 +14,8 @@ from ..interop.modules import Snapshot
 from ..models import FAMILIES, Family
 from ..ops.backend import say_once
 from ..runtime.bind import Unfusable, bind
-from ..runtime.plan import Plan
-from .linear import FP8Linear, FP8LoRALinear
+from ..runtime.plan import Options, Plan
+from .linear import FP8Linear, FP8LoRALinear, adopt
 
 
 class _Binding(NamedTuple):
@@ -36,6 +37,7 @@ class FusedLayer(DefersCheckpointing, nn.Module):
         """The plan for the layer as it is now, or why it has to run its own modules."""
         binding = _bindings.get(self)
         if binding is None or not binding.snapshot.is_current():
+            self.apply(adopt)  # for the linear layers that a plan leaves to themselves
             plan: Plan | str
             try:
                 plan = bind(self, self._family, (FP8Linear, FP8LoRALinear, lora.Linear))
@@ -47,14 +49,27 @@ class FusedLayer(DefersCheckpointing, nn.Module):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         checkpoint = kwargs.pop(CHECKPOINT, None)
         if not torch.compiler.is_compiling():  # the compiler fuses the stock layer by itself
-            plan = self.plan()
-            reason = plan if isinstance(plan, str) else _why_not(plan, hidden_states, args, kwargs)
+            plan, layer = self.plan(), self._family.layer
+            assert layer is not None
+            others = args[1:] if layer.argument else args
+            reason = (
+                plan if isinstance(plan, str) else _why_not(plan, hidden_states, others, kwargs)
+            )
             if isinstance(plan, Plan) and reason is None:
-                return plan.forward(hidden_states, kwargs, checkpoint)
+                if layer.ending is None:
+                    return plan.forward(hidden_states, kwargs, checkpoint)
+                argument = args[0] if args else kwargs.pop(layer.argument or "", None)
+                whole = functools.partial(self._with_ending, plan, layer.ending, kwargs)
+                return (checkpoint or call)(whole, hidden_states, argument)
             say_once(f"a decoder layer runs unfused, and slower, because {reason}.")
         if checkpoint:
             return checkpoint(functools.partial(super().forward, **kwargs), hidden_states, *args)
         return super().forward(hidden_states, *args, **kwargs)
+
+    def _with_ending(
+        self, plan: Plan, ending: Any, options: Options, x: Tensor, argument: Any
+    ) -> Tensor:
+        return ending(self, plan.forward(x, options), argument)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         _bindings.pop(self, None)  # or `.cpu()` would leave the plan's tensors on the GPU
@@ -64,12 +79,13 @@ class FusedLayer(DefersCheckpointing, nn.Module):
         return _empty_layer, (self._stock, self._family.model_type), self.__getstate__()
 
 
-def _why_not(plan: Plan, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> str | None:
+def _why_not(plan: Plan, x: Tensor, args: tuple, kwargs: Options) -> str | None:
     if args or kwargs.get("position_embeddings") is None:
         return "it is not given position_embeddings and the rest by keyword"
-    if kwargs.get("output_attentions", plan.attention.config.output_attentions):
+    config = getattr(plan.mixer, "config", None)  # a delta net has none
+    if kwargs.get("output_attentions", config and config.output_attentions):
         return "output_attentions is set"
-    return plan.why_not(x, *kwargs["position_embeddings"])
+    return plan.why_not(x, kwargs)
 
 
 @functools.cache

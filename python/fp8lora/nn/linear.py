@@ -124,3 +124,9 @@ class FP8LoRALinear(lora.Linear):
             "Merging into an FP8 weight in place would round most of the adapter away. "
             "Use fp8lora.save_merged(model, path, format='bf16')."
         )
+
+
+def adopt(module: Any) -> None:
+    """Fuses one of PEFT's own LoRA layers onto its FP8 base."""
+    if type(module) is lora.Linear and isinstance(module.base_layer, FP8Linear):
+        module.__class__ = FP8LoRALinear  # it adds no state

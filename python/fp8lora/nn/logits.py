@@ -28,7 +28,9 @@ class Head:
 
     module: nn.Module
     steps: tuple[Callable[[Tensor], Tensor], ...] = ()
-    divisor: float | None = 1.0  # all that the steps amount to; None if they do more
+    # The steps amount to `cap * tanh(x / cap) / divisor`, or with no cap to `x / divisor`.
+    divisor: float | None = 1.0  # None if they do more
+    cap: float = 0.0
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = self.module(hidden)
@@ -40,13 +42,16 @@ class Head:
         combined = self.divisor and divisor and self.divisor * divisor
         return replace(self, steps=(*self.steps, step), divisor=combined)
 
+    def then_tanh(self, step: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self.then(step, None if self.cap else 1.0), cap=self.divisor or 0.0)
+
     def logprobs(
         self, hidden: Tensor, targets: Tensor, temperature: float = 1.0
     ) -> tuple[Tensor, Tensor]:
         """As `token_logprobs`."""
         if self.divisor is None:
             return recomputed_logprobs(hidden, self, targets, temperature, CHUNK_TOKENS)
-        return token_logprobs(hidden, self.module, targets, temperature * self.divisor)
+        return token_logprobs(hidden, self.module, targets, temperature * self.divisor, self.cap)
 
 
 class LazyLogits(Tensor):
@@ -120,7 +125,6 @@ def _followed(head: Head, func: Any, operands: tuple[Any, ...]) -> Head | None:
     """`head` and then `func`, if that is a step which models are known to take."""
     if not all(isinstance(number, int | float) and number > 0 for number in operands):
         return None
-    divisor: float | None
     match getattr(func, "__name__", None), operands:
         case "div", (number,):
             divisor = number
@@ -129,7 +133,7 @@ def _followed(head: Head, func: Any, operands: tuple[Any, ...]) -> Head | None:
         case "contiguous", ():
             divisor = 1.0
         case "tanh", ():
-            divisor = None
+            return head.then_tanh(func)
         case _:
             return None
     return head.then(lambda logits: func(logits, *operands), divisor)

@@ -21,18 +21,18 @@ class _Function(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        return ctx.norm.backward(dy, x, torch.zeros_like(x), Quantization()).value, None
+        return ctx.norm.backward(dy, x, None, Quantization()).value, None
 
 
 def is_frozen_norm(module: Any) -> bool:
     return type(module.weight) is nn.Parameter and not module.weight.requires_grad
 
 
-def final_norm_forward(module: Any, hidden_states: Tensor) -> Tensor:
+def final_norm_forward(module: Any, hidden_states: Tensor, offset: float = 0.0) -> Tensor:
     """Stands in for the stock norm's `forward`."""
     x, weight = hidden_states, module.weight
     fits = type(x) is Tensor and x.shape[-1:] == weight.shape and x.dim() > 1
     fits = fits and x.dtype == weight.dtype == torch.bfloat16 and x.device == weight.device
     if torch.compiler.is_compiling() or not (fits and is_frozen_norm(module)):
         return type(module).forward(module, x)
-    return _Function.apply(x.flatten(0, -2), Norm(weight, module.variance_epsilon)).view_as(x)
+    return _Function.apply(x.flatten(0, -2), Norm.of(module, offset)).view_as(x)

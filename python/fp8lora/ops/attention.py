@@ -12,7 +12,7 @@ from .backend import aligned, autocast, has_kernels, use_kernel
 from .ordered import sum_by_owner
 from .segments import Gather, Segments
 
-KERNEL_HEAD_DIMS = (64, 128)
+KERNEL_HEAD_DIMS = (64, 128)  # of our backward and our decode
 
 
 def attention(
@@ -23,12 +23,30 @@ def attention(
 
 
 def has_kernel(like: Tensor, head_dim: int) -> bool:
-    return _is_tuned(like, head_dim) and like.numel() > 0 and has_kernels(like.device)
+    """Whether both directions run on flash kernels: ours, or for wide heads torch's backward."""
+    fits = like.dtype == torch.bfloat16 and padded_dim(head_dim) in flash.FLASH3_FEWEST_QUERIES
+    return fits and like.numel() > 0 and has_kernels(like.device)
+
+
+def padded_dim(head_dim: int) -> int:
+    """On Hopper, zeros fill a head up to a size that the kernels take. They change no sum."""
+    sizes = (size for size in flash.FLASH3_FEWEST_QUERIES if size >= head_dim)
+    return head_dim if head_dim % 8 else next(sizes, head_dim)
+
+
+def padded(heads: Tensor) -> Tensor:
+    dim = heads.shape[-1]
+    missing = padded_dim(dim) - dim
+    return F.pad(heads, (0, missing)) if missing and has_kernel(heads, dim) else heads
+
+
+def unpadded(heads: Tensor, dim: int) -> Tensor:
+    return heads if heads.shape[-1] == dim else heads[..., :dim].contiguous()
 
 
 def is_batch_invariant(like: Tensor, head_dim: int) -> bool:
     """Whether, with no window, a query's result depends on its own sequence alone."""
-    fits = like.dtype == torch.bfloat16 and head_dim in flash.FLASH3_FEWEST_QUERIES
+    fits = like.dtype == torch.bfloat16 and padded_dim(head_dim) in flash.FLASH3_FEWEST_QUERIES
     return fits and has_kernels(like.device) and flash.flash3() is not None
 
 
@@ -70,6 +88,8 @@ class Attention:
         self._window = window if window and window < segments.most_keys else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        """All that it returns has padded heads."""
+        q, k, v = padded(q), padded(k), padded(v)
         arguments = q, *self._gathered(k, v), self._segments, self._scale, self._window
         if _use_kernel(q) or is_batch_invariant(q, q.shape[2]):
             return Attended(q, k, v, *flash.fastest_forward(*arguments))
@@ -79,6 +99,7 @@ class Attention:
 
     def backward(self, d_out: Tensor, saved: Attended) -> tuple[Tensor, Tensor, Tensor]:
         segments, scale, window = self._segments, self._scale, self._window
+        dim, d_out = d_out.shape[2], padded(d_out)
         inputs = saved.q, *self._gathered(saved.k, saved.v)
         if saved.lse is None:
             with torch.enable_grad():
@@ -93,7 +114,7 @@ class Attention:
             )
         if segments.shares_keys:
             dk, dv = (_sum_rows(x, segments.tokens_from_keys) for x in (dk, dv))
-        return dq, dk, dv
+        return unpadded(dq, dim), unpadded(dk, dim), unpadded(dv, dim)
 
     def _gathered(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if not self._segments.shares_keys:
@@ -124,7 +145,7 @@ class _Function(torch.autograd.Function):
         saved = attention.forward(q, k, v)
         ctx.attention = attention
         ctx.save_for_backward(*saved)
-        return saved.out
+        return unpadded(saved.out, q.shape[2])
 
     @staticmethod
     @once_differentiable

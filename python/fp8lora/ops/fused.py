@@ -17,6 +17,7 @@ from .checks import FLOATS, check_tensor
 from .general import write
 from .quantize import Quantization
 from .registry import op
+from .rotary import Rotary, allocate_heads
 
 Quantized = tuple[Tensor, Tensor, Tensor]  # a result, its FP8 copy, and that copy's scales
 Result = tuple[tuple[int, int], Quantization]  # its shape, and how it is to be quantized
@@ -162,8 +163,8 @@ def _norm_rotary_fake(
     q_heads: int,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    _check_rotary(qkv, q_weight, k_weight, cos, sin, q_heads)
-    return stages.allocate_heads(qkv, q_heads)
+    k_heads = _check_rotary(qkv, q_weight, k_weight, cos, sin, q_heads)
+    return allocate_heads(qkv, q_heads, k_heads)
 
 
 @op(fake=_norm_rotary_fake)
@@ -178,7 +179,7 @@ def norm_rotary(
 ) -> tuple[Tensor, Tensor]:
     """Queries and keys from `qkv [batch, length, heads, dim]`: RMSNorm by head, then rotary."""
     _check_rotary(qkv, q_weight, k_weight, cos, sin, q_heads)
-    return stages.norm_rotary(qkv, stages.Rotary(q_weight, k_weight, cos, sin, eps), q_heads)
+    return Rotary(q_heads, cos, sin, q_weight, k_weight, eps).forward(qkv)
 
 
 def _check_norm_rotary_backward(
@@ -217,39 +218,39 @@ def norm_rotary_backward(
     amax_bound: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of `qkv`, as `[batch * length, heads * dim]`."""
-    rotary, how = (
-        stages.Rotary(q_weight, k_weight, cos, sin, eps),
-        (group, column_scale, amax_bound),
-    )
-    _, quantization = _check_norm_rotary_backward(dq, dk, dv, qkv, *rotary, *how)
-    return stages.norm_rotary_backward(dq, dk, dv, qkv, rotary, quantization).as_results()
+    inputs = dq, dk, dv, qkv, q_weight, k_weight, cos, sin, eps
+    _, quantization = _check_norm_rotary_backward(*inputs, group, column_scale, amax_bound)
+    rotary = Rotary(dq.shape[2], cos, sin, q_weight, k_weight, eps)
+    return rotary.backward((dq, dk, dv), qkv, quantization).as_results()
 
 
 def _logprobs_outputs(
-    logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool
+    logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool, cap: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_tensor("logits", logits, FLOATS, (None, None))
     check_tensor("targets", targets, (torch.int64,), logits.shape[:1], logits.device)
     if not temperature > 0:
         raise ValueError(f"temperature must be positive, got {temperature}")
+    if not cap >= 0:
+        raise ValueError(f"cap must be positive, or 0 for none, got {cap}")
     chosen = logits.new_empty(logits.shape[:1], dtype=torch.float32)
     return chosen, logits.new_empty(logits.shape if with_gradient else 0), torch.empty_like(chosen)
 
 
 def _logprobs(
-    logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool
+    logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool, cap: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor]:
-    chosen, gradient, entropy = _logprobs_outputs(logits, targets, temperature, with_gradient)
+    chosen, gradient, entropy = _logprobs_outputs(logits, targets, temperature, with_gradient, cap)
     tuned = logits.dtype == torch.bfloat16 and logits.shape[1] % 8 == 0
     if use_kernel(logits.device, tuned, "a vocabulary of this dtype or size"):
         torch.ops._fp8lora.logprobs.default(
-            packed(logits), packed(targets), temperature, chosen, entropy, gradient
+            packed(logits), packed(targets), temperature, cap, chosen, entropy, gradient
         )
     else:
-        write(chosen, reference.chosen_logprobs, logits, targets, temperature)
-        write(entropy, reference.entropy, logits, temperature)
+        write(chosen, reference.chosen_logprobs, logits, targets, temperature, cap)
+        write(entropy, reference.entropy, logits, temperature, cap)
         if with_gradient:
-            write(gradient, reference.logprobs_gradient, logits, targets, temperature)
+            write(gradient, reference.logprobs_gradient, logits, targets, temperature, cap)
     return chosen, gradient, entropy
 
 
@@ -263,7 +264,10 @@ def logprobs(
 
 @op(fake=_logprobs_outputs)
 def logprobs_and_entropy(
-    logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool
+    logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool, cap: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The results of `logprobs`, and each row's fp32 entropy in nats, from the same pass."""
-    return _logprobs(logits, targets, temperature, with_gradient)
+    """The results of `logprobs`, and each row's fp32 entropy in nats, from the same pass.
+
+    With a `cap`, each logit first becomes `cap * tanh(logit / cap)`.
+    """
+    return _logprobs(logits, targets, temperature, with_gradient, cap)

@@ -80,16 +80,18 @@ def launch(
     *,
     backward: bool = False,
     signal: Tensor | None = None,
+    onto: Tensor | None = None,
     tile: Tile | None = None,
 ) -> Tensor:
     """Runs the kernel on checked arguments, and returns bf16."""
     tokens, (n, k) = x.shape[0], qdata.shape
     features = k if backward else n
-    out = x.new_empty(tokens, features, dtype=torch.bfloat16)
+    out = x.new_empty(tokens, features, dtype=torch.bfloat16) if onto is None else onto
     is_fp8 = x_scale is not None
     if tokens > 0:
         torch.ops._fp8lora.gemm.default(
             out,
+            onto is not None,
             aligned(x if is_fp8 else cast(x, torch.bfloat16)),
             x_scale,
             qdata,
@@ -117,15 +119,21 @@ def multiply(
     up: Tensor | None = None,
     backward: bool = False,
     signal: Tensor | None = None,
+    onto: Tensor | None = None,
 ) -> Tensor:
-    """Either GEMM, on checked arguments: in bf16, or in fp32 from the reference."""
+    """Either GEMM, on checked arguments: in bf16, or in fp32 from the reference.
+
+    With `onto`, the result is rounded to its dtype and added to it in place.
+    """
     operands = (x, x_scale, qdata, scale, block_size)
     if has_kernel(qdata, block_size, x_scale is not None, backward):
-        return launch(*operands, bias, low, up, backward=backward, signal=signal)
+        return launch(*operands, bias, low, up, backward=backward, signal=signal, onto=onto)
     source = portable_gemm if is_portable() else reference
     if backward:
-        return source.gemm_backward(*operands, low, up)
-    return source.gemm(*operands, bias, low, up)
+        y = source.gemm_backward(*operands, low, up)
+    else:
+        y = source.gemm(*operands, bias, low, up)
+    return y if onto is None else onto.add_(cast(y, onto.dtype))
 
 
 def _check_gemm(

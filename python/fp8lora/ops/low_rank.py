@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import stages
 from .backend import aligned, has_kernels
+from .fused_reference import SILU, Activation
 from .quantize import Quantization
 
 
@@ -31,10 +32,14 @@ def to_ranks(x: Tensor, factor: Tensor, signal: Tensor | None = None) -> Tensor:
     return out
 
 
-def over_tokens(x: Tensor, low: Tensor, is_gated: bool = False) -> Tensor:
-    """`x.T @ low [tokens, ranks]`. If `is_gated`, the SwiGLU of `x` takes its place."""
+def over_tokens(x: Tensor, low: Tensor, gated_by: Activation | None = None) -> Tensor:
+    """`x.T @ low [tokens, ranks]`. With `gated_by`, `x` is a gate and an up, and their product
+    takes its place."""
+    is_gated = gated_by is not None
     if not _use_kernel(x, low, 16 if is_gated else 8):
-        return (stages.swiglu(x, Quantization()).value if is_gated else x).t().mm(low)
+        return (stages.swiglu(x, Quantization(), gated_by).value if gated_by else x).t().mm(low)
     out = x.new_empty(x.shape[1] // 2 if is_gated else x.shape[1], low.shape[1])
-    torch.ops._fp8lora.over_tokens.default(aligned(x), aligned(low), is_gated, out)
+    torch.ops._fp8lora.over_tokens.default(
+        aligned(x), aligned(low), is_gated, *(gated_by or SILU), out
+    )
     return out

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import flash
-from .attention import KERNEL_HEAD_DIMS
+from .attention import KERNEL_HEAD_DIMS, padded, unpadded
 from .backend import has_kernels, packed, say_once
 
 
@@ -18,7 +18,7 @@ class Paged(NamedTuple):
     The table and the counts must be older than `q`'s own inputs: the kernel reads them early.
     """
 
-    keys: Tensor  # [pages, page_size, heads, dim]
+    keys: Tensor  # [pages, page_size, heads, padded dim]
     values: Tensor
     page_table: Tensor  # [sequences, pages]
     query_starts: Tensor  # [sequences + 1]
@@ -30,9 +30,8 @@ class Paged(NamedTuple):
 def attend(q: Tensor, cache: Paged, scale: float) -> Tensor:
     """For `q [tokens, heads, dim]`, however sequences are batched and cut into steps."""
     is_decoding = cache.most_queries == 1 and len(q) == len(cache.key_counts)
-    if is_decoding and has_decode_kernel(q.device, q.shape[2]):
-        return decode(q, cache, scale)
-    return by_flash(q, cache, scale)
+    run = decode if is_decoding and has_decode_kernel(q.device, cache.keys.shape[3]) else by_flash
+    return unpadded(run(padded(q), cache, scale), q.shape[2])
 
 
 def by_flash(q: Tensor, cache: Paged, scale: float) -> Tensor:

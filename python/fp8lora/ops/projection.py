@@ -14,6 +14,7 @@ from torch import Tensor
 from . import gemm, stages
 from .backend import cast
 from .dropout import Dropout
+from .fused_reference import Activation
 from .low_rank import over_tokens, to_ranks
 from .quantize import Operand, Quantization
 from .reference import row_scales
@@ -49,19 +50,19 @@ class Adapter(NamedTuple):
         return to_ranks(x, self.a.t(), self.signal)
 
     def gradients(
-        self, dy: Tensor, x: Tensor | None, low: Tensor | None, is_gated: bool = False
+        self, dy: Tensor, x: Tensor | None, low: Tensor | None, gated_by: Activation | None = None
     ) -> AdapterGradients:
         """`x` is needed only for the gradient of `a`, and `low` only for that of `b`.
 
-        If `is_gated`, the adapter's input was the SwiGLU of `x`.
+        With `gated_by`, the adapter's input was `swiglu(x)` with that activation.
         """
         d_low, da = to_ranks(dy, self.b), None
         db = None if low is None else over_tokens(dy, low)
         if x is not None and self.dropout:
-            x = stages.swiglu(x, Quantization()).value if is_gated else x
+            x = stages.swiglu(x, Quantization(), gated_by).value if gated_by else x
             da = self.dropout.a_gradient(x, d_low)
         elif x is not None:
-            da = over_tokens(x, d_low, is_gated).t()
+            da = over_tokens(x, d_low, gated_by).t()
         return AdapterGradients(d_low, da, db)
 
 
@@ -97,19 +98,29 @@ class Projection:
         return Quantization() if self.parts[1:] else self._gradient_quantization(self.parts[0])
 
     def forward(
-        self, x: Operand, adapter: Adapter | None = None, low: Tensor | None = None
+        self,
+        x: Operand,
+        adapter: Adapter | None = None,
+        low: Tensor | None = None,
+        onto: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The output, and the adapter's `low`, which is computed from `x` unless it is given."""
+        """The output, and the adapter's `low`, which is computed from `x` unless it is given.
+
+        With `onto`, the output is added to that in place, and the sum is returned.
+        """
         (values, scales), dtype = x.for_gemm(), x.value.dtype
         if adapter and low is None:
             low = adapter.down(x.value)
         up, signal = (adapter.b, adapter.signal) if adapter else (None, None)
         if not self.parts[1:]:
-            y = gemm.multiply(values, scales, *self.parts[0], self.bias, low, up, signal=signal)
+            y = gemm.multiply(
+                values, scales, *self.parts[0], self.bias, low, up, signal=signal, onto=onto
+            )
             return cast(y, dtype), low
         pieces = zip(self.parts, self._by_part(self.bias), self._by_part(up), strict=True)
         outputs = [gemm.multiply(values, scales, *part, bias, low, b) for part, bias, b in pieces]
-        return torch.cat([cast(output, dtype) for output in outputs], 1), low
+        y = torch.cat([cast(output, dtype) for output in outputs], 1)
+        return y if onto is None else onto.add_(y), low
 
     def backward(
         self, dy: Operand, adapter: Adapter | None = None, d_low: Tensor | None = None

@@ -21,6 +21,14 @@ class Gather(NamedTuple):
     offsets: Tensor | None = None
 
 
+class Taps(NamedTuple):
+    """Which tokens a causal convolution joins, and the same inverted."""
+
+    sources: Tensor  # [tokens, taps]: the token that each tap reads, or -1; the last is itself
+    readers: Tensor
+    offsets: Tensor  # those who read token t through tap j start at `offsets[t * taps + j]`
+
+
 class Segments:
     """Runs of tokens, one after another. Each continues its parent, an earlier one, if it has one.
 
@@ -35,6 +43,7 @@ class Segments:
         self.query_counts, self.parents = list(lengths), list(parents)
         self._query_starts = np.cumsum([0, *lengths])
         self._keys: list[np.ndarray] = []
+        self._taps: dict[int, Taps] = {}
         for index, (length, parent) in enumerate(zip(lengths, parents, strict=True)):
             if length < 1 or not (parent is None or 0 <= parent < index):
                 raise ValueError(
@@ -81,6 +90,24 @@ class Segments:
         tokens = np.concatenate(self._keys)
         offsets = np.cumsum(np.r_[0, np.bincount(tokens)])
         return Gather(self._table(np.argsort(tokens, kind="stable")), self._table(offsets))
+
+    def taps(self, count: int) -> Taps:
+        """For a causal convolution over `count` tokens."""
+        if count not in self._taps:
+            tokens = self._query_starts[-1]
+            previous = np.r_[np.arange(tokens) - 1, -1]  # nothing comes before -1 either
+            firsts = [-1 if p is None else self._query_starts[p + 1] - 1 for p in self.parents]
+            previous[self._query_starts[:-1]] = firsts
+            columns = [np.arange(tokens)]
+            while len(columns) < count:
+                columns.insert(0, previous[columns[0]])
+            sources = np.stack(columns, axis=1)
+            readers, taps = np.nonzero(sources >= 0)
+            places = sources[readers, taps] * count + taps
+            offsets = np.cumsum(np.r_[0, np.bincount(places, minlength=sources.size)])
+            tables = sources, readers[np.argsort(places, kind="stable")], offsets
+            self._taps[count] = Taps(*map(self._table, tables))
+        return self._taps[count]
 
     @cached_property
     def query_tiles(self) -> Tensor:

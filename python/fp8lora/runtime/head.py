@@ -39,7 +39,13 @@ class _FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, chunk: int
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        temperature: float,
+        cap: float,
+        chunk: int,
     ) -> tuple[Tensor, Tensor]:
         with_gradient = ctx.needs_input_grad[0]
         chosen = hidden.new_empty(targets.shape, dtype=torch.float32)
@@ -48,7 +54,7 @@ class _FrozenHead(torch.autograd.Function):
         for start in range(0, len(targets), chunk):
             rows = slice(start, start + chunk)
             chosen[rows], d_logits, entropy[rows] = torch.ops.fp8lora.logprobs_and_entropy(
-                logits_of(hidden[rows], weight), targets[rows], temperature, with_gradient
+                logits_of(hidden[rows], weight), targets[rows], temperature, with_gradient, cap
             )
             if jacobian is not None:
                 jacobian[rows] = d_logits @ weight
@@ -61,7 +67,7 @@ class _FrozenHead(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_chosen: Tensor, d_entropy: Tensor) -> tuple:
         (jacobian,) = ctx.saved_tensors
-        return (jacobian * d_chosen[:, None]).to(jacobian.dtype), None, None, None, None
+        return (jacobian * d_chosen[:, None]).to(jacobian.dtype), None, None, None, None, None
 
 
 def is_plain_frozen(head: nn.Module) -> bool:
@@ -71,18 +77,19 @@ def is_plain_frozen(head: nn.Module) -> bool:
 
 
 def token_logprobs(
-    hidden: Tensor, head: nn.Module, targets: Tensor, temperature: float = 1.0
+    hidden: Tensor, head: nn.Module, targets: Tensor, temperature: float = 1.0, cap: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """fp32 `log_softmax(head(hidden) / temperature)[targets]`, for `hidden [tokens, width]`.
 
-    The second result is each token's entropy, which has no gradient.
+    With a `cap`, each logit first becomes `cap * tanh(logit / cap)`. The second result is each
+    token's entropy, which has no gradient.
     """
     weight: Any = head.weight
     chunk = max(128, CHUNK_LOGITS // weight.shape[0] // 128 * 128)
     if is_plain_frozen(head):
         hidden = hidden if torch.is_grad_enabled() else hidden.detach()
-        return _FrozenHead.apply(hidden.to(weight.dtype), weight, targets, temperature, chunk)
-    return recomputed_logprobs(hidden, head, targets, temperature, chunk)
+        return _FrozenHead.apply(hidden.to(weight.dtype), weight, targets, temperature, cap, chunk)
+    return recomputed_logprobs(hidden, head, targets, temperature, chunk, cap)
 
 
 def recomputed_logprobs(
@@ -91,13 +98,14 @@ def recomputed_logprobs(
     targets: Tensor,
     temperature: float,
     chunk: int,
+    cap: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """The same for any head. The backward pass computes each chunk's logits again."""
 
     def through_head(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = head(hidden)
-        entropy = fused_reference.entropy(logits.detach(), temperature)
-        return fused_reference.chosen_logprobs(logits, targets, temperature), entropy
+        entropy = fused_reference.entropy(logits.detach(), temperature, cap)
+        return fused_reference.chosen_logprobs(logits, targets, temperature, cap), entropy
 
     pieces = zip(hidden.split(chunk), targets.split(chunk), strict=True)
     results = [checkpoint(through_head, *piece, use_reentrant=False) for piece in pieces]

@@ -7,15 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..ops.projection import Adapter
 from ..ops.quantize import Quantization
-from ..ops.stages import Rotary
+from ..ops.rotary import Rotary
 from .head import logits_of
 from .parts import Norm
-from .plan import Plan
+from .plan import AttentionPlan
 from .sublayer import Tape
 
 # From a layer's index and its `qkv [1, tokens, heads, dim]`, to `[tokens, query heads * dim]`.
@@ -24,30 +23,35 @@ Attend = Callable[[int, Tensor, Rotary], Tensor]
 
 @dataclass(frozen=True)
 class Inference:
-    embeddings: Tensor
+    embeddings: nn.Module
+    embedding_multiplier: float
     rotary_tables: Tensor  # [2, positions, dim]: cosines and sines
-    plans: Sequence[Plan]
+    plans: Sequence[AttentionPlan]
     adapters: Sequence[list[Adapter | None]]  # each plan's
     signals: Tensor  # holds those of the adapters
     final_norm: Norm
     head: Tensor
+    logit_divisor: float  # which `logits` leaves to its caller
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return F.embedding(token_ids, self.embeddings)
+        embedded = self.embeddings.forward(token_ids)
+        return embedded if self.embedding_multiplier == 1 else embedded * self.embedding_multiplier
 
     def hidden_states(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         self.signals.zero_()
         cos, sin = self.rotary_tables.index_select(1, positions).split(1)
+        query_scale = self.plans[0].scale_of_queries(positions[None])
         stream = self.embed(token_ids)
         branch: Any = None
         for index, (plan, adapters) in enumerate(zip(self.plans, self.adapters, strict=True)):
-            tape, entry = Tape(adapters, saves=False), plan.before_attention
+            tape, entry = Tape(adapters, saves=False), plan.entry
             if branch is None:
                 normed = entry.norm.forward(stream, entry.qkv.input_quantization)
             else:  # the sum is rounded, as it is between the trainer's layers
                 stream, normed = entry.norm.after(branch, entry.qkv.input_quantization)
-            branch = attend(index, entry.heads(normed, cos, tape), entry.rotary(cos, sin)), stream
-            for sublayer in plan.after_attention:
+            rotary = entry.rotary(cos, sin, query_scale)
+            branch = attend(index, entry.heads(normed, rotary, tape), rotary), stream
+            for sublayer in plan.after.sublayers:
                 branch = sublayer.forward(branch, tape)
         return self.final_norm.after(branch, Quantization())[1].value
 

@@ -1,12 +1,13 @@
 """What sublayers are made of: linear layers that share an input, and norms."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..ops import stages
+from ..ops.fused_reference import Activation
 from ..ops.projection import Projection, Stored
 from ..ops.quantize import Operand, Quantization
 from ..tensor import FP8Tensor
@@ -52,19 +53,19 @@ class Linear:
         projection, adapter = self.projection, tape.adapters[self.index]
         low = adapter.down(x.value) if adapter else None
         tape.save(_Saved(low))
-        return Branch(stream, low, lambda: projection.forward(x, adapter, low)[0])
+        return Branch(stream, low, lambda onto: projection.forward(x, adapter, low, onto)[0])
 
     def replay_branch(self, tape: Tape) -> None:
         """Stands for a run's final `branch`, with no need of its input."""
         tape.save(_Saved(tape.final_low))
 
     def adapter_backward(
-        self, dy: Operand, tape: Tape, x: Callable[[], Tensor], is_gated: bool = False
+        self, dy: Operand, tape: Tape, x: Callable[[], Tensor], gated_by: Activation | None = None
     ) -> None:
         """Comes before `input_backward`, so that the input is freed before its gradient exists."""
         (low,) = tape.take(_Saved)
         if adapter := tape.adapters[self.index]:
-            tape.gradients[self.index] = adapter.gradients(dy.value, x(), low, is_gated)
+            tape.gradients[self.index] = adapter.gradients(dy.value, x(), low, gated_by)
 
     def input_backward(self, dy: Operand, tape: Tape) -> Tensor:
         found = tape.gradients[self.index]
@@ -76,19 +77,47 @@ class Norm(NamedTuple):
 
     weight: Tensor
     eps: float
+    offset: float = 0.0
+
+    @classmethod
+    def of(cls, module: Any, offset: float) -> "Norm":
+        """transformers has two names for the epsilon."""
+        name = "variance_epsilon" if "variance_epsilon" in vars(module) else "eps"
+        return cls(module.weight, getattr(module, name), offset)
 
     def forward(self, stream: Tensor, quantization: Quantization) -> Operand:
-        return stages.rms_norm(stream, None, *self, quantization)[1]
+        return stages.rms_norm(stream, None, self.weight, self.eps, quantization, self.offset)[1]
 
     def after(self, branch: Branch, quantization: Quantization) -> tuple[Tensor, Operand]:
         """The stream with the branch added, and its norm."""
-        return stages.rms_norm(branch.finish(), branch.stream, *self, quantization)
+        inputs = branch.finish(), branch.stream
+        return stages.rms_norm(*inputs, self.weight, self.eps, quantization, self.offset)
 
     def again(self, stream: Tensor) -> Tensor:
         return self.forward(stream, Quantization()).value
 
     def backward(
-        self, dy: Tensor, stream: Tensor, d_stream: Tensor, quantization: Quantization
+        self, dy: Tensor, stream: Tensor, d_stream: Tensor | None, quantization: Quantization
     ) -> Operand:
         """The stream's whole gradient: through the norm, plus `d_stream`, which went around it."""
-        return stages.rms_norm_backward(dy, stream, d_stream, *self, quantization)
+        inputs = dy, stream, d_stream
+        return stages.rms_norm_backward(*inputs, self.weight, self.eps, quantization, self.offset)
+
+
+class NoNorm:
+    """Stands for a `Norm` where a sublayer reads the stream as it is."""
+
+    def forward(self, stream: Tensor, quantization: Quantization) -> Operand:
+        return quantization.apply(stream)
+
+    def after(self, branch: Branch, quantization: Quantization) -> tuple[Tensor, Operand]:
+        stream = branch.stream + branch.finish()
+        return stream, quantization.apply(stream)
+
+    def again(self, stream: Tensor) -> Tensor:
+        return stream
+
+    def backward(
+        self, dy: Tensor, stream: Tensor, d_stream: Tensor, quantization: Quantization
+    ) -> Operand:
+        return quantization.apply(dy + d_stream)

@@ -11,22 +11,24 @@ from torch.autograd.function import once_differentiable
 
 from ..ops.quantize import Quantization
 from .adapters import PackedAdapters, matrices_of
-from .sublayer import Branch, Sublayer, Tape
+from .sublayer import Branch, BranchGradient, Sublayer, Tape
 
 
 @dataclass
 class Run:
     """One call. With `recomputes`, it keeps its inputs and replays the forward in the backward.
 
-    Only a run that ends in a `Branch` can recompute.
+    Only a run that ends in a `Branch` can recompute. That branch's stream must be the run's own
+    tensor, and no input: the update may be added to it in place.
     """
 
     sublayers: Sequence[Sublayer]
     adapters: PackedAdapters
     recomputes: bool = False
     unfinished: Branch | None = None
+    has_saved_stream: bool = False
 
-    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
         """Differentiable in `inputs` and the adapters. A final `Branch` is returned as its sum."""
         outputs = _Function.apply(self, torch.is_grad_enabled(), *self.adapters.parameters, *inputs)
         branch, self.unfinished = self.unfinished, None
@@ -35,6 +37,9 @@ class Run:
         # torch's checkpointing stops recomputing once the last tensor is saved, which has happened
         # by now: this GEMM runs once, not twice. Its backward is already that of `outputs`.
         with torch.no_grad():
+            if not self.has_saved_stream:
+                branch.finish(onto=branch.stream.detach())
+                return outputs
             update = branch.finish()
         return (outputs[0] + update,)
 
@@ -71,7 +76,7 @@ class _Function(torch.autograd.Function):
         ctx.ends_in_branch = isinstance(value, Branch)
         if not ctx.ends_in_branch:
             return value
-        run.unfinished = value
+        run.unfinished, run.has_saved_stream = value, tape.saves
         return (value.stream,)
 
     @staticmethod
@@ -83,7 +88,7 @@ class _Function(torch.autograd.Function):
         gradient: Any = gradients
         if ctx.ends_in_branch:
             wanted = run.sublayers[-1].gradient_quantization
-            gradient = wanted.apply(gradients[0].contiguous())
+            gradient = BranchGradient.of_sum(wanted.apply(gradients[0].contiguous()))
         d_inputs = run.backward(gradient, tape)
         return None, None, *run.adapters.unpack(tape.gradients), *d_inputs
 

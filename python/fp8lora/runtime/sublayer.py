@@ -6,12 +6,12 @@ each of a layer's dozens of calls, the host would fall behind the GPU.
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 from ..ops.projection import Adapter, AdapterGradients
-from ..ops.quantize import Quantization
+from ..ops.quantize import Operand, Quantization
 
 Record = TypeVar("Record", bound=tuple)
 
@@ -42,15 +42,33 @@ class Tape:
 class Branch:
     """The residual stream, and an update to it whose last GEMM has yet to run.
 
-    `low` is that GEMM's adapter's. Its gradient is one `Operand`, that of their sum.
+    `low` is that GEMM's adapter's.
     """
 
-    def __init__(self, stream: Tensor, low: Tensor | None, update: Callable[[], Tensor]) -> None:
+    def __init__(
+        self, stream: Tensor, low: Tensor | None, update: Callable[[Tensor | None], Tensor]
+    ) -> None:
         self.stream, self.low, self._update = stream, low, [update]
 
-    def finish(self) -> Tensor:
-        """Returns the update, and lets go of its operands."""
-        return self._update.pop()()
+    @classmethod
+    def of(
+        cls, stream: Tensor, update: Callable[[], Tensor], low: Tensor | None = None
+    ) -> "Branch":
+        """For an update that does not end in a GEMM."""
+        return cls(stream, low, lambda onto: update() if onto is None else onto.add_(update()))
+
+    def finish(self, onto: Tensor | None = None) -> Tensor:
+        """Returns the update, or adds it to `onto` in place. It lets go of its operands."""
+        return self._update.pop()(onto)
+
+
+class BranchGradient(NamedTuple):
+    update: Operand
+    stream: Tensor
+
+    @classmethod
+    def of_sum(cls, gradient: Operand) -> "BranchGradient":
+        return cls(gradient, gradient.value)
 
 
 class Sublayer(Protocol):
@@ -58,7 +76,7 @@ class Sublayer(Protocol):
 
     @property
     def gradient_quantization(self) -> Quantization:
-        """How it wants the gradient of its `Branch`."""
+        """How it wants the gradient of its `Branch`'s update."""
 
     def forward(self, inputs: Any, tape: Tape) -> Any:
         """A `Branch`, or a tuple of tensors."""

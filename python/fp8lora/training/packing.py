@@ -6,7 +6,7 @@ from typing import Any
 
 from fp8lora.interop.attention import packed_attention
 from fp8lora.interop.delta_net import packed_delta_nets
-from fp8lora.models import FAMILIES, Family
+from fp8lora.models import FAMILIES, text_family
 
 
 def why_not_packable(model: Any) -> str | None:
@@ -15,7 +15,8 @@ def why_not_packable(model: Any) -> str | None:
     for kind in {config.model_type, text.model_type} - {f"{config.model_type}_text"}:
         if kind not in FAMILIES:
             return f"packing is not known to be right for {kind} models"
-    family = _text_family(model)
+    family = text_family(model)
+    assert family is not None
     if reason := family.obstacle(text):
         return reason
     if text.attention_dropout:
@@ -31,10 +32,6 @@ def why_not_packable(model: Any) -> str | None:
 @contextmanager
 def packed(model: Any) -> Iterator[None]:
     """The context for passes over packed rows, and for their backward passes."""
-    with packed_attention(model), packed_delta_nets(_text_family(model).delta_nets(model)):
+    family = text_family(model)
+    with packed_attention(model), packed_delta_nets(family.delta_nets(model) if family else ()):
         yield
-
-
-def _text_family(model: Any) -> Family:
-    config = model.config
-    return FAMILIES.get(config.get_text_config().model_type) or FAMILIES[config.model_type]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +66,9 @@ class Scorer(nn.Module):
         logprobs, entropy = head.logprobs(states, batch.targets, temperature)
         if not (as_sampled and sampling and truncates(sampling)):
             return Scores(logprobs, logprobs.detach(), entropy)
+        if head.divisor and not head.cap:  # as a temperature, unrounded, like the exact sampler
+            sampling = replace(sampling, temperature=temperature * head.divisor)
+            head = Head(head.module)
         with torch.no_grad():
             chunks = zip(states.split(CHUNK_TOKENS), batch.targets.split(CHUNK_TOKENS), strict=True)
             kept = [log_kept_mass(head(rows), targets, sampling) for rows, targets in chunks]

@@ -8,12 +8,12 @@ from torch import nn
 
 from fp8lora.interop.lora import active_adapters
 from fp8lora.interop.modules import ReplacedForward, hooks, is_observed
-from fp8lora.models import FAMILIES
+from fp8lora.models import text_family
 from fp8lora.nn.decoder import FusedLayer
 from fp8lora.nn.norm import is_frozen_norm
 from fp8lora.ops import attention, backend, flash, gemm
 from fp8lora.runtime.head import is_plain_frozen
-from fp8lora.runtime.plan import Plan
+from fp8lora.runtime.plan import AttentionPlan
 from fp8lora.tensor import FP8Tensor
 
 # These change every position's angles once a sequence passes some length.
@@ -26,7 +26,7 @@ def plans_of(model: Any) -> list[Any]:
         layer.plan()
         if isinstance(layer, FusedLayer) and not is_observed(layer)
         else "it is not FP8, or has a hook"
-        for layer in model.base_model.layers
+        for layer in model.get_decoder().layers
     ]
 
 
@@ -36,20 +36,29 @@ def activations_of(model: nn.Module) -> set[str]:
 
 def why_not_planned(model: Any) -> str | None:
     """Why vLLM has to run its own model class. `model` is one that it can sample from."""
+    family, decoder = text_family(model), model.get_decoder()
+    if family is None or not family.defines(type(decoder), family.decoder):
+        return f"the layers of a {type(decoder).__name__} are not fused"
+    if reason := family.obstacle(decoder.config):
+        return reason
     plans = plans_of(model)
-    if reason := next((plan for plan in plans if not isinstance(plan, Plan)), None):
+    if reason := next((plan for plan in plans if isinstance(plan, str)), None):
         return f"a decoder layer is unfused, because {reason}"
-    if any(plan.window and plan.window(plan.attention) for plan in plans):
+    if other := next((plan for plan in plans if not isinstance(plan, AttentionPlan)), None):
+        return f"its {type(other.mixer).__name__} runs on other libraries' kernels"
+    if any(plan.window and plan.window(plan.mixer) for plan in plans):
         return "it has a sliding window, whose result depends on how a sequence is cut into steps"
-    if (rope := model.base_model.rotary_emb.rope_type) in _ROPE_BY_LENGTH:
+    if not isinstance(rope := decoder.rotary_emb.rope_type, str):
+        return "each type of its layers has a rotary embedding of its own"
+    if rope in _ROPE_BY_LENGTH:
         return f"its {rope} rotary embedding depends on the longest sequence in a batch"
-    embeddings, norm = (
-        model.get_input_embeddings(),
-        FAMILIES[model.config.model_type].stock_final_norm(model),
+    embeddings = model.get_input_embeddings()
+    is_stock = type(embeddings) is nn.Embedding or family.defines(
+        type(embeddings), family.embedding
     )
     is_plain = {
-        "embedding": type(embeddings) is nn.Embedding and not is_observed(embeddings),
-        "last norm": norm is not None and _is_fused_norm(norm),
+        "embedding": is_stock and not is_observed(embeddings),
+        "last norm": family.stock_final_norm(decoder) and _is_fused_norm(decoder.norm),
         "head": is_plain_frozen(model.get_output_embeddings()),
     }
     if part := next((name for name, plain in is_plain.items() if not plain), None):
@@ -71,13 +80,14 @@ def _batch_dependent_parts(model: Any) -> Iterator[str]:
     adapters = [
         a for plan in plans for gemm in plan.gemms for layer in gemm for a in active_adapters(layer)
     ]
-    if model.config.attention_dropout or any(getattr(a.dropout, "p", 0) for a in adapters):
+    dropouts = [a.dropout for a in adapters] + [*model.get_decoder().layers[0].children()]
+    if plans[0].mixer.attention_dropout or any(getattr(module, "p", 0) for module in dropouts):
         yield "training uses dropout, and sampling does not"
     if not backend.has_kernels(model.device):
         yield "the portable path was chosen" if backend.is_portable() else "it needs a Hopper GPU"
-    head_dim, sizes = plans[0].attention.head_dim, flash.FLASH3_FEWEST_QUERIES
-    if head_dim not in sizes:
-        yield f"its heads have {head_dim} dimensions, not {' or '.join(map(str, sizes))}"
+    head_dim = plans[0].entry.head_dim
+    if attention.padded_dim(head_dim) not in flash.FLASH3_FEWEST_QUERIES:
+        yield f"its heads have {head_dim} dimensions, not a multiple of 8 up to 256"
     if not attention.is_batch_invariant(
         torch.empty(0, dtype=model.dtype, device=model.device), head_dim
     ):

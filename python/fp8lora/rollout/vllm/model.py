@@ -7,7 +7,8 @@ from vllm import ModelRegistry
 from vllm.model_executor.layers.attention.attention import Attention, get_attention_context
 from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 
-from fp8lora.ops import attention, paged, stages
+from fp8lora.ops import attention, paged
+from fp8lora.ops.rotary import Rotary
 from fp8lora.rollout.vllm.planned import PlannedWeights
 from fp8lora.rollout.vllm.plugin import shared_weights
 
@@ -21,7 +22,8 @@ class PlannedModel(nn.Module):
         assert isinstance(weights, PlannedWeights)
         self.weights, self.inference = weights, weights.inference
         plans = self.inference.plans
-        head_dim = plans[0].attention.head_dim
+        config = weights.config
+        head_dim = config.head_dim
         self._is_exact = attention.is_batch_invariant(self.inference.head, head_dim) and (
             vllm_config.cache_config.cache_dtype in ("auto", "bfloat16")
         )
@@ -36,10 +38,10 @@ class PlannedModel(nn.Module):
             options["attn_backend"] = FlashAttentionBackend  # for its layout of the cache
         self.caches = nn.ModuleList(
             Attention(
-                plan.before_attention.q_heads,
+                plan.entry.q_heads,
                 head_dim,
-                plan.attention.scaling,
-                plan.attention.config.num_key_value_heads,
+                plan.mixer.scaling,
+                config.num_key_value_heads,
                 prefix=f"model.layers.{index}.attention",
                 **options,
             )
@@ -55,24 +57,31 @@ class PlannedModel(nn.Module):
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         logits = self.inference.logits(hidden_states)
-        return logits if self.weights.has_own_sampler else logits.float()
+        return (
+            logits
+            if self.weights.has_own_sampler
+            else logits.float() / self.inference.logit_divisor
+        )
 
-    def _attend_as_the_trainer(self, index: int, qkv: Tensor, rotary: stages.Rotary) -> Tensor:
+    def _attend_as_the_trainer(self, index: int, qkv: Tensor, rotary: Rotary) -> Tensor:
         layer: Any = self.caches[index]
         step, _, cache, slots = get_attention_context(layer.layer_name)
         if step is None:  # a trial run, before there is a cache
             return qkv[0, :, : layer.num_heads].flatten(1).contiguous()
         halves = cache.transpose(1, 2).split(layer.head_size, dim=-1)
         keys, values = map(canonicalize_singleton_dim_strides, halves)  # for a single head
-        q = stages.norm_rotary_to_cache(qkv, rotary, layer.num_heads, keys, values, slots)
+        q = rotary.to_cache(qkv, keys, values, slots)
         sequences = step.block_table, step.query_start_loc, step.seq_lens
         pages = paged.Paged(keys, values, *sequences, step.max_query_len, step.max_seq_len)
         return paged.attend(q[0], pages, layer.impl.scale).flatten(1)
 
-    def _attend_as_vllm(self, index: int, qkv: Tensor, rotary: stages.Rotary) -> Tensor:
+    def _attend_as_vllm(self, index: int, qkv: Tensor, rotary: Rotary) -> Tensor:
         layer: Any = self.caches[index]
-        q, k = stages.norm_rotary(qkv, rotary, layer.num_heads)
-        return layer(*(x[0].flatten(1) for x in (q, k, qkv[:, :, -layer.num_kv_heads :])))
+        heads = *rotary.forward(qkv), qkv[:, :, -layer.num_kv_heads :]
+        attended = layer(*(attention.padded(x[0]).flatten(1) for x in heads))
+        return attention.unpadded(
+            attended.unflatten(1, (layer.num_heads, -1)), qkv.shape[3]
+        ).flatten(1)
 
 
 ModelRegistry.register_model(ARCHITECTURE, PlannedModel)

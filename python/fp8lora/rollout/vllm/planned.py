@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
+from transformers import LlamaConfig
 
-from fp8lora.models import FAMILIES
+from fp8lora.models import text_family
+from fp8lora.ops import attention
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.exactness import plans_of
 from fp8lora.runtime.inference import Inference
@@ -15,23 +17,46 @@ class PlannedWeights:
     """All that our own model class needs, of a transformers model that has no `why_not_planned`."""
 
     def __init__(self, model: Any, max_model_len: int) -> None:
-        embeddings = model.get_input_embeddings().weight.detach()
-        self.dtype, self.device = embeddings.dtype, embeddings.device
+        family, decoder, plans = text_family(model), model.get_decoder(), plans_of(model)
+        assert family is not None and family.layer is not None
+        head = model.get_output_embeddings().weight.detach()
+        self.dtype, self.device = head.dtype, head.device
         self.adapters = AdapterBuffers(self.dtype)
         self.has_own_sampler = False  # until the engine takes it
         positions = torch.arange(max_model_len, device=self.device)[None]
-        plans, norm = plans_of(model), FAMILIES[model.config.model_type].stock_final_norm(model)
-        signals = embeddings.new_zeros(len(plans), len(plans[0].gemms), dtype=torch.int32)
+        signals = head.new_zeros(len(plans), len(plans[0].gemms), dtype=torch.int32)
         adapters = [
             list(map(self.adapters.allocate, plan.gemms, own))
             for plan, own in zip(plans, signals, strict=True)
         ]
         self.inference = Inference(
-            embeddings,
-            torch.cat(model.base_model.rotary_emb(embeddings, positions)),
+            model.get_input_embeddings(),
+            getattr(decoder, family.embedding_multiplier or "", 1),
+            torch.cat(decoder.rotary_emb(head, positions)).to(self.dtype),
             plans,
             adapters,
             signals,
-            Norm(norm.weight, norm.variance_epsilon),
-            model.get_output_embeddings().weight.detach(),
+            Norm.of(decoder.norm, family.layer.stream_norm.offset),
+            head,
+            getattr(model.config, family.logit_divisor or "", 1),
         )
+
+    @property
+    def config(self) -> LlamaConfig:
+        """The sizes alone: vLLM would act on a family's name, its towers or its rotary's axes."""
+        plans, head = self.inference.plans, self.inference.head
+        entry, text = plans[0].entry, plans[0].mixer.config
+        is_padded = attention.has_kernel(head, entry.head_dim)
+        head_dim = attention.padded_dim(entry.head_dim) if is_padded else entry.head_dim
+        config = LlamaConfig(
+            vocab_size=len(head),
+            num_hidden_layers=len(plans),
+            num_key_value_heads=text.num_key_value_heads,
+            head_dim=head_dim,
+            max_position_embeddings=text.max_position_embeddings,
+            bos_token_id=None,
+            eos_token_id=None,
+        )
+        # Its constructor wants the one to be a multiple of the other.
+        config.hidden_size, config.num_attention_heads = head.shape[1], entry.q_heads
+        return config

@@ -24,8 +24,8 @@ from fp8lora.rollout.vllm.stream import OWN_REQUEST
 class Sampler:
     """Wraps vLLM's, which keeps the seeds, and serves any request that is not from our stream."""
 
-    def __init__(self, stock: Any) -> None:
-        self._stock = stock
+    def __init__(self, stock: Any, logit_divisor: float) -> None:
+        self._stock, self._divisor = stock, logit_divisor
         self._distributions: dict[int, Sampling | None] = {}  # by a request's slot
 
     def __getattr__(self, name: str) -> Any:
@@ -33,12 +33,13 @@ class Sampler:
 
     def add_request(self, slot: int, *arguments: Any) -> None:
         self._stock.add_request(slot, *arguments)
-        self._distributions[slot] = _distribution(arguments[-1])
+        self._distributions[slot] = _distribution(arguments[-1], self._divisor)
 
     def __call__(self, logits: Tensor, batch: Any) -> Any:
         samplings = list(map(self._distributions.get, batch.idx_mapping_np.tolist()))
         if not all(samplings):
-            return self._stock(logits.float(), batch)  # or it would round after the temperature
+            # In fp32, or it would round after the temperature.
+            return self._stock(logits.float() / self._divisor, batch)
         seeds = self._stock.sampling_states.seeds.gpu[batch.idx_mapping]
         tokens, logprobs = _sample_each(
             samplings, logits, seeds, batch.positions[batch.logits_indices]
@@ -58,14 +59,17 @@ class ModelState(DefaultModelState):
         if self.vllm_config.speculative_config is not None:
             return None
         self.model.weights.has_own_sampler = True
-        return Sampler(sampler), None
+        return Sampler(sampler, self.model.inference.logit_divisor), None
 
 
-def _distribution(given: Any) -> Sampling | None:
+def _distribution(given: Any, divisor: float) -> Sampling | None:
+    """The model's own divisor counts as a temperature, as it does in the trainer."""
     if given.extra_args != OWN_REQUEST:
         return None
     return _shared(
-        Sampling(1, given.temperature, given.top_p, max(0, given.top_k), min_p=given.min_p)
+        Sampling(
+            1, given.temperature * divisor, given.top_p, max(0, given.top_k), min_p=given.min_p
+        )
     )
 
 

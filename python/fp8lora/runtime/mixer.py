@@ -1,0 +1,89 @@
+"""The sublayers at a mixer's two ends, whether it is attention, a delta net or a stock module."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..ops.output_gate import OutputGate
+from ..ops.quantize import Operand, Quantization
+from .parts import Linear, NoNorm, Norm
+from .sublayer import Branch, BranchGradient, Tape
+
+
+class _Saved(NamedTuple):
+    x: Tensor
+    gates: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class MixerOutput:
+    """From `(mixed, stream)`, and any gates, to the branch that projects the one onto the other."""
+
+    output: Linear
+    gate: OutputGate | None = None
+
+    @property
+    def gradient_quantization(self) -> Quantization:
+        return self.output.projection.gradient_quantization
+
+    def forward(self, inputs: tuple[Tensor, ...], tape: Tape) -> Branch:
+        mixed, stream, *gates = inputs
+        saved = _Saved(mixed, *gates)
+        operand = self._gated(saved, self.output.input_quantization)
+        branch = self.output.branch(stream, operand, tape)
+        tape.save(saved)
+        return branch
+
+    def backward(
+        self, gradient: BranchGradient, tape: Tape, quantization: Quantization
+    ) -> tuple[Tensor, ...]:
+        mixed, gates = saved = tape.take(_Saved)
+        d_update, d_stream = gradient
+        self.output.adapter_backward(
+            d_update, tape, lambda: self._gated(saved, Quantization()).value
+        )
+        d_gated = self.output.input_backward(d_update, tape)
+        if self.gate is None or gates is None:
+            return d_gated, d_stream
+        d_mixed, d_gates = self.gate.backward(d_gated, mixed, gates)
+        return d_mixed, d_stream, d_gates
+
+    def _gated(self, inputs: _Saved, quantization: Quantization) -> Operand:
+        if self.gate is None or inputs.gates is None:
+            return quantization.apply(inputs.x)
+        return self.gate.forward(inputs.x, inputs.gates, quantization)
+
+
+@dataclass(frozen=True)
+class StockInput:
+    """From `(stream,)` to `(normed, stream)`."""
+
+    norm: Norm | NoNorm
+    gradient_quantization = Quantization()
+
+    def forward(self, inputs: tuple[Tensor], tape: Tape) -> tuple[Tensor, Tensor]:
+        tape.save(_Saved(*inputs))
+        return self.norm.again(*inputs), *inputs
+
+    def backward(
+        self, gradient: tuple[Tensor, Tensor], tape: Tape, quantization: Quantization
+    ) -> tuple[Tensor]:
+        (d_normed, d_stream), stream = gradient, tape.take(_Saved).x
+        return (self.norm.backward(d_normed, stream, d_stream, quantization).value,)
+
+
+@dataclass(frozen=True)
+class StockOutput:
+    """From `(update, stream)` to their branch."""
+
+    gradient_quantization = Quantization()
+
+    def forward(self, inputs: tuple[Tensor, Tensor], tape: Tape) -> Branch:
+        update, stream = inputs
+        return Branch.of(stream, lambda: update)
+
+    def backward(
+        self, gradient: BranchGradient, tape: Tape, quantization: Quantization
+    ) -> tuple[Tensor, Tensor]:
+        return gradient.update.value, gradient.stream

@@ -1,0 +1,50 @@
+"""What some families do to an update before they add it to the stream."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..ops.quantize import Quantization
+from .parts import Norm
+from .sublayer import Branch, BranchGradient, Tape
+
+
+class _Saved(NamedTuple):
+    update: Tensor
+
+
+@dataclass(frozen=True)
+class NormedUpdate:
+    norm: Norm
+    gradient_quantization = Quantization()
+
+    def forward(self, inputs: Branch, tape: Tape) -> Branch:
+        update = inputs.finish()
+        tape.save(_Saved(update))
+        return Branch.of(inputs.stream, lambda: self.norm.again(update))
+
+    def backward(
+        self, gradient: BranchGradient, tape: Tape, quantization: Quantization
+    ) -> BranchGradient:
+        (update,) = tape.take(_Saved)
+        d_update = self.norm.backward(gradient.update.value, update, None, quantization)
+        return BranchGradient(d_update, gradient.stream)
+
+
+@dataclass(frozen=True)
+class ScaledUpdate:
+    multiplier: float
+    gradient_quantization = Quantization()
+
+    def forward(self, inputs: Branch | None, tape: Tape) -> Branch | None:
+        """A replay has no final branch."""
+        if inputs is None:
+            return None
+        return Branch.of(inputs.stream, lambda: inputs.finish() * self.multiplier, inputs.low)
+
+    def backward(
+        self, gradient: BranchGradient, tape: Tape, quantization: Quantization
+    ) -> BranchGradient:
+        d_update = quantization.apply(gradient.update.value * self.multiplier)
+        return BranchGradient(d_update, gradient.stream)
