@@ -1,5 +1,7 @@
 """`gradient_checkpointing`: how many layers run twice, and that it never changes the gradient."""
 
+import contextlib
+import functools
 import gc
 import itertools
 import weakref
@@ -7,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from twins import calls
+from twins import bf16_or_fp32_base, calls
 
 from fp8lora.ops.attention import Attention
 from fp8lora.sft import SFTConfig, SFTTrainer
@@ -31,6 +33,8 @@ class Meter:
 
     def _count(self, layer, inputs, output):
         self.bytes += 0 if layer.gradient_checkpointing else output.shape[1] * 2**20
+
+    unfragmented = contextlib.nullcontext
 
     def allocated(self):
         return self.bytes
@@ -175,3 +179,24 @@ def test_a_failed_pass_holds_no_memory_when_the_next_begins(kit, tmp_path, direc
     finally:
         gc.enable()
     assert len(alive) == 4 and not any(alive)
+
+
+@pytest.mark.gpu
+def test_a_long_pass_alone_gets_expandable_segments(monkeypatch):
+    def is_expandable():
+        tensor = torch.empty(2**28, device="cuda")
+        segments = torch.cuda.memory_snapshot()
+        return next(s for s in segments if 0 <= tensor.data_ptr() - s["address"] < s["total_size"])[
+            "is_expandable"
+        ]
+
+    def step(tokens):
+        with recomputation.forward(tokens):
+            return is_expandable()
+
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        monkeypatch.delenv(name, raising=False)
+    memory = recompute.GPUMemory(torch.device("cuda", 0))
+    recomputation = recompute.Recomputation(bf16_or_fp32_base("cuda"), memory)
+    found = [recomputation.retrying(functools.partial(step, tokens)) for tokens in (10, 2**30, 10)]
+    assert found == [False, True, False]

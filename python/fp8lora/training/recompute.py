@@ -1,8 +1,9 @@
 """`gradient_checkpointing="auto"`: recomputes only as many layers as free memory demands."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ T = TypeVar("T")
 _USABLE_SHARE = 0.85  # of free memory; the rest is for fragmentation
 _HEAD_BYTES = 2**30  # a chunk of logits, and its gradient
 _WORKING_LAYERS = 2  # one layer recomputed, and as much again for its gradients
+_LONG_SHARE = 1 / 4  # of the budget, taken by the layers' inputs alone
 
 
 class GPUMemory:
@@ -29,6 +31,24 @@ class GPUMemory:
         unclaimed, total = torch.cuda.mem_get_info(self._device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
         return min(unclaimed + torch.cuda.memory_reserved(self._device), allowed) - self.allocated()
+
+    @contextmanager
+    def unfragmented(self) -> Iterator[None]:
+        """Inputs that are kept, carved from the freed gigabytes of a long pass, would pin those.
+
+        Expandable segments cannot be pinned so, but vLLM's cache cannot live in them. Settings
+        replace one another, so a user's own are left alone.
+        """
+        if {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+            yield
+            return
+        torch.cuda.empty_cache()
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        try:
+            yield
+        finally:
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+            torch.cuda.empty_cache()
 
 
 class Recomputation:
@@ -45,6 +65,8 @@ class Recomputation:
         self._token_bytes: float | None = None  # that one layer keeps
         self._ceiling = float("inf")  # on tokens times layers that keep them
         self._attempted = 0  # that product, in the latest pass
+        self._step = ExitStack()
+        self._is_unfragmented = False  # until the step ends
 
     def retrying(self, passes: Callable[[], T]) -> T:
         """Runs a step's passes, from no gradient. Out of memory, it starts them again with more
@@ -53,9 +75,10 @@ class Recomputation:
             return passes()
         while True:
             self._budget = self._free_for_a_pass(self._memory)
-            self._attempted = 0
+            self._attempted, self._is_unfragmented = 0, False
             try:
-                return passes()
+                with self._step:
+                    return passes()
             except torch.OutOfMemoryError:
                 if not self._attempted:
                     raise
@@ -78,6 +101,9 @@ class Recomputation:
         if self._memory is None or self._budget is None or not torch.is_grad_enabled():
             yield
             return
+        if self._input_bytes(tokens) > _LONG_SHARE * self._budget and not self._is_unfragmented:
+            self._step.enter_context(self._memory.unfragmented())
+            self._is_unfragmented = True
         keeping = self._keeping(tokens, self._budget)
         self._attempted = keeping * tokens
         layers = self._layers[len(self._layers) - keeping :]
