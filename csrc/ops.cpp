@@ -206,8 +206,8 @@ void norm_rotary_backward_op(Tensor dq, Tensor dk, Tensor dv, OptionalTensor d_g
   auto heads = [&](const Tensor& t, const char* name) {
     return Heads{call.strided<bf16>(t, name), t.stride(0), t.stride(1), t.stride(2)};
   };
-  const HeadGradients gradients{heads(dq, "dq"), heads(dk, "dk"), heads(dv, "dv"),
-                                has_gates ? heads(d_gates.value(), "d_gates") : Heads{},
+  const HeadGradients gradients{{heads(dq, "dq"), heads(dk, "dk"), heads(dv, "dv"),
+                                 has_gates ? heads(d_gates.value(), "d_gates") : Heads{}},
                                 Call::size(qkv, 1)};
   norm_rotary_backward(rotary_of(call, dq, dk, ROTARY_NAMES), gradients, call.contiguous(dx, "dx"),
                        rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());

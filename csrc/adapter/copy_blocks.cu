@@ -1,41 +1,44 @@
 // Packs a layer's adapters for its GEMMs, or unpacks their gradients, in one launch. As separate
 // casts and copies, these small matrices would cost the host more time than the GEMMs take.
 #include "../launch.cuh"
+#include "../quant/vector.cuh"
 #include "params.h"
 
 namespace fp8lora::adapter {
 namespace {
 
-constexpr int kThreads = 256, kThreadBlocks = 64, kBatch = 32, kRows = 8;
+constexpr int kThreads = 256, kThreadBlocks = 64, kBatch = 32;
 
 struct Batch {
   Block blocks[kBatch];
 };
 
-// A thread takes eight rows of one column, which lie side by side in a column-major place.
-template <class T>
-__device__ void copy(const Block& b, T* __restrict__ part, bf16* __restrict__ corner, bool unpack) {
-  for (int i = blockIdx.x * kThreads + threadIdx.x; i < ceil_div(b.rows, kRows) * b.columns;
+// A thread takes eight ranks of one feature. In their place they are one aligned vector, whose end
+// is padding if the part has no more.
+template <bool unpack, class T>
+__device__ __forceinline__ void copy(const Block& b, T* __restrict__ part) {
+  const bool ranks_are_rows = b.row_stride == 1;
+  const int ranks = ranks_are_rows ? b.rows : b.columns,
+            features = ranks_are_rows ? b.columns : b.rows;
+  const int rank_step = ranks_are_rows ? b.columns : 1,
+            feature_step = ranks_are_rows ? 1 : b.columns;
+  const int vectors = ceil_div(ranks, kVector), pitch = max(b.row_stride, b.column_stride);
+  for (int i = blockIdx.x * kThreads + threadIdx.x; i < vectors * features;
        i += kThreadBlocks * kThreads) {
-    const int first = i / b.columns * kRows, column = i % b.columns;
-    auto of_part = [&](int row) -> T& { return part[row * b.columns + column]; };
-    auto place = [&](int row) -> bf16& {
-      return corner[row * b.row_stride + column * b.column_stride];
-    };
-    float values[kRows];
-#pragma unroll
-    for (int j = 0; j < kRows; ++j) {
-      const int row = min(first + j, b.rows - 1);
-      values[j] = b.factor * (unpack ? float(place(row)) : float(of_part(row)));
-    }
-#pragma unroll
-    for (int j = 0; j < kRows; ++j) {
-      if (first + j >= b.rows) break;
-      if (unpack) {
-        of_part(first + j) = values[j];
-      } else {
-        place(first + j) = values[j];
+    const int feature = i / vectors, first = i % vectors * kVector;
+    T* own = part + feature * feature_step + first * rank_step;
+    bf16* place = b.corner + feature * pitch + first;
+    if constexpr (unpack) {
+      const Vector<bf16> values = load(place);
+      CUTE_UNROLL
+      for (int j = 0; j < kVector; ++j) {
+        if (first + j < ranks) own[j * rank_step] = b.factor * values[j];
       }
+    } else {
+      auto value = [&](int j) {
+        return first + j < ranks ? b.factor * float(own[j * rank_step]) : 0.f;
+      };
+      store(place, generate<bf16>(value));
     }
   }
 }
@@ -46,9 +49,9 @@ __global__ void __launch_bounds__(kThreads)
   await_inputs();
   const Block& b = batch.blocks[blockIdx.y];
   if (b.is_fp32) {
-    copy(b, static_cast<float*>(b.part), b.corner, unpack);
+    copy<unpack>(b, static_cast<float*>(b.part));
   } else {
-    copy(b, static_cast<bf16*>(b.part), b.corner, unpack);
+    copy<unpack>(b, static_cast<bf16*>(b.part));
   }
 }
 

@@ -6,22 +6,12 @@
 
 namespace fp8lora {
 
-// Heads are walked as if they had 64, 128 or 256 values. The lanes past a head's end hold zeros.
-class HeadLane {
- public:
-  __device__ explicit HeadLane(int dim)
-      : dim(dim),
-        log_padded(dim <= 64 ? 6 : 7 + (dim > 128)),
-        offset(threadIdx.x * kVector % (1 << log_padded)) {}
+// A head may be shorter than its lanes. Those past its end hold zeros.
+template <int lanes>
+struct HeadLane {
+  static constexpr int kHeadsInWarp = 32 / lanes;
 
-  // Calls `use(head, fetch(head))`, as `for_each_vector` does: `head` may be past the last.
-  template <int unroll, class Fetch, class Use>
-  __device__ __forceinline__ void for_each_head(int heads, Fetch&& fetch, Use&& use) const {
-    for_each_vector<unroll>(
-        heads << log_padded,
-        [&](int place) { return is_real() ? fetch(place >> log_padded) : decltype(fetch(0)){}; },
-        [&](int place, const auto& fetched) { use(place >> log_padded, fetched); });
-  }
+  const int dim, offset = threadIdx.x % lanes * kVector;
 
   __device__ __forceinline__ bool is_real() const { return offset < dim; }
 
@@ -30,21 +20,26 @@ class HeadLane {
     return is_real() ? head * dim + offset : 1 << 30;
   }
 
-  template <class F>
-  __device__ __forceinline__ static float sum(F&& f) {
-    float total = 0.f;
-    CUTE_UNROLL
-    for (int i = 0; i < kVector; ++i) total += f(i);
-    return total;
+  // Of a value from each of the head's lanes. The whole warp must call it.
+  __device__ __forceinline__ float head_mean(float own_sum) const {
+    return __fdividef(reduce_lanes(own_sum, lanes, Sum()), dim);
   }
-
-  // Of `f(i)` over the head. The whole warp must call it.
-  template <class F>
-  __device__ __forceinline__ float mean(F&& f) const {
-    return reduce_lanes(sum(f), (1 << log_padded) / kVector, Sum()) * __frcp_rn(dim);
-  }
-
-  const int dim, log_padded, offset;
 };
+
+template <class A, class B>
+__device__ __forceinline__ float dot(const Vector<A>& a, const Vector<B>& b) {
+  float total = 0.f;
+  CUTE_UNROLL
+  for (int i = 0; i < kVector; ++i) total = fmaf(a[i], b[i], total);
+  return total;
+}
+
+// Calls `body` with the fewest lanes that hold a head, as a constant.
+template <class Body>
+void with_lanes(int dim, Body&& body) {
+  if (dim <= 64) return body(std::integral_constant<int, 8>());
+  if (dim <= 128) return body(std::integral_constant<int, 16>());
+  body(std::integral_constant<int, 32>());
+}
 
 }  // namespace fp8lora

@@ -42,8 +42,8 @@ struct Heads {
 };
 
 struct HeadGradients {
-  Heads q, k, v, gates;
-  int length;  // of each sequence in the batch
+  Heads by_role[4];  // of the queries, the keys, the values and any gates
+  int length;        // of each sequence in the batch
 };
 
 // A sampler's keys and values, each [pages, page_size, heads, dim] with the same strides.

@@ -107,17 +107,21 @@ class RowQuantizer {
   float amax_ = 0.f;
 };
 
-// The block's size depends on the width alone, so a token's sums do not depend on its batch.
 template <class Kept = bf16, class... Parameters, class... Arguments>
-void launch_rows(void (*kernel)(Rows, Parameters...), const Rows& rows, cudaStream_t stream,
-                 Arguments... arguments) {
+void launch_warps(void (*kernel)(Rows, Parameters...), const Rows& rows, int warps,
+                  cudaStream_t stream, Arguments... arguments) {
   if (rows.tokens == 0) return;
-  const int warps = ceil_div(rows.width, 4 * 32 * kVector);
   Grid grid{dim3(rows.tokens), unsigned(std::min(32 * warps, kMaxRowThreads)),
             rows.width * sizeof(Kept)};
   grid.has_few_tokens = rows.tokens <= kFewTokens;
   if (grid.shared_bytes > 32 * 1024) reserve_shared_memory(kernel, 224 * 1024);
   launch_early("launching a row kernel", kernel, grid, stream, rows, arguments...);
+}
+
+// The block's size depends on the width alone, so a token's sums do not depend on its batch.
+template <class Kept = bf16, class Kernel, class... Arguments>
+void launch_rows(Kernel kernel, const Rows& rows, cudaStream_t stream, Arguments... arguments) {
+  launch_warps<Kept>(kernel, rows, ceil_div(rows.width, 4 * 32 * kVector), stream, arguments...);
 }
 
 }  // namespace fp8lora

@@ -125,7 +125,9 @@ def stock():
         if method == "fp8" and torch.cuda.is_available():
             pytest.skip("on a GPU, transformers downloads its FP8 kernels")
         loader = loader or getattr(transformers, config.architectures[0])
-        model, info = loader.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        model, info = loader.from_pretrained(
+            folder, dtype=dtype, use_kernels=False, output_loading_info=True
+        )
         assert not info["missing_keys"] and not info["mismatched_keys"]
         # transformers 5.17 expands FP8 blocks to bf16, whatever the dtype.
         return model.to(dtype) if method == "fp8" else model

@@ -1,6 +1,8 @@
 """The fused layers against the stock transformers layers, over the same FP8 weights."""
 
 import copy
+import gc
+import weakref
 
 import peft
 import pytest
@@ -9,7 +11,7 @@ from twins import FAMILIES, assert_same_step, build, calls, distance, fused_laye
 
 from fp8lora.interop import attention as interop
 from fp8lora.nn.logits import LazyLogits
-from fp8lora.ops import projection
+from fp8lora.ops import projection, stages
 from fp8lora.ops.attention import Attention
 
 
@@ -111,6 +113,26 @@ def test_a_checkpointed_layer_keeps_little_more_than_its_input(how):
         layer(x, position_embeddings=rotary)
     assert x.numel() <= sum(saved) < 1.2 * x.numel()
     assert_same_step(fused, stock)
+
+
+@pytest.mark.usefixtures("attention")
+def test_a_recomputed_layer_is_freed_with_no_help_from_the_collector(monkeypatch):
+    fused, _ = build("cpu")
+    fused.gradient_checkpointing_enable({"use_reentrant": False})
+    storages, real = [], stages.rms_norm
+
+    def recording(*arguments):
+        total, normed = real(*arguments)
+        storages.append(weakref.ref(total.untyped_storage()))
+        return total, normed
+
+    monkeypatch.setattr(stages, "rms_norm", recording)
+    gc.disable()
+    try:
+        step(fused, tokens("cpu"))
+        assert storages and not any(storage() is not None for storage in storages)
+    finally:
+        gc.enable()
 
 
 def test_generate_in_inference_mode_then_train(device):

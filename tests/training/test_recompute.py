@@ -143,13 +143,19 @@ def test_auto_fits_a_real_limit(kit, tmp_path, caplog, monkeypatch, is_told_of_t
     monkeypatch.setattr(recompute, "_HEAD_BYTES", 0)
     if not is_told_of_the_limit:
         monkeypatch.setattr(recompute.GPUMemory, "free", lambda self: 2**40)
+    gc.collect()
     torch.cuda.empty_cache()
+    # What earlier tests left half-empty would be room beyond the limit.
+    blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
+    sizes = sorted(b["size"] for b in blocks if b["state"] == "inactive" and b["size"] > 2**24)
+    ballast = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
     limit = torch.cuda.memory_reserved() + 2 * 2**30
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     try:
         count = forwards(trainer._step)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+        ballast.clear()
     assert ("more layers recomputed" in caplog.text) != is_told_of_the_limit
     assert not is_told_of_the_limit or 3 * LAYERS < count < 3 * (2 * LAYERS - 1)
     assert torch.equal(kit.last_gradient(trainer), kit.last_gradient(plain))

@@ -98,6 +98,7 @@ class Family:
     embedding: str | None = None  # its class, if that is not `nn.Embedding`
     embedding_multiplier: str | None = None  # an attribute of the decoder
     logit_divisor: str | None = None  # an attribute of the config
+    position_axes: int = 1  # of its rotary embedding; on text, they all have the same position
     package: str | None = None  # in transformers.models, if it is not named `model_type`
     # Given the config, why what is said above does not hold for it.
     obstacle: Callable[[Any], str | None] = lambda config: None

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL. On text, the three axes of its rotary embedding share one position."""
+"""Qwen2.5-VL, with its vision tower."""
 
 from .family import Attention, Family, GatedMLP, Layer, Norm
 
@@ -14,4 +14,5 @@ FAMILY = Family(
         ),
         GatedMLP("Qwen2MLP", Norm("post_attention_layernorm", "Qwen2_5_VLRMSNorm")),
     ),
+    position_axes=3,
 )

@@ -1,4 +1,4 @@
-"""Qwen3-VL. On text, the three axes of its rotary embedding share one position."""
+"""Qwen3-VL, with its vision tower."""
 
 from .family import Attention, Family, GatedMLP, Layer, Norm
 
@@ -16,4 +16,5 @@ FAMILY = Family(
         ),
         GatedMLP("Qwen3VLTextMLP", Norm("post_attention_layernorm", _NORM)),
     ),
+    position_axes=3,
 )

@@ -62,8 +62,14 @@ def _write(out: Tensor, function: Callable[..., Tensor], *arguments: Any) -> Non
     out.copy_(function(*arguments))
 
 
-def _write_quantized(q: Tensor, scale: Tensor, *arguments: Any) -> None:
-    found_q, found_scale = reference.quantize_activations(*arguments)
+def _write_quantized(
+    q: Tensor, scale: Tensor, x: Tensor, group: int, column_scale: Tensor | None, *options: Any
+) -> None:
+    if column_scale is not None:
+        # Through the bits: torch 2.11 compiles a cast to bf16 and back into nothing.
+        rounded = (x.float() * column_scale).bfloat16().view(torch.int16)
+        x = (rounded.int() << 16).view(torch.float32)
+    found_q, found_scale = reference.quantize_activations(x, group, None, *options)
     q.copy_(found_q)
     scale.copy_(found_scale)
 

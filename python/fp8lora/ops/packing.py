@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .backend import has_kernels
+from .backend import aligned, has_kernels, is_aligned
 from .checks import ceil_div
 from .gemm import RANK_MULTIPLE
 
@@ -87,7 +87,8 @@ class Packing:
         """The gradients of `parts`, from those of the packed matrices."""
         results = [torch.empty_like(part) for part in self.parts]
         if gradients and self._fits_kernel(gradients[0].dtype):
-            self._copy(gradients, results, unpack=True)
+            matrices = [(aligned if i % 2 else _either_way)(g) for i, g in enumerate(gradients)]
+            self._copy(matrices, results, unpack=True)
             return results
         for i, result in enumerate(results):
             (row, column), (rows, columns) = self._corners[2 * i : 2 * i + 2], result.shape
@@ -111,6 +112,11 @@ class Packing:
     def _copy(self, matrices: Sequence[Tensor], parts: Sequence[Tensor], *, unpack: bool) -> None:
         places = self._owners, self._corners, self._multipliers
         torch.ops._fp8lora.copy_blocks.default(matrices, parts, *places, unpack)
+
+
+def _either_way(a: Tensor) -> Tensor:
+    """The kernel reads whole vectors, along the ranks or along the features."""
+    return a if is_aligned(a) else aligned(a.t()).t()
 
 
 class _Pack(torch.autograd.Function):

@@ -82,7 +82,9 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
     rotary = (qkv, weight, weight, *tables)
     rotated = fused_reference.norm_rotary(qkv[:, :, :2], weight, *tables, 1e-6)
     yield "norm_rotary", ops.norm_rotary, (*rotary, 1, 1e-6), rotated.chunk(2, dim=2)
-    dx = fused_reference.norm_rotary_backward(head, qkv[:, :, :2], weight, *tables, 1e-6)
+    dx = fused_reference.norm_rotary_backward(
+        head.expand(-1, -1, 2, -1), qkv[:, :, :2], weight, *tables, 1e-6
+    )
     dx = torch.cat([dx, head], dim=2).view(8, -1)
     yield "norm_rotary_backward", ops.norm_rotary_backward, (head, head, head, *rotary, 1e-6), dx
 

@@ -30,8 +30,11 @@ class Run:
 
     def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
         """Differentiable in `inputs` and the adapters. A final `Branch` is returned as its sum."""
-        outputs = _Function.apply(self, torch.is_grad_enabled(), *self.adapters.parameters, *inputs)
-        branch, self.unfinished = self.unfinished, None
+        try:
+            parameters = self.adapters.parameters
+            outputs = _Function.apply(self, torch.is_grad_enabled(), *parameters, *inputs)
+        finally:  # torch ends a recomputation by raising, and the graph holds this run
+            branch, self.unfinished = self.unfinished, None
         if branch is None:
             return outputs
         # torch's checkpointing stops recomputing once the last tensor is saved, which has happened

@@ -16,16 +16,17 @@ from fp8lora.rollout import Sampling
 from fp8lora.rollout.vllm import VLLMRollout
 from fp8lora.rollout.vllm.process import REQUIRED_ENVIRONMENT
 from fp8lora.rollout.vllm.support import installed_version
+from fp8lora.runtime.parts import Linear, Norm
 
 
 def planned_weights(inference):
-    yield from (inference.embeddings, inference.final_norm.weight, inference.head)
-    for plan in inference.plans:
-        entry, (output, mlp) = plan.before_attention, plan.after_attention
-        norms = entry.norm.weight, entry.q_norm, entry.k_norm, mlp.norm.weight
-        yield from (norm for norm in norms if norm is not None)
-        for linear in (entry.qkv, output.output, mlp.gate_up, mlp.down):
-            yield from (part.qdata for part in linear.projection.parts)
+    yield from (inference.embeddings.weight, inference.final_norm.weight, inference.head)
+    sublayers = [s for plan in inference.plans for s in (plan.entry, *plan.after.sublayers)]
+    for part in (part for sublayer in sublayers for part in vars(sublayer).values()):
+        if isinstance(part, Norm):
+            yield part.weight
+        elif isinstance(part, Linear):
+            yield from (stored.qdata for stored in part.projection.parts)
 
 
 class Lab:
@@ -46,10 +47,13 @@ class Lab:
         sizes = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
         rest = {"vocab_size": self.vocab_size, "max_position_embeddings": 512}
-        config = transformers.AutoConfig.for_model(
-            model_type, initializer_range=0.06, **(sizes | heads | rest | overrides)
-        )
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        settings = {"initializer_range": 0.06} | sizes | heads | rest | overrides
+        loader = transformers.AutoModelForCausalLM
+        if vision := settings.pop("vision_config", None):
+            settings = {"text_config": settings, "vision_config": vision}
+            loader = transformers.AutoModelForImageTextToText
+        config = transformers.AutoConfig.for_model(model_type, **settings)
+        model = loader.from_config(config, dtype=torch.bfloat16)
         for name, parameter in model.named_parameters():
             if (
                 parameter.dim() == 1

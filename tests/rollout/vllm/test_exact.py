@@ -24,6 +24,25 @@ MODELS = [
 ]
 
 
+TOWER = {"hidden_size": 32, "intermediate_size": 48, "depth": 1, "num_heads": 2, "patch_size": 2}
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+GROWING = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16}
+# The other families with full attention, each with what sets it apart.
+FAMILIES = {
+    "gemma": {"head_dim": 256},
+    "granite": {"logits_scaling": 3.0, "residual_multiplier": 0.22, "embedding_multiplier": 12.0},
+    "ministral3": {"rope_parameters": ROPE | GROWING | {"llama_4_scaling_beta": 0.5}},
+    "olmo2": {"head_dim": 128},
+    "phi3": {"head_dim": 96, "partial_rotary_factor": 0.5},
+    "qwen2_5_vl": {
+        "rope_parameters": ROPE | {"mrope_section": [8, 12, 12]},
+        "vision_config": TOWER,
+    },
+    "qwen3_vl": {"rope_parameters": ROPE | {"mrope_section": [12, 10, 10]}, "vision_config": TOWER},
+    "smollm3": {"no_rope_layers": [0, 1], "head_dim": 160},
+}
+
+
 @contextmanager
 def recorded_logits(module):
     """Every row of logits that `module` computes, as bytes."""
@@ -179,3 +198,22 @@ def test_a_sampler_that_is_one_update_behind_stops_the_run(lab, exact, tmp_path,
     else:
         with pytest.raises(PolicyMismatchError, match="an exact sampler leaves no gap"):
             gap_without_publishing()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_another_familys_logits_are_the_trainers(lab, family):
+    if lab.device != "cuda":
+        pytest.skip("needs a Hopper GPU")
+    base = lab.base(family, pad_token_id=0, **FAMILIES[family])
+    model = lab.policy(fp8lora.quantize_model(base))
+    lab.update(model, seed=0)
+    rollout = lab.start(model, max_num_batched_tokens=100)
+    assert rollout.exact and fp8lora.explain(model).exact
+    prompts, sampling = [lab.prompt(n) for n in (1, 17, 170)], Sampling(60, 0.7, top_p=0.9)
+    with recorded_logits(inference) as sampled:
+        completions = rollout.generate(prompts, 2, sampling, seed=0)
+    rollout.close()
+    with recorded_logits(head) as trained:
+        found = scores(model, prompts, completions, sampling)
+    assert len(trained) > 100 and len(trained - sampled) == 0
+    assert (found - torch.tensor([c.logprobs for c in completions]).flatten()).abs().max() < 1e-5

@@ -24,6 +24,8 @@ class PlannedWeights:
         self.adapters = AdapterBuffers(self.dtype)
         self.has_own_sampler = False  # until the engine takes it
         positions = torch.arange(max_model_len, device=self.device)[None]
+        if family.position_axes > 1:
+            positions = positions.expand(family.position_axes, -1, -1)
         signals = head.new_zeros(len(plans), len(plans[0].gemms), dtype=torch.int32)
         adapters = [
             list(map(self.adapters.allocate, plan.gemms, own))
