@@ -36,6 +36,9 @@ def activations_of(model: nn.Module) -> set[str]:
 
 def why_not_planned(model: Any) -> str | None:
     """Why vLLM has to run its own model class. `model` is one that it can sample from."""
+    family = FAMILIES.get(model.config.model_type)
+    if family is None or family.layer is None:
+        return f"the decoder layers of {model.config.model_type} models are not fused"
     plans = plans_of(model)
     if reason := next((plan for plan in plans if not isinstance(plan, Plan)), None):
         return f"a decoder layer is unfused, because {reason}"
