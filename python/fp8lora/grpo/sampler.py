@@ -21,18 +21,23 @@ def start_rollout(model: Any, args: GRPOConfig, max_model_len: int) -> Rollout:
             "use_vllm or fast_inference asks for vLLM, which needs: pip install 'fp8lora[vllm]'"
         )
     if installed:
-        from fp8lora.rollout.vllm import VLLMRollout, why_unusable
+        from fp8lora.rollout.vllm import CannotServe, VLLMRollout, why_unusable
 
         if wanted or (obstacle := why_unusable(model)) is None:
-            return VLLMRollout(
-                model,
-                max_model_len=max_model_len,
-                max_num_seqs=args.sequences_per_rank,
-                activations=args.vllm_activations,
-                gpu_memory_utilization=args.vllm_gpu_memory_utilization,
-                max_lora_rank=options.get("max_lora_rank"),
-                **(args.vllm_engine_kwargs or {}),
-            )
+            try:
+                return VLLMRollout(
+                    model,
+                    max_model_len=max_model_len,
+                    max_num_seqs=args.sequences_per_rank,
+                    activations=args.vllm_activations,
+                    gpu_memory_utilization=args.vllm_gpu_memory_utilization,
+                    max_lora_rank=options.get("max_lora_rank"),
+                    **(args.vllm_engine_kwargs or {}),
+                )
+            except CannotServe as error:
+                if wanted:
+                    raise
+                obstacle = str(error)
         logger.warning("Sampling with transformers, which is slower than vLLM: %s.", obstacle)
     if args.vllm_activations:
         logger.warning(

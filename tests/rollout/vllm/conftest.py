@@ -110,12 +110,14 @@ class Lab:
         def span(tensor):
             return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
 
-        def weights(module):
-            found = module.named_parameters()
-            return [getattr(p, "qdata", p) for n, p in found if "lora_" not in n and "weight" in n]
+        def spans(*modules):
+            found = [item for module in modules for item in module.named_parameters()]
+            weights = [p for n, p in found if "lora_" not in n and "weight" in n]
+            return {span(getattr(weight, "qdata", weight)) for weight in weights}
 
         [engine_model] = rollout.llm.apply_model(lambda model: model)
-        trainer, sampler = ({span(w) for w in weights(m)} for m in (model, engine_model))
+        trainer = spans(model.get_decoder(), model.get_output_embeddings())  # and not its towers
+        sampler = spans(engine_model)
         if inference := getattr(engine_model, "inference", None):  # our own model class
             sampler |= {span(w) for w in planned_weights(inference)}
         for start, end in trainer:

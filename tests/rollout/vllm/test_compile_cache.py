@@ -5,7 +5,6 @@ import pytest
 import fp8lora
 from fp8lora.rollout.vllm.exactness import why_not_planned
 from fp8lora.rollout.vllm.process import isolated
-from fp8lora.rollout.vllm.weights import SharedWeights
 
 
 def policy(lab, scaling="row", block_size=(128, 128), **lora):
@@ -16,10 +15,10 @@ def policy(lab, scaling="row", block_size=(128, 128), **lora):
 
 def test_the_key_follows_what_a_graph_bakes_in(lab):
     def key(model, activations="bf16"):
-        weights = SharedWeights(model, activations)
-        with isolated(weights.device):
-            from fp8lora.rollout.vllm import settings
+        with isolated(model.device):
+            from fp8lora.rollout.vllm import architecture, settings
 
+            weights = architecture.share(model, activations)
         config = settings.sampler_config(model.get_base_model(), weights)
         return settings.fingerprint(config, weights)
 

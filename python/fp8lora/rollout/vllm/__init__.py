@@ -4,6 +4,6 @@ Importing this package does not import vLLM. Starting a `VLLMRollout` does.
 """
 
 from fp8lora.rollout.vllm.rollout import VLLMRollout
-from fp8lora.rollout.vllm.support import why_unusable
+from fp8lora.rollout.vllm.support import CannotServe, why_unusable
 
-__all__ = ["VLLMRollout", "why_unusable"]
+__all__ = ["CannotServe", "VLLMRollout", "why_unusable"]

@@ -9,13 +9,14 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 
-from fp8lora.interop.attention import SEGMENTS, packed_attention
+from fp8lora.interop.attention import SEGMENTS
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.limits import EXACT_GAP
-from fp8lora.rollout.vllm.support import TESTED_VERSIONS, installed_version
+from fp8lora.rollout.vllm.support import TESTED_VERSIONS, CannotServe, installed_version
 from fp8lora.runtime.batch import Sample, TokenBatch
 from fp8lora.runtime.head import logits_of
+from fp8lora.training.packing import packed, why_not_packable
 
 if TYPE_CHECKING:
     from fp8lora.rollout.vllm.engine import Engine
@@ -34,18 +35,27 @@ UNCHANGED_POLICY_GAP = 1e-3
 @torch.no_grad()
 def trainer_logprobs(model: PeftModel, prompt: list[int], completions: list[Completion]) -> Tensor:
     """`[completions, tokens]`, for completions of one prompt and of one length."""
-    batch = TokenBatch.packed([Sample(prompt, c.token_ids) for c in completions], model.device)
-    inputs = {"position_ids": batch.position_ids, SEGMENTS: batch.segments, "use_cache": False}
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with packed_attention(model.get_base_model()):
-            logits = model(input_ids=batch.input_ids, **inputs).logits[0, batch.predictors]
+        logits = _logits(model, prompt, completions)
     finally:
         for module, training in modes.items():
             module.training = training
-    chosen = logits.float().log_softmax(-1).gather(-1, batch.targets[:, None])
-    return chosen.view(len(completions), -1).cpu()
+    targets = torch.tensor([c.token_ids for c in completions], device=model.device)
+    chosen = logits.float().log_softmax(-1).gather(-1, targets.view(-1, 1))
+    return chosen.view_as(targets).cpu()
+
+
+def _logits(model: PeftModel, prompt: list[int], completions: list[Completion]) -> Tensor:
+    """`[completions * tokens, vocabulary]`, computed as training does."""
+    if why_not_packable(base := model.get_base_model()):
+        rows = torch.tensor([prompt + c.token_ids for c in completions], device=model.device)
+        return model(input_ids=rows, use_cache=False).logits[:, len(prompt) - 1 : -1].flatten(0, 1)
+    batch = TokenBatch.packed([Sample(prompt, c.token_ids) for c in completions], model.device)
+    inputs = {"position_ids": batch.position_ids, SEGMENTS: batch.segments, "use_cache": False}
+    with packed(base):
+        return model(input_ids=batch.input_ids, **inputs).logits[0, batch.predictors]
 
 
 def _sampler_logprobs(completions: Sequence[Completion]) -> Tensor:
@@ -57,7 +67,7 @@ def check_sampler(
 ) -> float:
     """Returns the gap. Raises unless the engine agrees with `model`, and follows the adapter."""
     length = min(PROMPT_TOKENS, max_model_len // 2)
-    prompt = random.Random(0).choices(range(model.config.vocab_size), k=length)
+    prompt = random.Random(0).choices(range(model.config.get_text_config().vocab_size), k=length)
     sampling = Sampling(min(NEW_TOKENS, max_model_len - length))
     advice = f"vLLM is {installed_version()}; tested releases are {' and '.join(TESTED_VERSIONS)}"
 
@@ -65,7 +75,7 @@ def check_sampler(
     sampled = _sampler_logprobs(completions)
     gap = (sampled - trainer_logprobs(model, prompt, completions)).abs().mean()
     if not gap < WRONG_POLICY_GAP:
-        raise RuntimeError(
+        raise CannotServe(
             f"vLLM does not compute the trainer's policy: their log-probs differ by {gap:.2f} a "
             "token, far above rounding. Look for hooks or replaced modules on the model, which "
             f"vLLM does not run, and for NaN in the weights. {advice}"
@@ -79,7 +89,7 @@ def check_sampler(
         adapters.publish()
         engine.reset_prefix_cache()
         if (changed - sampled).abs().mean() < UNCHANGED_POLICY_GAP:
-            raise RuntimeError(f"vLLM ignores the published adapter. {advice}")
+            raise CannotServe(f"vLLM ignores the published adapter. {advice}")
     return gap.item()
 
 

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy
 import torch
 import torch.distributed as dist
+from transformers import CONFIG_MAPPING
 
 REQUIRED_ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # tensors are shared by address
@@ -27,14 +28,15 @@ def isolated(device: torch.device) -> Iterator[None]:
     """Sets vLLM's environment for its import and start, then undoes its global changes.
 
     vLLM reads its variables once. It also reseeds every generator, resets the precision of float32
-    matmuls, turns cuDNN attention off, changes the number of threads, and on a CPU replaces
-    `torch.set_num_threads`.
+    matmuls, turns cuDNN attention off, changes the number of threads, puts its own config classes
+    in place of some of transformers', and on a CPU replaces `torch.set_num_threads`.
     """
     environment = dict(os.environ)
     python_rng, numpy_rng = random.getstate(), numpy.random.get_state()
     precision = torch.get_float32_matmul_precision()
     cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
     set_num_threads, threads = torch.set_num_threads, torch.get_num_threads()
+    config_classes = dict(CONFIG_MAPPING._extra_content)
     os.environ.update(DEFAULT_ENVIRONMENT | environment | REQUIRED_ENVIRONMENT)
     try:
         with own_generators(device):
@@ -49,6 +51,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
         torch.set_num_threads = set_num_threads
         torch.set_num_threads(threads)
+        CONFIG_MAPPING._extra_content = config_classes
 
 
 def join_process_group(device: torch.device) -> bool:

@@ -1,5 +1,8 @@
 """The `Rollout` protocol on vLLM."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,17 +12,26 @@ from fp8lora.ops.checks import check_modes
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.vllm.check import check_sampler, confirm_exact
 from fp8lora.rollout.vllm.exactness import activations_of, why_inexact, why_not_planned
-from fp8lora.rollout.vllm.limits import temperature_obstacle
+from fp8lora.rollout.vllm.limits import check_engine_arguments, temperature_obstacle
 from fp8lora.rollout.vllm.planned import PlannedWeights
 from fp8lora.rollout.vllm.process import isolated
-from fp8lora.rollout.vllm.support import installed_version, warn_if_untested, why_unusable
+from fp8lora.rollout.vllm.support import (
+    CannotServe,
+    installed_version,
+    warn_if_untested,
+    why_unusable,
+)
 from fp8lora.rollout.vllm.weights import SharedWeights
+
+logger = logging.getLogger(__name__)
 
 
 def _share(
     model: PeftModel, activations: str | None, max_model_len: int
 ) -> tuple[PlannedWeights | SharedWeights, str | None]:
-    """The weights for our own model class or for vLLM's, and why they would not be exact."""
+    """The weights for the class that vLLM will run, and why they would not be exact."""
+    from fp8lora.rollout.vllm import architecture  # with vLLM
+
     base = model.get_base_model()
     obstacle, own = why_inexact(base), activations_of(base)
     if activations is None and obstacle:
@@ -29,7 +41,32 @@ def _share(
     elif why_not_planned(base) is None:
         return PlannedWeights(base, max_model_len), obstacle
     assert activations is not None
-    return SharedWeights(model, activations), obstacle
+    _warn_of_changing_angles(base.config.get_text_config(), max_model_len)
+    with _as_refusal():
+        return architecture.share(model, activations), obstacle
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    """Neither vLLM nor transformers has one kind of error for a model that it does not take."""
+    try:
+        yield
+    except (CannotServe, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise CannotServe(f"vLLM did not start ({type(error).__name__}: {error})") from error
+
+
+def _warn_of_changing_angles(config: Any, max_model_len: int) -> None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("dynamic", "longrope"):
+        limit = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+        if max_model_len > limit:
+            logger.warning(
+                "In a batch with a sequence of over %d tokens, this model changes its rotary "
+                "frequencies. The sampler does not, so their gap will be large there.",
+                limit,
+            )
 
 
 class VLLMRollout:
@@ -38,7 +75,8 @@ class VLLMRollout:
     One engine runs in a process: starting another closes this one.
 
     Args:
-        model: A PEFT model with LoRA adapters. `why_unusable` tells what is refused.
+        model: A PEFT model with LoRA adapters. `why_unusable` tells what is refused at once.
+            What only the start can show raises `CannotServe`, a `RuntimeError`.
         max_model_len: The longest prompt plus completion, in tokens.
         max_num_seqs: How many sequences decode together. A call may ask for more.
         activations: The sampler's mode, "bf16" (weight-only) or "fp8". By default it is the
@@ -72,19 +110,22 @@ class VLLMRollout:
             raise ValueError(f"vLLM cannot sample from this model: {reason}")
         warn_if_untested(str(installed_version()))
 
-        with torch.no_grad():
-            weights, obstacle = _share(model, activations, max_model_len)
-        self._adapters = weights.adapters
-        self._max_model_len, self._vocab_size = max_model_len, model.config.vocab_size
-        if max_lora_rank is not None and self._adapters.largest_rank > max_lora_rank:
-            raise ValueError(
-                f"the adapter has rank {self._adapters.largest_rank}, "
-                f"above max_lora_rank={max_lora_rank}"
-            )
-        self._adapters.publish()
+        self._max_model_len = max_model_len
+        self._vocab_size = model.config.get_text_config().vocab_size
+        check_engine_arguments(engine_kwargs)
 
-        with isolated(weights.device):
+        with isolated(model.get_input_embeddings().weight.device):
             from fp8lora.rollout.vllm import engine, plugin, settings  # with vLLM
+
+            with torch.no_grad():
+                weights, obstacle = _share(model, activations, max_model_len)
+            self._adapters = weights.adapters
+            if max_lora_rank is not None and self._adapters.largest_rank > max_lora_rank:
+                raise ValueError(
+                    f"the adapter has rank {self._adapters.largest_rank}, "
+                    f"above max_lora_rank={max_lora_rank}"
+                )
+            self._adapters.publish()
 
             engine.Engine.close_running()  # before free memory is measured
             arguments = settings.engine_arguments(
@@ -95,7 +136,12 @@ class VLLMRollout:
                 gpu_memory_utilization,
                 engine_kwargs,
             )
-            with plugin.sharing(weights) as sharing:
+            # With our own class, or the caller's arguments, a failure is not the model's doing.
+            blames_model = isinstance(weights, SharedWeights) and not engine_kwargs
+            with (
+                plugin.sharing(weights) as sharing,
+                _as_refusal() if blames_model else nullcontext(),
+            ):
                 self._engine = engine.Engine(weights.device, arguments | sharing)
             try:
                 gap = check_sampler(model, self._engine, self._adapters, max_model_len)

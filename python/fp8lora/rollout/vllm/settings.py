@@ -9,20 +9,21 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from vllm import envs
 
 import fp8lora.ops
-from fp8lora.models import FAMILIES
-from fp8lora.rollout.vllm.limits import FIXED, check_engine_arguments
+from fp8lora.rollout.vllm import mirrored_model
+from fp8lora.rollout.vllm.limits import FIXED
+from fp8lora.rollout.vllm.mirror import MirroredWeights
 from fp8lora.rollout.vllm.model import ARCHITECTURE
 from fp8lora.rollout.vllm.planned import PlannedWeights
-from fp8lora.rollout.vllm.plugin import LIKE_LLAMA
+from fp8lora.rollout.vllm.plugin import FIT_CACHE, vllms_class
 from fp8lora.rollout.vllm.weights import SharedWeights
 
-LARGEST_KV_BLOCK = 128  # tokens
 FREE_MEMORY_SHARE = 0.6
 PREFILL_TOKENS = 8192
+WIDEST_FLASH_HEAD = 256
 
 
 def engine_arguments(
@@ -33,15 +34,14 @@ def engine_arguments(
     gpu_memory_utilization: float | None,
     overrides: dict[str, Any],
 ) -> dict[str, Any]:
-    check_engine_arguments(overrides)
     tokens = max_model_len * max_num_seqs
-    needed = kv_cache_bytes(model.config, weights.dtype, max_model_len, max_num_seqs)
     defaults: dict[str, Any] = {
         "max_model_len": max_model_len,
         "max_num_seqs": max_num_seqs,
         "max_num_batched_tokens": max(max_num_seqs, min(tokens, PREFILL_TOKENS)),
         "enable_prefix_caching": True,
-        "kv_cache_memory_bytes": min(needed, memory_budget(weights.device, gpu_memory_utilization)),
+        "kv_cache_memory_bytes": memory_budget(weights.device, gpu_memory_utilization),
+        "model_loader_extra_config": {FIT_CACHE: "kv_cache_memory_bytes" not in overrides},
         # With the cache's size given, vLLM only checks that this share of the device is free.
         "gpu_memory_utilization": 0.001,
     }
@@ -50,7 +50,7 @@ def engine_arguments(
         defaults["worker_cls"] = "fp8lora.rollout.vllm.worker.GuestWorker"
     else:
         defaults |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["all"]}}
-    arguments = defaults | overrides | FIXED
+    arguments = defaults | _for_layers(model, weights) | overrides | FIXED
     if isinstance(weights, PlannedWeights):
         arguments |= _uncompiled(overrides)
 
@@ -72,12 +72,17 @@ def _uncompiled(overrides: dict[str, Any]) -> dict[str, Any]:
     return {"compilation_config": graphs | given}
 
 
-def kv_cache_bytes(config: PreTrainedConfig, dtype: torch.dtype, length: int, count: int) -> int:
-    """What `count` sequences of `length` tokens can fill, plus the block that vLLM keeps empty."""
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * head_dim
-    tokens = count * (length + -length % LARGEST_KV_BLOCK) + LARGEST_KV_BLOCK
-    return tokens * per_token * dtype.itemsize
+def _for_layers(model: PreTrainedModel, weights: SharedWeights | PlannedWeights) -> dict[str, Any]:
+    """On a GPU these choose Triton's kernels where vLLM's choice would need a CUDA compiler."""
+    if getattr(vllms_class(weights), "is_hybrid", False):
+        state = getattr(model.config.get_text_config(), "mamba_ssm_dtype", None) or "auto"
+        # Only prompts longer than a page, of many hundred tokens, could share their states.
+        options = {"enable_prefix_caching": False, "mamba_ssm_cache_dtype": state}
+        return options | {"gdn_prefill_backend": "triton"}
+    calls = weights.attentions if isinstance(weights, MirroredWeights) else []
+    if weights.device.type == "cuda" and any(call.head_dim > WIDEST_FLASH_HEAD for call in calls):
+        return {"attention_backend": "TRITON_ATTN"}
+    return {}
 
 
 def memory_budget(device: torch.device, share_of_total: float | None) -> int:
@@ -90,20 +95,38 @@ def memory_budget(device: torch.device, share_of_total: float | None) -> int:
     return int(FREE_MEMORY_SHARE * free if share_of_total is None else share_of_total * total)
 
 
-def _architecture(model: PreTrainedModel, weights: SharedWeights | PlannedWeights) -> str:
-    if isinstance(weights, PlannedWeights):
-        return ARCHITECTURE
-    layer = FAMILIES[model.config.model_type].layer
-    return LIKE_LLAMA if layer and not layer.mixer.head_norms else type(model).__name__
-
-
 def sampler_config(model: PreTrainedModel, weights: SharedWeights | PlannedWeights) -> str:
-    config = json.loads(model.config.to_json_string(use_diff=False))
+    config = json.loads(model.config.get_text_config().to_json_string(use_diff=False))
     for name in ("quantization_config", "compression_config", "auto_map", "_name_or_path"):
         config.pop(name, None)
-    # A head of its own can alias the embeddings just as well, and can take an adapter.
-    config |= {"architectures": [_architecture(model, weights)], "tie_word_embeddings": False}
+    if isinstance(weights, PlannedWeights):
+        config |= {"architectures": [ARCHITECTURE], "tie_word_embeddings": False}
+    elif isinstance(weights, MirroredWeights):
+        config = _outline(weights) | {"mirrored": config}
+    else:
+        config["architectures"] = [weights.model_class.__name__]
+    if "mrope_section" in (rope := config.get("rope_parameters") or {}):
+        # On text, the axes of a multimodal rotary embedding all have the same position.
+        config["rope_parameters"] = {k: v for k, v in rope.items() if "mrope" not in k}
     return json.dumps(config, indent=2, sort_keys=True)
+
+
+def _outline(weights: MirroredWeights) -> dict[str, Any]:
+    """The sizes that the engine needs, in a config that it takes as it is."""
+    widest = max(weights.attentions, key=lambda call: call.head_dim)
+    vocab_size, hidden_size = weights.head.shape
+    return {
+        "model_type": "mistral",
+        "architectures": [mirrored_model.ARCHITECTURE],
+        "vocab_size": vocab_size,
+        "hidden_size": hidden_size,
+        "num_hidden_layers": len(weights.attentions),
+        "num_attention_heads": widest.heads,
+        "num_key_value_heads": widest.kv_heads,
+        "head_dim": widest.head_dim,
+        "sliding_window": None,
+        "max_position_embeddings": 2**24,  # transformers computes its angles for any position
+    }
 
 
 def fingerprint(config: str, weights: SharedWeights | PlannedWeights) -> str:

@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from peft import PeftModel, PeftType
@@ -13,9 +15,13 @@ from torch.distributed.tensor import DTensor
 
 from fp8lora.interop.lora import why_not_packable
 from fp8lora.models import FAMILIES
+from fp8lora.models.multimodal import towers
 
 TESTED_VERSIONS = ("0.26.0", "0.35.0")
-MODEL_TYPES = tuple(name for name, family in FAMILIES.items() if family.layer)
+
+
+class CannotServe(RuntimeError):
+    """Starting the sampler showed that vLLM does not compute this model."""
 
 
 def installed_version() -> str | None:
@@ -35,17 +41,33 @@ def warn_if_untested(version: str) -> None:
 
 
 def why_unusable(model: nn.Module) -> str | None:
-    """Why vLLM cannot sample from exactly this policy, or None if it can. Starts no engine."""
+    """Why vLLM cannot sample from exactly this policy, as far as is known without starting it."""
     if not isinstance(model, PeftModel):
         return f"the model is a {type(model).__name__}, not a PeftModel: call get_peft_model first"
-    if model.config.model_type not in MODEL_TYPES:
-        return f"its model type is {model.config.model_type!r}, not one of {', '.join(MODEL_TYPES)}"
-    return _why_not_adapter(model) or _why_not_tensors(model) or _why_not_platform(model)
+    checks = _why_not_model, _why_not_adapter, _why_not_tensors, _why_not_platform
+    return next(filter(None, (check(model) for check in checks)), None)
+
+
+def _of_text(model: PeftModel, named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Leaves out a multimodal model's towers, which text does not pass through."""
+    unused = tuple(f"base_model.model.{name}." for name in towers(model.get_base_model()))
+    return ((name, part) for name, part in named if not f"{name}.".startswith(unused))
+
+
+def _why_not_model(model: PeftModel) -> str | None:
+    config = model.config.get_text_config()
+    if type(model.get_base_model()).__module__.startswith("transformers_modules."):
+        return "it has modelling code of its own"
+    for name, parameter in _of_text(model, model.named_parameters()):
+        if ".experts." in name and parameter.dim() > 1:
+            return "it has experts, whose weights vLLM cannot share"
+    family = FAMILIES.get(config.model_type)
+    return family.obstacle(config) if family else None
 
 
 def _why_not_tensors(model: PeftModel) -> str | None:
     embeddings = model.get_input_embeddings().weight
-    for name, parameter in model.named_parameters():
+    for name, parameter in _of_text(model, model.named_parameters()):
         if isinstance(parameter, DTensor):
             return f"{name} is sharded, and the sampler needs every weight whole"
         if parameter.device != embeddings.device:
@@ -62,7 +84,7 @@ def _why_not_adapter(model: PeftModel) -> str | None:
             return f"adapter {name!r} is {config.peft_type.value}, not LoRA"
         if config.layer_replication:
             return f"adapter {name!r} uses layer_replication"
-    for name, module in model.named_modules():
+    for name, module in _of_text(model, model.named_modules()):
         if isinstance(module, AuxiliaryTrainingWrapper):
             return f"{name} is trained directly (modules_to_save or trainable_token_indices)"
         if isinstance(module, LoraLinear):
@@ -70,7 +92,7 @@ def _why_not_adapter(model: PeftModel) -> str | None:
                 return f"{name}: {reason}"
         elif isinstance(module, BaseTunerLayer):
             return f"{name} has an adapter, and is not a linear layer"
-    for name, parameter in model.named_parameters():
+    for name, parameter in _of_text(model, model.named_parameters()):
         if parameter.requires_grad and ".lora_" not in name:
             return f"{name} is trainable, and only LoRA matrices are published"
     return None

@@ -1,7 +1,6 @@
 """The trainer's tensors, grouped and named as vLLM's models expect them. No weight is copied."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fp8lora.models import FAMILIES
+from fp8lora.models.multimodal import text_model_name
 from fp8lora.ops.projection import Adapter
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.runtime.storage import join_weights
@@ -73,8 +72,11 @@ class SharedLinear(nn.Module):
     def __init__(self, layers: Sequence[Any], adapters: AdapterBuffers, activations: str) -> None:
         super().__init__()
         weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
+        self.widths = [weight.shape[0] for weight in weights]
+        self.shape = sum(self.widths), weights[0].shape[1]
         joined = None
-        if len(layers) > 1 and all(isinstance(weight, FP8Tensor) for weight in weights):
+        are_alike = len({bias is None for bias in biases}) == 1
+        if len(layers) > 1 and are_alike and all(isinstance(w, FP8Tensor) for w in weights):
             joined = join_weights(weights)
         if joined is None:
             parts = [
@@ -91,33 +93,56 @@ class SharedLinear(nn.Module):
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
 
-class SharedWeights:
-    """`projections` and the other `tensors` (embeddings, norms), by their names in vLLM's model."""
+def text_parts(model: Any) -> tuple[str, str]:
+    """What a text-only class calls its decoder and its head."""
+    if text_model_name(model):
+        return "model", "lm_head"
+    names = {module: name for name, module in model.named_modules()}
+    return names[model.get_decoder()], names[model.get_output_embeddings()]
 
-    def __init__(self, model: PeftModel, activations: str) -> None:
+
+class SharedWeights:
+    """The text model's `projections` and other `tensors`, by their names in a text-only class.
+
+    Args:
+        stacked: The sibling layers that run as one, by the name of that one.
+        model_class: vLLM's class that they are for.
+    """
+
+    def __init__(
+        self,
+        model: PeftModel,
+        activations: str,
+        stacked: Mapping[str, Sequence[str]],
+        model_class: Any = None,
+    ) -> None:
         embeddings = model.get_input_embeddings().weight
         self.dtype, self.device = embeddings.dtype, embeddings.device
+        self.model_class = model_class
         self.adapters = AdapterBuffers(self.dtype)
         self.projections: dict[str, SharedLinear] = {}
         self.tensors: dict[str, Tensor] = {}
-        layer = FAMILIES[model.config.model_type].layer
-        assert layer is not None
-        self._stacked = {"qkv_proj": layer.mixer.qkv, "gate_up_proj": layer.feed_forward.gate_up}
-        self._collect(model.get_base_model(), "", activations)
+        self._stacked, self._activations = stacked, activations
+        base = model.get_base_model()
+        if text_model_name(base):
+            self._collect(base.get_decoder(), "model.")
+            self._add("lm_head", [base.get_output_embeddings()])
+        else:
+            self._collect(base, "")
 
-    def _collect(self, module: nn.Module, prefix: str, activations: str) -> None:
+    def _add(self, name: str, layers: Sequence[Any]) -> None:
+        self.projections[name] = SharedLinear(layers, self.adapters, self._activations)
+
+    def _collect(self, module: nn.Module, prefix: str) -> None:
         self.tensors |= {prefix + name: p for name, p in module.named_parameters(recurse=False)}
         linears = {}
         for name, child in module.named_children():
             if isinstance(child, nn.Linear | BaseTunerLayer):
                 linears[name] = child
             else:
-                self._collect(child, f"{prefix}{name}.", activations)
-        groups = {
-            name: parts for name, parts in self._stacked.items() if linears.keys() >= set(parts)
-        }
-        stacked = set(itertools.chain(*groups.values()))
-        alone = {name: (name,) for name in linears if name not in stacked}
-        for name, parts in (groups | alone).items():
-            layers = [linears[part] for part in parts]
-            self.projections[prefix + name] = SharedLinear(layers, self.adapters, activations)
+                self._collect(child, f"{prefix}{name}.")
+        for name, parts in self._stacked.items():
+            if linears.keys() >= set(parts):
+                self._add(prefix + name, [linears.pop(part) for part in parts])
+        for name, layer in linears.items():
+            self._add(prefix + name, [layer])

@@ -1,0 +1,53 @@
+"""How much of a KV cache the sequences can fill. Nothing here imports vLLM."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+LARGEST_BLOCK = 128  # tokens
+
+
+class Keys(NamedTuple):
+    """A layer that keeps keys and values."""
+
+    token_bytes: int
+    window: int | None = None
+
+
+class State(NamedTuple):
+    """A recurrent layer, which keeps as much for a sequence of any length."""
+
+    sequence_bytes: int
+
+
+def _pages(size: int, page: int) -> int:
+    return -(-size // page)
+
+
+def cache_bytes(
+    layers: Sequence[Keys | State], length: int, count: int, step_tokens: int, block: int
+) -> int:
+    """For `count` sequences of `length` tokens, of which `step_tokens` are computed at a time.
+
+    vLLM gives all layers pages of one size, which must hold a state, and hands them out to equally
+    large groups of like layers. It keeps one group's page empty.
+    """
+    kinds = Counter(layers)
+    widest = max((kind.token_bytes for kind in kinds if isinstance(kind, Keys)), default=1)
+    state = max((kind.sequence_bytes for kind in kinds if isinstance(kind, State)), default=0)
+    page = widest * (block * _pages(state, block * widest) or LARGEST_BLOCK)
+    fewest, most = min(kinds.values()), max(kinds.values())
+    group = most if most < 1.5 * fewest else fewest
+
+    def pages_of(kind: Keys | State) -> int:
+        if isinstance(kind, State):
+            return count
+        tokens = page // kind.token_bytes
+        whole = count * _pages(length, tokens)
+        if kind.window is None:
+            return whole
+        # A window straddles one more page, and a step's keys are all kept until it ends.
+        return count + min(whole, count * _pages(kind.window, tokens) + _pages(step_tokens, tokens))
+
+    pages = sum(_pages(number, group) * pages_of(kind) for kind, number in kinds.items())
+    return (pages + 1) * group * page

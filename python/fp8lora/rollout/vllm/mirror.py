@@ -1,0 +1,146 @@
+"""A second instance of transformers' decoder, on the trainer's tensors. No weight is copied.
+
+It stands in where vLLM has no class of its own that is known to compute the model. vLLM's
+transformers backend does the same, but changes transformers' classes for the whole process.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from fp8lora.models import SHARED_INPUTS
+from fp8lora.nn.logits import is_pending, lazy_head
+from fp8lora.rollout.vllm.support import CannotServe
+from fp8lora.rollout.vllm.weights import SharedLinear, SharedWeights, alias, text_parts
+
+_NAME = "fp8lora_paged"
+_STACKED = {"+".join(names): names for names in sorted(SHARED_INPUTS)}
+
+
+class AttentionCall(NamedTuple):
+    """What one layer asks of its attention."""
+
+    module: Any
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None
+    soft_cap: float | None
+    keys_from: int | None  # an earlier layer, whose keys and values it reads
+
+
+class _Columns(nn.Module):
+    """A layer of a stack. The first computes them all, and leaves the others' in `waiting`."""
+
+    def __init__(self, waiting: list[Tensor], whole: SharedLinear | None = None) -> None:
+        super().__init__()
+        self.waiting, self.whole = waiting, whole
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.whole is not None:
+            self.waiting.extend(self.whole(x).split(self.whole.widths, dim=-1))
+        return self.waiting.pop(0)
+
+
+class MirroredWeights(SharedWeights):
+    """`decoder` runs once each module of `attentions` has been given its `paged_attention`."""
+
+    def __init__(self, model: PeftModel, activations: str) -> None:
+        base = model.get_base_model()
+        original = base.get_decoder()
+        if original is base or not original.is_backend_compatible():
+            raise CannotServe(f"{type(base).__name__} does not let its attention be replaced")
+        super().__init__(model, activations, _STACKED)
+        prefix, head = text_parts(base)
+        self.head = self.projections[head]
+        self.decoder = self._mirror(original, f"{prefix}.")
+        token_ids = torch.zeros(1, 2, dtype=torch.long, device=self.device)
+        self.attentions = _attention_calls(self.decoder, token_ids)
+        self.after_head = _after_head(base, token_ids)
+
+    def _mirror(self, original: Any, prefix: str) -> Any:
+        AttentionInterface.register(_NAME, _attend)
+        with torch.device("meta"):
+            decoder = type(original)(copy.deepcopy(original.config))
+        decoder.config._attn_implementation = _NAME
+        for name, projection in self.projections.items():
+            if name.startswith(prefix):
+                parent, _, leaf = name.removeprefix(prefix).rpartition(".")
+                _install(decoder.get_submodule(parent), _STACKED.get(leaf, [leaf]), projection)
+        for name, tensor in list(chain(decoder.named_parameters(), decoder.named_buffers())):
+            if tensor.is_meta:
+                parent, _, leaf = name.rpartition(".")
+                own = getattr(original.get_submodule(parent), leaf)
+                own = alias(own) if isinstance(own, nn.Parameter) else own
+                setattr(decoder.get_submodule(parent), leaf, own)
+        for module in decoder.modules():
+            if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
+                # A CUDA graph cannot change frequencies. These are those of short sequences.
+                module.rope_type, module.inv_freq = "default", module.original_inv_freq
+        return decoder.eval()
+
+
+def _install(parent: nn.Module, names: Sequence[str], projection: SharedLinear) -> None:
+    if len(names) == 1:
+        setattr(parent, names[0], projection)
+        return
+    waiting: list[Tensor] = []
+    for index, name in enumerate(names):
+        setattr(parent, name, _Columns(waiting, None if index else projection))
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """`[1, heads, tokens, dim]` in, `[1, tokens, heads, dim]` out."""
+    if (calls := options.pop("fp8lora_calls", None)) is not None:
+        calls.append((module, query, key, value, options | {"attention_mask": attention_mask}))
+        return query.transpose(1, 2).contiguous(), None
+    q, k, v = (x[0].transpose(0, 1).flatten(1) for x in (query, key, value))
+    return module.paged_attention(q, k, v).view(1, -1, query.shape[1], query.shape[3]), None
+
+
+def _attention_calls(decoder: Any, token_ids: Tensor) -> list[AttentionCall]:
+    """Watches one pass, and refuses what vLLM's attention would leave out."""
+    calls: list[Any] = []
+    decoder(input_ids=token_ids, use_cache=False, fp8lora_calls=calls)
+    count = decoder.config.num_hidden_layers
+    kinds = getattr(decoder.config, "layer_types", None) or [None] * count
+    if len(calls) != count or set(kinds) - {None, "full_attention", "sliding_attention"}:
+        raise CannotServe("not all of its layers are full or sliding-window attention")
+    found = []
+    for index, (module, query, key, value, options) in enumerate(calls):
+        window = options.get("sliding_window")
+        has_window = getattr(decoder.config, "sliding_window", None) and kinds[index] is None
+        unknown = {name for name, option in options.items() if isinstance(option, Tensor)}
+        oddities = {
+            "is not causal": not getattr(module, "is_causal", True),
+            "has values of another size than its keys": value.shape != key.shape,
+            "has a window in its mask alone": not window
+            and (has_window or kinds[index] == "sliding_attention"),
+            f"takes {', '.join(sorted(unknown))}": unknown - {"position_ids", "cache_position"},
+        }
+        if oddity := next((text for text, is_so in oddities.items() if is_so), None):
+            raise CannotServe(f"the attention of layer {index} {oddity}")
+        heads, head_dim = query.shape[1], query.shape[3]
+        scale, soft_cap = options.get("scaling") or head_dim**-0.5, options.get("softcap")
+        source = next((i for i in range(index) if calls[i][2] is key), None)
+        found.append(
+            AttentionCall(module, heads, key.shape[1], head_dim, scale, window, soft_cap, source)
+        )
+    return found
+
+
+def _after_head(model: Any, token_ids: Tensor) -> Sequence[Callable[[Tensor], Tensor]]:
+    with lazy_head(model):
+        logits = model(input_ids=token_ids, use_cache=False).logits
+    if not is_pending(logits):
+        raise CannotServe("it does more to its logits than scale or cap them")
+    return logits.head.steps
