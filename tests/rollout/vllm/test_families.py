@@ -54,6 +54,12 @@ DELTA_NET = {
     "linear_value_head_dim": 128,
     "mamba_ssm_dtype": "float32",
 }
+SHORT_CONV = {
+    "layer_types": ["conv", FULL],
+    "block_dim": 128,
+    "conv_dim": 128,
+    "block_auto_adjust_ff_dim": False,
+}
 
 
 def rope(**settings):
@@ -103,7 +109,7 @@ CASES = {
     ),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}, None),
     "undeclared-cohere": ("cohere", {"logit_scale": 0.7}, None),
-    "undeclared-hybrid": ("lfm2", {"layer_types": ["conv", FULL]}, None),
+    "undeclared-hybrid": ("lfm2", SHORT_CONV, None),
     "undeclared-gemma2": ("gemma2", GEMMA3 | {"final_logit_softcapping": 2.0}, None),
 }
 

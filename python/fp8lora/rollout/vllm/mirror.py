@@ -20,7 +20,7 @@ from fp8lora.rollout.vllm.support import CannotServe
 from fp8lora.rollout.vllm.weights import SharedLinear, SharedWeights, alias, text_parts
 
 _NAME = "fp8lora_paged"
-_STACKED = {"+".join(names): names for names in sorted(SHARED_INPUTS)}
+_STACKED = {"+".join(names): names for names in sorted(SHARED_INPUTS, reverse=True)}
 
 
 class AttentionCall(NamedTuple):

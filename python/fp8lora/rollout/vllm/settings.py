@@ -14,6 +14,7 @@ from vllm import envs
 
 import fp8lora.ops
 from fp8lora.rollout.vllm import mirrored_model
+from fp8lora.rollout.vllm.cache import LARGEST_BLOCK
 from fp8lora.rollout.vllm.limits import FIXED
 from fp8lora.rollout.vllm.mirror import MirroredWeights
 from fp8lora.rollout.vllm.model import ARCHITECTURE
@@ -49,8 +50,10 @@ def engine_arguments(
         defaults["enable_sleep_mode"] = True
         defaults["worker_cls"] = "fp8lora.rollout.vllm.worker.GuestWorker"
     else:
-        defaults |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["all"]}}
-    arguments = defaults | _for_layers(model, weights) | overrides | FIXED
+        # vLLM's rotary kernel for CPUs misreads queries that are already split into heads.
+        kernels = {"custom_ops": ["all", "-rotary_embedding"]}
+        defaults |= {"enforce_eager": True, "compilation_config": kernels}
+    arguments = defaults | _for_layers(model, weights, max_model_len) | overrides | FIXED
     if isinstance(weights, PlannedWeights):
         arguments |= _uncompiled(overrides)
 
@@ -72,13 +75,20 @@ def _uncompiled(overrides: dict[str, Any]) -> dict[str, Any]:
     return {"compilation_config": graphs | given}
 
 
-def _for_layers(model: PreTrainedModel, weights: SharedWeights | PlannedWeights) -> dict[str, Any]:
-    """On a GPU these choose Triton's kernels where vLLM's choice would need a CUDA compiler."""
+def _for_layers(
+    model: PreTrainedModel, weights: SharedWeights | PlannedWeights, max_model_len: int
+) -> dict[str, Any]:
+    """Triton's kernels are chosen where vLLM's own choice could need a CUDA compiler."""
     if getattr(vllms_class(weights), "is_hybrid", False):
-        state = getattr(model.config.get_text_config(), "mamba_ssm_dtype", None) or "auto"
-        # Only prompts longer than a page, of many hundred tokens, could share their states.
-        options = {"enable_prefix_caching": False, "mamba_ssm_cache_dtype": state}
-        return options | {"gdn_prefill_backend": "triton"}
+        state = getattr(model.config.get_text_config(), "mamba_ssm_dtype", None)
+        return {
+            # Only prompts longer than a page, of many hundred tokens, could share their states.
+            "enable_prefix_caching": False,
+            "mamba_ssm_cache_dtype": state or "auto",
+            "gdn_prefill_backend": "triton",
+            # Below this, vLLM pads its table of states, and its CPU kernel refuses the table.
+            "max_model_len": max(max_model_len, LARGEST_BLOCK),
+        }
     calls = weights.attentions if isinstance(weights, MirroredWeights) else []
     if weights.device.type == "cuda" and any(call.head_dim > WIDEST_FLASH_HEAD for call in calls):
         return {"attention_backend": "TRITON_ATTN"}
