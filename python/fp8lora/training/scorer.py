@@ -35,7 +35,9 @@ class Scorer(nn.Module):
     It is a module so that FSDP has a root whose forward covers both the decoder and the head.
     """
 
-    def __init__(self, model: Any, sizes_recomputation: bool = False) -> None:
+    def __init__(
+        self, model: Any, sizes_recomputation: bool = False, *, warns_of_padding: bool = True
+    ) -> None:
         super().__init__()
         self.model = model
         self.device = model.device
@@ -43,7 +45,7 @@ class Scorer(nn.Module):
         self.recomputation = Recomputation(model, GPUMemory(self.device) if can_measure else None)
         obstacle = why_not_packable(model)
         self.packs = obstacle is None
-        if obstacle:
+        if obstacle and warns_of_padding:
             logger.warning("Training on padded batches, which is slower: %s.", obstacle)
         self._has_warned_of_logits = False
 
