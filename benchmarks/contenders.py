@@ -1,4 +1,4 @@
-"""The samplers that the rollout benchmarks compare, on random weights of Qwen3-8B's shapes."""
+"""The samplers that the rollout benchmarks compare, on random weights of a real model's shapes."""
 
 import copy
 import tempfile
@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from shapes import MODELS
 from torch import Tensor, nn
 from train_step import with_liger
-from transformers import AutoModelForCausalLM, Qwen3Config
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 import fp8lora
 from fp8lora.rollout import Completion, Sampling
@@ -23,7 +23,7 @@ from fp8lora.rollout.vllm.process import isolated
 
 @dataclass(frozen=True)
 class Workload:
-    config: Qwen3Config
+    config: PreTrainedConfig
     device: torch.device
     rank: int
     prompts: int
@@ -38,7 +38,8 @@ class Workload:
 
     @property
     def lora(self) -> peft.LoraConfig:
-        names = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+        linears = (n for n, m in empty_model(self).named_modules() if isinstance(m, nn.Linear))
+        names = sorted({name.rpartition(".")[2] for name in linears} - {"lm_head"})
         return peft.LoraConfig(r=self.rank, lora_alpha=self.rank, target_modules=names)
 
     @property
@@ -64,10 +65,11 @@ class Workload:
         return shared | {"compilation_config": {"cudagraph_capture_sizes": sizes}}
 
 
-def workload(tiny: bool) -> Workload:
+def workload(tiny: bool, model: str) -> Workload:
     """`tiny` tries the scripts out on vLLM's CPU build. Its timings mean nothing."""
-    shape = MODELS["tiny" if tiny else "qwen3-8b"]
-    config = shape.config(max_position_embeddings=40960, architectures=["Qwen3ForCausalLM"])
+    shape = MODELS["tiny" if tiny else model]
+    architecture = f"{shape.family.removesuffix('Text')}ForCausalLM"
+    config = shape.config(max_position_embeddings=40960, architectures=[architecture])
     if tiny:
         return Workload(config, torch.device("cpu"), 8, 2, 2, 16, 16, 128)
     return Workload(config, torch.device("cuda", 0), 32, 8, 8, 256, 512, 4096)
@@ -88,7 +90,7 @@ def random_policy(work: Workload, scaling: str | None, activations: str = "fp8")
         block.to_empty(device=work.device)
         for name, weight in block.named_parameters():
             # Small residual branches, as in a trained model. Large ones amplify rounding errors.
-            std = 0.002 if "o_proj" in name or "down_proj" in name else 0.02
+            std = 0.002 if any(f"{n}_proj" in name for n in ("o", "out", "down")) else 0.02
             if weight.dim() == 1:
                 weight.fill_(1.0)
             else:
@@ -109,9 +111,12 @@ class Shared:
     def __init__(self, work: Workload, scaling: str = "row", activations: str = "fp8") -> None:
         self.model = random_policy(work, scaling, activations)
         # With `max_staleness`, long sequences fill the batch.
-        self._cache_bytes = 3 * work.kv_cache_bytes
-        arguments = work.engine | {"kv_cache_memory_bytes": self._cache_bytes}
+        arguments = work.engine | {"kv_cache_memory_bytes": 3 * work.kv_cache_bytes}
+        if "linear_attention" in getattr(work.config, "layer_types", ()):
+            del arguments["kv_cache_memory_bytes"]  # the sampler knows the size of the states
         self.rollout = VLLMRollout(self.model, **arguments)
+        cache = self.rollout.llm.llm_engine.vllm_config.cache_config
+        self._cache_bytes = cache.kv_cache_memory_bytes
 
     @property
     def released_bytes(self) -> int:

@@ -82,7 +82,7 @@ def measure_and_profile(
 
 
 def comparison(args: argparse.Namespace) -> tuple[turns.Result, str, str]:
-    wanted = {"benchmark": "decode", "batch": turns.workload(args.tiny).batch}
+    wanted = {"benchmark": "decode", "batch": turns.workload(args.tiny, args.model).batch}
     return wanted, "step_ms", "vllm-fp8-lora"
 
 

@@ -15,7 +15,7 @@ class Model(NamedTuple):
     head_dim: int
     vocabulary: int
     tied: bool = False
-    others: tuple[tuple[str, int], ...] = ()  # the family's own settings
+    others: tuple[tuple[str, Any], ...] = ()  # the family's own settings
 
     @property
     def gemms(self) -> dict[str, tuple[int, int, int]]:
@@ -42,9 +42,10 @@ class Model(NamedTuple):
         )
 
 
-def _delta_net(value_heads: int) -> tuple[tuple[str, int], ...]:
+def _delta_net(value_heads: int) -> tuple[tuple[str, Any], ...]:
     heads = ("linear_num_key_heads", 16), ("linear_num_value_heads", value_heads)
-    return *heads, ("linear_key_head_dim", 128), ("linear_value_head_dim", 128)
+    sizes = ("linear_key_head_dim", 128), ("linear_value_head_dim", 128)
+    return *heads, *sizes, ("mamba_ssm_dtype", "float32")
 
 
 _GEMMA_3 = ("sliding_window", 1024), ("query_pre_attn_scalar", 256)

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from contenders import CONTENDERS, Contender, Workload, workload
+from shapes import MODELS
 
 Result = dict[str, Any]
 Measure = Callable[[str, Contender, Workload, argparse.Namespace], Iterator[Result]]
@@ -27,6 +28,7 @@ Measure = Callable[[str, Contender, Workload, argparse.Namespace], Iterator[Resu
 def parser(description: str | None, contenders: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=contenders)
+    parser.add_argument("--model", choices=MODELS, default="qwen3-8b")
     parser.add_argument("--repeats", type=int, default=3, help="timed runs, after one to warm up")
     parser.add_argument("--profile", action="store_true", help="list fp8lora's decode kernels")
     parser.add_argument("--tiny", action="store_true", help="a trial on vLLM's CPU build")
@@ -48,7 +50,7 @@ def seconds(work: Workload, function: Callable[..., Any], *arguments: Any) -> tu
 
 
 def _contend(name: str, measure: Measure, args: argparse.Namespace, parent: Connection) -> None:
-    work = workload(args.tiny)
+    work = workload(args.tiny, args.model)
     start_seconds, contender = seconds(work, CONTENDERS[name], work)
     contender.rollout.release()
     device = "cpu" if args.tiny else torch.cuda.get_device_name()
@@ -65,7 +67,7 @@ def run(measure: Measure, args: argparse.Namespace) -> list[Result]:
     results: list[Result] = []
 
     def record(name: str, result: Result) -> None:
-        results.append({"contender": name} | result)
+        results.append({"contender": name, "model": args.model} | result)
         print(json.dumps(results[-1]), flush=True)
         if args.output:
             with args.output.open("a") as file:

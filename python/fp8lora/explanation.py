@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import GradientCheckpointingLayer
 
+from .interop.delta_rule import fla_rule
 from .models import text_family
 from .nn.decoder import FusedLayer
 from .ops import attention, backend, flash, gemm
@@ -116,6 +117,9 @@ def _why_slow_kernels(model: Any, weights: list[FP8Tensor]) -> list[str]:
     }
     if general:
         reasons.append(f"No kernel takes these weights: {', '.join(sorted(general))}.")
+    family = text_family(model)
+    if family and family.delta_nets(model) and fla_rule() is None:
+        reasons.append("Delta nets are far faster with their kernels: pip install 'fp8lora[fla]'.")
     layers = model.get_decoder().modules()
     sizes = {attention.padded_dim(m.head_dim) for m in layers if hasattr(m, "head_dim")}
     if model.dtype != torch.bfloat16 or sizes.difference(attention.KERNEL_HEAD_DIMS):

@@ -1,5 +1,8 @@
 """Qwen3.5's delta net on a packed row, against its own forward on each sequence alone."""
 
+import copy
+import inspect
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,6 +11,7 @@ from transformers import Qwen3_5TextConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 
 import fp8lora
+from fp8lora.interop import delta_rule
 from fp8lora.interop.attention import SEGMENTS
 from fp8lora.interop.delta_net import packed_delta_nets
 from fp8lora.ops.segments import Segments
@@ -75,6 +79,29 @@ def test_a_row_costs_about_its_tokens(net, monkeypatch, lengths, parents, batche
     monkeypatch.setattr(modeling, "torch_chunk_gated_delta_rule", recording)
     packed(net, torch.randn(sum(lengths), 8), Segments(lengths, parents, CPU))
     assert seen == batches
+
+
+@pytest.mark.gpu
+def test_flash_linear_attention_is_as_accurate_as_transformers_rule(monkeypatch):
+    pytest.importorskip("fla")
+    config = Qwen3_5TextConfig(hidden_size=64, linear_num_key_heads=16, linear_num_value_heads=48)
+    net = modeling.Qwen3_5GatedDeltaNet(config, layer_idx=0).cuda()
+    net.A_log.data.fill_(-4)
+    segments = Segments([70, 130, 1, 33, 64], [None, 0, 0, None, 3], torch.device("cuda"))
+    qkv, x, gradient = (torch.randn(298, n).cuda() for n in (net.conv_dim, 64, net.value_dim))
+
+    def run(dtype):
+        inputs = [tensor.to(dtype).detach().requires_grad_() for tensor in (qkv, x)]
+        mixed = delta_rule.mix(copy.deepcopy(net).to(dtype), *inputs, segments)
+        return mixed, *torch.autograd.grad(mixed, inputs, gradient.to(dtype))
+
+    found = run(torch.bfloat16)
+    monkeypatch.setattr(delta_rule, "fla_rule", lambda: None)
+    plain = inspect.unwrap(modeling.torch_chunk_gated_delta_rule)
+    monkeypatch.setattr(modeling, "torch_chunk_gated_delta_rule", plain)
+    # transformers' rule rounds only its inputs and its result, and these kernels each product too.
+    for ours, theirs, exact in zip(found, run(torch.bfloat16), run(torch.float32), strict=True):
+        assert (ours - exact).norm() < 4 * (theirs - exact).norm()
 
 
 def test_a_delta_net_of_someone_elses_is_not_packed(checkpoint, ours):

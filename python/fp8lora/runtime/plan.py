@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..interop import delta_net
+from ..interop import delta_net, delta_rule
 from ..interop.attention import SEGMENTS, attend, has_cache, rows_of, segments_of
 from ..interop.checkpointing import Checkpoint
 from ..ops.attention import Attention
@@ -143,7 +143,7 @@ class DeltaNetPlan(Plan):
 
     def _around_rule(self, entry: DeltaNetInput, stream: Tensor) -> Tensor:
         qkv, normed, stream, gates = Run([entry], self.entry_adapters)(stream)
-        mixed = delta_net.mix(self.mixer, qkv, normed, entry.segments)
+        mixed = delta_rule.mix(self.mixer, qkv, normed, entry.segments)
         return self.after_rule(mixed, stream, gates)[0]
 
     def _call_mixer(self, x: Tensor, options: Options) -> Tensor:

@@ -1,0 +1,141 @@
+"""A delta net's recurrence over the segments of one row.
+
+A segment starts from its parent's last state, or from zeros, so a shared prompt is computed once.
+"""
+
+import functools
+import importlib.util
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from packaging.version import Version
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..ops.segments import Segments
+from ..ops.transfer import to_device
+
+_CHUNK = 64  # The rule pads to this many tokens itself.
+_OLDEST_FLA = Version("0.6")
+
+
+class _Generation(NamedTuple):
+    """Segments that are equally far from a root."""
+
+    members: list[int]
+    lengths: list[int]
+    starts: Tensor
+    starts_on_host: Tensor
+
+
+def mix(net: Any, qkv: Tensor, x: Tensor, segments: Segments) -> Tensor:
+    """The rule on the convolved `qkv`. The net's input `x` sets its decay and its strength.
+
+    All have a row for each token.
+    """
+    q, k, v = qkv.split([net.key_dim, net.key_dim, net.value_dim], dim=1)
+    inputs = (
+        q.unflatten(1, (-1, net.head_k_dim)),
+        k.unflatten(1, (-1, net.head_k_dim)),
+        v.unflatten(1, (-1, net.head_v_dim)),
+        -net.A_log.float().exp() * F.softplus(net.in_proj_a(x).float() + net.dt_bias),
+        net.in_proj_b(x).sigmoid(),
+    )
+    rule = _ragged if qkv.is_cuda and fla_rule() else functools.partial(_padded, net)
+    generations = _generations(segments)
+    if len(generations) == 1:
+        return rule(inputs, generations[0], None, False)[0].flatten(1)
+
+    pieces = [tensor.split(segments.query_counts) for tensor in inputs]
+    states: dict[int | None, Tensor] = {}
+    results: dict[int, Tensor] = {}
+    for generation in generations:
+        members, has_children = generation.members, generation is not generations[-1]
+        own = [torch.cat([piece[member] for member in members]) for piece in pieces]
+        start = torch.stack([states[segments.parents[m]] for m in members]) if states else None
+        result, end = rule(own, generation, start, has_children)
+        results.update(zip(members, result.split(generation.lengths), strict=True))
+        if has_children:
+            states.update(zip(members, end, strict=True))
+    return torch.cat([results[index] for index in sorted(results)]).flatten(1)
+
+
+@functools.cache
+def fla_rule() -> Callable[..., Any] | None:
+    """flash-linear-attention's, if a release is installed that takes our arguments."""
+    if importlib.util.find_spec("fla") is None or Version(version("fla-core")) < _OLDEST_FLA:
+        return None
+    return importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+
+
+def _ragged(
+    inputs: Sequence[Tensor], generation: _Generation, start: Tensor | None, with_end: bool
+) -> tuple[Tensor, Any]:
+    """As a batch of one, which also spares it a compilation for each size of batch."""
+    rule = fla_rule()
+    assert rule is not None
+    result, end = rule(
+        *(tensor.unsqueeze(0) for tensor in inputs),
+        initial_state=start,
+        output_final_state=with_end,
+        use_qk_l2norm_in_kernel=True,
+        cu_seqlens=generation.starts,
+        cu_seqlens_cpu=generation.starts_on_host,
+    )
+    return result.squeeze(0), end
+
+
+def _padded(
+    net: Any,
+    inputs: Sequence[Tensor],
+    generation: _Generation,
+    start: Tensor | None,
+    with_end: bool,
+) -> tuple[Tensor, Any]:
+    """On transformers' own rule. Zeros neither decay nor update a state, so they can pad."""
+    rule = sys.modules[type(net).__module__].torch_chunk_gated_delta_rule
+    lengths, alike = generation.lengths, defaultdict(list)  # within a factor of two in length
+    for index, length in enumerate(lengths):
+        alike[((length - 1) // _CHUNK).bit_length()].append(index)
+    pieces = [tensor.split(lengths) for tensor in inputs]
+    results: list[Any] = [None] * len(lengths)
+    ends = results.copy()
+    for _, batch in sorted(alike.items()):
+        q, k, v, log_decay, strength = (pad_sequence([p[i] for i in batch], True) for p in pieces)
+        result, end = rule(
+            *(x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k)),
+            v,
+            g=log_decay,
+            beta=strength,
+            initial_state=None if start is None else torch.stack([start[i] for i in batch]),
+            output_final_state=with_end,
+            use_qk_l2norm_in_kernel=True,
+        )
+        for row, index in enumerate(batch):
+            results[index], ends[index] = (
+                result[row, : lengths[index]],
+                end[row] if with_end else None,
+            )
+    return torch.cat(results), ends
+
+
+@functools.lru_cache(maxsize=1)  # Every layer of a pass asks for the same ones.
+def _generations(segments: Segments) -> list[_Generation]:
+    depths: list[int] = []
+    for parent in segments.parents:
+        depths.append(0 if parent is None else depths[parent] + 1)
+    generations = []
+    for depth in range(max(depths) + 1):
+        members = [index for index, own in enumerate(depths) if own == depth]
+        lengths = [segments.query_counts[member] for member in members]
+        starts = np.cumsum([0, *lengths])
+        with torch.inference_mode(False):  # they may be saved for a backward later
+            tables = to_device(starts, segments.device), torch.from_numpy(starts)
+        generations.append(_Generation(members, lengths, *tables))
+    return generations
