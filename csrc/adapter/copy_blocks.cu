@@ -30,6 +30,11 @@ __device__ __forceinline__ void copy(const Block& b, T* __restrict__ part) {
     bf16* place = b.corner + feature * pitch + first;
     if constexpr (unpack) {
       const Vector<bf16> values = load(place);
+      if (rank_step == 1 && first + kVector <= ranks &&
+          reinterpret_cast<uintptr_t>(own) % 16 == 0) {
+        store(own, generate<T>([&](int j) { return b.factor * values[j]; }));
+        continue;
+      }
       CUTE_UNROLL
       for (int j = 0; j < kVector; ++j) {
         if (first + j < ranks) own[j * rank_step] = b.factor * values[j];

@@ -104,8 +104,8 @@ def _obstacle(layer: Any, model: Any) -> str | None:
 
 
 def _why_slow_kernels(model: Any, weights: list[FP8Tensor]) -> list[str]:
-    if backend.is_portable():
-        return ["The portable path was chosen, so torch's kernels run instead of those for Hopper."]
+    if backend.is_portable(model.device):
+        return ["The portable path runs torch's kernels, which are slower than ours for Hopper."]
     if not backend.has_kernels(model.device):
         return [f"The kernels need a Hopper GPU, so on {model.device} plain PyTorch runs instead."]
     reasons = []

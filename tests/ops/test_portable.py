@@ -150,7 +150,7 @@ def test_a_step_is_as_accurate_as_the_stock_model(device):
     found = step(fused, tokens(device))
     assert fused_layers(fused, device) == 2
     assert not counters["graph_break"]
-    assert "portable path was chosen" in str(fp8lora.explain(fused))
+    assert "portable path runs" in str(fp8lora.explain(fused))
 
     fp8lora.set_kernels("auto")
     expected = step(stock, tokens(device))
@@ -169,4 +169,26 @@ def test_the_flag_selects_it_and_doctor_checks_it(device, capsys):
 def test_another_setting_is_refused():
     with pytest.raises(ValueError, match=r"'auto', 'portable'.*got 'triton'"):
         fp8lora.set_kernels("triton")
-    assert backend.is_portable()
+    assert backend.is_portable(torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("capability", "is_portable"),
+    [
+        ((7, 5), False),
+        ((8, 0), True),
+        ((8, 9), True),
+        ((9, 0), False),
+        ((10, 0), True),
+        ((12, 0), True),
+    ],
+)
+def test_it_is_the_default_on_other_gpus(monkeypatch, capability, is_portable):
+    pytest.importorskip("triton")
+    fp8lora.set_kernels("auto")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(
+        backend, "_is_portable_by_default", backend._is_portable_by_default.__wrapped__
+    )
+    assert backend.is_portable(torch.device("cuda", 0)) == is_portable
+    assert not backend.is_portable(torch.device("cpu"))

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     except RuntimeError:
         _show("active path", "none: a Hopper GPU needs the extension")
         return 1
-    if has_kernels or backend.is_portable():
+    if has_kernels or backend.is_portable(device):
         _show("active path", "SM90 kernels" if has_kernels else "portable")
     else:
         _show("active path", "plain-PyTorch reference")

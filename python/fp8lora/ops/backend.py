@@ -1,7 +1,7 @@
 """Chooses among the SM90 kernels, the portable path and the plain-PyTorch reference."""
 
 import functools
-import importlib
+import importlib.util
 import logging
 from types import ModuleType
 
@@ -11,13 +11,14 @@ logger = logging.getLogger("fp8lora")
 
 KERNELS = ("auto", "portable")
 _kernels = "auto"
+_FIRST_WITH_BF16, _HOPPER = (8, 0), (9, 0)
 
 
 def set_kernels(kernels: str) -> None:
     """Chooses what runs fp8lora's ops in this process. Call it before loading a model.
 
-    "auto" is the SM90 kernels on a Hopper GPU, and their reference elsewhere. "portable" is
-    torch's own matmuls and `torch.compile`, on any device.
+    "portable" is torch's own matmuls and `torch.compile`, on any device. "auto" is the SM90 kernels
+    on a Hopper GPU, the portable path on any other from Ampere on, and the reference elsewhere.
     """
     global _kernels
     if kernels not in KERNELS:
@@ -26,8 +27,16 @@ def set_kernels(kernels: str) -> None:
     has_kernels.cache_clear()
 
 
-def is_portable() -> bool:
-    return _kernels == "portable"
+def is_portable(device: torch.device) -> bool:
+    return _kernels == "portable" or _is_portable_by_default(device)
+
+
+@functools.cache
+def _is_portable_by_default(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.version.hip or importlib.util.find_spec("triton") is None:
+        return False
+    capability = torch.cuda.get_device_capability(device)
+    return capability >= _FIRST_WITH_BF16 and capability != _HOPPER
 
 
 @functools.cache
@@ -50,16 +59,14 @@ def extension() -> ModuleType:
 @functools.cache
 def has_kernels(device: torch.device) -> bool:
     """Whether ops on `device` run the SM90 kernels. If so, a missing extension raises."""
-    if is_portable():
+    if _kernels == "portable":
         return False
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0):
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) == _HOPPER:
         extension()
         return True
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    hint = ' See fp8lora.set_kernels("portable"), or --kernels.' if device.type == "cuda" else ""
-    say_once(
-        f"{name} is not a Hopper GPU, so FP8 ops run their slower plain-PyTorch reference.{hint}"
-    )
+    path = "portable path" if is_portable(device) else "plain-PyTorch reference"
+    say_once(f"{name} is not a Hopper GPU, so FP8 ops run their slower {path}.")
     return False
 
 

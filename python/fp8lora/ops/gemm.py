@@ -128,7 +128,7 @@ def multiply(
     operands = (x, x_scale, qdata, scale, block_size)
     if has_kernel(qdata, block_size, x_scale is not None, backward):
         return launch(*operands, bias, low, up, backward=backward, signal=signal, onto=onto)
-    source = portable_gemm if is_portable() else reference
+    source = portable_gemm if is_portable(x.device) else reference
     if backward:
         y = source.gemm_backward(*operands, low, up)
     else:

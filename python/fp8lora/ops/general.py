@@ -24,7 +24,7 @@ def write(out: Tensor, function: Callable[..., Tensor], *arguments: Any) -> None
 
 
 def write_quantized(q: Tensor, scale: Tensor, x: Tensor, group: int, *options: Any) -> None:
-    if is_portable() and _has_whole_blocks(x, (1, group)):
+    if is_portable(x.device) and _has_whole_blocks(x, (1, group)):
         _run(_write_quantized, q.view(torch.int8), scale, x, group, *options, encode_e4m3)
     else:
         _write_quantized(q, scale, x, group, *options)
@@ -75,7 +75,7 @@ def _write_quantized(
 
 
 def _run(writer: Callable[..., None], out: Tensor, *arguments: Any) -> None:
-    if not is_portable() or out.numel() == 0 or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not is_portable(out.device) or out.numel() == 0:
         return writer(out, *arguments)
     arguments = tuple(a.detach() if isinstance(a, Tensor) else a for a in (out, *arguments))
     with torch.no_grad(), torch.autocast(out.device.type, enabled=False):

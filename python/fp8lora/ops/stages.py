@@ -98,7 +98,7 @@ def swiglu_backward(
 
     They are the largest tensors of a step.
     """
-    if in_place and not is_portable():  # a compiled pass cannot write over its input
+    if in_place and not is_portable(dy.device):  # a compiled pass cannot write over its input
         dx = quantization.allocate(gate_up, dy.view(FP8) if dy.itemsize == 2 else None)
     else:
         dx = quantization.allocate(gate_up.new_empty(*gate_up.shape))

@@ -5,6 +5,7 @@ An engine starts slowly, so each file shares one and the files can run as parall
 
 import os
 import random
+from unittest import mock
 
 import peft
 import pytest
@@ -14,7 +15,7 @@ import transformers
 import fp8lora
 from fp8lora.rollout import Sampling
 from fp8lora.rollout.vllm import VLLMRollout
-from fp8lora.rollout.vllm.process import REQUIRED_ENVIRONMENT
+from fp8lora.rollout.vllm.process import REQUIRED_ENVIRONMENT, isolated
 from fp8lora.rollout.vllm.support import installed_version
 from fp8lora.runtime.parts import Linear, Norm
 
@@ -69,6 +70,19 @@ class Lab:
         if self.device == "cuda":
             options.setdefault("compilation_config", {"cudagraph_capture_sizes": [4, 8]})
         return VLLMRollout(model, max_model_len=320, max_num_seqs=8, **options)
+
+    def sample_with_stock_vllm(self, folder, prompt, **options):
+        device = torch.empty(0, device=self.device).device
+        # DeepGEMM would compile for minutes.
+        with mock.patch.dict(os.environ, VLLM_USE_DEEP_GEMM="0"), isolated(device):
+            from fp8lora.rollout.vllm import engine, settings
+
+            options |= settings.FIXED | self.stock_options | {"model": str(folder)}
+            stock = engine.Engine(device, options)
+            try:
+                return stock.generate([prompt], 4, Sampling(12), seed=0)
+            finally:
+                stock.close()
 
     @torch.no_grad()
     def update(self, model, seed):

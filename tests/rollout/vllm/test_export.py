@@ -1,33 +1,13 @@
 """Stock vLLM, with none of our extensions, loads the checkpoints that we write."""
 
 import pytest
-import torch
 
 import fp8lora
 from fp8lora.checkpoint import quantize_checkpoint
-from fp8lora.rollout import Sampling
-from fp8lora.rollout.vllm.process import isolated
 
 # vLLM quantizes activations, and a merge to FP8 rounds the weights a second time.
 NOISE = 0.25
 RAGGED = {"hidden_size": 192, "num_attention_heads": 3, "num_key_value_heads": 1}
-
-
-@pytest.fixture(autouse=True)
-def prebuilt_kernels(monkeypatch):
-    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")  # it would compile for minutes
-
-
-def sample_with_stock_vllm(lab, folder, prompt):
-    device = torch.empty(0, device=lab.device).device
-    with isolated(device):
-        from fp8lora.rollout.vllm import engine, settings
-
-        stock = engine.Engine(device, settings.FIXED | lab.stock_options | {"model": str(folder)})
-    try:
-        return stock.generate([prompt], 4, Sampling(12), seed=0)
-    finally:
-        stock.close()
 
 
 @pytest.mark.parametrize(
@@ -46,7 +26,7 @@ def test_a_merged_model_samples_the_trained_policy(lab, tmp_path, format, scalin
     lab.update(model, seed=0)
     fp8lora.save_merged(model, tmp_path / "merged", format)
     prompt = lab.prompt(11)
-    completions = sample_with_stock_vllm(lab, tmp_path / "merged", prompt)
+    completions = lab.sample_with_stock_vllm(tmp_path / "merged", prompt)
     assert lab.gap(model, prompt, completions) < NOISE
     with model.disable_adapter():
         assert lab.gap(model, prompt, completions) > 1.5 * NOISE
@@ -58,4 +38,4 @@ def test_a_quantized_checkpoint_with_ragged_blocks(lab, tmp_path):
     base.save_pretrained(tmp_path / "bf16")
     quantize_checkpoint(tmp_path / "bf16", tmp_path / "fp8", "block")
     prompt = lab.prompt(11)
-    assert lab.gap(base, prompt, sample_with_stock_vllm(lab, tmp_path / "fp8", prompt)) < NOISE
+    assert lab.gap(base, prompt, lab.sample_with_stock_vllm(tmp_path / "fp8", prompt)) < NOISE

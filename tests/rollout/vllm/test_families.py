@@ -125,7 +125,7 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def policy(lab, kind, text, vision=None):
+def policy(lab, kind, text, vision=None, activations="bf16"):
     torch.manual_seed(0)
     if vision is None:
         config = transformers.AutoConfig.for_model(kind, **(TEXT | text))
@@ -139,7 +139,7 @@ def policy(lab, kind, text, vision=None):
             tensor += 0.2 * torch.randn_like(tensor)
         if name.endswith("q_norm.weight") and kind.startswith("gemma4"):
             tensor /= len(tensor) ** 0.5  # as trained ones do, or rounding decides the attention
-    return lab.policy(fp8lora.quantize_model(base.to(lab.device), activations="bf16"))
+    return lab.policy(fp8lora.quantize_model(base.to(lab.device), activations=activations))
 
 
 def definitions(model):
@@ -240,3 +240,23 @@ def test_what_vllm_cannot_serve_falls_back_unless_it_was_asked_for(lab, caplog, 
     assert reason in caplog.text
     with pytest.raises(CannotServe, match=reason):
         start_rollout(model, GRPOConfig(use_vllm=True, **options), 32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["gemma3", "mistral3", "phi3", "qwen3_5", "qwen3_vl"])
+def test_stock_vllm_serves_an_export_with_towers_or_joined_layers(lab, case, tmp_path):
+    """It comes last, since vLLM's transformers backend changes the classes that it runs."""
+    kind, text, vision = CASES[case]
+    text = (
+        text | rope(llama_4_scaling_beta=0.0, original_max_position_embeddings=8)
+        if case == "mistral3"
+        else text
+    )
+    model, prompt = policy(lab, kind, text, vision, activations="fp8"), lab.prompt(11)
+    lab.update(model, seed=0)
+    fp8lora.save_merged(model, tmp_path / "merged", "fp8")
+    options = {"language_model_only": True, "gdn_prefill_backend": "triton"} if vision else {}
+    completions = lab.sample_with_stock_vllm(tmp_path / "merged", prompt, **options)
+    gap = lab.gap(model, prompt, completions)
+    with model.disable_adapter():
+        assert gap < lab.gap(model, prompt, completions) / 2

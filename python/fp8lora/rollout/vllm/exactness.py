@@ -84,7 +84,7 @@ def _batch_dependent_parts(model: Any) -> Iterator[str]:
     if plans[0].mixer.attention_dropout or any(getattr(module, "p", 0) for module in dropouts):
         yield "training uses dropout, and sampling does not"
     if not backend.has_kernels(model.device):
-        yield "the portable path was chosen" if backend.is_portable() else "it needs a Hopper GPU"
+        yield "it needs the kernels for a Hopper GPU"
     head_dim = plans[0].entry.head_dim
     if attention.padded_dim(head_dim) not in flash.FLASH3_FEWEST_QUERIES:
         yield f"its heads have {head_dim} dimensions, not a multiple of 8 up to 256"
