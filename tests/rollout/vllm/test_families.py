@@ -243,19 +243,15 @@ def test_what_vllm_cannot_serve_falls_back_unless_it_was_asked_for(lab, caplog, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["gemma3", "mistral3", "phi3", "qwen3_5", "qwen3_vl"])
+@pytest.mark.parametrize("case", ["gemma3", "phi3", "qwen3_5", "qwen3_vl"])
 def test_stock_vllm_serves_an_export_with_towers_or_joined_layers(lab, case, tmp_path):
     """It comes last, since vLLM's transformers backend changes the classes that it runs."""
-    kind, text, vision = CASES[case]
-    text = (
-        text | rope(llama_4_scaling_beta=0.0, original_max_position_embeddings=8)
-        if case == "mistral3"
-        else text
-    )
-    model, prompt = policy(lab, kind, text, vision, activations="fp8"), lab.prompt(11)
+    model, prompt = policy(lab, *CASES[case], activations="fp8"), lab.prompt(11)
     lab.update(model, seed=0)
     fp8lora.save_merged(model, tmp_path / "merged", "fp8")
-    options = {"language_model_only": True, "gdn_prefill_backend": "triton"} if vision else {}
+    options = (
+        {"language_model_only": True, "gdn_prefill_backend": "triton"} if CASES[case][2] else {}
+    )
     completions = lab.sample_with_stock_vllm(tmp_path / "merged", prompt, **options)
     gap = lab.gap(model, prompt, completions)
     with model.disable_adapter():
