@@ -155,14 +155,14 @@ def test_pefts_own_routes_are_fused(device, tmp_path, route):
 
 
 def test_an_undeclared_model_gets_fused_linears_by_pefts_route():
-    config = transformers.GraniteConfig(
+    config = transformers.CohereConfig(
         vocab_size=96,
         hidden_size=32,
         intermediate_size=32,
         num_hidden_layers=1,
         num_attention_heads=2,
     )
-    base = fp8lora.quantize_model(transformers.GraniteForCausalLM(config))
+    base = fp8lora.quantize_model(transformers.CohereForCausalLM(config))
     model = peft.get_peft_model(base, lora_config())
     adapted = calls(fp8lora.FP8LoRALinear, "forward", lambda: model(tokens("cpu")))
     assert adapted == 7

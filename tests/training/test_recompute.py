@@ -190,7 +190,7 @@ def test_a_failed_pass_holds_no_memory_when_the_next_begins(kit, tmp_path, direc
 @pytest.mark.gpu
 def test_a_long_pass_alone_gets_expandable_segments(monkeypatch):
     def is_expandable():
-        tensor = torch.empty(2**28, device="cuda")
+        tensor = torch.empty(2**30, device="cuda")  # larger than any cached block
         segments = torch.cuda.memory_snapshot()
         return next(s for s in segments if 0 <= tensor.data_ptr() - s["address"] < s["total_size"])[
             "is_expandable"
