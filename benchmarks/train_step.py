@@ -154,8 +154,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="qwen3-8b")
     names = [*OURS, *PEERS]
-    on_hopper = [name for name in names if name != "row-portable"]
-    parser.add_argument("--contenders", nargs="+", choices=names, default=on_hopper)
+    parser.add_argument("--contenders", nargs="+", choices=names, default=names)
     parser.add_argument("--batches", type=int, nargs="+", default=[4])
     parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--rank", type=int, default=32)
