@@ -13,30 +13,31 @@ namespace {
 
 using GemmLauncher = void (*)(const gemm::Params&, cudaStream_t);
 
+template <bool grouped>
 GemmLauncher gemm_launcher(bool backward, bool fp8, bool row_scaled) {
   using enum gemm::Direction;
   using enum gemm::Mode;
   using gemm::launch;
   if (backward) {
-    if (!fp8) return launch<kBackward, kBf16Block>;
-    return row_scaled ? launch<kBackward, kFp8Row> : launch<kBackward, kFp8Block>;
+    if (!fp8) return launch<kBackward, kBf16Block, grouped>;
+    return row_scaled ? launch<kBackward, kFp8Row, grouped> : launch<kBackward, kFp8Block, grouped>;
   }
-  if (!fp8) return row_scaled ? launch<kForward, kBf16Row> : launch<kForward, kBf16Block>;
-  return row_scaled ? launch<kForward, kFp8Row> : launch<kForward, kFp8Block>;
+  if (!fp8) {
+    return row_scaled ? launch<kForward, kBf16Row, grouped> : launch<kForward, kBf16Block, grouped>;
+  }
+  return row_scaled ? launch<kForward, kFp8Row, grouped> : launch<kForward, kFp8Block, grouped>;
 }
 
 int* signal_of(const Call& call, const OptionalTensor& signal) {
   return signal ? call.strided<int>(*signal, "signal") : nullptr;
 }
 
-void gemm_op(Tensor out, bool adds_to_out, Tensor x, OptionalTensor x_scale, Tensor qdata,
-             Tensor scale, int64_t block_rows, int64_t block_columns, bool backward,
-             OptionalTensor bias, OptionalTensor low, OptionalTensor up, OptionalTensor signal,
-             int64_t tile_tokens, int64_t multicast, int64_t stages_per_poll) {
-  const Call call(out);
+gemm::Params gemm_params(const Call& call, const Tensor& out, const Tensor& x,
+                         const OptionalTensor& x_scale, const Tensor& qdata, const Tensor& scale,
+                         int64_t block_rows, int64_t block_columns, const OptionalTensor& low,
+                         const OptionalTensor& up) {
   gemm::Params p;
   p.out = call.matrix(out, "out");
-  p.adds_to_out = adds_to_out;
   p.x = x_scale ? call.matrix<uint8_t>(x, "x") : call.matrix(x, "x");
   p.weight = call.matrix<uint8_t>(qdata, "qdata");
   p.weight_scales = {call.strided<float>(scale, "scale"), uint32_t(scale.stride(0)),
@@ -45,14 +46,43 @@ void gemm_op(Tensor out, bool adds_to_out, Tensor x, OptionalTensor x_scale, Ten
     p.x_scales = {call.strided<float>(*x_scale, "x_scale"), uint32_t(x_scale->stride(0)),
                   x_scale->stride(1)};
   }
-  p.bias = call.optional(bias, "bias");
   if (low) {
     p.low = call.matrix(*low, "low");
     p.up = call.matrix(up.value(), "up");
-    p.signal = signal_of(call, signal);
   }
+  return p;
+}
+
+void gemm_op(Tensor out, bool adds_to_out, Tensor x, OptionalTensor x_scale, Tensor qdata,
+             Tensor scale, int64_t block_rows, int64_t block_columns, bool backward,
+             OptionalTensor bias, OptionalTensor low, OptionalTensor up, OptionalTensor signal,
+             int64_t tile_tokens, int64_t multicast, int64_t stages_per_poll) {
+  const Call call(out);
+  gemm::Params p =
+      gemm_params(call, out, x, x_scale, qdata, scale, block_rows, block_columns, low, up);
+  p.adds_to_out = adds_to_out;
+  p.bias = call.optional(bias, "bias");
+  if (low) p.signal = signal_of(call, signal);
   p.tile = {int(tile_tokens), int(multicast), int(stages_per_poll)};
-  gemm_launcher(backward, x_scale.has_value(), scale.size(1) == 1)(p, call.stream());
+  gemm_launcher<false>(backward, x_scale.has_value(), scale.size(1) == 1)(p, call.stream());
+}
+
+// `qdata`, `scale` and `up` hold the experts' matrices one below another.
+void grouped_gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor scale,
+                     int64_t block_rows, int64_t block_columns, bool backward, Tensor ends,
+                     OptionalTensor low, OptionalTensor up, int64_t tile_tokens,
+                     int64_t multicast) {
+  const Call call(out);
+  gemm::Params p =
+      gemm_params(call, out, x, x_scale, qdata, scale, block_rows, block_columns, low, up);
+  const int count = Call::size(ends, 0);
+  STD_TORCH_CHECK(count > 0 && ends.is_contiguous(), "ends must be contiguous, and not empty");
+  p.experts = {call.strided<int>(ends, "ends"), count,
+               uint32_t(scale.size(0) / count * scale.stride(0))};
+  p.weight.rows /= count;
+  p.up.rows /= count;
+  p.tile = {int(tile_tokens), int(multicast), 0};
+  gemm_launcher<true>(backward, x_scale.has_value(), scale.size(1) == 1)(p, call.stream());
 }
 
 void to_ranks_op(Tensor x, Tensor factor, OptionalTensor signal, Tensor out) {
@@ -136,6 +166,23 @@ void rms_norm_backward_op(Tensor dy, Tensor x, OptionalTensor d_total, Tensor we
       call.contiguous(dy, "dy"), call.contiguous(x, "x"), call.optional(d_total, "d_total"),
       {call.contiguous(weight, "weight"), float(eps), float(offset)}, call.contiguous(dx, "dx"),
       rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
+}
+
+// With no `tokens`, x's own rows are quantized, and `y` is not written.
+void gather_op(Tensor x, OptionalTensor tokens, OptionalTensor experts, Tensor y, QUANTIZATION) {
+  const Call call(x);
+  gather(call.contiguous(x, "x"),
+         {call.optional<int64_t>(tokens, "tokens"), call.optional<int64_t>(experts, "experts")},
+         tokens ? call.contiguous(y, "y") : nullptr,
+         rows_of(call, y, q, scale, column_scale, amax_bound), call.stream());
+}
+
+void combine_op(Tensor x, Tensor places, OptionalTensor weights, Tensor y) {
+  const Call call(x);
+  combine(call.contiguous(x, "x"),
+          {call.contiguous<int64_t>(places, "places"), call.optional<float>(weights, "weights"),
+           Call::size(places, 1)},
+          call.contiguous(y, "y"), {Call::size(y, 0), Call::size(y, 1)}, call.stream());
 }
 
 void swiglu_op(Tensor gate_up, ACTIVATION, Tensor y, QUANTIZATION) {
@@ -397,6 +444,10 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
       "gemm(Tensor(a!) out, bool adds_to_out, Tensor x, Tensor? x_scale, Tensor qdata, "
       "Tensor scale, int block_rows, int block_columns, bool backward, Tensor? bias, Tensor? low, "
       "Tensor? up, Tensor? signal, int tile_tokens, int multicast, int stages_per_poll) -> ()");
+  m.def(
+      "grouped_gemm(Tensor(a!) out, Tensor x, Tensor? x_scale, Tensor qdata, Tensor scale, "
+      "int block_rows, int block_columns, bool backward, Tensor ends, Tensor? low, Tensor? up, "
+      "int tile_tokens, int multicast) -> ()");
   m.def("to_ranks(Tensor x, Tensor factor, Tensor(b!)? signal, Tensor(a!) out) -> ()");
   m.def("over_tokens(Tensor x, Tensor low, bool is_gated, " ACTIVATION_SCHEMA
         ", Tensor(a!) out) -> ()");
@@ -410,6 +461,9 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def(
       "rms_norm_backward(Tensor dy, Tensor x, Tensor? d_total, Tensor weight, float eps, "
       "float offset, Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def("gather(Tensor x, Tensor? tokens, Tensor? experts, Tensor(a!) y, " QUANTIZATION_SCHEMA
+        ") -> ()");
+  m.def("combine(Tensor x, Tensor places, Tensor? weights, Tensor(a!) y) -> ()");
   m.def("swiglu(Tensor gate_up, " ACTIVATION_SCHEMA ", Tensor(a!) y, " QUANTIZATION_SCHEMA
         ") -> ()");
   m.def("swiglu_backward(Tensor dy, Tensor gate_up, " ACTIVATION_SCHEMA
@@ -452,12 +506,15 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
 
 STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("gemm", TORCH_BOX(&gemm_op));
+  m.impl("grouped_gemm", TORCH_BOX(&grouped_gemm_op));
   m.impl("to_ranks", TORCH_BOX(&to_ranks_op));
   m.impl("over_tokens", TORCH_BOX(&over_tokens_op));
   m.impl("quantize_rows", TORCH_BOX(&quantize_rows_op));
   m.impl("quantize_blocks", TORCH_BOX(&quantize_blocks_op));
   m.impl("rms_norm", TORCH_BOX(&rms_norm_op));
   m.impl("rms_norm_backward", TORCH_BOX(&rms_norm_backward_op));
+  m.impl("gather", TORCH_BOX(&gather_op));
+  m.impl("combine", TORCH_BOX(&combine_op));
   m.impl("swiglu", TORCH_BOX(&swiglu_op));
   m.impl("swiglu_backward", TORCH_BOX(&swiglu_backward_op));
   m.impl("norm_rotary", TORCH_BOX(&norm_rotary_op));

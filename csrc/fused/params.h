@@ -24,6 +24,24 @@ void swiglu(const bf16* gate_up, Activation f, bf16* y, const Rows& rows, cudaSt
 void swiglu_backward(const bf16* dy, const bf16* gate_up, Activation f, bf16* dx, const Rows& rows,
                      cudaStream_t stream);
 
+// Where each row of an expert's input comes from, and how it is quantized.
+struct Gather {
+  const int64_t* tokens;   // null: each row is its own
+  const int64_t* experts;  // null, or the row of `Rows::column_scale` that each one takes
+};
+
+// `y` may be null, if only the FP8 copy is wanted.
+void gather(const bf16* x, const Gather& from, bf16* y, const Rows& rows, cudaStream_t stream);
+
+// The `count` rows whose sum is each token's result.
+struct Combine {
+  const int64_t* places;  // [tokens, count]
+  const float* weights;   // null, or [tokens, count]
+  int count;
+};
+
+void combine(const bf16* x, const Combine& from, bf16* y, const Rows& rows, cudaStream_t stream);
+
 struct Rotary {
   const bf16* qkv;                  // [tokens, q_heads + 2 * k_heads, dim], and any gates
   const bf16 *q_weight, *k_weight;  // null: no norm

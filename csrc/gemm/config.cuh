@@ -17,9 +17,10 @@ constexpr int kStageRanks = 64;  // the adapter's ranks in one stage
 
 // No tile splits the depth, so the order of a sum is the same for any tile, and for any batch. A
 // few tokens get narrow tiles instead, which spread the weight over more multiprocessors.
-template <Direction direction, Mode mode, int tokens>
+template <Direction direction, Mode mode, int tokens, bool grouped>
 struct Config {
   static constexpr Mode kMode = mode;
+  static constexpr bool kGrouped = grouped;
   static constexpr bool kBackward = direction == Direction::kBackward;
   static constexpr bool kNarrow = tokens <= 64;
   static_assert(!(kNarrow && kBackward), "the backward's fragments need 128 features in a row");
@@ -85,6 +86,17 @@ struct TensorMaps {
 __device__ __forceinline__ float scale_at(const WeightScales& s, int row, int column) {
   return __ldg(s.data +
                (row / s.block_rows * s.row_stride + column / s.block_columns * s.column_stride));
+}
+
+template <class C>
+__device__ __forceinline__ decltype(auto) scales_of(const Params& p, int expert) {
+  if constexpr (C::kGrouped) {
+    WeightScales own = p.weight_scales;
+    own.data += expert * p.experts.scale_stride;
+    return own;
+  } else {
+    return (p.weight_scales);
+  }
 }
 
 // The bf16 modes read a weight as 2^-120 times its value (see fragments.cuh). Its multiplier

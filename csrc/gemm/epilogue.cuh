@@ -11,10 +11,24 @@ __device__ __forceinline__ void sync_warpgroup() {
   cutlass::arch::NamedBarrier::sync(128, threadIdx.x / 128);
 }
 
+// TMA stops only at the output's own edges, so at an expert's the warpgroup copies the rows itself.
+__device__ __forceinline__ void store_rows(const Matrix& out, const uint8_t* staged, int feature,
+                                           int token, int rows) {
+  constexpr int kChunks = kRowBytes / 16;
+  const int chunk = threadIdx.x % kChunks, column = feature + 8 * chunk;
+  if (column >= out.columns) return;
+  CUTE_NO_UNROLL
+  for (int row = threadIdx.x % 128 / kChunks; row < rows; row += 128 / kChunks) {
+    *vector_at(out, token + row, column) =
+        *reinterpret_cast<const uint4*>(staged + swizzled<kRowBytes>(row, chunk));
+  }
+}
+
 // A warpgroup fills `staged`, once its last store has read it. TMA then writes it out, while the
 // next tile is being multiplied.
-template <class Fill>
-__device__ __forceinline__ void stage_and_store(const TensorMaps& maps, const uint8_t* staged,
+template <class C, class Fill>
+__device__ __forceinline__ void stage_and_store(const Params& p, const TensorMaps& maps,
+                                                const Work& work, const uint8_t* staged,
                                                 int feature, int token, Fill&& fill) {
   const bool is_leader = threadIdx.x % 128 == 0;
   if (is_leader) cute::tma_store_wait<0>();
@@ -22,7 +36,10 @@ __device__ __forceinline__ void stage_and_store(const TensorMaps& maps, const ui
   fill();
   cute::tma_store_fence();
   sync_warpgroup();
-  if (is_leader) {
+  if (C::kGrouped && work.end - token < C::kStagedTokens) {
+    store_rows(p.out, staged, feature, token, work.end - token);
+    __syncwarp();
+  } else if (is_leader) {
     if (maps.adds_to_out) {
       cute::SM90_TMA_REDUCE_ADD_2D::copy(&maps.out, staged, feature, token);
     } else {
@@ -43,7 +60,8 @@ class ScalesAndBias {
       const int feature = min(work.feature + feature_of_row<C>(row), p.out.columns - 1);
       // The FP8 backward's row scales lie along the depth, and were folded into the gradient.
       constexpr bool kScalesFeatures = C::kStageScales == 0 && !C::kBackward;
-      feature_scales_[half] = kScalesFeatures ? scale_at(p.weight_scales, feature, 0) : 1.f;
+      feature_scales_[half] =
+          kScalesFeatures ? scale_at(scales_of<C>(p, work.expert), feature, 0) : 1.f;
       const bool has_bias = !C::kBackward && p.bias;
       biases_[half] = has_bias ? __bfloat162float(p.bias[feature]) : 0.f;
     }
@@ -88,7 +106,7 @@ class ScalesAndBias {
 
 // Transposes the sums on their way into shared memory.
 template <class C>
-__device__ __forceinline__ void store_with_tma(const Accumulator<C::kTokens>& sums,
+__device__ __forceinline__ void store_with_tma(const Accumulator<C::kTokens>& sums, const Params& p,
                                                const TensorMaps& maps, const Work& work,
                                                SharedStorage<C>& smem) {
   const int warpgroup = threadIdx.x / 128, warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
@@ -108,7 +126,8 @@ __device__ __forceinline__ void store_with_tma(const Accumulator<C::kTokens>& su
   };
   CUTE_UNROLL
   for (int first = 0; first < C::kTokens; first += C::kStagedTokens) {
-    stage_and_store(maps, staged, work.feature + 64 * warpgroup, work.token + first, [&] {
+    const int feature = work.feature + 64 * warpgroup;
+    stage_and_store<C>(p, maps, work, staged, feature, work.token + first, [&] {
       CUTE_UNROLL
       for (int token = 0; token < C::kStagedTokens; token += 16) {
         write_16_tokens(staged + token * kRowBytes, sums + (first + token) / 2);

@@ -35,7 +35,7 @@ __device__ __forceinline__ void compute_tile(const Params& p, const TensorMaps& 
   if (C::kNarrow && work.is_last) start_next_kernel();
   scales_and_bias.apply(sums, ring.smem);
   add_adapter<C>(sums, ring, work.adapter_stages, p.low.columns);
-  store_with_tma<C>(sums, maps, work, ring.smem);
+  store_with_tma<C>(sums, p, maps, work, ring.smem);
 }
 
 template <class C>

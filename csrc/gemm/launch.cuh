@@ -1,4 +1,4 @@
-// The one launcher. Each .cu file beside this one instantiates it for a direction and a mode.
+// The one launcher. The .cu files beside this one instantiate it.
 #pragma once
 
 #include "../hopper/tensor_map.h"
@@ -9,12 +9,16 @@ namespace fp8lora::gemm {
 template <class C>
 TensorMaps tensor_maps(const Params& p) {
   const int own_tokens = C::kTokens / p.tile.multicast;
+  auto stacked = [&](Matrix first) {
+    first.rows *= p.experts.count;
+    return first;
+  };
   TensorMaps maps{};
   maps.weight =
-      tensor_map(p.weight, 1, C::kBackward ? C::kDepth : C::kFeatures, C::kWeightRowBytes);
+      tensor_map(stacked(p.weight), 1, C::kBackward ? C::kDepth : C::kFeatures, C::kWeightRowBytes);
   maps.x = tensor_map(p.x, sizeof(typename C::Element), own_tokens, kRowBytes);
   if (p.low.data) {
-    maps.up = tensor_map(p.up, 2, C::kFeatures, kRowBytes);
+    maps.up = tensor_map(stacked(p.up), 2, C::kFeatures, kRowBytes);
     maps.low = tensor_map(p.low, 2, own_tokens, kRowBytes);
   }
   maps.out = tensor_map(p.out, 2, C::kStagedTokens, kRowBytes);
@@ -28,7 +32,9 @@ void launch_config(Params p, cudaStream_t stream) {
   reserve_shared_memory(fp8lora_gemm<C>, kSharedBytes);
   const unsigned width = p.tile.multicast;
   const unsigned columns = ceil_div(p.out.columns, C::kFeatures * width) * width;
-  const unsigned token_tiles = ceil_div(p.out.rows, C::kTokens);
+  // At most, if grouped: each expert's tokens start a tile.
+  const unsigned token_tiles = ceil_div(p.out.rows, C::kTokens) + p.experts.count - 1;
+  p.experts.pieces_across = Divisor(columns / width);
   p.walk = {columns / width * token_tiles, token_tiles / C::kBandHeight,
             Divisor(columns / width * C::kBandHeight),
             Divisor(std::max(1u, token_tiles % C::kBandHeight))};
@@ -37,16 +43,17 @@ void launch_config(Params p, cudaStream_t stream) {
   launch_early("launching the GEMM", fp8lora_gemm<C>, grid, stream, p, tensor_maps<C>(p));
 }
 
-template <Direction direction, Mode mode>
+template <Direction direction, Mode mode, bool grouped>
 void launch(const Params& p, cudaStream_t stream) {
-  using Small = Config<direction, mode, 128>;
-  using Large = std::conditional_t<Small::kTokensAreRows, Small, Config<direction, mode, 256>>;
+  using Small = Config<direction, mode, 128, grouped>;
+  using Large =
+      std::conditional_t<Small::kTokensAreRows, Small, Config<direction, mode, 256, grouped>>;
   const int tokens = p.tile.tokens;
   if (p.tile.multicast == 1 || p.tile.multicast == 2) {
     if constexpr (direction == Direction::kForward) {
-      if (tokens == 16) return launch_config<Config<direction, mode, 16>>(p, stream);
-      if (tokens == 32) return launch_config<Config<direction, mode, 32>>(p, stream);
-      if (tokens == 64) return launch_config<Config<direction, mode, 64>>(p, stream);
+      if (tokens == 16) return launch_config<Config<direction, mode, 16, grouped>>(p, stream);
+      if (tokens == 32) return launch_config<Config<direction, mode, 32, grouped>>(p, stream);
+      if (tokens == 64) return launch_config<Config<direction, mode, 64, grouped>>(p, stream);
     }
     if (tokens == 128) return launch_config<Small>(p, stream);
     if (tokens == 256) return launch_config<Large>(p, stream);

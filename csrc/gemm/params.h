@@ -47,6 +47,15 @@ struct Walk {
   Divisor band_size, last_height;
 };
 
+// A grouped GEMM's tokens are sorted by expert. `weight`, `up` and `weight_scales` then describe
+// the first expert's, and each later one's follow in memory.
+struct Experts {
+  const int* ends = nullptr;  // on the device: one past each expert's last token
+  int count = 1;
+  uint32_t scale_stride = 0;
+  Divisor pieces_across;  // the features
+};
+
 struct Params {
   Matrix out, x, weight, low, up;
   WeightScales weight_scales;
@@ -58,9 +67,10 @@ struct Params {
   bool adds_to_out = false;  // the result, once rounded, is added to what `out` holds
   Tile tile;
   Walk walk;
+  Experts experts;
 };
 
-template <Direction direction, Mode mode>
+template <Direction direction, Mode mode, bool grouped = false>
 void launch(const Params& params, cudaStream_t stream);
 
 }  // namespace fp8lora::gemm

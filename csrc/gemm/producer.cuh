@@ -48,7 +48,8 @@ class Loader {
       CUTE_NO_UNROLL
       for (int i = 0; i < work.adapter_stages; ++i, at_.advance()) {
         claim_stage(C::kFeatures * kRowBytes + C::kXBoxBytes);
-        load(maps_.up, kKeep, stage().weight, i * kStageRanks, work.feature);
+        const int row = work.expert * p_.up.rows + work.feature;
+        load(maps_.up, kKeep, stage().weight, i * kStageRanks, row);
         if constexpr (C::kNarrow) await_previous_kernel();
         load_tokens(maps_.low, 0, i * kStageRanks, work.token);
       }
@@ -75,11 +76,12 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_weight(const Work& work, int index) {
-    const bool is_read_once = C::kNarrow && p_.out.rows <= C::kTokens;
+    const bool is_read_once = C::kNarrow && (C::kGrouped || p_.out.rows <= C::kTokens);
     const int depth = index * C::kDepth;
     claim_stage(C::kFeatures * C::kDepth + C::kXBoxes * C::kXBoxBytes);
     load(maps_.weight, is_read_once ? uint64_t(Hint::EVICT_FIRST) : kKeep, stage().weight,
-         C::kBackward ? work.feature : depth, C::kBackward ? depth : work.feature);
+         C::kBackward ? work.feature : depth,
+         work.expert * p_.weight.rows + (C::kBackward ? depth : work.feature));
   }
 
   __device__ __forceinline__ void load_tokens(const CUtensorMap& map, int box, int column,
@@ -107,7 +109,7 @@ template <class C>
 class StageScales {
  public:
   __device__ __forceinline__ StageScales(const Params& p, const Work& work, int depth) {
-    const WeightScales& w = p.weight_scales;
+    const WeightScales& w = scales_of<C>(p, work.expert);
     const int feature = min(work.feature, p.out.columns - 1), last_row = p.weight.rows - 1;
     CUTE_UNROLL
     for (int i = 0; i < kPerLane; ++i) {

@@ -10,6 +10,8 @@ struct Work {
   int stages;          // along the depth
   int adapter_stages;  // of `low @ up^T`, which follow them
   bool is_last;        // of this block's
+  int expert = 0;
+  int end = 0;  // of that expert's tokens
 };
 
 __device__ __forceinline__ uint32_t first_piece(const Params& p) {
@@ -34,10 +36,38 @@ __device__ __forceinline__ Work work_of(const Params& p, uint32_t piece) {
           next_piece(p, piece) >= walk.pieces};
 }
 
+// Expert by expert, each from its own first token. Only the device knows how many pieces there are.
+// An expert's last tile also multiplies the next one's tokens, and does not store them.
+template <class C, class Body>
+__device__ __forceinline__ void for_each_grouped_tile(const Params& p, Body&& body) {
+  const Divisor& across = p.experts.pieces_across;
+  const uint32_t shift = p.tile.multicast - 1;
+  uint32_t piece = first_piece(p);  // counted from the expert's first
+  int start = 0;
+  CUTE_NO_UNROLL
+  for (int expert = 0; expert < p.experts.count; ++expert) {
+    const int end = min(max(p.experts.ends[expert], start), p.out.rows);
+    const uint32_t pieces = ceil_div(end - start, C::kTokens) * across.value;
+    for (; piece < pieces; piece = next_piece(p, piece)) {
+      const uint32_t row = piece / across, column = piece - row * across.value;
+      body(Work{start + int(row) * C::kTokens,
+                int((column << shift) + (blockIdx.x & shift)) * C::kFeatures,
+                ceil_div(p.x.columns, C::kDepth), ceil_div(p.low.columns, kStageRanks), false,
+                expert, end});
+    }
+    piece -= pieces;
+    start = end;
+  }
+}
+
 template <class C, class Body>
 __device__ __forceinline__ void for_each_tile(const Params& p, Body&& body) {
-  for (uint32_t i = first_piece(p); i < p.walk.pieces; i = next_piece(p, i)) {
-    body(work_of<C>(p, i));
+  if constexpr (C::kGrouped) {
+    for_each_grouped_tile<C>(p, body);
+  } else {
+    for (uint32_t i = first_piece(p); i < p.walk.pieces; i = next_piece(p, i)) {
+      body(work_of<C>(p, i));
+    }
   }
 }
 

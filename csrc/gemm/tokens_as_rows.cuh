@@ -24,7 +24,7 @@ class TokensAsRows {
       CUTE_UNROLL
       for (int i = 0; i < 2; ++i) issue<cute::bfloat16_t>(sums_, stage, step + i, true);
     });
-    store(maps, work);
+    store(p, maps, work);
   }
 
  private:
@@ -99,14 +99,14 @@ class TokensAsRows {
   }
 
   // In two pieces of 64 x 64, each of which fills the warpgroup's staging buffer.
-  __device__ __forceinline__ void store(const TensorMaps& maps, const Work& work) {
+  __device__ __forceinline__ void store(const Params& p, const TensorMaps& maps, const Work& work) {
     static_assert(C::kStagedTokens == 64);
     const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16, half = threadIdx.x % 32 / 16;
     CUTE_UNROLL
     for (int piece = 0; piece < 2; ++piece) {
       uint8_t* staged = ring_.smem.staged_output[threadIdx.x / 128];
       const int token = work.token + first_token_;
-      stage_and_store(maps, staged, work.feature + piece * 64, token, [&] {
+      stage_and_store<C>(p, maps, work, staged, work.feature + piece * 64, token, [&] {
         CUTE_UNROLL
         for (int i = 0; i < 4; ++i) {
           store_matrices<cute::SM90_U32x4_STSM_N>(staged + swizzled<kRowBytes>(row, 2 * i + half),

@@ -7,7 +7,7 @@ import itertools
 
 import torch
 
-from fp8lora.ops import backend, gemm, paged, stages
+from fp8lora.ops import backend, gemm, grouped, paged, stages
 from fp8lora.ops.attention import Attention, padded_dim
 from fp8lora.ops.convolution import convolve, convolve_backward
 from fp8lora.ops.draw import draw
@@ -16,9 +16,10 @@ from fp8lora.ops.fused_reference import GELU_TANH
 from fp8lora.ops.low_rank import over_tokens, to_ranks
 from fp8lora.ops.output_gate import OutputGate
 from fp8lora.ops.packing import Factors, Group, Packing
-from fp8lora.ops.projection import backward_quantization
+from fp8lora.ops.projection import Stored, backward_quantization
 from fp8lora.ops.quantize import Quantization
 from fp8lora.ops.rotary import Rotary
+from fp8lora.ops.routing import Routing
 from fp8lora.ops.segments import Segments
 from fp8lora.ops.tiles import Tile
 
@@ -49,6 +50,23 @@ def gemms():
             gemm.launch(
                 *operand, *w, bias, low, up, signal=signal if multicast == 1 else None, **options
             )
+
+
+def experts():
+    n, k, built = 208, 400, backend.extension()
+    routing = Routing.of(torch.tensor([0, 2, 2, 2, 3])[torch.randint(5, (TOKENS, 2))], 5)
+    for block, fp8, backward in itertools.product([(1, k), (128, 128)], *[(False, True)] * 2):
+        qdata, scale = (part.repeat(5, 1, 1) for part in ops.quantize(random(n, k), block))
+        features, depth = (k, n) if backward else (n, k)
+        how = Quantization(n, torch.rand(5, n)) if backward else Quantization(block[1])
+        x = routing.gather(random(TOKENS, depth), how if fp8 else Quantization())
+        routing.quantize(x.value, how)
+        arguments = Stored(qdata, scale, block), routing.ends
+        adapter = random(2 * TOKENS, 8), random(5, features, 8)
+        sizes = built.wide_tiles + (() if backward else built.narrow_tiles)
+        for tile in itertools.starmap(Tile, itertools.product(sizes, (1, 2))):
+            y = grouped.launch(*x.for_gemm(), *arguments, adapter, backward, tile)
+        routing.combine(y, random(TOKENS, 2) if fp8 else None)
 
 
 def adapters():
@@ -118,6 +136,6 @@ def convolutions():
 
 if __name__ == "__main__":
     with torch.device("cuda"):
-        for launch in (gemms, adapters, attention, rows, heads, convolutions):
+        for launch in (gemms, experts, adapters, attention, rows, heads, convolutions):
             launch()
     torch.cuda.synchronize()

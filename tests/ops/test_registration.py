@@ -22,7 +22,11 @@ def arguments(random, weight, device):
     w, x, dy = weight(128, 256, (128, 128)), random(5, 256), random(5, 128)
     rotary = (random(1, 5, 4, 64), random(64), random(64), random(1, 5, 64), random(1, 5, 64))
     trained = [t.requires_grad_() for t in (random(128), random(8, 256), random(128, 8))]
+    stack = w[0].repeat(2, 1, 1), w[1].repeat(2, 1, 1), w[2]
+    ends = torch.tensor([2, 5], dtype=torch.int32, device=device)
     return {
+        "grouped_gemm": (x, None, *stack, ends, random(5, 8), random(2, 128, 8)),
+        "grouped_gemm_backward": (dy, None, *stack, ends),
         "quantize": (x, (128, 128)),
         "quantize_activations": (x, 128),
         "gemm": (*ops.quantize_activations(x, 128), *w, random(128), random(5, 8), random(128, 8)),

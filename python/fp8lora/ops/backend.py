@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import logging
+from collections.abc import Iterable
 from types import ModuleType
 
 import torch
@@ -77,6 +78,15 @@ def use_kernel(device: torch.device, tuned: bool, case: str) -> bool:
     if not tuned:
         say_once(f"{case} takes the slower general path.")
     return tuned
+
+
+def matches_reference(kernel: str, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    """Whether each result is within a step of bf16 of its reference's; says so once if not."""
+    floats = ((found.float(), wanted.float()) for found, wanted in pairs)
+    is_right = all((found - wanted).norm() <= wanted.norm() * 2**-7 for found, wanted in floats)
+    if not is_right:
+        say_once(f"the {kernel} kernel fails its check on this GPU, so a slower path replaces it.")
+    return is_right
 
 
 @functools.cache

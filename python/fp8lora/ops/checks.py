@@ -61,6 +61,14 @@ def check_weight(qdata: Tensor, scale: Tensor, block_size: Sequence[int]) -> Non
     check_tensor("scale", scale, (torch.float32,), grid, qdata.device)
 
 
+def check_stack(qdata: Tensor, scale: Tensor, block_size: Sequence[int]) -> None:
+    check_tensor("qdata", qdata, (FP8,), (None, None, None))
+    if qdata.shape[0] == 0:
+        raise ValueError("qdata must hold at least one expert")
+    check_tensor("scale", scale, (torch.float32,), (qdata.shape[0], None, None), qdata.device)
+    check_weight(qdata[0], scale[0], block_size)
+
+
 def check_modes(activations: str, backward: str) -> None:
     if activations not in ("fp8", "bf16"):
         raise ValueError(f"activations must be 'fp8' or 'bf16', got {activations!r}")

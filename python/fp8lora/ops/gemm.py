@@ -15,7 +15,7 @@ from .tiles import Tile, choose_tile
 RANK_MULTIPLE = 8  # TMA's row pitch is a multiple of 16 bytes
 
 
-def _check_operands(
+def check_operands(
     name: str,
     x: Tensor,
     x_scale: Tensor | None,
@@ -61,7 +61,7 @@ def has_kernel(qdata: Tensor, block_size: Sequence[int], fp8_input: bool, backwa
     )
 
 
-def _adapter_operand(matrix: Tensor | None) -> Tensor | None:
+def adapter_operand(matrix: Tensor | None) -> Tensor | None:
     if matrix is None or (rank := matrix.shape[1]) == 0:
         return None
     padding = -rank % RANK_MULTIPLE
@@ -100,8 +100,8 @@ def launch(
             min(block_size[1], k),
             backward,
             None if bias is None else packed(bias.bfloat16()),
-            _adapter_operand(low),
-            _adapter_operand(up),
+            adapter_operand(low),
+            adapter_operand(up),
             signal,
             *(tile or choose_tile(tokens, features, is_fp8, backward, multiprocessors(x.device))),
         )
@@ -150,7 +150,7 @@ def _check_gemm(
     check_weight(qdata, scale, block_size)
     if bias is not None:
         check_tensor("bias", bias, FLOATS, (qdata.shape[0],), qdata.device)
-    return _check_operands("x", x, x_scale, scale.shape[1], qdata, low, up, out_dtype)
+    return check_operands("x", x, x_scale, scale.shape[1], qdata, low, up, out_dtype)
 
 
 @op(fake=lambda x, s, w, *a: x.new_empty((x.shape[0], w.shape[0]), dtype=_check_gemm(x, s, w, *a)))
@@ -182,7 +182,7 @@ def _check_backward(
     out_dtype: torch.dtype | None = None,
 ) -> torch.dtype:
     check_weight(qdata, scale, block_size)
-    return _check_operands("dy", dy, dy_scale, 1, qdata.t(), low, up, out_dtype)
+    return check_operands("dy", dy, dy_scale, 1, qdata.t(), low, up, out_dtype)
 
 
 @op(

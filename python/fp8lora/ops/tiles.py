@@ -40,3 +40,15 @@ def choose_tile(
     half_tile_time = 0.58 if fp8 else 0.72
     size = 128 if half_tile_time * waves(128) < waves(256) else 256
     return Tile(size, 2 if ceil_div(features, _WIDE_FEATURES) % 2 == 0 else 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_grouped_tile(rows: int, experts: int, features: int, backward: bool) -> Tile:
+    """Only the device knows each expert's rows, so this goes by their mean."""
+    mean = ceil_div(rows, experts)
+    # Routing is uneven, and an expert that overflows a narrow tile has its weight read twice.
+    if not backward and (size := next((s for s in NARROW_TOKENS if 2 * mean <= s), None)):
+        return Tile(size, 1)
+    # An expert's last tile is half empty, on average.
+    size = 256 if mean >= 512 else 128
+    return Tile(size, 2 if ceil_div(features, _WIDE_FEATURES) % 2 == 0 else 1)

@@ -1,0 +1,8 @@
+#include "launch.cuh"
+
+namespace fp8lora::gemm {
+template void launch<Direction::kForward, Mode::kFp8Row, true>(const Params&, cudaStream_t);
+template void launch<Direction::kForward, Mode::kFp8Block, true>(const Params&, cudaStream_t);
+template void launch<Direction::kForward, Mode::kBf16Row, true>(const Params&, cudaStream_t);
+template void launch<Direction::kForward, Mode::kBf16Block, true>(const Params&, cudaStream_t);
+}  // namespace fp8lora::gemm
