@@ -9,12 +9,14 @@ from transformers import GradientCheckpointingLayer
 
 from .interop.delta_rule import fla_rule
 from .models import text_family
+from .models.selection import unquantized_experts
 from .nn.decoder import FusedLayer
+from .nn.experts import has_fp8_experts, why_not_fused
 from .ops import attention, backend, flash, gemm
 from .rollout.vllm import why_unusable
 from .rollout.vllm.exactness import why_inexact
 from .runtime.plan import Plan
-from .tensor import FP8Tensor
+from .tensor import FP8Stack, FP8Tensor
 from .training.model import language_model
 from .training.packing import why_not_packable
 
@@ -54,6 +56,8 @@ def explain(model: Any) -> Report:
     weights = [weight for weight in inner.parameters() if isinstance(weight, FP8Tensor)]
     share = sum(w.numel() for w in weights) / sum(p.numel() for p in inner.parameters())
     unfused = _why_unfused(inner, has_fp8=bool(weights))
+    if weights:
+        unfused += _why_experts_are_unfused(inner)
     unpacked, no_vllm = why_not_packable(inner), _why_not_vllm(model)
 
     reasons = [*_why_slow_kernels(inner, weights), *unfused]
@@ -88,6 +92,12 @@ def _why_unfused(model: Any, *, has_fp8: bool) -> list[str]:
     ]
 
 
+def _why_experts_are_unfused(model: Any) -> list[str]:
+    changes = {why_not_fused(module) for module in model.modules() if has_fp8_experts(module)}
+    reasons = [f"Experts are dequantized at every call, because {c}." for c in changes if c]
+    return [*sorted(reasons), *filter(None, [unquantized_experts(model)])]
+
+
 def _obstacle(layer: Any, model: Any) -> str | None:
     if not isinstance(layer, FusedLayer):
         return (
@@ -109,9 +119,10 @@ def _why_slow_kernels(model: Any, weights: list[FP8Tensor]) -> list[str]:
     if not backend.has_kernels(model.device):
         return [f"The kernels need a Hopper GPU, so on {model.device} plain PyTorch runs instead."]
     reasons = []
+    matrices = [w.expert(0) if isinstance(w, FP8Stack) else w for w in weights]
     general = {
         f"{w.shape[0]} x {w.shape[1]} in blocks of {w.block_size[0]} x {w.block_size[1]}"
-        for w in weights
+        for w in matrices
         if not gemm.has_kernel(w.qdata, w.block_size, w.activations == "fp8", backward=False)
         or not gemm.has_kernel(w.qdata, w.block_size, w.backward == "fp8", backward=True)
     }

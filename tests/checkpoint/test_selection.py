@@ -42,8 +42,9 @@ def each_way(folder, skip=()):
     ("kind", "changes", "expected"),
     [
         ("falcon", {}, {"query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"}),
-        ("phimoe", EXPERTS, ATTENTION),  # Its router is a subclass of nn.Linear.
-        ("hunyuan_v1_moe", EXPERTS | {"head_dim": 64}, ATTENTION | MLP),  # This one holds one.
+        ("phimoe", EXPERTS, ATTENTION | {"experts"}),  # Its router is an nn.Linear.
+        # This one's router holds one.
+        ("hunyuan_v1_moe", EXPERTS | {"head_dim": 64}, ATTENTION | MLP | {"experts"}),
     ],
     ids=["falcon", "phimoe", "hunyuan"],
 )
@@ -83,4 +84,4 @@ def test_a_gate_with_a_few_rows_is_left_alone(make_model):
 def test_quantize_says_when_most_is_left_as_it_was(make_model, tmp_path):
     make_model("phimoe", **EXPERTS).save_pretrained(tmp_path / "in")
     with pytest.warns(UserWarning, match=r"only \d+% of the parameters"):
-        quantize_checkpoint(tmp_path / "in", tmp_path / "out")
+        quantize_checkpoint(tmp_path / "in", tmp_path / "out", skip=["experts"])

@@ -48,16 +48,23 @@ MINISTRAL = {
         "llama_4_scaling_beta": 0.5,
     },
 }
+ROUTED = {"num_experts_per_tok": 2}
+QWEN_EXPERTS = ROUTED | {"num_experts": 4, "moe_intermediate_size": 128}
+QWEN3_5_MOE = DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 128}
+GRANITE = {"logits_scaling": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2}
 TEXT_CHANGES = {
     "gemma3_text": WINDOW,
     "gemma4_text": GEMMA4,
     "gemma4_unified_text": GEMMA4_UNIFIED,
-    "granite": {"logits_scaling": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2},
+    "granite": GRANITE,
+    "granitemoe": GRANITE | ROUTED | {"num_local_experts": 4},
     "ministral3": MINISTRAL,
     "mistral": {"sliding_window": None},
     "olmo3": WINDOW,
     "phi3": {"sliding_window": 4, "partial_rotary_factor": 0.75},
+    "qwen3_5_moe_text": QWEN3_5_MOE,
     "qwen3_5_text": DELTA_NET,
+    "qwen3_moe": QWEN_EXPERTS,
 }
 
 
@@ -79,6 +86,11 @@ MULTIMODAL = {
     "mistral3": (MINISTRAL | {"model_type": "ministral3"}, LAYERS | {"image_size": 8}),
     "qwen2_5_vl": (mrope(8, 12, 12), BLOCKS),
     "qwen3_5": (DELTA_NET, BLOCKS | {"num_position_embeddings": 16}),
+    "qwen3_5_moe": (QWEN3_5_MOE, BLOCKS | {"num_position_embeddings": 16}),
+    "qwen3_vl_moe": (
+        mrope(12, 10, 10) | QWEN_EXPERTS | {"moe_intermediate_size": 256},
+        BLOCKS | {"deepstack_visual_indexes": [0]},
+    ),
     "qwen3_vl": (mrope(12, 10, 10), BLOCKS | {"deepstack_visual_indexes": [0]}),
 }
 

@@ -9,10 +9,11 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
 
-from fp8lora.tensor import FP8Tensor, quantize
+from fp8lora.tensor import FP8Stack, FP8Tensor, quantize, quantize_stack
 
 # Even and uneven shards; cuts on a block boundary and through a block.
 LAYERS = [(48, "row"), (64, "block"), (40, "block"), (45, "block"), (33, "row"), (24, "tensor")]
+STACKS = [(4, "row"), (3, "block")]
 
 
 class Layer(nn.Module):
@@ -32,10 +33,24 @@ class Layer(nn.Module):
         return nn.functional.linear(x, self.weight) + x @ self.adapter.t()
 
 
+class Experts(nn.Module):
+    def __init__(self, count, scaling):
+        super().__init__()
+        experts = (expert.chunk(2) for expert in torch.randn(count, 24, 24) / 5)
+        weight = quantize_stack(experts, count, scaling, block_size=(8, 16))
+        self.weight, self.values = nn.Parameter(weight, requires_grad=False), weight.dequantize()
+        self.adapter = nn.Parameter(torch.randn(24, 24) / 10)
+
+    def forward(self, x):
+        assert type(self.weight) is FP8Stack and torch.equal(self.weight.dequantize(), self.values)
+        return sum(nn.functional.linear(x, w) for w in self.weight) + x @ self.adapter.t()
+
+
 def build():
     torch.manual_seed(0)
     widths = [64] + [width for width, _ in LAYERS]
-    return nn.Sequential(*(Layer(k, *layer) for k, layer in zip(widths, LAYERS, strict=False)))
+    layers = [Layer(k, *layer) for k, layer in zip(widths, LAYERS, strict=False)]
+    return nn.Sequential(*layers, *(Experts(*stack) for stack in STACKS))
 
 
 def check_on_this_rank():
@@ -43,7 +58,7 @@ def check_on_this_rank():
     mesh = dist.init_device_mesh("cpu", (2,))
     for module in (*sharded, sharded):
         fully_shard(module, mesh=mesh)
-    for layer, (rows, _) in zip(sharded, LAYERS, strict=True):
+    for layer, (rows, _) in zip(sharded, LAYERS + STACKS, strict=True):
         local = layer.weight.to_local().qdata
         assert local.dtype == torch.float8_e4m3fn and len(local) == (rows + 1 - rank) // 2
     wrapped = nn.parallel.DistributedDataParallel(replicated)

@@ -2,8 +2,9 @@
 
 import copy
 import json
+import re
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from transformers import (
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
+from ..interop.experts import STACKS
+from ..interop.modules import attribute_set
 from .reader import Checkpoint
 from .source import CheckpointError
 
@@ -78,16 +81,20 @@ def build_skeleton(config: Any, loader: Any = None, **options: Any) -> Any:
 
 def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:
     """Maps the names that transformers may give a checkpoint's tensors to those in its files."""
+    return {
+        spelling: name for name, spellings in model_names(model, names) for spelling in spellings
+    }
+
+
+def model_names(model: Any, names: Iterable[str]) -> Iterator[tuple[str, set[str]]]:
+    """Each stored name, and what the model may call the tensor that it goes into."""
     transforms = get_model_conversion_mapping(model)
     prefix = f"{model.base_model_prefix}."
-    found: dict[str, str] = {}
     for name in names:
         renamed = name
         for transform in transforms:
             renamed, _ = transform.rename_source_key(renamed)
-        spellings = (name, renamed, prefix + renamed, renamed.removeprefix(prefix))
-        found |= dict.fromkeys(spellings, name)
-    return found
+        yield name, {name, renamed, prefix + renamed, renamed.removeprefix(prefix)}
 
 
 def loaded_names(config: dict[str, Any], names: Collection[str]) -> set[str]:
@@ -102,6 +109,24 @@ def loaded_names(config: dict[str, Any], names: Collection[str]) -> set[str]:
     return found
 
 
+def expert_matrix_names(model: Any) -> dict[str, list[str]]:
+    """For each stack, what follows an expert's number in the names that transformers stacks.
+
+    It is empty if transformers reads this model's experts only as whole stacks. It would then drop
+    their scales, were they FP8.
+    """
+    return {
+        stack: [re.sub(r"[\\$]", "", name.partition("*")[2]) for name in step.source_patterns]
+        for step in get_model_conversion_mapping(model)
+        for stack, parts in STACKS.items()
+        if step.target_patterns[0].endswith(f"experts.{stack}")
+        and sum(".*." in name for name in step.source_patterns) == parts
+    }
+
+
 def with_stored_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Undoes the renaming and stacking that transformers applies to some models as it loads."""
-    return revert_weight_conversion(model, tensors)
+    # Some conversions look up a parameter's shape, by a name that adapters have changed.
+    find = model.get_parameter
+    with attribute_set(model, "get_parameter", lambda n: tensors[n] if n in tensors else find(n)):
+        return revert_weight_conversion(model, tensors)

@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..models.selection import select_layers
-from ..tensor import quantize, resolve_block_size
+from ..models.selection import frozen_weights, select_layers, warn_of_unquantized_experts
+from ..tensor import resolve_block_size
 from .adapter import Adapter
-from .architecture import build_skeleton, read_config, stored_names
-from .export_format import ExportFormat
+from .architecture import build_skeleton, expert_matrix_names, model_names, read_config
+from .export_format import ExportFormat, matrix_shape, quantize_matrices
 from .load import from_pretrained, resolve_device
 from .origin import origin_of
 from .reader import Checkpoint
@@ -53,25 +53,40 @@ def quantize_checkpoint(
     checkpoint = Checkpoint(Source(name_or_path))
     if checkpoint.is_quantized:
         raise CheckpointError(f"{name_or_path} is FP8 already; `fp8lora export` converts it")
-    shapes = _linear_shapes(checkpoint, skip, trust_remote_code)
-    sizes = {name: math.prod(entry.shape) for name, entry in checkpoint.shards.entries.items()}
-    if (share := sum(sizes[name] for name in shapes) / sum(sizes.values())) < 0.5:
+    config, _ = read_config(checkpoint, trust_remote_code=trust_remote_code)
+    model = build_skeleton(config, trust_remote_code=trust_remote_code)
+    selected = _selected(model, checkpoint, skip)
+    if any(outline.dim() == 3 for _, outline in selected.values()) and not expert_matrix_names(
+        model
+    ):
         warnings.warn(
-            f"only {share:.0%} of the parameters of {name_or_path} become FP8: embeddings, towers, "
-            "skipped layers, stacked experts and other weights outside nn.Linear are copied as "
-            "they are",
+            "this model's experts can only be stored stacked, where stock transformers may drop "
+            "their scales and vLLM may refuse them. Load the result with fp8lora, or skip them",
             stacklevel=2,
         )
-    stored = ExportFormat((s, resolve_block_size(s, scaling, block_size)) for s in shapes.values())
+    sizes = {name: math.prod(entry.shape) for name, entry in checkpoint.shards.entries.items()}
+    if (share := sum(sizes[name] for name in selected) / sum(sizes.values())) < 0.5:
+        warnings.warn(
+            f"only {share:.0%} of the parameters of {name_or_path} become FP8: embeddings, towers, "
+            "skipped layers and weights outside nn.Linear and plain experts are copied as they are",
+            stacklevel=2,
+        )
+    blocks = {
+        name: resolve_block_size(matrix_shape(*parameter), scaling, block_size)
+        for name, parameter in selected.items()
+    }
+    stored = ExportFormat(model, ((*selected[name], block) for name, block in blocks.items()))
     worker, meter = resolve_device(device), ErrorMeter()
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for name in tqdm(checkpoint.names, desc="Quantizing", unit="tensor", disable=None):
             tensor = checkpoint.read(name)
             checkpoint.shards.release()
-            if name in shapes:
-                exact = tensor.to(worker).float()
-                tensor = weight = quantize(exact, scaling, block_size=block_size)
+            if name in selected:
+                (own_name, outline), exact = selected[name], tensor.to(worker).float()
+                if exact.dim() == 3 and exact.shape != outline.shape:
+                    exact = exact.mT  # transformers reads it either way
+                tensor = weight = quantize_matrices(own_name, exact, blocks[name])
                 meter.add(name, exact, weight.dequantize())
             yield name, tensor
 
@@ -88,28 +103,40 @@ def quantize_checkpoint(
     return report
 
 
-def _linear_shapes(
-    checkpoint: Checkpoint, skip: Sequence[str], trust_remote_code: bool
-) -> dict[str, Any]:
-    """The weights to quantize, under the names that they have in the files."""
-    config, _ = read_config(checkpoint, trust_remote_code=trust_remote_code)
-    model = build_skeleton(config, trust_remote_code=trust_remote_code)
-    names = select_layers(model, skip)
-    weights = {f"{name}.weight": model.get_submodule(name).weight for name in names}
+def _selected(
+    model: Any, checkpoint: Checkpoint, skip: Sequence[str]
+) -> dict[str, tuple[str, Tensor]]:
+    """The stored tensors to quantize, each with the name and the outline of its parameter."""
+    weights = {
+        f"{name}.{leaf}": weight
+        for name in select_layers(model, skip)
+        for leaf, weight in frozen_weights(model.get_submodule(name)).items()
+    }
     if not weights:
         raise CheckpointError(f"{type(model).__name__} has no nn.Linear layer left to quantize")
-    entries, shapes = checkpoint.shards.entries, {}
-    stored = stored_names(model, checkpoint.names)
-    present = {weight for name, weight in weights.items() if name in stored}
+    warn_of_unquantized_experts(model, skip, selected=weights.keys())
+    sources: dict[str, list[str]] = {}
+    for stored, spellings in model_names(model, checkpoint.names):
+        for name in spellings & weights.keys():
+            sources.setdefault(name, []).append(stored)
+    present = {weights[name] for name in sources}
     for name, weight in weights.items():
-        if name not in stored and weight in present:  # a shared layer is stored once
+        if name not in sources and weight in present:  # a shared layer is stored once
             continue
-        if name not in stored or entries[stored[name]].shape != weight.shape:
+        shapes = [checkpoint.shards.entries[stored].shape for stored in sources.get(name, ())]
+        if shapes not in _ways_to_store(name, weight):
             raise CheckpointError(
                 f"config.json implies {name} {list(weight.shape)}, which the files do not hold"
             )
-        shapes[stored[name]] = tuple(weight.shape)
-    return shapes
+    return {stored: (name, weights[name]) for name in sources for stored in sources[name]}
+
+
+def _ways_to_store(name: str, weight: Tensor) -> list[list[tuple[int, ...]]]:
+    """Whole; and for experts, transposed too, or matrix by matrix."""
+    matrix = matrix_shape(name, weight)
+    if weight.dim() == 2:
+        return [[matrix]]
+    return [[weight.shape], [weight.mT.shape], [matrix] * (weight.numel() // math.prod(matrix))]
 
 
 def export_checkpoint(

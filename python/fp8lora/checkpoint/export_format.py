@@ -5,32 +5,57 @@ Scales are repeated where those readers need finer blocks; FP8 bytes and values 
 
 import math
 from collections.abc import Iterable, Iterator
+from itertools import chain, starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..tensor import FP8Tensor
-from .architecture import loaded_names
+from ..interop.experts import STACKS
+from ..tensor import FP8Stack, FP8Tensor, quantize, quantize_stack
+from .architecture import expert_matrix_names, loaded_names
 from .formats.finegrained import COARSE_BLOCK_FIELD
 
 Shape = tuple[int, int]
 
 
-class ExportFormat:
-    """Row and per-tensor scales are written as compressed-tensors, blocks as fine-grained FP8."""
+def matrix_shape(name: str, weight: Tensor) -> Shape:
+    """A model's weight's; or, of stacked experts, that of one gate, up or down."""
+    return weight.shape[-2] // _parts(name, weight), weight.shape[-1]
 
-    def __init__(self, layouts: Iterable[tuple[Shape, Shape]], activations: str = "fp8") -> None:
-        """`layouts` holds the shape and the block size of each FP8 weight."""
-        shapes, blocks = zip(*layouts, strict=True)
+
+def quantize_matrices(name: str, weight: Tensor, block: Shape) -> FP8Tensor:
+    if weight.dim() == 2:
+        return quantize(weight, "block", block_size=block)
+    experts = (expert.chunk(_parts(name, weight)) for expert in weight)
+    return quantize_stack(experts, len(weight), "block", block_size=block)
+
+
+def _parts(name: str, weight: Tensor) -> int:
+    return STACKS[name.rpartition(".")[2]] if weight.dim() == 3 else 1
+
+
+class ExportFormat:
+    """Row and per-tensor scales are written as compressed-tensors, blocks as fine-grained FP8.
+
+    Experts are written one by one, as FP8 releases have them, if transformers can stack them again.
+    """
+
+    def __init__(
+        self, model: Any, weights: Iterable[tuple[str, Tensor, Shape]], activations: str = "fp8"
+    ) -> None:
+        """`weights` are the model's that will be FP8, each with its name and its block size."""
+        weights = list(weights)
+        shapes, blocks = [matrix_shape(name, w) for name, w, _ in weights], [b for *_, b in weights]
+        has_experts = any(weight.dim() == 3 for _, weight, _ in weights)
+        self._matrix_names = expert_matrix_names(model) if has_experts else {}
         self._activations = activations
         self._unquantized: set[str] = set()
-        self._coarse = blocks[0] if len(set(blocks)) == 1 else None
+        self._coarse = max(blocks) if len({bk for _, bk in blocks}) == 1 else None
         # Per-tensor scales become row scales, since vLLM would requantize Q, K and V to one scale.
         self._block: Shape | None = None
-        if not all(
-            block in (shape, (1, shape[1])) for shape, block in zip(shapes, blocks, strict=True)
-        ):
+        pairs = zip(shapes, blocks, strict=True)
+        if not all(bk == k and bn in (1, n, 2 * n) for (n, k), (bn, bk) in pairs):
             # Blocks must divide every weight: transformers infers their size from the grid, and
             # vLLM joins Q, K and V.
             rows, columns = zip(*shapes, *blocks, strict=True)
@@ -38,18 +63,27 @@ class ExportFormat:
 
     def flatten(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Splits each FP8 weight into its bytes and its scales."""
-        for name, tensor in tensors:
+        for name, tensor in chain.from_iterable(starmap(self._one_by_one, tensors)):
             if not isinstance(tensor, FP8Tensor):
                 if tensor.ndim >= 2:
                     self._unquantized.add(name)
                 yield name, tensor
                 continue
             scale = tensor.scale.cpu()
-            for axis, step in enumerate(self._block or (1, tensor.shape[1])):
+            for axis, step in enumerate(self._block or (1, tensor.shape[-1]), start=-2):
                 starts = torch.arange(0, tensor.shape[axis], step, device="cpu")
                 scale = scale.index_select(axis, starts // tensor.block_size[axis])
             yield name, tensor.qdata
             yield f"{name}_scale_inv" if self._block else f"{name}_scale", scale
+
+    def _one_by_one(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        experts, _, stack = name.rpartition(".")
+        if not (isinstance(tensor, FP8Stack) and (endings := self._matrix_names.get(stack))):
+            yield name, tensor
+            return
+        for index in range(len(tensor)):
+            parts = tensor.expert(index).chunk(len(endings))
+            yield from zip((f"{experts}.{index}{end}" for end in endings), parts, strict=True)
 
     def _skipped_layers(self, config: dict[str, Any]) -> list[str]:
         """Under every name: a reader that misses one there makes up scales for it."""

@@ -1,5 +1,5 @@
 """`from_pretrained`: transformers builds the model over memory-mapped files; then each linear
-layer in turn goes to the device and becomes FP8."""
+layer and each expert in turn goes to the device and becomes FP8."""
 
 import copy
 import os
@@ -12,12 +12,21 @@ from torch import nn
 from transformers import GenerationConfig
 
 from ..models.adapter_names import accept_either_names
-from ..models.selection import select_layers, skipped_layers
+from ..models.selection import select_layers, skipped_layers, warn_of_unquantized_experts
 from ..nn import FP8Linear
 from ..nn.convert import fuse, model_modes
+from ..nn.experts import has_fp8_experts
 from ..save_guard import guard_save_pretrained
 from ..tensor import FP8Tensor, quantize, resolve_block_size
 from .architecture import build_skeleton, read_config
+from .experts import (
+    adopt_experts,
+    check_experts,
+    quantize_experts,
+    read_stand_ins,
+    stand_in,
+    stored_matrices,
+)
 from .origin import Origin, location, multimodal_folder, vocab_size
 from .reader import Checkpoint, check_bytes
 from .source import HUB_OPTIONS, CheckpointError, Source
@@ -65,17 +74,22 @@ def from_pretrained(
     wants_info = kwargs.pop("output_loading_info", False)
 
     model, info = _load_as_stored(name_or_path, modes, **kwargs)
-    is_quantized = any(isinstance(parameter, FP8Tensor) for parameter in model.parameters())
+    read_stand_ins(model, dim=2)  # of experts that are linear layers of their own
+    is_quantized = any(
+        isinstance(m, FP8Tensor) for p in model.parameters() for m in stored_matrices(p)
+    )
     if scaling and not is_quantized:
         _quantize(model, device, str(scaling), skip, block_size=block_size, **modes)
     else:
         names = [name for name, _ in model.named_modules(remove_duplicate=False)]
         _adopt_fp8_weights(model, device, skipped_layers(names, skip) if scaling else set(names))
+    read_stand_ins(model, dim=3)
     model.to(device)
     accept_either_names(model)
     if scaling:
         guard_save_pretrained(model)
         fuse(model)
+        warn_of_unquantized_experts(model, skip)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # a sampler sizes its KV cache by the memory that is free
     model.fp8lora_rollout_options = {
@@ -114,6 +128,7 @@ def _load_as_stored(
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     variant = options.pop("variant", None)
     checkpoint = Checkpoint(Source(name_or_path, **hub), variant)
+    check_experts(checkpoint.source.name, checkpoint.names)
     remote = {"trust_remote_code": bool(options.pop("trust_remote_code", False))}
     if remote["trust_remote_code"]:
         remote |= hub | {"code_revision": options.pop("code_revision", None)}
@@ -141,7 +156,9 @@ def _load_as_stored(
     model, info = type(skeleton).from_pretrained(
         None,
         config=config,
-        state_dict={name: checkpoint.read(name, **modes) for name in checkpoint.names},
+        state_dict={
+            name: stand_in(name, checkpoint.read(name, **modes)) for name in checkpoint.names
+        },
         dtype=dtype,
         device_map="cpu",
         output_loading_info=True,
@@ -199,7 +216,12 @@ def _quantize(
     remaining = total - sum(p.numel() for p in {p for e in embeddings for p in e.parameters()})
     quantized = 0
     for name in select_layers(model, skip):
-        stored = model.get_submodule(name).weight
+        layer = model.get_submodule(name)
+        if not isinstance(layer, nn.Linear):
+            quantize_experts(name, layer, device, scaling, **options)
+            quantized += sum(stack.numel() for stack in layer.parameters())
+            continue
+        stored = layer.weight
         if isinstance(stored, FP8Tensor):  # a shared layer, under its second name
             continue
         weight = quantize(stored.detach().to(device), scaling, **options)
@@ -210,7 +232,7 @@ def _quantize(
     if quantized < remaining / 2:
         warnings.warn(
             f"only {quantized / total:.0%} of {type(model).__name__}'s parameters are now FP8: "
-            "towers, skipped layers, stacked experts and other weights outside nn.Linear keep "
+            "towers, skipped layers and weights outside nn.Linear and plain experts keep "
             "their dtype",
             stacklevel=3,
         )
@@ -219,14 +241,21 @@ def _quantize(
 def _adopt_fp8_weights(model: nn.Module, device: torch.device, dequantize: Collection[str]) -> None:
     """Puts a checkpoint's FP8 weights in FP8 layers.
 
-    Those of the layers in `dequantize` are expanded, as is any that no linear layer owns.
+    Those of the layers in `dequantize` are expanded, as is any that neither a linear layer nor
+    plain experts own.
     """
+    for name in select_layers(model):
+        layer = model.get_submodule(name)
+        if not isinstance(layer, nn.Linear) and name not in dequantize:
+            adopt_experts(name, layer, device)
     expanded: dict[nn.Parameter, nn.Parameter] = {}  # so that tied weights stay tied
     for name, stored in list(model.named_parameters(remove_duplicate=False)):
         if not isinstance(stored, FP8Tensor):
             continue
         owner, _, attribute = name.rpartition(".")
         layer = model.get_submodule(owner)
+        if has_fp8_experts(layer):
+            continue
         if stored not in expanded:
             weight: Any = stored.detach().to(device).contiguous()
             check_bytes(name, weight)

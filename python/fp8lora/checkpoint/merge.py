@@ -82,7 +82,9 @@ def merged(layer: Any) -> nn.Module:
     twin.merged_adapters, twin._caches = [], {}
     pending = [name for name in layer.active_adapters if name not in layer.merged_adapters]
     if pending and not layer.disable_adapters:
-        # FP8LoRALinear refuses to merge, which the stand-in has no reason to.
-        kind = lora.Linear if isinstance(layer, lora.Linear) else type(layer)
+        # Our layers refuse to merge, which the stand-in has no reason to.
+        kind = next(
+            (c for c in (lora.Linear, lora.ParamWrapper) if isinstance(layer, c)), type(layer)
+        )
         kind.merge(twin, adapter_names=pending)
     return twin.base_layer

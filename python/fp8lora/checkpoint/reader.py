@@ -1,6 +1,7 @@
 """Turns any supported checkpoint into named tensors, with FP8 weights as `FP8Tensor`s."""
 
 import math
+import re
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from ..ops.checks import FP8, scale_grid
-from ..tensor import FP8Tensor
+from ..tensor import FP8Stack, FP8Tensor
 from .formats import Describe, Layout, read_format
 from .shards import Shards
 from .source import CheckpointError, Source
@@ -26,7 +27,8 @@ _CALIBRATION = (
 )
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
 _PACKED = ("weight_packed", "qweight")
-_NO_EXPERTS = "quantized experts and stacked weights cannot be trained yet"
+# Stacked experts are parameters with names of their own, which their scales extend.
+_OF_A_STACK = re.compile(r"(.*_proj)(?:_(scale_inv|scale|activation_scale|input_scale))?")
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,15 @@ class _StoredWeight:
     layout: Layout
 
 
-def _fits(stored: tuple[int, ...], grid: tuple[int, int]) -> bool:
-    """Whether a scale's shape is one of the ways in which producers write this grid."""
+def _fits(stored: tuple[int, ...], experts: list[int], grid: tuple[int, int]) -> bool:
+    """Whether a scale's shape is one of the ways in which producers write this grid.
+
+    A stack has one for each of its `experts`, or a single scale.
+    """
+    if list(stored[: len(experts)]) == experts:
+        stored = stored[len(experts) :]
+    elif math.prod(stored) != 1:
+        return False
     rows, columns = grid
     spellings = [grid, (rows, 1, columns, 1)] + ([(rows,)] if columns == 1 else [])
     return stored in spellings or math.prod(stored) == rows * columns == 1
@@ -46,16 +55,13 @@ def _fits(stored: tuple[int, ...], grid: tuple[int, int]) -> bool:
 
 def _coarsened(weight: FP8Tensor, block: tuple[int, int]) -> FP8Tensor:
     """The weight in larger blocks, if its scales are merely repeated within them."""
-    (bn, bk), scale = weight.block_size, weight.scale
-    if block[0] % bn or block[1] % bk:
-        return weight
-    down, across = block[0] // bn, block[1] // bk
-    coarse = scale[::down, ::across].contiguous()
-    repeated = coarse.repeat_interleave(min(down, len(scale)), 0)[: len(scale)]
-    repeated = repeated.repeat_interleave(min(across, scale.shape[1]), 1)[:, : scale.shape[1]]
-    if not torch.equal(repeated, scale):
-        return weight
-    return weight._with(weight.qdata, coarse, block_size=block)
+    sizes, scale = list(weight.block_size), weight.scale
+    for axis in (-2, -1):
+        step, remainder = divmod(block[axis], sizes[axis])
+        places = torch.arange(scale.shape[axis], device=scale.device)
+        if not remainder and torch.equal(scale.index_select(axis, places // step * step), scale):
+            scale, sizes[axis] = scale.index_select(axis, places[::step]), block[axis]
+    return weight._with(weight.qdata, scale, block_size=tuple(sizes))
 
 
 def check_bytes(name: str, weight: FP8Tensor) -> None:
@@ -79,10 +85,10 @@ class Checkpoint:
         describe = self._pop_format()
         self.shards = Shards(source, variant)
         self._fp8: dict[str, _StoredWeight] = {}
-        self._modules: dict[str, list[str]] = {}
+        self._modules: dict[str, dict[str, str]] = {}
         for key in self.shards.entries:
-            module, _, leaf = key.rpartition(".")
-            self._modules.setdefault(module, []).append(leaf)
+            module, leaf = self._split(key)
+            self._modules.setdefault(module, {})[leaf] = key
         if describe is None and any(e.dtype == "F8_E4M3" for e in self.shards.entries.values()):
             sidecar = source.read_json("hf_quant_config.json")  # older ModelOpt has only this
             describe = read_format(sidecar.get("quantization")) if sidecar else None
@@ -114,15 +120,28 @@ class Checkpoint:
         ]
         return next((read_format(entry) for entry in entries if entry), None)
 
+    def _split(self, key: str) -> tuple[str, str]:
+        """A tensor's module and leaf. An FP8 stack counts as a module of its own."""
+        match = _OF_A_STACK.fullmatch(key)
+        if match and (stack := self.shards.entries.get(match[1])) and stack.dtype == "F8_E4M3":
+            return match[1], {
+                None: "weight",
+                "scale": "weight_scale",
+                "scale_inv": "weight_scale_inv",
+            }.get(match[2], match[2])
+        module, _, leaf = key.rpartition(".")
+        return module, leaf
+
     def _scan(self, module: str, describe: Describe | None) -> list[str]:
         """Checks one module's tensors, and returns the names that stand for them."""
-        keys = {leaf: f"{module}.{leaf}" if module else leaf for leaf in self._modules[module]}
+        keys = dict(self._modules[module])
         if describe is not None:
             keys = {leaf: key for leaf, key in keys.items() if leaf not in _CALIBRATION}
         weight = next((leaf for leaf in _WEIGHTS if leaf in keys), None)
         if weight and self.shards.entries[keys[weight]].dtype == "F8_E4M3":
-            self._fp8[f"{module}.weight"] = self._pair(module, keys.pop(weight), keys, describe)
-            return [f"{module}.weight", *keys.values()]
+            name = module if keys[weight] == module else f"{module}.weight"
+            self._fp8[name] = self._pair(name, keys.pop(weight), keys, describe)
+            return [name, *keys.values()]
         for leaf, key in keys.items():
             self._check_ordinary(leaf, key)
         for leaf in _SCALES[:-1]:
@@ -133,7 +152,7 @@ class Checkpoint:
     def _check_ordinary(self, leaf: str, key: str) -> None:
         dtype = self.shards.entries[key].dtype
         if dtype == "F8_E4M3" and leaf not in _SCALES:
-            raise CheckpointError(f"{key} is FP8 but no linear layer's weight; {_NO_EXPERTS}")
+            raise CheckpointError(f"{key} is FP8, but is the weight of no linear layer or experts")
         is_weight = leaf in _WEIGHTS or leaf in _PACKED
         is_narrow = dtype.startswith(("F8", "F6", "F4")) and leaf not in _SCALES
         if is_narrow or (is_weight and (dtype not in _FLOATS or leaf != "weight")):
@@ -152,18 +171,20 @@ class Checkpoint:
         warnings.warn(f"ignoring {scale}, since {weight} is not stored as FP8", stacklevel=2)
 
     def _pair(
-        self, module: str, qdata: str, keys: dict[str, str], describe: Describe | None
+        self, name: str, qdata: str, keys: dict[str, str], describe: Describe | None
     ) -> _StoredWeight:
         """Finds an FP8 weight's scale and block size, and removes what it uses from `keys`."""
         shape = self.shards.entries[qdata].shape
-        if len(shape) != 2 or 0 in shape or "experts" in module.split("."):
-            raise CheckpointError(f"{qdata} is FP8 but no linear layer's weight; {_NO_EXPERTS}")
+        if len(shape) not in (2, 3) or 0 in shape:
+            raise CheckpointError(f"{qdata} is FP8, but is neither a matrix nor a stack of them")
         if describe is None:
             raise CheckpointError(f"{qdata} is FP8, but config.json has no quantization_config")
-        layout = describe(f"{module}.weight", self.shards.metadata)
+        layout = describe(name, self.shards.metadata)
         scales = [keys.pop(leaf) for leaf in _SCALES if leaf in keys]
         if len(scales) != 1:
-            found = " and ".join(scales) or f"no {module}.weight_scale_inv or weight_scale"
+            found = (
+                " and ".join(scales) or f"no {name}_scale_inv or {name.rpartition('.')[2]}_scale"
+            )
             raise CheckpointError(f"{qdata} is FP8 and needs one scale, but there is {found}")
         for key in [keys.pop(leaf) for leaf in _ZERO_POINTS if leaf in keys]:
             if self.shards.read(key).float().any():
@@ -178,13 +199,14 @@ class Checkpoint:
         shape, stored = self.shards.entries[qdata].shape, self.shards.entries[scale]
         if stored.dtype not in _FLOATS + _EXPONENTS:
             raise CheckpointError(f"{scale} is {stored.dtype}; a scale must be a float or ue8m0")
-        declared = [(bn or shape[0], bk or shape[1]) for bn, bk in layout.blocks]
-        fitting = [block for block in declared if _fits(stored.shape, scale_grid(shape, block))]
-        if len({(min(bn, shape[0]), min(bk, shape[1])) for bn, bk in fitting}) > 1:
+        *experts, n, k = shape
+        declared = [(bn or n, bk or k) for bn, bk in layout.blocks]
+        fitting = [b for b in declared if _fits(stored.shape, experts, scale_grid((n, k), b))]
+        if len({(min(bn, n), min(bk, k)) for bn, bk in fitting}) > 1:
             raise CheckpointError(f"{scale} fits blocks of {fitting}: name {qdata} in one group")
         if not fitting:
             wanted = " or ".join(
-                f"{list(scale_grid(shape, b))} for blocks of {b}" for b in declared
+                f"{[*experts, *scale_grid((n, k), b)]} for blocks of {b}" for b in declared
             )
             raise CheckpointError(
                 f"{scale} has shape {list(stored.shape)}, but {qdata} {list(shape)} needs "
@@ -200,9 +222,11 @@ class Checkpoint:
         qdata, scale = self.shards.read(stored.qdata), self.shards.read(stored.scale)
         if scale.dtype == torch.uint8:
             scale = scale.view(torch.float8_e8m0fnu)
-        scale = scale.to(torch.float32, copy=True).view(scale_grid(qdata.shape, stored.block_size))
+        grid = *qdata.shape[:-2], *scale_grid(qdata.shape[-2:], stored.block_size)
+        scale = scale.reshape(-1).expand(math.prod(grid)).to(torch.float32, copy=True).reshape(grid)
         if not (scale.isfinite() & (scale >= 0)).all():
             raise CheckpointError(f"{stored.scale} holds a value that is negative or not finite")
         bound, coarse = stored.layout.activation_bound, stored.layout.coarse_block
-        weight = FP8Tensor(qdata, scale, stored.block_size, activation_bound=bound, **settings)
+        kind = FP8Stack if qdata.dim() == 3 else FP8Tensor
+        weight = kind(qdata, scale, stored.block_size, activation_bound=bound, **settings)
         return _coarsened(weight, coarse) if coarse else weight

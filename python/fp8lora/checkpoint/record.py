@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from ..models.selection import select_layers
+from ..models.selection import is_fp8, select_layers
 from ..tensor import FP8Tensor, resolve_block_size
 from . import merge
 from .origin import origin_of
@@ -65,7 +65,9 @@ def record_of(model: Any, chat_template_kwargs: dict[str, Any] | None) -> Record
     """Describes a transformers model as it is now, with or without adapters inside it."""
     origin = origin_of(model)
     weights = [weight for weight in model.parameters() if isinstance(weight, FP8Tensor)]
-    scaling = _scaling(weights)
+    # The blocks of stacked gates and ups follow those two, and not the shape of their stack.
+    plain = [weight for weight in weights if weight.dim() == 2] or weights[-1:]
+    scaling = _scaling(plain)
     is_uniform = len({(weight.activations, weight.backward) for weight in weights}) == 1
     if weights and not (is_uniform and (scaling or origin.is_stored_as_fp8)):
         warnings.warn(
@@ -80,7 +82,7 @@ def record_of(model: Any, chat_template_kwargs: dict[str, Any] | None) -> Record
         origin.variant,
         dtype=str(model.dtype).removeprefix("torch."),
         load_in_fp8=(scaling or "row") if weights else False,
-        block_size=list(weights[0].block_size) if scaling == "block" else None,
+        block_size=list(plain[0].block_size) if scaling == "block" else None,
         activations=weights[0].activations if weights else None,
         backward=weights[0].backward if weights else None,
         skip=left_out(model),
@@ -92,7 +94,7 @@ def record_of(model: Any, chat_template_kwargs: dict[str, Any] | None) -> Record
 def _scaling(weights: list[FP8Tensor]) -> str | None:
     for scaling in ("row", "block", "tensor") if weights else ():
         first = weights[0].block_size
-        if all(w.block_size == resolve_block_size(w.shape, scaling, first) for w in weights):
+        if all(w.block_size == resolve_block_size(w.shape[-2:], scaling, first) for w in weights):
             return scaling
     return None
 
@@ -101,7 +103,7 @@ def left_out(model: Any) -> list[str]:
     """The layers of an FP8 model that could be FP8 too, and are not."""
     plain = {name: merge.without_adapters(layer) for name, layer in merge.layers(model)}
     names = select_layers(model, layers=plain.items())
-    ordinary = [name for name in names if not isinstance(plain[name].weight, FP8Tensor)]
+    ordinary = [name for name in names if not is_fp8(plain[name])]
     return [] if ordinary == names else ordinary
 
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.selection import select_layers
-from ..tensor import FP8Tensor, quantize, resolve_block_size
+from ..models.selection import frozen_weights, select_layers
+from ..tensor import FP8Tensor, resolve_block_size
 from . import merge
-from .architecture import with_stored_names
-from .export_format import ExportFormat, Shape
+from .architecture import expert_matrix_names, with_stored_names
+from .export_format import ExportFormat, Shape, matrix_shape, quantize_matrices
 from .origin import origin_of
 from .published import Published
 from .report import ErrorMeter, ExportReport
@@ -56,7 +56,7 @@ def save_merged(
     base = merge.base_model(model)
     blocks = _plan_blocks(base, scaling, block_size, skip) if format == "fp8" else {}
     exporter = _Exporter(base, blocks, torch.bfloat16 if format == "bf16" else base.dtype)
-    stored = ExportFormat(exporter.layouts(), exporter.activations()) if blocks else None
+    stored = ExportFormat(base, exporter.fp8_weights(), exporter.activations()) if blocks else None
     tensors, published = exporter.tensors(), Published.of(base)
     if published:
         tensors = published.complete(tensors, exporter.dtype)
@@ -78,14 +78,23 @@ def _plan_blocks(
     """The block size of each weight that will be written as FP8."""
     plain = {name: merge.without_adapters(layer) for name, layer in merge.layers(model)}
     names = select_layers(model, skip, plain.items())
-    weights = {f"{name}.weight": plain[name].weight for name in names}
+    weights = {
+        f"{name}.{leaf}": w for name in names for leaf, w in frozen_weights(plain[name]).items()
+    }
+    if any(w.dim() == 3 for w in weights.values()) and not expert_matrix_names(model):
+        warnings.warn(
+            "writing the experts unquantized: this model's can only be stored stacked, where "
+            "stock transformers and vLLM do not both read FP8",
+            stacklevel=3,
+        )
+        weights = {name: weight for name, weight in weights.items() if weight.dim() == 2}
     if not weights:
         raise ValueError(f"{type(model).__name__} has no nn.Linear layer to write as FP8")
     already = {name: w for name, w in weights.items() if isinstance(w, FP8Tensor)}
     if already and scaling is None:
         return {name: weight.block_size for name, weight in already.items()}
     return {
-        name: resolve_block_size(weight.shape, scaling or "block", block_size)
+        name: resolve_block_size(matrix_shape(name, weight), scaling or "block", block_size)
         for name, weight in (already or weights).items()
     }
 
@@ -98,16 +107,14 @@ class _Exporter:
         self.meter = ErrorMeter()
         self.written: set[str] = set()
 
-    def _fp8_weights(self) -> Iterator[tuple[Any, Shape]]:
-        for name, layer in merge.layers(self.model):
-            if block := self.blocks.get(f"{name}.weight"):
-                yield merge.without_adapters(layer).weight, block
-
-    def layouts(self) -> list[tuple[Any, Shape]]:
-        return [(tuple(weight.shape), block) for weight, block in self._fp8_weights()]
+    def fp8_weights(self) -> Iterator[tuple[str, Tensor, Shape]]:
+        for prefix, layer in merge.layers(self.model):
+            for key, weight in merge.own_tensors(merge.without_adapters(layer)).items():
+                if (name := f"{prefix}.{key}") in self.blocks:
+                    yield name, weight, self.blocks[name]
 
     def activations(self) -> str:
-        return getattr(next(self._fp8_weights())[0], "activations", "fp8")
+        return getattr(next(self.fp8_weights())[1], "activations", "fp8")
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         def decoder_layer(item: tuple[str, Tensor]) -> str:
@@ -143,7 +150,7 @@ class _Exporter:
                 return original.detach()
         base = merge.to_fp32(original)
         exact = base if changed is None else changed
-        rounded = exact.to(dtype) if block is None else quantize(exact, "block", block_size=block)
+        rounded = exact.to(dtype) if block is None else quantize_matrices(name, exact, block)
         self.meter.add(name, exact, merge.to_fp32(rounded), None if changed is None else base)
         return rounded
 

@@ -17,7 +17,7 @@ SHARED_INPUTS = {
     names
     for family in FAMILIES.values()
     if family.layer
-    for names in (family.layer.mixer.qkv, family.layer.feed_forward.gate_up)
+    for names in (family.layer.mixer.qkv, getattr(family.layer.feed_forward, "gate_up", ()))
     if len(names) > 1
 } | {family.delta_net.qkv_gates for family in FAMILIES.values() if family.delta_net}
 

@@ -52,6 +52,17 @@ class GatedMLP:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """`stream + block(norm(stream))`, where the stock block routes among FP8 experts.
+
+    The block is called, so its router, a shared expert and the balancing loss stay as they are.
+    """
+
+    norm: Norm
+    attribute: str = "mlp"
+
+
+@dataclass(frozen=True)
 class DeltaNet:
     """A gated delta net, which some layers have in place of attention, between the same norms."""
 
@@ -66,7 +77,7 @@ class DeltaNet:
 class Layer:
     class_name: str
     mixer: Attention
-    feed_forward: GatedMLP
+    feed_forward: GatedMLP | Mixture
     multiplier: str | None = None  # the layer's attribute that scales each update to the stream
     dropouts: tuple[str, ...] = ()  # of those updates; a layer is fused while they drop nothing
     # What follows the MLP, on the layer's own modules: from the layer, the stream and `argument`.
@@ -75,8 +86,21 @@ class Layer:
     obstacle: Callable[[Any], str | None] = lambda layer: None  # why a layer is not as declared
 
     @property
+    def after_plan(self) -> Callable[[Any, Tensor, Any], Tensor] | None:
+        """What is left to the layer's own modules."""
+        return self._mix if isinstance(self.feed_forward, Mixture) else self.ending
+
+    def _mix(self, layer: Any, stream: Tensor, argument: None) -> Tensor:
+        part = self.feed_forward
+        assert isinstance(part, Mixture)
+        update = getattr(layer, part.attribute)(getattr(layer, part.norm.attribute)(stream))
+        return stream + (update * getattr(layer, self.multiplier) if self.multiplier else update)
+
+    @property
     def stream_norm(self) -> Norm:
         """One that is as wide as the stream."""
+        if isinstance(self.feed_forward, Mixture):
+            return self.feed_forward.norm
         norm = self.feed_forward.norm or self.feed_forward.norm_after
         assert norm is not None
         return norm
@@ -99,6 +123,7 @@ class Family:
     embedding_multiplier: str | None = None  # an attribute of the decoder
     logit_divisor: str | None = None  # an attribute of the config
     position_axes: int = 1  # of its rotary embedding; on text, they all have the same position
+    dense_sibling: str | None = None  # the family that has MLPs for experts, and is otherwise alike
     package: str | None = None  # in transformers.models, if it is not named `model_type`
     # Given the config, why what is said above does not hold for it.
     obstacle: Callable[[Any], str | None] = lambda config: None

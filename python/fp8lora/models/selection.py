@@ -1,10 +1,12 @@
 """The one rule for which of a model's layers become FP8."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from ..interop.experts import DOWN, STACKS, holds_experts, why_not_plain
 from ..tensor import FP8Tensor
 from ..tensor.core import LOGICAL_DTYPES
 from .multimodal import towers
@@ -17,7 +19,7 @@ _FEWEST_ROWS = 16
 def select_layers(
     model: nn.Module, skip: Sequence[str] = (), layers: Layers | None = None
 ) -> list[str]:
-    """Names the linear layers that should be FP8, whether or not they are already.
+    """Names the linear layers and the stacked experts that should be FP8, or are already.
 
     Left out are the head, a multimodal model's towers, routers, small gates, what the model wants
     in fp32, and layers whose name contains an entry of `skip`. A shared layer is listed under all
@@ -38,7 +40,7 @@ def select_layers(
         for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
         for part in getattr(module, attribute, None) or ()
     }
-    linears = {name: module for name, module in named.items() if _is_linear(module)}
+    linears = {n: m for n, m in named.items() if _is_linear(m) or _is_plain_experts(n, m)}
     left_out = {
         module
         for name, module in linears.items()
@@ -48,6 +50,51 @@ def select_layers(
         or any(part in f".{name}." for part in precise)
     }
     return [name for name, module in linears.items() if module not in left_out]
+
+
+def frozen_weights(layer: Any) -> dict[str, Tensor]:
+    """Those of a selected layer's parameters that become FP8."""
+    names = ["weight"] if isinstance(layer, nn.Linear) else STACKS
+    return {name: getattr(layer, name) for name in names}
+
+
+def is_fp8(layer: Any) -> bool:
+    return all(isinstance(weight, FP8Tensor) for weight in frozen_weights(layer).values())
+
+
+def unquantized_experts(
+    model: nn.Module, skip: Sequence[str] = (), selected: Container[str] = ()
+) -> str | None:
+    """A sentence about the text model's experts that are not FP8, if there are any.
+
+    It leaves out those that `skip` names, and those whose weights are `selected` to become FP8.
+    """
+    parts = [skip] if isinstance(skip, str) else skip
+    outside = tuple(f"{name}." for name in towers(model))
+    left = {
+        name: module
+        for path, module in model.named_modules()
+        if holds_experts(name := path.replace(".base_layer", ""), module)
+        and not any(isinstance(p, FP8Tensor) for p in module.parameters())
+        and f"{name}.{DOWN}" not in selected
+        and not (name.startswith(outside) or any(part in name for part in parts))
+    }
+    if not left:
+        return None
+    name, first = next(iter(left.items()))
+    size = sum(p.nbytes for module in left.values() for p in module.parameters()) / 2**30
+    reason = why_not_plain(first) or "they were skipped, or their checkpoint does not quantize them"
+    return (
+        f"The experts in {name} and {len(left) - 1} more layers ({type(first).__name__}, "
+        f"{size:.1f} GiB) are not FP8: {reason}."
+    )
+
+
+def warn_of_unquantized_experts(
+    model: nn.Module, skip: Sequence[str], selected: Container[str] = ()
+) -> None:
+    if sentence := unquantized_experts(model, skip, selected):
+        warnings.warn(sentence, stacklevel=3)
 
 
 def skipped_layers(names: Iterable[str], skip: Sequence[str]) -> set[str]:
@@ -68,6 +115,11 @@ def _is_linear(module: nn.Module) -> bool:
     weight = module._parameters.get("weight")
     is_ordinary = type(weight) is nn.Parameter and weight.dtype in LOGICAL_DTYPES
     return is_ordinary or isinstance(weight, FP8Tensor)
+
+
+def _is_plain_experts(name: str, module: nn.Module) -> bool:
+    is_plain = holds_experts(name, module) and why_not_plain(module) is None
+    return is_plain and all(p.dtype in LOGICAL_DTYPES for p in module.parameters())
 
 
 def _is_router(name: str, named: dict[str, nn.Module]) -> bool:

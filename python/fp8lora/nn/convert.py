@@ -10,18 +10,22 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..interop.experts import STACKS
 from ..interop.hub_kernels import remove_hub_kernels
 from ..interop.modules import ReplacedForward, hooks
 from ..lora_checks import check_lora_config
 from ..models import FAMILIES, text_family
 from ..models.adapter_names import accept_either_names
+from ..models.family import Family, Mixture, Norm
 from ..models.published_adapters import save_with_published_names
-from ..models.selection import select_layers
+from ..models.selection import is_fp8, select_layers, warn_of_unquantized_experts
+from ..models.targets import warn_if_experts_are_left_out
 from ..ops.checks import check_modes
 from ..runtime.storage import pack_projections
 from ..save_guard import guard_save_pretrained
-from ..tensor import FP8Tensor
+from ..tensor import FP8Tensor, quantize_stack
 from .decoder import FusedLayer, fused_class
+from .experts import has_fp8_experts, install_stacks
 from .linear import FP8Linear, FP8LoRALinear, adopt
 from .loss import chunked_loss_forward, is_stock_language_model
 from .norm import final_norm_forward
@@ -46,7 +50,7 @@ def quantize_model(
     backward: str | None = None,
     skip: Sequence[str] = (),
 ) -> Model:
-    """Freezes the model's linear layers in FP8, in place.
+    """Freezes the model's linear layers and its experts in FP8, in place.
 
     The head, routers, small gates and vision towers stay as they are, as do layers whose name
     contains an entry of `skip`. `backward` defaults to "fp8" with FP8 activations, and to
@@ -64,7 +68,10 @@ def quantize_model(
         raise ValueError(f"{type(model).__name__} has no nn.Linear layer to quantize")
     for names in places.values():
         linear: Any = model.get_submodule(names[0])
-        if isinstance(linear.weight, FP8Tensor):
+        if is_fp8(linear):
+            continue
+        if not isinstance(linear, nn.Linear):
+            _quantize_experts(linear, scaling, block_size=block_size, **modes)
             continue
         layer = FP8Linear.from_linear(linear, scaling, block_size=block_size, **modes)
         if type(linear) is nn.Linear:
@@ -75,7 +82,17 @@ def quantize_model(
     fuse(model)
     guard_save_pretrained(model)
     accept_either_names(model)
+    warn_of_unquantized_experts(model, skip)
     return model
+
+
+def _quantize_experts(module: Any, scaling: str, **options: Any) -> None:
+    stacks = {}
+    for name, parts in STACKS.items():
+        weight = getattr(module, name).detach()
+        experts = (expert.chunk(parts) for expert in weight)
+        stacks[name] = quantize_stack(experts, len(weight), scaling, **options)
+    install_stacks(module, stacks)
 
 
 def get_peft_model(
@@ -86,6 +103,7 @@ def get_peft_model(
         raise TypeError(f"config must be a peft.LoraConfig, got {type(config).__name__}")
     check_lora_config(model, config)
     model = peft.get_peft_model(model, copy.deepcopy(config), adapter_name, **kwargs)
+    warn_if_experts_are_left_out(model, config)
     save_with_published_names(model)
     fuse(model)
     return model
@@ -96,7 +114,7 @@ def fuse(model: nn.Module) -> None:
 
     Modules, parameters and their names stay as they are.
     """
-    if not any(isinstance(module, FP8Linear) for module in model.modules()):
+    if not any(isinstance(m, FP8Linear) or has_fp8_experts(m) for m in model.modules()):
         return
     pack_projections(model)
     module: Any
@@ -105,10 +123,12 @@ def fuse(model: nn.Module) -> None:
         for family in FAMILIES.values():
             if family.layer and family.defines(type(module), family.layer.class_name):
                 module.__class__ = fused_class(module.__class__, family.model_type)
+                if isinstance(part := family.layer.feed_forward, Mixture):
+                    _fuse_norm(module, part.norm, family)
             elif family.defines(type(module), family.decoder) and (
                 norm := family.stock_final_norm(module)
             ):
-                _replace_forward(module.norm, partial(final_norm_forward, offset=norm.offset))
+                _fuse_norm(module, norm, family)
         if is_stock_language_model(module):
             if (declared := text_family(module)) and declared.layer:
                 remove_hub_kernels(module)
@@ -116,6 +136,13 @@ def fuse(model: nn.Module) -> None:
         is_backbone = isinstance(module, PreTrainedModel) and module.base_model is module
         if is_backbone and _adopt_later_adapters not in hooks(module):
             module.register_forward_pre_hook(_adopt_later_adapters)
+
+
+def _fuse_norm(parent: nn.Module, norm: Norm, family: Family) -> None:
+    """For one that no plan runs."""
+    module = getattr(parent, norm.attribute)
+    if family.defines(type(module), norm.class_name):
+        _replace_forward(module, partial(final_norm_forward, offset=norm.offset))
 
 
 def _replace_forward(module: Any, function: Callable[..., Any]) -> None:

@@ -56,10 +56,10 @@ class FusedLayer(DefersCheckpointing, nn.Module):
                 plan if isinstance(plan, str) else _why_not(plan, hidden_states, others, kwargs)
             )
             if isinstance(plan, Plan) and reason is None:
-                if layer.ending is None:
+                if (ending := layer.after_plan) is None:
                     return plan.forward(hidden_states, kwargs, checkpoint)
                 argument = args[0] if args else kwargs.pop(layer.argument or "", None)
-                whole = functools.partial(self._with_ending, plan, layer.ending, kwargs)
+                whole = functools.partial(self._with_ending, plan, ending, kwargs)
                 return (checkpoint or call)(whole, hidden_states, argument)
             say_once(f"a decoder layer runs unfused, and slower, because {reason}.")
         if checkpoint:
@@ -69,7 +69,7 @@ class FusedLayer(DefersCheckpointing, nn.Module):
     def _with_ending(
         self, plan: Plan, ending: Any, options: Options, x: Tensor, argument: Any
     ) -> Tensor:
-        return ending(self, plan.forward(x, options), argument)
+        return ending(self, plan.forward(x, dict(options)), argument)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         _bindings.pop(self, None)  # or `.cpu()` would leave the plan's tensors on the GPU

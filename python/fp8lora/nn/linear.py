@@ -13,6 +13,7 @@ from ..interop.modules import is_observed
 from ..ops.backend import autocast
 from ..runtime.adapters import PackedAdapters
 from ..tensor import FP8Tensor, quantize
+from .experts import adopt_wrapper
 
 
 class FP8Linear(nn.Linear):
@@ -130,3 +131,4 @@ def adopt(module: Any) -> None:
     """Fuses one of PEFT's own LoRA layers onto its FP8 base."""
     if type(module) is lora.Linear and isinstance(module.base_layer, FP8Linear):
         module.__class__ = FP8LoRALinear  # it adds no state
+    adopt_wrapper(module)

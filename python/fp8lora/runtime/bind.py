@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from transformers import activations
 
 from ..interop import delta_net
+from ..interop.experts import ACTIVATIONS
 from ..interop.lora import active_adapters, why_not_packable
 from ..interop.modules import is_observed
 from ..models import family as declared
-from ..ops.fused_reference import GELU_TANH, SILU
 from ..ops.output_gate import OutputGate
 from ..tensor import FP8Tensor
 from .adapters import PackedAdapters
@@ -27,14 +26,7 @@ from .parts import Linear, NoNorm, Norm
 from .plan import AttentionPlan, DeltaNetPlan, Plan, Stretch
 from .storage import share_quantized_input
 from .sublayer import Sublayer
-from .update import NormedUpdate, ScaledUpdate
-
-_ACTIVATIONS = {
-    nn.SiLU: SILU,
-    activations.SiLUActivation: SILU,
-    activations.GELUTanh: GELU_TANH,
-    activations.NewGELUActivation: GELU_TANH,
-}
+from .update import AddedUpdate, NormedUpdate, ScaledUpdate
 
 
 class Unfusable(Exception):
@@ -128,15 +120,17 @@ class _Binder:
             if type(dropout) is not nn.Dropout or (dropout.training and dropout.p):
                 raise Unfusable(f"its {name} drops values out")
         part = self._parts.feed_forward
+        if isinstance(part, declared.Mixture):
+            return [*self._on_update(self._parts.mixer), AddedUpdate()]
         self._stock(part.attribute, part.class_name)
         kind = type(self._bypassed(f"{part.attribute}.{part.activation}"))
-        if kind not in _ACTIVATIONS:
+        if kind not in ACTIVATIONS:
             raise Unfusable(f"its activation is a {kind.__name__}, not SiLU or GELU's tanh form")
         gate_up, down = (
             self._linear(part.attribute, names) for names in (part.gate_up, [part.down])
         )
         mlp = GatedMLP(
-            self._norm_before(part), gate_up, _ACTIVATIONS[kind], down, part.norm_after is not None
+            self._norm_before(part), gate_up, ACTIVATIONS[kind], down, part.norm_after is not None
         )
         return [*self._on_update(self._parts.mixer), mlp, *self._on_update(part)]
 

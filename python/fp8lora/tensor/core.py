@@ -71,9 +71,7 @@ class FP8Tensor(torch.Tensor):
         backward: str = "exact",
         activation_bound: float | None = None,
     ) -> Self:
-        if scale.numel() == 1:
-            scale = scale.reshape(1, 1)
-        checks.check_weight(qdata, scale, list(block_size))
+        scale = cls._checked_scale(qdata, scale, list(block_size))
         checks.check_modes(activations, backward)
         if dtype not in LOGICAL_DTYPES:
             raise TypeError(f"dtype must be one of {LOGICAL_DTYPES}, got {dtype}")
@@ -91,6 +89,15 @@ class FP8Tensor(torch.Tensor):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`__new__` has done the work."""
+
+    @staticmethod
+    def _checked_scale(
+        qdata: torch.Tensor, scale: torch.Tensor, block_size: Sequence[int]
+    ) -> torch.Tensor:
+        if scale.numel() == 1:
+            scale = scale.reshape(1, 1)
+        checks.check_weight(qdata, scale, block_size)
+        return scale
 
     @classmethod
     def _wrap(

@@ -1,0 +1,97 @@
+"""transformers' experts on frozen FP8 stacks, and PEFT's adapters fused onto them."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from ..interop import experts as stock
+from ..interop.modules import attribute_set, is_observed
+from ..ops.backend import autocast, say_once
+from ..ops.experts import Settings, experts
+from ..tensor import FP8Stack
+
+
+def install_stacks(module: Any, stacks: Mapping[str, FP8Stack]) -> None:
+    """The module keeps its class, and its parameters their names and shapes."""
+    for name, stack in stacks.items():
+        setattr(module, name, nn.Parameter(stack, requires_grad=False))
+    module.config = stock.Choice(experts_forward)
+
+
+def has_fp8_experts(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("config"), stock.Choice)
+
+
+def operands(module: Any) -> tuple[list[Tensor], Settings]:
+    """What `ops.experts` takes of a module that has FP8 experts."""
+    gate_up, down = module.gate_up_proj, module.down_proj
+    activation = list(stock.ACTIVATIONS[type(module.act_fn)])
+    modes = gate_up.activations, gate_up.backward, gate_up.activation_bound
+    settings = Settings(gate_up.block_size, down.block_size, activation, *modes)
+    return [gate_up.qdata, gate_up.scale, down.qdata, down.scale], settings
+
+
+def adapters_of(module: Any, wrappers: Mapping[str, Any], dtype: torch.dtype) -> list[Tensor]:
+    stacks = ((getattr(module, name), wrappers.get(name)) for name in stock.STACKS)
+    return [matrix for stack in stacks for matrix in stock.factors(*stack, dtype)]
+
+
+def why_not_fused(module: Any) -> str | None:
+    """What has been changed in a module with FP8 experts, so that it must run itself."""
+    if is_observed(module.act_fn) or "_apply_gate" in vars(module):
+        return "their activation has a hook or a replaced forward"
+    return stock.why_not_plain(module)
+
+
+def experts_forward(
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    fp8lora_wrappers: Mapping[str, Any] | None = None,
+) -> Tensor:
+    """Our entry in transformers' experts interface."""
+    x = autocast(hidden_states)
+    inputs = x, top_k_index, top_k_weights
+    adapters = adapters_of(module, fp8lora_wrappers or {}, x.dtype)
+    if reason := why_not_fused(module):
+        say_once(f"a layer's experts are dequantized at every call, because {reason}.")
+        return _dequantized_forward(module, inputs, adapters).to(hidden_states.dtype)
+    stored, settings = operands(module)
+    return experts(*inputs, stored, adapters, settings).to(hidden_states.dtype)
+
+
+def _dequantized_forward(module: Any, inputs: tuple[Tensor, ...], adapters: list[Tensor]) -> Tensor:
+    with ExitStack() as replaced:
+        for name, a, b in zip(stock.STACKS, adapters[::2], adapters[1::2], strict=True):
+            weight = getattr(module, name).dequantize(a.dtype) + b @ a
+            replaced.enter_context(attribute_set(module, name, weight))
+        return stock.eager_forward(module, *inputs)
+
+
+class ParamWrapper(lora.ParamWrapper):
+    """Hands itself to the experts, where PEFT's would add a whole delta to every one of them.
+
+    PEFT finds its wrappers by this name.
+    """
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if kwargs.pop("adapter_names", None):
+            raise ValueError("adapters on experts cannot be mixed within a batch")
+        wrappers = kwargs.pop("fp8lora_wrappers", {}) | {self.parameter_name: self}
+        return self.base_layer(*args, fp8lora_wrappers=wrappers, **kwargs)
+
+    def merge(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(
+            "Merging into FP8 experts in place would round most of the adapter away. "
+            "Use fp8lora.save_merged(model, path, format='bf16')."
+        )
+
+
+def adopt_wrapper(module: Any) -> None:
+    if type(module) is lora.ParamWrapper and has_fp8_experts(module.get_base_layer()):
+        module.__class__ = ParamWrapper  # it adds no state

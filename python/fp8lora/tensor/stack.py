@@ -1,0 +1,195 @@
+"""`FP8Stack`: one frozen matrix for each expert, as a single parameter."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ops import checks
+from .core import FP8Tensor, unsupported
+from .quantization import quantize
+
+aten = torch.ops.aten
+
+
+class FP8Stack(FP8Tensor):
+    """`qdata [E, N, K]`, with a grid of scales for each expert. `stack[e]` is an `FP8Tensor`.
+
+    It can be copied, moved and cut, and has no arithmetic: `nn/experts.py` multiplies by it.
+    """
+
+    @staticmethod
+    def _checked_scale(qdata: Tensor, scale: Tensor, block_size: Sequence[int]) -> Tensor:
+        checks.check_stack(qdata, scale, block_size)
+        return scale
+
+    @classmethod
+    def join(cls, experts: Iterable[Sequence[FP8Tensor]], count: int) -> Self:
+        """Each expert is one or more matrices, one below another. No FP8 byte changes."""
+        for index, parts in enumerate(experts):
+            if index == 0:
+                first, rows = parts[0], sum(part.shape[0] for part in parts)
+                (n, k), (bn, bk) = first.shape, first.block_size
+                block = bn if len(parts) == 1 else math.gcd(n, bn), bk
+                qdata = first.qdata.new_empty(count, rows, k)
+                scale = first.scale.new_empty(count, *checks.scale_grid((rows, k), block))
+                grid_rows = torch.arange(0, n, block[0], device=scale.device) // bn
+            if any(part.block_size != first.block_size for part in parts):
+                raise ValueError(
+                    f"expert {index} is not in blocks of {first.block_size} throughout"
+                )
+            torch.cat([part.qdata for part in parts], out=qdata[index])
+            torch.cat([part.scale[grid_rows] for part in parts], out=scale[index])
+        return cls._wrap(qdata, scale, first.dtype, **(first._settings() | {"block_size": block}))
+
+    def expert(self, index: int) -> FP8Tensor:
+        settings = FP8Tensor._settings(self)
+        with torch.inference_mode(self.is_inference()):
+            return FP8Tensor._wrap(self.qdata[index], self.scale[index], self.dtype, **settings)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        values = self.qdata.new_empty(self.shape, dtype=dtype or self.dtype)
+        for index, matrix in enumerate(values):
+            matrix.copy_(self.expert(index).dequantize(values.dtype))
+        return values
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.data.__set__, Tensor.numpy):  # type: ignore[attr-defined]
+            return super().__torch_function__(func, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _AS_FOR_A_MATRIX:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        result = _OPERATORS.get(func, func.decompose)(*args, **(kwargs or {}))
+        if result is NotImplemented:
+            raise unsupported(func, " on stacked experts")
+        return result
+
+
+def quantize_stack(
+    experts: Iterable[Sequence[Tensor]], count: int, scaling: str, **options: Any
+) -> FP8Stack:
+    """One matrix at a time, as `quantize` would. A gate and an up thus share no scale."""
+    quantized = ([quantize(part, scaling, **options) for part in parts] for parts in experts)
+    return FP8Stack.join(quantized, count)
+
+
+class FP8StackShard(FP8Stack):
+    """The experts that FSDP2 gives to one rank. They are gathered as FP8."""
+
+    def _flattened(self) -> Self:
+        # FSDP keeps this only to hold on to the storage.
+        return self._with(self.qdata.view(-1), self.scale)
+
+    def _assign(self, source: Tensor, non_blocking: bool) -> None:
+        """FSDP fills a slice of a padded shard. Experts share no scales, so that is safe."""
+        FP8Stack._assign(self._with(self.qdata, self.scale), source, non_blocking)
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
+    ) -> tuple[tuple[Tensor, ...], Any]:
+        count, (own, n, k) = outer_size[0], self.shape
+        if outer_size[1:] != (n, k):
+            raise NotImplementedError("stacked experts can be sharded along dimension 0 only")
+        parts = self.qdata.view(torch.uint8), self.scale.view(torch.uint8)
+        if count % mesh.size() == 0:
+            return parts, count
+        # With uneven shards, FSDP insists that every part has the padded shard's shape.
+        missing = checks.ceil_div(count, mesh.size()) - own
+        padded = (F.pad(t, (0, k - t.shape[2], 0, n - t.shape[1], 0, missing)) for t in parts)
+        return tuple(padded), count
+
+    def fsdp_post_all_gather(
+        self,
+        gathered: tuple[Tensor, ...],
+        count: int,
+        param_dtype: torch.dtype,
+        *,
+        out: FP8Stack | None = None,
+    ) -> tuple[FP8Stack, tuple[Tensor, ...]] | None:
+        scale_bytes = gathered[1][:count, : self.scale.shape[1], : self.scale.shape[2] * 4]
+        scale = scale_bytes.clone(memory_format=torch.contiguous_format).view(torch.float32)
+        if out is not None:
+            out.scale.data.copy_(scale)  # as for a matrix
+            return None
+        qdata = gathered[0][:count].view(checks.FP8)
+        return FP8Stack._wrap(qdata, scale, param_dtype, **self._settings()), (scale,)
+
+
+def _slice(
+    stack: FP8Stack, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Any:
+    """Experts, or whole blocks of their rows."""
+    kept, rows = range(stack.shape[dim])[start:end:step], stack.block_size[0]
+    if dim % 3 == 0:
+        return stack._view(stack.qdata[start:end:step], stack.scale[start:end:step])
+    if dim % 3 == 2 or step != 1 or kept.start % rows:
+        return NotImplemented
+    scale = stack.scale[:, kept.start // rows : checks.ceil_div(kept.stop, rows)]
+    return stack._view(stack.qdata[:, start:end], scale)
+
+
+def _split(stack: FP8Stack, size: int, dim: int = 0) -> Any:
+    pieces = [_slice(stack, dim, at, at + size) for at in range(0, stack.shape[dim], size)]
+    return NotImplemented if any(piece is NotImplemented for piece in pieces) else pieces
+
+
+def _squeeze(stack: FP8Stack, dim: int = 0) -> Any:
+    return stack.expert(0) if dim == 0 and len(stack) == 1 else NotImplemented
+
+
+def _unbind(stack: FP8Stack, dim: int = 0) -> Any:
+    return list(map(stack.expert, range(len(stack)))) if dim == 0 else NotImplemented
+
+
+def _transpose(stack: FP8Stack, first: int, second: int) -> Any:
+    if {first % 3, second % 3} != {1, 2}:
+        return NotImplemented
+    return stack._view(stack.qdata.mT, stack.scale.mT, block_size=stack.block_size[::-1])
+
+
+def _view(stack: FP8Stack, shape: list[int]) -> Any:
+    if list(shape) in ([-1], [stack.numel()]):
+        with torch.inference_mode(stack.is_inference()):
+            return stack._flattened()
+    return aten.alias.default(stack) if tuple(shape) == stack.shape else NotImplemented
+
+
+def _new_zeros(
+    stack: FP8Stack, size: list[int], *, dtype: torch.dtype | None = None, **options: Any
+) -> Tensor:
+    """FSDP makes room for a shard this way. Any other caller gets ordinary zeros."""
+    is_shard = torch.distributed.is_initialized() and tuple(size[1:]) == stack.shape[1:]
+    if dtype is not None or not is_shard:
+        return stack.scale.new_zeros(size, dtype=dtype or stack.dtype, **options)
+    parts = (t.new_zeros(size[0], *t.shape[1:], **options) for t in (stack.qdata, stack.scale))
+    return FP8StackShard._wrap(next(parts), next(parts), stack.dtype, **stack._settings())
+
+
+_AS_FOR_A_MATRIX = {
+    *(aten.detach.default, aten.alias.default, aten.as_strided.default, aten.clone.default),
+    *(aten._to_copy.default, aten.copy_.default, aten.empty_like.default),
+    *(aten.is_pinned.default, aten._pin_memory.default),
+}
+_OPERATORS: dict[Any, Callable[..., Any]] = {
+    aten.select.int: lambda stack, dim, index: stack.expert(index) if dim == 0 else NotImplemented,
+    aten.slice.Tensor: _slice,
+    aten.split.Tensor: _split,
+    aten.squeeze.default: _squeeze,
+    aten.squeeze.dim: _squeeze,
+    aten.transpose.int: _transpose,
+    aten.unbind.int: _unbind,
+    aten.view.default: _view,
+    aten.new_zeros.default: _new_zeros,
+}
+
+torch.serialization.add_safe_globals([FP8Stack])
