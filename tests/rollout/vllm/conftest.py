@@ -89,7 +89,7 @@ class Lab:
         """Stands for training: each adapter then adds about half as much as its base weight."""
         generator = torch.Generator().manual_seed(seed)
         for layer in model.modules():
-            if isinstance(layer, peft.tuners.lora.Linear):
+            if isinstance(layer, peft.tuners.lora.Linear | peft.tuners.lora.ParamWrapper):
                 for name, up in layer.lora_B.items():
                     std = 0.8 / (layer.scaling[name] * layer.r[name] ** 0.5)
                     up.weight.copy_(std * torch.randn(up.weight.shape, generator=generator))
@@ -130,7 +130,9 @@ class Lab:
 
         def spans(*modules):
             found = [item for module in modules for item in module.named_parameters()]
-            weights = [p for n, p in found if "lora_" not in n and "weight" in n]
+            # An adapted router is merged into a copy.
+            found = [(n, p) for n, p in found if "lora_" not in n and ".gate." not in n]
+            weights = [p for n, p in found if "weight" in n or getattr(p, "qdata", p).itemsize == 1]
             return {span(getattr(weight, "qdata", weight)) for weight in weights}
 
         [engine_model] = rollout.llm.apply_model(lambda model: model)

@@ -70,6 +70,9 @@ YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings":
 MINISTRAL = rope(**YARN, llama_4_scaling_beta=0.5, mscale=1.0, mscale_all_dim=1.0)
 LONG_ROPE = rope(rope_type="longrope", short_factor=[1.0] * 32, long_factor=[8.0] * 32)
 QWEN3_5 = DELTA_NET | rope(partial_rotary_factor=0.25, mrope_section=[3, 3, 2])
+# With fewer, rounding would now and then send a token to another expert than the trainer's.
+ALL_ROUTED = {"num_experts_per_tok": 3}
+EXPERTS = ALL_ROUTED | {"num_experts": 3, "moe_intermediate_size": 128}
 
 TOWER = {"hidden_size": 32, "intermediate_size": 48, "patch_size": 2}
 LAYERS = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8}
@@ -93,6 +96,11 @@ CASES = {
         {"logits_scaling": 0.7, "residual_multiplier": 0.5, "attention_multiplier": 0.2},
         None,
     ),
+    "granitemoe": (
+        "granitemoe",
+        ALL_ROUTED | {"num_local_experts": 3, "logits_scaling": 0.7, "residual_multiplier": 0.5},
+        None,
+    ),
     "ministral3": ("ministral3", MINISTRAL, None),
     "mistral3": ("mistral3", MINISTRAL | {"model_type": "ministral3"}, LAYERS),
     "olmo2": ("olmo2", {}, None),
@@ -101,7 +109,13 @@ CASES = {
     "phi3-longrope": ("phi3", LONG_ROPE | {"original_max_position_embeddings": 128}, None),
     "qwen2_5_vl": ("qwen2_5_vl", rope(mrope_section=[8, 12, 12]), BLOCKS),
     "qwen3_5": ("qwen3_5", QWEN3_5, BLOCKS | {"num_position_embeddings": 16}),
+    "qwen3_5_moe": (
+        "qwen3_5_moe",
+        QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 64},
+        BLOCKS | {"num_position_embeddings": 16},
+    ),
     "qwen3_5_text": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}, None),
+    "qwen3_moe": ("qwen3_moe", EXPERTS, None),
     "qwen3_vl": (
         "qwen3_vl",
         rope(mrope_section=[12, 10, 10]),
@@ -109,11 +123,13 @@ CASES = {
     ),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}, None),
     "undeclared-cohere": ("cohere", {"logit_scale": 0.7}, None),
+    "undeclared-mixtral": ("mixtral", ALL_ROUTED | {"num_local_experts": 3}, None),
     "undeclared-hybrid": ("lfm2", SHORT_CONV, None),
     "undeclared-gemma2": ("gemma2", GEMMA3 | {"final_logit_softcapping": 2.0}, None),
 }
 
-COMPILED = {"gemma3", "gemma4", "qwen3_5", "qwen3_vl", "smollm3"}  # on a GPU, with CUDA graphs
+# On a GPU, with CUDA graphs.
+COMPILED = {"gemma3", "gemma4", "qwen3_5", "qwen3_moe", "qwen3_vl", "smollm3"}
 
 
 @pytest.fixture(autouse=True)

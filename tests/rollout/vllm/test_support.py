@@ -40,9 +40,8 @@ def test_what_the_sampler_cannot_apply_is_refused(cpu_lab, base, lora, message):
 
 def test_other_models_are_refused(cpu_lab, base):
     assert "not a PeftModel" in why_unusable(base)
-    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32}
-    sparse = cpu_lab.policy(cpu_lab.base("qwen3_moe", **experts), target_modules=["q_proj"])
-    assert "it has experts" in why_unusable(sparse)
+    sparse = cpu_lab.policy(cpu_lab.base("gpt_oss", num_local_experts=2), target_modules=["q_proj"])
+    assert "it has experts that are not FP8" in why_unusable(sparse)
     encoder = cpu_lab.base("gemma3_text", use_bidirectional_attention=True)
     assert "bidirectional" in why_unusable(cpu_lab.policy(encoder))
     ia3 = peft.get_peft_model(cpu_lab.base("llama", num_hidden_layers=1), peft.IA3Config())

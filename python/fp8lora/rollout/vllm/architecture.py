@@ -7,8 +7,10 @@ from peft import PeftModel
 from transformers.models.auto import modeling_auto
 from vllm import ModelRegistry
 
-from fp8lora.models import FAMILIES
+from fp8lora.models import FAMILIES, Family
+from fp8lora.nn.experts import has_fp8_experts
 from fp8lora.rollout.vllm.mirror import MirroredWeights
+from fp8lora.rollout.vllm.mixture import MixtureWeights
 from fp8lora.rollout.vllm.support import CannotServe
 from fp8lora.rollout.vllm.weights import SharedWeights
 
@@ -20,6 +22,8 @@ _STATE_METHODS = "dtype_from_config", "shape_from_config", "copy_func"
 def share(model: PeftModel, activations: str) -> SharedWeights:
     """For vLLM's own class where it is known to be right, or nothing else can run the model."""
     config = model.config.get_text_config()
+    if any(map(has_fp8_experts, model.modules())):
+        return _share_with_experts(model, activations, FAMILIES.get(config.model_type))
     own = None if _would_be_misread(config) else _own_class(config.model_type)
     if own is None or config.model_type not in FAMILIES:
         try:
@@ -32,6 +36,14 @@ def share(model: PeftModel, activations: str) -> SharedWeights:
     # By its usual name alone, vLLM would import the class once more, in a process of its own.
     ModelRegistry.register_model(own.__name__, own)
     return SharedWeights(model, activations, getattr(own, "packed_modules_mapping", {}), own)
+
+
+def _share_with_experts(model: PeftModel, activations: str, family: Family | None) -> SharedWeights:
+    """vLLM's own experts would want the weights in a layout of theirs."""
+    if family and family.dense_sibling and (dense := _own_class(family.dense_sibling)):
+        ModelRegistry.register_model(dense.__name__, dense)
+        return MixtureWeights(model, activations, family, dense)
+    return MirroredWeights(model, activations)
 
 
 def _would_be_misread(config: Any) -> bool:

@@ -9,6 +9,7 @@ from torch import nn
 from fp8lora.interop.lora import active_adapters
 from fp8lora.interop.modules import ReplacedForward, hooks, is_observed
 from fp8lora.models import text_family
+from fp8lora.models.family import Mixture
 from fp8lora.nn.decoder import FusedLayer
 from fp8lora.nn.norm import is_frozen_norm
 from fp8lora.ops import attention, backend, flash, gemm
@@ -41,6 +42,8 @@ def why_not_planned(model: Any) -> str | None:
         return f"the layers of a {type(decoder).__name__} are not fused"
     if reason := family.obstacle(decoder.config):
         return reason
+    if family.layer and isinstance(family.layer.feed_forward, Mixture):
+        return "its routers run on torch's kernels, which round by the size of the batch"
     plans = plans_of(model)
     if reason := next((plan for plan in plans if isinstance(plan, str)), None):
         return f"a decoder layer is unfused, because {reason}"

@@ -14,6 +14,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from fp8lora.interop.experts import unwrap
 from fp8lora.models import SHARED_INPUTS
 from fp8lora.nn.logits import is_pending, lazy_head
 from fp8lora.rollout.vllm.support import CannotServe
@@ -70,21 +71,30 @@ class MirroredWeights(SharedWeights):
         with torch.device("meta"):
             decoder = type(original)(copy.deepcopy(original.config))
         decoder.config._attn_implementation = _NAME
-        for name, projection in self.projections.items():
-            if name.startswith(prefix):
-                parent, _, leaf = name.removeprefix(prefix).rpartition(".")
-                _install(decoder.get_submodule(parent), _STACKED.get(leaf, [leaf]), projection)
-        for name, tensor in list(chain(decoder.named_parameters(), decoder.named_buffers())):
-            if tensor.is_meta:
-                parent, _, leaf = name.rpartition(".")
-                own = getattr(original.get_submodule(parent), leaf)
-                own = alias(own) if isinstance(own, nn.Parameter) else own
-                setattr(decoder.get_submodule(parent), leaf, own)
+        fill(decoder, original, self, prefix)
         for module in decoder.modules():
             if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
                 # A CUDA graph cannot change frequencies. These are those of short sequences.
                 module.rope_type, module.inv_freq = "default", module.original_inv_freq
         return decoder.eval()
+
+
+def fill(empty: nn.Module, original: nn.Module, weights: SharedWeights, prefix: str) -> None:
+    """Gives a second instance of `original`, built on the meta device, what it shares with it."""
+    for name, projection in weights.projections.items():
+        if name.startswith(prefix):
+            parent, _, leaf = name.removeprefix(prefix).rpartition(".")
+            _install(empty.get_submodule(parent), weights.stacked.get(leaf, [leaf]), projection)
+    for name, experts in weights.experts.items():
+        if name.startswith(prefix):
+            empty.set_submodule(name.removeprefix(prefix), experts)
+    for name, tensor in list(chain(empty.named_parameters(), empty.named_buffers())):
+        if tensor.is_meta:
+            parent, _, leaf = name.rpartition(".")
+            own = getattr(unwrap(original.get_submodule(parent))[0], leaf)
+            if isinstance(own, nn.Parameter):
+                own = alias(weights.tensors.get(prefix + name, own))
+            setattr(empty.get_submodule(parent), leaf, own)
 
 
 def _install(parent: nn.Module, names: Sequence[str], projection: SharedLinear) -> None:

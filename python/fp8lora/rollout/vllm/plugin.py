@@ -20,6 +20,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
 from fp8lora.rollout.vllm.cache import Keys, State, cache_bytes
+from fp8lora.rollout.vllm.mixture import MixtureWeights
 from fp8lora.rollout.vllm.planned import PlannedWeights
 from fp8lora.rollout.vllm.support import CannotServe
 from fp8lora.rollout.vllm.weights import SharedWeights
@@ -100,8 +101,14 @@ class SharedLoader(BaseModelLoader):
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         weights = shared_weights()
-        if isinstance(weights, SharedWeights) and weights.model_class:
-            _attach(model, weights)
+        if not (isinstance(weights, SharedWeights) and weights.model_class):
+            return
+        blocks = weights.blocks if isinstance(weights, MixtureWeights) else {}
+        for name in blocks:
+            model.set_submodule(name, nn.Identity())  # which expects none of the tensors
+        _attach(model, weights)
+        for name, block in blocks.items():
+            model.set_submodule(name, block)
 
 
 def _attach(model: Any, weights: SharedWeights) -> None:

@@ -17,6 +17,7 @@ from fp8lora.rollout.vllm import mirrored_model
 from fp8lora.rollout.vllm.cache import LARGEST_BLOCK
 from fp8lora.rollout.vllm.limits import FIXED
 from fp8lora.rollout.vllm.mirror import MirroredWeights
+from fp8lora.rollout.vllm.mixture import MixtureWeights
 from fp8lora.rollout.vllm.model import ARCHITECTURE
 from fp8lora.rollout.vllm.planned import PlannedWeights
 from fp8lora.rollout.vllm.plugin import FIT_CACHE, vllms_class
@@ -53,6 +54,9 @@ def engine_arguments(
         # vLLM's rotary kernel for CPUs misreads queries that are already split into heads.
         kernels = {"custom_ops": ["all", "-rotary_embedding"]}
         defaults |= {"enforce_eager": True, "compilation_config": kernels}
+    experts = weights.experts.values() if isinstance(weights, SharedWeights) else ()
+    if any(layer.waits_for_device for layer in experts):
+        defaults["enforce_eager"] = True
     arguments = defaults | _for_layers(model, weights, max_model_len) | overrides | FIXED
     if isinstance(weights, PlannedWeights):
         arguments |= _uncompiled(overrides)
@@ -116,6 +120,8 @@ def sampler_config(model: PreTrainedModel, weights: SharedWeights | PlannedWeigh
         config = _outline(weights) | {"mirrored": config}
     else:
         config["architectures"] = [weights.model_class.__name__]
+    if isinstance(weights, MixtureWeights):
+        config = weights.dense_config(config) | {"mixture": config}
     if "mrope_section" in (rope := config.get("rope_parameters") or {}):
         # On text, the axes of a multimodal rotary embedding all have the same position.
         config["rope_parameters"] = {k: v for k, v in rope.items() if "mrope" not in k}
@@ -142,8 +148,11 @@ def _outline(weights: MirroredWeights) -> dict[str, Any]:
 
 def fingerprint(config: str, weights: SharedWeights | PlannedWeights) -> str:
     """Changes with the ranks, the scaling, the activations and the code of the op itself."""
-    baked_in = weights.projections if isinstance(weights, SharedWeights) else None
-    digest = hashlib.sha256(f"{config} {baked_in}".encode())
+    baked_in = (
+        (weights.projections, weights.experts) if isinstance(weights, SharedWeights) else None
+    )
+    blocks = weights.blocks if isinstance(weights, MixtureWeights) else None
+    digest = hashlib.sha256(f"{config} {baked_in} {blocks}".encode())
     for source in sorted(Path(fp8lora.ops.__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

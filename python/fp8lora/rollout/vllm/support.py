@@ -8,14 +8,17 @@ from typing import Any
 import torch
 from peft import PeftModel, PeftType
 from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from fp8lora.interop.experts import holds_experts
 from fp8lora.interop.lora import why_not_packable
 from fp8lora.models import FAMILIES
 from fp8lora.models.multimodal import towers
+from fp8lora.nn.experts import has_fp8_experts, why_not_fused
 
 TESTED_VERSIONS = ("0.26.0", "0.35.0")
 
@@ -58,9 +61,12 @@ def _why_not_model(model: PeftModel) -> str | None:
     config = model.config.get_text_config()
     if type(model.get_base_model()).__module__.startswith("transformers_modules."):
         return "it has modelling code of its own"
-    for name, parameter in _of_text(model, model.named_parameters()):
-        if ".experts." in name and parameter.dim() > 1:
-            return "it has experts, whose weights vLLM cannot share"
+    for name, module in _of_text(model, model.named_modules()):
+        if has_fp8_experts(module):
+            if reason := why_not_fused(module):
+                return f"it has experts, and {reason}"
+        elif holds_experts(name, module):
+            return "it has experts that are not FP8, whose weights vLLM cannot share"
     family = FAMILIES.get(config.model_type)
     return family.obstacle(config) if family else None
 
@@ -90,6 +96,9 @@ def _why_not_adapter(model: PeftModel) -> str | None:
         if isinstance(module, LoraLinear):
             if reason := why_not_packable(module):
                 return f"{name}: {reason}"
+        elif isinstance(module, ParamWrapper):
+            if isinstance(module.get_base_layer(), nn.Linear | nn.Embedding):
+                return f"{name} has its adapter by target_parameters, and not by target_modules"
         elif isinstance(module, BaseTunerLayer):
             return f"{name} has an adapter, and is not a linear layer"
     for name, parameter in _of_text(model, model.named_parameters()):

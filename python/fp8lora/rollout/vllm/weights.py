@@ -9,9 +9,12 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fp8lora.interop.experts import adapted_weight, unwrap
 from fp8lora.models.multimodal import text_model_name
+from fp8lora.nn.experts import has_fp8_experts
 from fp8lora.ops.projection import Adapter
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
+from fp8lora.rollout.vllm.experts import SharedExperts
 from fp8lora.runtime.storage import join_weights
 from fp8lora.tensor import FP8Tensor
 
@@ -102,7 +105,7 @@ def text_parts(model: Any) -> tuple[str, str]:
 
 
 class SharedWeights:
-    """The text model's `projections` and other `tensors`, by their names in a text-only class.
+    """The text model's `projections`, `experts` and other `tensors`, named as in a text-only class.
 
     Args:
         stacked: The sibling layers that run as one, by the name of that one.
@@ -122,7 +125,8 @@ class SharedWeights:
         self.adapters = AdapterBuffers(self.dtype)
         self.projections: dict[str, SharedLinear] = {}
         self.tensors: dict[str, Tensor] = {}
-        self._stacked, self._activations = stacked, activations
+        self.experts: dict[str, SharedExperts] = {}
+        self.stacked, self._activations = stacked, activations
         base = model.get_base_model()
         if text_model_name(base):
             self._collect(base.get_decoder(), "model.")
@@ -133,15 +137,29 @@ class SharedWeights:
     def _add(self, name: str, layers: Sequence[Any]) -> None:
         self.projections[name] = SharedLinear(layers, self.adapters, self._activations)
 
+    def _collect_router(self, router: nn.Module, wrappers: Mapping[str, Any], prefix: str) -> None:
+        """It is small, so its adapter is merged into a copy, as PEFT does at every call."""
+        self._collect(router, prefix)
+        merged = self.adapters.follow(
+            list(wrappers.values()), lambda: list(map(adapted_weight, wrappers.values()))
+        )
+        self.tensors |= {prefix + name: t for name, t in zip(wrappers, merged, strict=True)}
+
     def _collect(self, module: nn.Module, prefix: str) -> None:
         self.tensors |= {prefix + name: p for name, p in module.named_parameters(recurse=False)}
         linears = {}
         for name, child in module.named_children():
-            if isinstance(child, nn.Linear | BaseTunerLayer):
+            inner, wrappers = unwrap(child)
+            if has_fp8_experts(inner):
+                shared = SharedExperts(inner, wrappers, self.adapters, self._activations)
+                self.experts[prefix + name] = shared
+            elif wrappers:
+                self._collect_router(inner, wrappers, f"{prefix}{name}.")
+            elif isinstance(child, nn.Linear | BaseTunerLayer):
                 linears[name] = child
             else:
                 self._collect(child, f"{prefix}{name}.")
-        for name, parts in self._stacked.items():
+        for name, parts in self.stacked.items():
             if linears.keys() >= set(parts):
                 self._add(prefix + name, [linears.pop(part) for part in parts])
         for name, layer in linears.items():
