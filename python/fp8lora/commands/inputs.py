@@ -24,6 +24,7 @@ from fp8lora.data.messages import add_system_prompt, as_chat
 from fp8lora.data.rows import Row, RowWarnings
 from fp8lora.models.adapter_names import PEFT_PREFIX
 from fp8lora.models.multimodal import towers
+from fp8lora.models.targets import with_expert_rank
 from fp8lora.sft import SFTConfig
 from fp8lora.terminal import printable
 from fp8lora.training.config import TrainingConfig, check_limits, option
@@ -62,6 +63,11 @@ class ModelOptions:
     lora_alpha: float = option(32, "its scale is lora_alpha / lora_r", above=0)
     lora_dropout: float = option(0.0, "dropout before the adapter", at_least=0, below=1)
     lora_target_modules: list[str] = option(["all-linear"], "the layers that get an adapter")
+    expert_rank: int | None = option(
+        None,
+        "the rank on stacked experts; 0: no adapter; none: as the target modules imply",
+        at_least=0,
+    )
     use_rslora: bool = option(False, "scale by lora_alpha / sqrt(lora_r)")
     adapter: str | None = option(None, "an adapter to start from; its folder supplies the base")
 
@@ -89,17 +95,19 @@ class ModelOptions:
                 )
             return model, own if tokenizer is None else tokenizer
         base, targets = self.load_base(), self.lora_target_modules
-        lora = peft.LoraConfig(
-            r=self.lora_r,
-            lora_alpha=int(self.lora_alpha) if self.lora_alpha % 1 == 0 else self.lora_alpha,
-            lora_dropout=self.lora_dropout,
-            target_modules="all-linear" if targets == ["all-linear"] else targets,
-            exclude_modules=_unadapted_towers(base, config, given.get("resume")),
-            use_rslora=self.use_rslora,
-            task_type="CAUSAL_LM",
-        )
+        lora = {
+            "r": self.lora_r,
+            "lora_alpha": int(self.lora_alpha) if self.lora_alpha % 1 == 0 else self.lora_alpha,
+            "lora_dropout": self.lora_dropout,
+            "target_modules": "all-linear" if targets == ["all-linear"] else targets,
+            "exclude_modules": _unadapted_towers(base, config, given.get("resume")),
+            "use_rslora": self.use_rslora,
+            "task_type": "CAUSAL_LM",
+        }
+        if self.expert_rank is not None:
+            lora = with_expert_rank(base, lora, self.expert_rank)
         set_seed(config.seed)
-        return fp8lora.get_peft_model(base, lora), tokenizer
+        return fp8lora.get_peft_model(base, peft.LoraConfig(**lora)), tokenizer
 
     def _base_options(self) -> dict[str, Any]:
         automatic = "bfloat16" if torch.cuda.is_available() else "float32"
@@ -115,7 +123,7 @@ class ModelOptions:
         self, adapter: Adapter, config: TrainingConfig, given: Collection[str]
     ) -> Any:
         for name in given:
-            if name.startswith(("lora_", "use_rslora")):
+            if name.startswith(("lora_", "use_rslora", "expert_rank")):
                 logger.warning("%s has no effect: %s has its own.", name, self.adapter)
         recorded = adapter.record.chat_template_kwargs if adapter.record else None
         if "chat_template_kwargs" not in given:

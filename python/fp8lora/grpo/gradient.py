@@ -118,6 +118,9 @@ class PolicyGradient:
             owners, counts, advantages, token_weights, old_logprobs, log_ratios, reference
         )
         loss = policy_loss(scores.logprobs, completions, self.args)
+        if scores.balancing is not None:
+            share = sum(lengths) / max(batch.total_tokens, 1)
+            loss = loss._replace(value=loss.value + scores.balancing * share)
         if loss.value.requires_grad:
             loss.value.backward()
         is_stale = to_device(_staleness(batch, members), device, torch.bool)

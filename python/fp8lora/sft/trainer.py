@@ -132,7 +132,11 @@ class SFTTrainer(Trainer[SFTConfig]):
             # Every rank takes part in gathering every layer, whether or not it has work left.
             passes += [[_IDLE]] * (max(self._world.gather(len(passes))) - len(passes))
         for samples in passes:
-            yield -self._scorer(samples).logprobs.sum() * (samples[0] is not _IDLE)
+            scores = self._scorer(samples)
+            loss = -scores.logprobs.sum()
+            if scores.balancing is not None:
+                loss = loss + scores.balancing * len(scores.logprobs)
+            yield loss * (samples[0] is not _IDLE)
 
     def _reshard(self) -> None:
         """FSDP leaves the root's weights gathered for a backward pass, which evaluation lacks."""

@@ -101,6 +101,9 @@ class TrainingConfig(_LoadingOptions):
     adam_beta2: float = option(0.999, "AdamW's second-moment decay", at_least=0, below=1)
     adam_epsilon: float = option(1e-8, "AdamW's epsilon", above=0)
     max_grad_norm: float = option(1.0, "the gradient's norm is clipped to it; 0: never", at_least=0)
+    router_aux_loss_coef: float | None = option(
+        None, "the weight of the experts' balancing loss; none: as the model's config", at_least=0
+    )
 
     eval_strategy: str = option("steps", "when to evaluate", choices=("steps", "epoch", "no"))
     eval_on_start: bool | None = option(

@@ -11,6 +11,7 @@ from fp8lora.checkpoint.adapter import CONFIG_FILE, Adapter, from_adapter
 from fp8lora.checkpoint.load import from_pretrained, resolve_device
 from fp8lora.checkpoint.source import HUB_OPTIONS, Source
 from fp8lora.models.published_adapters import save_with_published_names
+from fp8lora.models.targets import expert_layers, linear_layers
 from fp8lora.nn.convert import get_peft_model
 from fp8lora.training.config import TrainingConfig
 from fp8lora.training.model import default_dtype
@@ -51,7 +52,8 @@ def sampling_model(model: Any) -> tuple[Any, dict[str, Any] | None]:
     if not _is_adapter(model, {}):
         base = from_pretrained(model, dtype=default_dtype(resolve_device(None)))
         # A new adapter changes no output, and lets vLLM share the weights.
-        return get_peft_model(base, LoraConfig(target_modules="all-linear")).eval(), None
+        targets = linear_layers(base) if expert_layers(base) else "all-linear"
+        return get_peft_model(base, LoraConfig(target_modules=targets)).eval(), None
     adapter = Adapter(model)
     return adapter.load(None), adapter.record.chat_template_kwargs if adapter.record else None
 

@@ -25,6 +25,7 @@ from fp8lora.training import checkpoints, run_folder
 from fp8lora.training.best import Best
 from fp8lora.training.callbacks import Callbacks
 from fp8lora.training.config import TrainingConfig, in_steps
+from fp8lora.training.experts import announce_expert_adapters, balancing_weight
 from fp8lora.training.interrupts import Interrupts
 from fp8lora.training.model import (
     describe,
@@ -107,7 +108,11 @@ class Trainer(ABC, Generic[Config]):
 
         set_gradient_checkpointing(inner, bool(args.gradient_checkpointing))
         # Sharded ranks cannot retry a pass alone, so they recompute every layer.
-        self._scorer = Scorer(inner, args.gradient_checkpointing == "auto" and not fsdp)
+        balancing = balancing_weight(inner, args.router_aux_loss_coef)
+        sizes_recomputation = args.gradient_checkpointing == "auto" and not fsdp
+        self._scorer = Scorer(inner, sizes_recomputation, balancing_weight=balancing)
+        if self._world.is_main:
+            announce_expert_adapters(model)
         self._device = self._scorer.device
         if fsdp:
             shard(self._scorer, self._device.type, self._world)

@@ -27,6 +27,7 @@ class Scores(NamedTuple):
     logprobs: Tensor  # after temperature; differentiable
     as_sampled: Tensor  # after top-k and top-p too, if asked for, like a sampler's; detached
     entropy: Tensor  # after temperature; detached
+    balancing: Tensor | None = None  # a scalar: the routers' weighted loss, for each token
 
 
 class Scorer(nn.Module):
@@ -36,11 +37,17 @@ class Scorer(nn.Module):
     """
 
     def __init__(
-        self, model: Any, sizes_recomputation: bool = False, *, warns_of_padding: bool = True
+        self,
+        model: Any,
+        sizes_recomputation: bool = False,
+        *,
+        warns_of_padding: bool = True,
+        balancing_weight: float = 0.0,
     ) -> None:
         super().__init__()
         self.model = model
         self.device = model.device
+        self._balancing_weight = balancing_weight
         can_measure = sizes_recomputation and self.device.type == "cuda"
         self.recomputation = Recomputation(model, GPUMemory(self.device) if can_measure else None)
         obstacle = why_not_packable(model)
@@ -63,28 +70,32 @@ class Scorer(nn.Module):
         batch = (TokenBatch.packed if self.packs else TokenBatch.padded)(samples, self.device)
         temperature = sampling.temperature if sampling else 1.0
         with self.recomputation.forward(batch.input_ids.numel()):
-            states, head = self._states(batch)
+            states, head, balancing = self._states(batch)
             states = take_rows(states.flatten(0, 1), batch.predictors)
         logprobs, entropy = head.logprobs(states, batch.targets, temperature)
         if not (as_sampled and sampling and truncates(sampling)):
-            return Scores(logprobs, logprobs.detach(), entropy)
+            return Scores(logprobs, logprobs.detach(), entropy, balancing)
         if head.divisor and not head.cap:  # as a temperature, unrounded, like the exact sampler
             sampling = replace(sampling, temperature=temperature * head.divisor)
             head = Head(head.module)
         with torch.no_grad():
             chunks = zip(states.split(CHUNK_TOKENS), batch.targets.split(CHUNK_TOKENS), strict=True)
             kept = [log_kept_mass(head(rows), targets, sampling) for rows, targets in chunks]
-            return Scores(logprobs, logprobs - torch.cat(kept), entropy)
+            return Scores(logprobs, logprobs - torch.cat(kept), entropy, balancing)
 
-    def _states(self, batch: TokenBatch) -> tuple[Tensor, Head]:
-        """As far as the model must go for every token at once, and the rest of it."""
+    def _states(self, batch: TokenBatch) -> tuple[Tensor, Head, Tensor | None]:
+        """As far as the model must go for every token at once, the rest of it, and `balancing`."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.segments:
             inputs |= {"position_ids": batch.position_ids, SEGMENTS: batch.segments}
+        balances = self._balancing_weight > 0 and torch.is_grad_enabled()
+        if balances:
+            inputs["output_router_logits"] = True
         with lazy_head(self.model):
-            logits = self.model(**inputs).logits
+            outputs = self.model(**inputs)
+        logits, balancing = outputs.logits, self._balancing(outputs) if balances else None
         if is_pending(logits):
-            return logits.hidden, logits.head
+            return logits.hidden, logits.head, balancing
         if not self._has_warned_of_logits:
             self._has_warned_of_logits = True
             logger.warning(
@@ -92,4 +103,12 @@ class Scorer(nn.Module):
                 "to them than scale or cap them.",
                 type(self.model).__name__,
             )
-        return logits, Head(nn.Identity(), divisor=None)
+        return logits, Head(nn.Identity(), divisor=None), balancing
+
+    def _balancing(self, outputs: Any) -> Tensor:
+        if not isinstance(loss := getattr(outputs, "aux_loss", None), Tensor):
+            raise ValueError(
+                f"transformers computes no balancing loss for {type(self.model).__name__}: set "
+                "router_aux_loss_coef=0"
+            )
+        return self._balancing_weight * loss

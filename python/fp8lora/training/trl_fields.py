@@ -45,7 +45,7 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "optim": (*_ADAMW, "paged_adamw_8bit", "paged_adamw_32bit"),
     "train_sampling_strategy": ("random",),
     **dict.fromkeys(("optim_args", "optim_target_modules", "label_smoothing_factor"), ()),
-    **dict.fromkeys(("neftune_noise_alpha", "router_aux_loss_coef", "eval_delay"), ()),
+    **dict.fromkeys(("neftune_noise_alpha", "eval_delay"), ()),
     **dict.fromkeys(("data_seed", "ignore_data_skip", "full_determinism", "push_to_hub"), ()),
     **dict.fromkeys(("fsdp", "deepspeed", "parallelism_config"), ()),
     "restore_callback_states_from_checkpoint": (),
