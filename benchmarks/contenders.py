@@ -9,8 +9,9 @@ from typing import Any
 
 import peft
 import torch
+from grouped_peer import with_grouped_adapters
 from safetensors.torch import save_file
-from shapes import MODELS
+from shapes import MODELS, lora_targets
 from torch import Tensor, nn
 from train_step import with_liger
 from transformers import AutoModelForCausalLM, PreTrainedConfig
@@ -38,9 +39,7 @@ class Workload:
 
     @property
     def lora(self) -> peft.LoraConfig:
-        linears = (n for n, m in empty_model(self).named_modules() if isinstance(m, nn.Linear))
-        names = sorted({name.rpartition(".")[2] for name in linears} - {"lm_head"})
-        return peft.LoraConfig(r=self.rank, lora_alpha=self.rank, target_modules=names)
+        return peft.LoraConfig(r=self.rank, lora_alpha=self.rank, **lora_targets(empty_model(self)))
 
     @property
     def kv_cache_bytes(self) -> int:
@@ -148,6 +147,8 @@ class Stock:
         self._folder = tempfile.TemporaryDirectory()
         self._request: Any = None
         options = {"quantization": quantization, "enable_lora": True, "max_lora_rank": work.rank}
+        if work.lora.target_parameters:
+            options["enable_mixed_moe_lora_format"] = True
         self._engine = stock_engine(work, self._folder.name, options)
         with torch.device("meta"):
             shapes = _adapter_of(peft.get_peft_model(empty_model(work), work.lora))
@@ -156,6 +157,7 @@ class Stock:
     @cached_property
     def model(self) -> peft.PeftModel:
         policy = random_policy(self._work, scaling=None)
+        with_grouped_adapters(policy.get_base_model())
         return with_liger(policy) if self._work.device.type == "cuda" else policy
 
     def publish(self) -> None:
@@ -173,7 +175,8 @@ class Stock:
         self._work.lora.save_pretrained(str(folder))
         halved = {name: tensor.bfloat16() for name, tensor in adapter.items()}
         save_file(halved, folder / "adapter_model.safetensors")
-        self._request = LoRARequest(folder.name, number, str(folder))
+        is_stacked = bool(self._work.lora.target_parameters)
+        self._request = LoRARequest(folder.name, number, str(folder), is_3d_lora_weight=is_stacked)
         engine.add_lora(self._request)
         self._engine.reset_prefix_cache()
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import transformers
+from torch import nn
 
 
 class Model(NamedTuple):
@@ -27,6 +28,10 @@ class Model(NamedTuple):
             "down": (self.hidden, self.intermediate, 1),
         }
 
+    @property
+    def has_experts(self) -> bool:
+        return "num_experts" in dict(self.others)
+
     def config(self, **options: Any) -> Any:
         return getattr(transformers, f"{self.family}Config")(
             vocab_size=self.vocabulary,
@@ -42,6 +47,15 @@ class Model(NamedTuple):
         )
 
 
+def lora_targets(model: Any) -> dict[str, Any]:
+    """Every linear layer but the head; with experts, each of their two stacks too."""
+    linears = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
+    names = sorted({name.rpartition(".")[2] for name in linears} - {"lm_head"})
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    has_experts = hasattr(model.config, "moe_intermediate_size")
+    return {"target_modules": names, "target_parameters": stacks if has_experts else None}
+
+
 def _delta_net(value_heads: int) -> tuple[tuple[str, Any], ...]:
     heads = ("linear_num_key_heads", 16), ("linear_num_value_heads", value_heads)
     sizes = ("linear_key_head_dim", 128), ("linear_value_head_dim", 128)
@@ -50,9 +64,18 @@ def _delta_net(value_heads: int) -> tuple[tuple[str, Any], ...]:
 
 _GEMMA_3 = ("sliding_window", 1024), ("query_pre_attn_scalar", 256)
 
+
+def _experts(count: int, chosen: int, width: int) -> tuple[tuple[str, Any], ...]:
+    sizes = ("num_experts", count), ("num_experts_per_tok", chosen)
+    return *sizes, ("moe_intermediate_size", width), ("norm_topk_prob", True)
+
+
 MODELS = {
     "qwen3-8b": Model("Qwen3", 4096, 12288, 36, 32, 8, 128, 151936),
     "qwen3-32b": Model("Qwen3", 5120, 25600, 64, 64, 8, 128, 151936),
+    "qwen3-30b-a3b": Model(
+        "Qwen3Moe", 2048, 6144, 48, 32, 4, 128, 151936, False, _experts(128, 8, 768)
+    ),
     "llama-3.2-1b": Model("Llama", 2048, 8192, 16, 32, 8, 64, 128256, tied=True),
     "gemma-3-12b": Model("Gemma3Text", 3840, 15360, 48, 16, 8, 256, 262208, True, _GEMMA_3),
     "qwen3.5-9b": Model("Qwen3_5Text", 4096, 12288, 32, 16, 4, 256, 248320, False, _delta_net(32)),

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import peft
 import torch
 import transformers
-from shapes import MODELS, Model
+from grouped_peer import with_grouped_adapters
+from shapes import MODELS, Model, lora_targets
 
 import fp8lora
 
@@ -47,7 +48,7 @@ def random_model(m: Model, device: str) -> Any:
 def build(contender: str, shape: Model, rank: int, device: str) -> Any:
     torch.manual_seed(0)
     base = random_model(shape, device)
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, **lora_targets(base))
     route = peft
     if contender in OURS:
         scaling, activations, backward, config.lora_dropout, route, kernels = OURS[contender]
@@ -59,6 +60,7 @@ def build(contender: str, shape: Model, rank: int, device: str) -> Any:
         if "lora_B" in name:  # zeros would draw less power, and so run faster, than trained values
             torch.nn.init.normal_(parameter, std=0.01)
     if contender == "peft-compiled-liger":
+        with_grouped_adapters(base)
         for layer in base.model.layers:
             layer.forward = torch.compile(layer.forward, dynamic=False)
     return model.train()
@@ -86,6 +88,22 @@ def loss_function(contender: str, model: Any) -> Callable[[torch.Tensor], torch.
         base.model(input_ids=ids).last_hidden_state[:, :-1].flatten(0, 1),
         ids[:, 1:].flatten(),
     )
+
+
+@torch.no_grad()
+def expert_load(model: Any, ids: torch.Tensor) -> dict[str, float]:
+    """Random routers may crowd a few experts, which would flatter every contender."""
+    decoder = model.get_base_model().model
+    with torch.compiler.set_stance("force_eager"):
+        routers = decoder(input_ids=ids, output_router_logits=True).router_logits
+    chosen = [logits.topk(decoder.config.num_experts_per_tok).indices for logits in routers]
+    counts = torch.stack([c.flatten().bincount(minlength=routers[0].shape[1]) for c in chosen])
+    return {
+        "busiest_expert_over_mean": round(
+            (counts.amax(1) / counts.float().mean()).mean().item(), 2
+        ),
+        "idle_experts": round((counts == 0).float().mean().item(), 3),
+    }
 
 
 def kernel_ms(step: Callable[[], object], *, listed: bool) -> float:
@@ -178,6 +196,7 @@ def main() -> None:
                 record |= {"batch": batch, "length": args.length}
                 try:
                     record |= measure(contender, model, ids, args.steps, args.profile)
+                    record |= expert_load(model, ids) if shape.has_experts else {}
                 except torch.OutOfMemoryError:
                     record |= {"ms": None}
                 print(json.dumps(record), flush=True)

@@ -40,10 +40,12 @@ def with_expert_rank(model: Any, settings: dict[str, Any], rank: int) -> dict[st
     alpha = settings["lora_alpha"] * (rank / settings["r"]) ** (
         0.5 if settings["use_rslora"] else 1
     )
+    # PEFT adds a pattern of its own for `all-linear`, saves them sorted, and takes the first match.
+    patterns = [f"({stack})" for stack in stacks]
     return settings | {
         "target_parameters": stacks,
-        "rank_pattern": dict.fromkeys(stacks, rank),
-        "alpha_pattern": dict.fromkeys(stacks, alpha),
+        "rank_pattern": dict.fromkeys(patterns, rank),
+        "alpha_pattern": dict.fromkeys(patterns, alpha),
     }
 
 

@@ -138,7 +138,10 @@ def _whole_vectors(matrix: Tensor) -> Tensor:
 
 def to_ranks(x: Tensor, factors: Tensor, ends: Tensor) -> Tensor:
     """`x [M, K] @ factors [E, K, R]`, each row with its expert's. `R` is a multiple of 8."""
-    return torch._grouped_mm(_whole_vectors(x), _whole_vectors(factors.mT).mT, ends)
+    x = _whole_vectors(x)
+    if padding := x.shape[1] - factors.shape[1]:
+        factors = F.pad(factors, (0, 0, 0, padding)).contiguous()
+    return torch._grouped_mm(x, factors, ends)
 
 
 def over_tokens(x: Tensor, low: Tensor, ends: Tensor) -> Tensor:

@@ -61,6 +61,20 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
                 )
         yield f"quantize_activations, {scaling}", ops.quantize_activations, (x, block[1]), x8
 
+        stack = w[0].repeat(2, 1, 1), w[1].repeat(2, 1, 1), block
+        ends, up = torch.tensor([130, 300], dtype=torch.int32), random(n, 8)
+        dense: tuple = (*x8, *w, None, low, up)
+        inputs = (*x8, *stack, ends, low, up.repeat(2, 1, 1))
+        yield (
+            f"grouped gemm, {scaling}",
+            ops.grouped_gemm,
+            inputs,
+            reference.gemm(*dense),
+        )
+        dense = (*dy8, *w)
+        inputs, dx = (*dy8, *stack, ends), reference.gemm_backward(*dense)
+        yield f"grouped backward, {scaling}", ops.grouped_gemm_backward, inputs, dx
+
     x, dy, a, b = random(8, k), random(8, k), random(8, k) / 32, random(n, 8)
     adapted = reference.gemm(x, None, *w, None, x @ a.t(), b)
     yield "linear, with an adapter", ops.linear, (x, *w, None, a, b, "bf16"), adapted

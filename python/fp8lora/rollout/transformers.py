@@ -40,6 +40,9 @@ class TransformersRollout:
         inputs = inspect.signature(self._model.forward).parameters
         self._shares_prefill = "position_ids" in inputs
         self._cache_name = "cache" if "cache" in inputs else "past_key_values"  # The older name.
+        # transformers 5.17 would compute a balancing loss at each step, and fail with a cache.
+        balances = getattr(self._model.config.get_text_config(), "output_router_logits", False)
+        self._options = {"output_router_logits": False} if balances else {}
 
     def publish(self) -> None:
         """Nothing to copy: the sampler is the model."""
@@ -85,6 +88,7 @@ class TransformersRollout:
             logits_processor=LogitsProcessorList([draw]),
             stopping_criteria=StoppingCriteriaList([_Ended(strings, width)] if strings else []),
             **cache,
+            **self._options,
         )
         logprobs = torch.stack(draw.logprobs, dim=1).tolist()
         pairs = zip(sequences[:, width:].tolist(), logprobs, strict=True)

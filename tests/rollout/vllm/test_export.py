@@ -32,6 +32,31 @@ def test_a_merged_model_samples_the_trained_policy(lab, tmp_path, format, scalin
         assert lab.gap(model, prompt, completions) > 1.5 * NOISE
 
 
+@pytest.mark.parametrize(
+    ("kind", "format", "scaling"),
+    [
+        ("qwen3_moe", "bf16", "row"),
+        ("granitemoe", "bf16", "row"),
+        pytest.param("qwen3_moe", "fp8", "row", marks=pytest.mark.gpu),
+        pytest.param("qwen3_moe", "fp8", "block", marks=pytest.mark.gpu),
+    ],
+)
+def test_merged_experts_sample_the_trained_policy(lab, tmp_path, kind, format, scaling):
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+    base = fp8lora.quantize_model(
+        lab.base(kind, **sizes), scaling, activations="bf16" if format == "bf16" else "fp8"
+    )
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    model = lab.policy(base, target_modules=[], target_parameters=stacks)
+    lab.update(model, seed=0)
+    fp8lora.save_merged(model, tmp_path / "merged", format)
+    prompt = lab.prompt(11)
+    completions = lab.sample_with_stock_vllm(tmp_path / "merged", prompt)
+    gap = lab.gap(model, prompt, completions)
+    with model.disable_adapter():
+        assert gap < lab.gap(model, prompt, completions) / 2
+
+
 @pytest.mark.gpu
 def test_a_quantized_checkpoint_with_ragged_blocks(lab, tmp_path):
     base = lab.base("llama", tie_word_embeddings=True, **RAGGED)
