@@ -152,8 +152,12 @@ def test_training_after_generating_and_under_autocast(twins, error):
     assert error(loss, step(twin)[0]) < 0.01
 
 
-def test_under_torch_compile(twins):
-    model, twin = twins("granitemoe")
+@pytest.mark.parametrize(
+    "wrap", [fp8lora.get_peft_model, peft.get_peft_model], ids=["ours", "peft"]
+)
+def test_under_torch_compile(twins, wrap):
+    model, twin = twins("granitemoe", wrap)
+    torch.compiler.reset()
     model.compile(backend="aot_eager")
     assert_close(step(model), step(twin))
 

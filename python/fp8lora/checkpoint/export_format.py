@@ -54,6 +54,7 @@ class ExportFormat:
         self._coarse = max(blocks) if len({bk for _, bk in blocks}) == 1 else None
         # Per-tensor scales become row scales, since vLLM would requantize Q, K and V to one scale.
         self._block: Shape | None = None
+        # A stored stack may have one scale for an expert's gate and up together.
         pairs = zip(shapes, blocks, strict=True)
         if not all(bk == k and bn in (1, n, 2 * n) for (n, k), (bn, bk) in pairs):
             # Blocks must divide every weight: transformers infers their size from the grid, and

@@ -28,7 +28,7 @@ _CALIBRATION = (
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
 _PACKED = ("weight_packed", "qweight")
 # Stacked experts are parameters with names of their own, which their scales extend.
-_OF_A_STACK = re.compile(r"(.*_proj)(?:_(scale_inv|scale|activation_scale|input_scale))?")
+_OF_A_STACK = re.compile(r"(.*_proj)(_scale_inv|_scale|_activation_scale|_input_scale)?")
 
 
 @dataclass(frozen=True)
@@ -124,11 +124,8 @@ class Checkpoint:
         """A tensor's module and leaf. An FP8 stack counts as a module of its own."""
         match = _OF_A_STACK.fullmatch(key)
         if match and (stack := self.shards.entries.get(match[1])) and stack.dtype == "F8_E4M3":
-            return match[1], {
-                None: "weight",
-                "scale": "weight_scale",
-                "scale_inv": "weight_scale_inv",
-            }.get(match[2], match[2])
+            ending = match[2] or ""
+            return match[1], ending[1:] if ending[1:] in _CALIBRATION else f"weight{ending}"
         module, _, leaf = key.rpartition(".")
         return module, leaf
 
@@ -182,9 +179,8 @@ class Checkpoint:
         layout = describe(name, self.shards.metadata)
         scales = [keys.pop(leaf) for leaf in _SCALES if leaf in keys]
         if len(scales) != 1:
-            found = (
-                " and ".join(scales) or f"no {name}_scale_inv or {name.rpartition('.')[2]}_scale"
-            )
+            leaf = name.rpartition(".")[2]
+            found = " and ".join(scales) or f"no {name}_scale_inv or {leaf}_scale"
             raise CheckpointError(f"{qdata} is FP8 and needs one scale, but there is {found}")
         for key in [keys.pop(leaf) for leaf in _ZERO_POINTS if leaf in keys]:
             if self.shards.read(key).float().any():

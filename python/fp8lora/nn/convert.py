@@ -25,7 +25,7 @@ from ..runtime.storage import pack_projections
 from ..save_guard import guard_save_pretrained
 from ..tensor import FP8Tensor, quantize_stack
 from .decoder import FusedLayer, fused_class
-from .experts import has_fp8_experts, install_stacks
+from .experts import adopt_while_compiling, has_fp8_experts, install_stacks
 from .linear import FP8Linear, FP8LoRALinear, adopt
 from .loss import chunked_loss_forward, is_stock_language_model
 from .norm import final_norm_forward
@@ -136,6 +136,8 @@ def fuse(model: nn.Module) -> None:
         is_backbone = isinstance(module, PreTrainedModel) and module.base_model is module
         if is_backbone and _adopt_later_adapters not in hooks(module):
             module.register_forward_pre_hook(_adopt_later_adapters)
+            if any(map(has_fp8_experts, module.modules())):
+                module.register_forward_pre_hook(adopt_while_compiling)
 
 
 def _fuse_norm(parent: nn.Module, norm: Norm, family: Family) -> None:

@@ -92,6 +92,21 @@ class ParamWrapper(lora.ParamWrapper):
         )
 
 
+def _is_pefts_own(module: Any) -> bool:
+    return type(module) is lora.ParamWrapper and has_fp8_experts(module.get_base_layer())
+
+
 def adopt_wrapper(module: Any) -> None:
-    if type(module) is lora.ParamWrapper and has_fp8_experts(module.get_base_layer()):
+    if _is_pefts_own(module):
         module.__class__ = ParamWrapper  # it adds no state
+
+
+def adopt_while_compiling(model: nn.Module, inputs: Any = None) -> None:
+    """A hook. Unlike its linear layers, PEFT's own wrappers cannot run on FP8 at all."""
+    if torch.compiler.is_compiling() and any(_is_pefts_own(m) for m in model.modules()):
+        _adopt_all(model)
+
+
+@torch.compiler.disable
+def _adopt_all(model: nn.Module) -> None:
+    model.apply(adopt_wrapper)
