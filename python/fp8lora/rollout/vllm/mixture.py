@@ -36,10 +36,8 @@ class MixtureWeights(SharedWeights):
         decoder, self._model_type = base.get_decoder(), family.dense_sibling
         self.blocks: dict[str, nn.Module] = {}
         for index, layer in enumerate(decoder.layers):
-            name, original = (
-                f"{text_parts(base)[0]}.layers.{index}.{attribute}",
-                getattr(layer, attribute),
-            )
+            name = f"{text_parts(base)[0]}.layers.{index}.{attribute}"
+            original = getattr(layer, attribute)
             with torch.device("meta"):
                 block = type(original)(copy.deepcopy(decoder.config))
             fill(block, original, self, f"{name}.")
