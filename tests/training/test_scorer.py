@@ -19,9 +19,13 @@ SAMPLES = [
     Sample([8, 7], [6, 5]),
     Sample(SHORT, [9, 9, 9, 9, 9, 9, 9, 9, 0], group=1),
 ]
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 SMALL = {
     "gemma4_text": {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8},
-    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_5_moe_text": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_5_text": HYBRID,
+    "qwen3_moe": EXPERTS,
 }
 
 
