@@ -14,6 +14,7 @@ from kernel_timing import print_table
 
 import fp8lora
 from fp8lora.data import demo
+from fp8lora.interop.experts import TARGET_PARAMETERS
 from fp8lora.models.targets import expert_layers
 
 MODES = [("bf16", "exact"), ("fp8", "exact"), ("fp8", "fp8")]
@@ -22,7 +23,7 @@ MODES = [("bf16", "exact"), ("fp8", "exact"), ("fp8", "fp8")]
 def load(name: str, scaling: str | bool, **modes: str) -> Any:
     model = fp8lora.from_pretrained(name, load_in_fp8=scaling, **modes)
     torch.manual_seed(0)
-    stacks = ["experts.gate_up_proj", "experts.down_proj"] if expert_layers(model) else None
+    stacks = TARGET_PARAMETERS if expert_layers(model) else None
     config = peft.LoraConfig(r=16, target_modules="all-linear", target_parameters=stacks)
     return fp8lora.get_peft_model(model, config)
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import transformers
 from torch import nn
 
+from fp8lora.interop.experts import TARGET_PARAMETERS
+
 
 class Model(NamedTuple):
     family: str
@@ -51,9 +53,11 @@ def lora_targets(model: Any) -> dict[str, Any]:
     """Every linear layer but the head; with experts, each of their two stacks too."""
     linears = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
     names = sorted({name.rpartition(".")[2] for name in linears} - {"lm_head"})
-    stacks = ["experts.gate_up_proj", "experts.down_proj"]
     has_experts = hasattr(model.config, "moe_intermediate_size")
-    return {"target_modules": names, "target_parameters": stacks if has_experts else None}
+    return {
+        "target_modules": names,
+        "target_parameters": TARGET_PARAMETERS if has_experts else None,
+    }
 
 
 def _delta_net(value_heads: int) -> tuple[tuple[str, Any], ...]:

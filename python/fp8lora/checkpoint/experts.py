@@ -7,6 +7,7 @@ the host's memory. Here it stacks stand-ins, which only note where the matrices 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -14,8 +15,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..interop.experts import STACKS
-from ..nn.experts import install_stacks
-from ..tensor import FP8Stack, FP8Tensor, quantize_stack
+from ..nn.experts import install_stacks, quantize_experts
+from ..tensor import FP8Stack, FP8Tensor
 from .reader import check_bytes
 from .source import CheckpointError
 
@@ -110,17 +111,13 @@ def _on_device(weight: Tensor, parts: int, device: torch.device) -> Iterator[Seq
     return (expert.to(device).chunk(parts) for expert in weight.detach())
 
 
-def quantize_experts(
+def quantize_stored_experts(
     name: str, module: Any, device: torch.device, scaling: str, **options: Any
 ) -> None:
-    stacks = {}
-    for leaf, parts in STACKS.items():
-        weight = getattr(module, leaf)
-        experts = _on_device(weight, parts, device)
-        stacks[leaf] = quantize_stack(experts, len(weight), scaling, **options)
-        if not stacks[leaf].scale.isfinite().all():
+    quantize_experts(module, scaling, partial(_on_device, device=device), **options)
+    for leaf in STACKS:
+        if not getattr(module, leaf).scale.isfinite().all():
             raise CheckpointError(f"{name}.{leaf} holds a value that is not finite")
-    install_stacks(module, stacks)
 
 
 def adopt_experts(name: str, module: Any, device: torch.device) -> None:

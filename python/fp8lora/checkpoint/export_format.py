@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..interop.experts import STACKS
+from ..nn.experts import matrices_of
 from ..tensor import FP8Stack, FP8Tensor, quantize, quantize_stack
 from .architecture import expert_matrix_names, loaded_names
 from .formats.finegrained import COARSE_BLOCK_FIELD
@@ -27,7 +28,7 @@ def matrix_shape(name: str, weight: Tensor) -> Shape:
 def quantize_matrices(name: str, weight: Tensor, block: Shape) -> FP8Tensor:
     if weight.dim() == 2:
         return quantize(weight, "block", block_size=block)
-    experts = (expert.chunk(_parts(name, weight)) for expert in weight)
+    experts = matrices_of(weight, _parts(name, weight))
     return quantize_stack(experts, len(weight), "block", block_size=block)
 
 

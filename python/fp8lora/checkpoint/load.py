@@ -22,7 +22,7 @@ from .architecture import build_skeleton, read_config
 from .experts import (
     adopt_experts,
     check_experts,
-    quantize_experts,
+    quantize_stored_experts,
     read_stand_ins,
     stand_in,
     stored_matrices,
@@ -218,7 +218,7 @@ def _quantize(
     for name in select_layers(model, skip):
         layer = model.get_submodule(name)
         if not isinstance(layer, nn.Linear):
-            quantize_experts(name, layer, device, scaling, **options)
+            quantize_stored_experts(name, layer, device, scaling, **options)
             quantized += sum(stack.numel() for stack in layer.parameters())
             continue
         stored = layer.weight

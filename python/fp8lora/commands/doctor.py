@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
 
     failures = 0
     for name, distance in self_check.errors(device):
-        passed = distance <= self_check.TOLERANCE
+        passed = distance <= backend.TOLERANCE
         failures += not passed
         _show(name, f"{'ok' if passed else 'FAILED'}, relative error {distance:.1e}")
     if args.model:

@@ -16,6 +16,7 @@ from .lora import active_adapters
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 # Each stack, and the matrices that lie one below another in an expert of it.
 STACKS = {GATE_UP: 2, DOWN: 1}
+TARGET_PARAMETERS = [f"experts.{name}" for name in STACKS]  # as PEFT takes them
 
 ACTIVATIONS = {
     nn.SiLU: SILU,

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..interop.experts import STACKS, expert_wrappers, holds_experts
+from ..interop.experts import STACKS, TARGET_PARAMETERS, expert_wrappers, holds_experts
 from .multimodal import towers
 
 
@@ -36,14 +36,13 @@ def with_expert_rank(model: Any, settings: dict[str, Any], rank: int) -> dict[st
         raise ValueError(
             "adapters on experts take no dropout: set lora_dropout or expert_rank to 0"
         )
-    stacks = [f"experts.{name}" for name in STACKS]
     alpha = settings["lora_alpha"] * (rank / settings["r"]) ** (
         0.5 if settings["use_rslora"] else 1
     )
     # PEFT adds a pattern of its own for `all-linear`, saves them sorted, and takes the first match.
-    patterns = [f"({stack})" for stack in stacks]
+    patterns = [f"({stack})" for stack in TARGET_PARAMETERS]
     return settings | {
-        "target_parameters": stacks,
+        "target_parameters": list(TARGET_PARAMETERS),
         "rank_pattern": dict.fromkeys(patterns, rank),
         "alpha_pattern": dict.fromkeys(patterns, alpha),
     }
@@ -55,6 +54,6 @@ def warn_if_experts_are_left_out(model: nn.Module, config: Any) -> None:
     if is_all and expert_layers(model) and not expert_wrappers(model):
         warnings.warn(
             "on this model PEFT's 'all-linear' gives the experts no adapter. To train them, add "
-            f"target_parameters={[f'experts.{name}' for name in STACKS]}, or --expert-rank",
+            f"target_parameters={TARGET_PARAMETERS}, or --expert-rank",
             stacklevel=3,
         )

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..interop.experts import STACKS
 from ..interop.hub_kernels import remove_hub_kernels
 from ..interop.modules import ReplacedForward, hooks
 from ..lora_checks import check_lora_config
@@ -23,9 +22,9 @@ from ..models.targets import warn_if_experts_are_left_out
 from ..ops.checks import check_modes
 from ..runtime.storage import pack_projections
 from ..save_guard import guard_save_pretrained
-from ..tensor import FP8Tensor, quantize_stack
+from ..tensor import FP8Tensor
 from .decoder import FusedLayer, fused_class
-from .experts import adopt_while_compiling, has_fp8_experts, install_stacks
+from .experts import adopt_while_compiling, has_fp8_experts, quantize_experts
 from .linear import FP8Linear, FP8LoRALinear, adopt
 from .loss import chunked_loss_forward, is_stock_language_model
 from .norm import final_norm_forward
@@ -71,7 +70,7 @@ def quantize_model(
         if is_fp8(linear):
             continue
         if not isinstance(linear, nn.Linear):
-            _quantize_experts(linear, scaling, block_size=block_size, **modes)
+            quantize_experts(linear, scaling, block_size=block_size, **modes)
             continue
         layer = FP8Linear.from_linear(linear, scaling, block_size=block_size, **modes)
         if type(linear) is nn.Linear:
@@ -84,15 +83,6 @@ def quantize_model(
     accept_either_names(model)
     warn_of_unquantized_experts(model, skip)
     return model
-
-
-def _quantize_experts(module: Any, scaling: str, **options: Any) -> None:
-    stacks = {}
-    for name, parts in STACKS.items():
-        weight = getattr(module, name).detach()
-        experts = (expert.chunk(parts) for expert in weight)
-        stacks[name] = quantize_stack(experts, len(weight), scaling, **options)
-    install_stacks(module, stacks)
 
 
 def get_peft_model(

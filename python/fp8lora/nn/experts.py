@@ -1,6 +1,6 @@
 """transformers' experts on frozen FP8 stacks, and PEFT's adapters fused onto them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..interop import experts as stock
 from ..interop.modules import attribute_set, is_observed
 from ..ops.backend import autocast, say_once
 from ..ops.experts import Settings, experts
-from ..tensor import FP8Stack
+from ..tensor import FP8Stack, quantize_stack
 
 
 def install_stacks(module: Any, stacks: Mapping[str, FP8Stack]) -> None:
@@ -20,6 +20,22 @@ def install_stacks(module: Any, stacks: Mapping[str, FP8Stack]) -> None:
     for name, stack in stacks.items():
         setattr(module, name, nn.Parameter(stack, requires_grad=False))
     module.config = stock.Choice(experts_forward)
+
+
+def matrices_of(stack: Tensor, parts: int) -> Iterable[Sequence[Tensor]]:
+    """Each expert's, of which it has `parts`."""
+    return (expert.chunk(parts) for expert in stack.detach())
+
+
+def quantize_experts(
+    module: Any, scaling: str, read: Callable[..., Any] = matrices_of, /, **options: Any
+) -> None:
+    """`read` may stand for `matrices_of`, to fetch each expert from elsewhere."""
+    stacks = {}
+    for name, parts in stock.STACKS.items():
+        weight = getattr(module, name)
+        stacks[name] = quantize_stack(read(weight, parts), len(weight), scaling, **options)
+    install_stacks(module, stacks)
 
 
 def has_fp8_experts(module: nn.Module) -> bool:

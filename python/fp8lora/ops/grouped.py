@@ -95,10 +95,8 @@ def has_kernel(stack: Stored, fp8_input: bool, backward: bool) -> bool:
 def _kernel_is_right(device: torch.device, is_row_scaled: bool, fp8: bool, backward: bool) -> bool:
     """Each of its tiles, on ragged and empty experts, against the dense kernel."""
     n, k, ends = 384, 256, torch.tensor([0, 301, 302, 302, 440], dtype=torch.int32, device=device)
-    (features, depth), block = (
-        (k, n) if backward else (n, k),
-        (1, k) if is_row_scaled else (128, 128),
-    )
+    features, depth = (k, n) if backward else (n, k)
+    block = (1, k) if is_row_scaled else (128, 128)
     generator = torch.Generator(device).manual_seed(0)
 
     def random(*shape: int) -> Tensor:

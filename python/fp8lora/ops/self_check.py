@@ -16,9 +16,6 @@ from .segments import Segments
 
 ops = torch.ops.fp8lora
 
-# One step of bf16. Rounding gives a third of it; a wrong kernel gives an error near 1.
-TOLERANCE = 2**-7
-
 
 def _attend(d_out: Tensor, *qkv: Tensor) -> tuple[Tensor, ...]:
     attention = Attention(Segments([150, 70, 90], [None, 0, 0], d_out.device), 0.1, None)

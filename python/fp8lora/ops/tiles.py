@@ -39,7 +39,7 @@ def choose_tile(
     # A half-size tile loads the same weights, and in bf16 converts them too: measured shares.
     half_tile_time = 0.58 if fp8 else 0.72
     size = 128 if half_tile_time * waves(128) < waves(256) else 256
-    return Tile(size, 2 if ceil_div(features, _WIDE_FEATURES) % 2 == 0 else 1)
+    return _wide_tile(size, features)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -51,4 +51,8 @@ def choose_grouped_tile(rows: int, experts: int, features: int, backward: bool) 
         return Tile(size, 1)
     # An expert's last tile is half empty, on average.
     size = 256 if mean >= 512 else 128
-    return Tile(size, 2 if ceil_div(features, _WIDE_FEATURES) % 2 == 0 else 1)
+    return _wide_tile(size, features)
+
+
+def _wide_tile(tokens: int, features: int) -> Tile:
+    return Tile(tokens, 2 if ceil_div(features, _WIDE_FEATURES) % 2 == 0 else 1)

@@ -107,8 +107,8 @@ class Trainer(ABC, Generic[Config]):
             self._settings[name] = getattr(self._files.record, name)
 
         set_gradient_checkpointing(inner, bool(args.gradient_checkpointing))
-        # Sharded ranks cannot retry a pass alone, so they recompute every layer.
         balancing = balancing_weight(inner, args.router_aux_loss_coef)
+        # Sharded ranks cannot retry a pass alone, so they recompute every layer.
         sizes_recomputation = args.gradient_checkpointing == "auto" and not fsdp
         self._scorer = Scorer(inner, sizes_recomputation, balancing_weight=balancing)
         if self._world.is_main:

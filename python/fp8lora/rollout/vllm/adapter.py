@@ -13,15 +13,13 @@ from fp8lora.runtime.adapters import PackedAdapters, matrices_of
 
 def _ranks(layers: Sequence[Any]) -> list[tuple[int, str, int]]:
     return [
-        (index, lora.name, layer.r[lora.name])
+        (index, lora.name, lora.down.weight.shape[0] // getattr(layer, "num_experts", 1))
         for index, layer in enumerate(layers)
         for lora in active_adapters(layer)
     ]
 
 
 class _Followed(NamedTuple):
-    layers: Sequence[Any]
-    ranks: list[tuple[int, str, int]]
     read: Callable[[], list[Tensor]]
     buffers: list[Tensor]
 
@@ -32,20 +30,19 @@ class AdapterBuffers:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self._gemms: list[Sequence[Any]] = []
-        self._ranks: list[list[tuple[int, str, int]]] = []
+        self._ranks: list[tuple[Sequence[Any], list[tuple[int, str, int]]]] = []  # at the start
         self._buffers: list[Tensor] = []
         self._followed: list[_Followed] = []
 
     @property
     def largest_rank(self) -> int:
-        every = [*self._ranks, *(followed.ranks for followed in self._followed)]
-        return max((rank for ranks in every for _, _, rank in ranks), default=0)
+        return max((rank for _, ranks in self._ranks for _, _, rank in ranks), default=0)
 
     @torch.no_grad()
     def allocate(self, layers: Sequence[Any], signal: Tensor | None = None) -> Adapter | None:
         """For the layers that share one input."""
         self._gemms.append(layers)
-        self._ranks.append(_ranks(layers))
+        self._ranks.append((layers, _ranks(layers)))
         (adapter,) = PackedAdapters([layers]).pack(self.dtype)
         if adapter is None:
             return None
@@ -57,13 +54,13 @@ class AdapterBuffers:
     def follow(self, layers: Sequence[Any], read: Callable[[], list[Tensor]]) -> list[Tensor]:
         """For whatever `read` makes of the adapters of experts, or of a router."""
         buffers = [tensor.clone() for tensor in read()]
-        self._followed.append(_Followed(layers, _ranks(layers), read, buffers))
+        self._ranks.append((layers, _ranks(layers)))
+        self._followed.append(_Followed(read, buffers))
         return buffers
 
     @torch.no_grad()
     def publish(self) -> None:
-        has_changed = any(_ranks(f.layers) != f.ranks for f in self._followed)
-        if has_changed or list(map(_ranks, self._gemms)) != self._ranks:
+        if any(_ranks(layers) != ranks for layers, ranks in self._ranks):
             raise RuntimeError(
                 "the model's active adapters changed after the vLLM sampler started (switched, "
                 "disabled, merged or resized): restore them, or start a new VLLMRollout"
