@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8lora.interop.experts import DOWN, GATE_UP, factors, unwrap
+from fp8lora.interop.experts import DOWN, GATE_UP, unwrap
+from fp8lora.runtime.adapters import PackedAdapters
 
 
 def forward(
@@ -18,7 +19,8 @@ def forward(
 
     def project(rows: Tensor, name: str) -> Tensor:
         stack = getattr(experts, name)
-        a, b = factors(stack, wrappers[name], stack.dtype)
+        adapter: Any = PackedAdapters([[wrappers[name]]]).pack_differentiably(stack.dtype)[0]
+        a, b = adapter.a, adapter.b
         update = torch._grouped_mm(torch._grouped_mm(rows, a.mT, ends), b.mT, ends)
         return torch._grouped_mm(rows, stack.mT, ends) + update
 

@@ -8,10 +8,10 @@ import torch
 from transformers import GradientCheckpointingLayer
 
 from .interop.delta_rule import fla_rule
+from .interop.experts import has_fp8_experts, why_not_fused
 from .models import text_family
 from .models.selection import unquantized_experts
 from .nn.decoder import FusedLayer
-from .nn.experts import has_fp8_experts, why_not_fused
 from .ops import attention, backend, flash, gemm
 from .rollout.vllm import why_unusable
 from .rollout.vllm.exactness import why_inexact

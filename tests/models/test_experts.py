@@ -2,36 +2,31 @@
 
 import copy
 import io
-import json
-import logging
-from pathlib import Path
 
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch import nn
 from twins import calls
 
 import fp8lora
-from fp8lora.cli import main
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
 from fp8lora.nn import decoder
 from fp8lora.ops import grouped
+from fp8lora.runtime.batch import Sample
 from fp8lora.sft import SFTConfig, SFTTrainer
+from fp8lora.training.scorer import Scorer
 
 ROUTED = {"num_experts_per_tok": 2}
-KINDS = {
-    "qwen3_moe": {},
-    "granitemoe": {},
-    "qwen3_5_moe_text": {},
-    # These are not declared.
+DECLARED = ["qwen3_moe", "granitemoe", "qwen3_5_moe_text"]
+KINDS = {kind: {} for kind in DECLARED} | {
     "mixtral": ROUTED | {"num_local_experts": 3},
     "qwen2_moe": ROUTED
     | {"num_experts": 3, "moe_intermediate_size": 48, "shared_expert_intermediate_size": 64},
 }
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 ROUTERS = ["mlp.gate.weight", "router.weight"]
+LINEAR = ["q_proj", "gate_proj", "up_proj", "down_proj", "shared_expert_gate"]
 TARGETS = {"target_modules": ["q_proj"], "target_parameters": STACKS + ROUTERS}
 IDS = torch.arange(12, 48).view(3, 12)
 ROWS = [{"text": "a b c d"}, {"text": "one two three"}]
@@ -82,11 +77,103 @@ def test_adapters_on_experts_and_routers(twins, kind, wrap):
     assert_close(step(model), wanted)
 
 
-def test_a_step_binds_nothing_again_and_multiplies_each_stack_once(twins):
-    model, _ = twins("qwen3_moe")
+@pytest.mark.parametrize("kind", DECLARED)
+def test_a_step_binds_nothing_again_and_recomputes_only_the_gates(twins, kind):
+    model, _ = twins(kind)
     step(model)
     assert calls(decoder, "bind", lambda: step(model)) == 0
     assert calls(grouped, "multiply", lambda: step(model)) == 2 * 4
+    assert calls(torch, "searchsorted", lambda: step(model)) == 2  # it routes once a layer
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert calls(grouped, "multiply", lambda: step(model)) == 2 * 5
+    scorer = Scorer(model.get_base_model())
+
+    def packed_step():
+        with scorer.scoring():
+            scorer([Sample([12, 13], [14, 15])]).logprobs.sum().backward()
+
+    assert calls(grouped, "multiply", packed_step) == 2 * 5
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"norm_topk_prob": True},
+        {"num_experts": 8, "num_experts_per_tok": 1},
+        {"num_experts": 11, "num_experts_per_tok": 11},
+        {"mlp_only_layers": (0,)},
+    ],
+    ids=str,
+)
+def test_other_routers(twins, changes):
+    models = twins("qwen3_moe", **changes)
+    assert fp8lora.explain(models[0]).fused
+    assert_close(*map(step, models))
+
+
+@pytest.mark.parametrize("kind", DECLARED)
+def test_a_graph_can_be_kept_for_a_second_backward(twins, kind):
+    model, _ = twins(kind, lora=TARGETS | {"target_modules": ["q_proj", "shared_expert_gate"]})
+    loss = model(input_ids=IDS, labels=IDS, use_cache=False).loss
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    first, second = (torch.autograd.grad(loss, trained, retain_graph=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.filterwarnings("ignore:.*gives the experts no adapter")
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_dropout_in_a_shared_expert_has_the_gradient_of_its_mask(twins, recomputes):
+    lora = {"target_modules": LINEAR, "lora_dropout": 0.5, "lora_alpha": 64}
+    model, _ = twins("qwen3_5_moe_text", lora=lora, num_experts_per_tok=4)
+    if recomputes:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def loss_after(weight, change):
+        weight.data += change
+        torch.manual_seed(1)
+        loss, gradients = step(model)
+        weight.data -= change
+        return loss, gradients
+
+    for name, weight in model.named_parameters():
+        if "layers.0." in name and ".lora_A." in name:
+            gradient = loss_after(weight, 0)[1][name]
+            change = 1e-3 * gradient / gradient.norm()
+            rise = loss_after(weight, change)[0] - loss_after(weight, -change)[0]
+            torch.testing.assert_close(rise / 2e-3, gradient.norm(), rtol=0.02, atol=0)
+
+
+def hook_the_router(model):
+    model.get_decoder().layers[0].mlp.gate.register_forward_hook(
+        lambda module, inputs, outputs: (outputs[0], 2 * outputs[1], outputs[2])
+    )
+
+
+def train_the_router(model):
+    model.get_decoder().layers[0].mlp.gate.base_layer.weight.requires_grad_()
+
+
+def disable_a_merged_router(model):
+    router = model.get_decoder().layers[0].mlp.gate
+    router.merge()
+    router.enable_adapters(False)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (hook_the_router, "its mlp.gate has a hook"),
+        (train_the_router, "its mlp.gate is being trained"),
+        (disable_a_merged_router, "its mlp.gate is merged"),
+    ],
+)
+def test_a_changed_router_gives_the_stock_result(twins, change, reason):
+    models = twins("qwen3_moe")
+    step(models[0])
+    for model in models:
+        change(model)
+    assert reason in str(fp8lora.explain(models[0]))
+    assert_close(*map(step, models))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +194,7 @@ def test_disabling_adding_and_deleting_adapters(twins, logits):
         torch.manual_seed(1)
         model.add_adapter("other", peft.LoraConfig(r=2, init_lora_weights=False, **TARGETS))
         model.base_model.set_adapter(["default", "other"])
-    assert_close(*map(logits, models))
+    assert_close(*map(step, models))
     with models[0].disable_adapter(), models[1].disable_adapter():
         assert_close(*map(logits, models))
     for model in models:
@@ -208,11 +295,33 @@ def test_skipped_experts_stay_as_they_are(checkpoint, ours, stock, recwarn):
     assert not fp8lora.explain(model).fused
 
 
-def test_the_models_own_loss_balances_its_routers(twins):
-    models = twins("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.5)
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("kind", DECLARED)
+def test_the_models_own_loss_balances_its_routers(twins, kind, recomputes):
+    models = twins(kind, output_router_logits=True, router_aux_loss_coef=0.5)
+    if recomputes:
+        models[0].gradient_checkpointing_enable({"use_reentrant": False})
     found, wanted = map(step, models)
     assert_close(found, wanted)
+    assert_close(*(model(input_ids=IDS, use_cache=False).router_logits for model in models))
+    assert fp8lora.explain(models[0]).fused
     assert found[0] > step(models[0], output_router_logits=False)[0] + 0.5
+
+
+@pytest.mark.parametrize("kind", DECLARED)
+def test_a_recomputed_plan_gives_the_balancing_loss_its_gradient(twins, kind):
+    model, twin = twins(kind)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    scorer = Scorer(model.get_base_model(), balancing_weight=1.0)
+    with scorer.scoring():
+        found = scorer([Sample(IDS[0, :1].tolist(), IDS[0, 1:].tolist())]).balancing
+        found.backward()
+    wanted = twin(input_ids=IDS[:1, :-1], output_router_logits=True).aux_loss
+    wanted.backward()
+    assert_close(found, wanted)
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        if theirs.grad is not None:
+            assert_close(ours.grad, theirs.grad)
 
 
 def router_change(model, trainer):
@@ -247,44 +356,3 @@ def test_the_trainers_balance_routers_where_asked(twins, kind, tmp_path, caplog)
 def test_a_dense_model_refuses_a_balancing_loss(checkpoint, ours, adapt):
     with pytest.raises(ValueError, match="no routers to balance"):
         SFTTrainer(adapt(ours(checkpoint("llama"))), SFTConfig(router_aux_loss_coef=0.1), ROWS)
-
-
-@pytest.fixture
-def sft(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
-    flags = "--data rows.jsonl --output-dir out --learning-rate 0.01 --lora-r 4 --lora-alpha 8"
-    return lambda kind, more: main(
-        ["sft", "--model", str(checkpoint(kind)), *f"{flags} {more}".split()]
-    )
-
-
-@pytest.mark.parametrize("kind", ["qwen3_moe", "granitemoe", "qwen3_5_moe"])
-def test_expert_rank(sft, kind, checkpoint, stock, caplog):
-    with caplog.at_level(logging.WARNING):
-        assert sft(kind, "--expert-rank 2 --max-steps 1") == 0
-    count = sum(t.numel() for t in load_file("out/checkpoint-1/adapter_model.safetensors").values())
-    count //= 2 if kind == "qwen3_5_moe" else 1  # It is saved under both of its classes' names.
-    assert f"The adapter has {count:,} parameters" in caplog.text
-    assert sft(kind, "--expert-rank 2 --max-steps 2 --resume") == 0
-    for model in (
-        fp8lora.from_adapter("out", device_map="cpu"),
-        peft.PeftModel.from_pretrained(stock(checkpoint(kind)), "out"),
-    ):
-        layers = [m for m in model.modules() if getattr(m, "parameter_name", "").endswith("_proj")]
-        assert [(m.r["default"], m.scaling["default"]) for m in layers] == [(2, 2.0)] * 4
-        assert all(layer.lora_B["default"].weight.any() for layer in layers)
-
-
-def test_expert_rank_0_leaves_the_experts_out(sft):
-    assert sft("qwen3_moe", "--expert-rank 0 --lora-dropout 0.1 --max-steps 1") == 0
-    assert all(".self_attn." in name for name in load_file("out/adapter_model.safetensors"))
-
-
-@pytest.mark.parametrize(
-    ("kind", "flags", "message"),
-    [("llama", "", "has no gated experts"), ("granitemoe", "--lora-dropout 0.1", "no dropout")],
-)
-def test_expert_rank_is_refused(sft, kind, flags, message, capsys):
-    assert sft(kind, f"--expert-rank 2 {flags}") != 0
-    assert message in capsys.readouterr().err

@@ -97,7 +97,8 @@ def test_a_packed_row_against_each_sequence_alone(twins):
 
 def test_every_layer_runs_on_its_plan(twins):
     ids, model = torch.randint(11, 64, (2, 9)), twins[0]
-    assert calls(stages, "swiglu", lambda: model(input_ids=ids, use_cache=False)) == 2
+    mlps = 4 if hasattr(model.config.get_text_config(), "shared_expert_intermediate_size") else 2
+    assert calls(stages, "swiglu", lambda: model(input_ids=ids, use_cache=False)) == mlps
 
 
 def test_generating_with_a_cache_and_padding(twins):

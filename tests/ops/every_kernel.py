@@ -60,7 +60,8 @@ def experts():
         features, depth = (k, n) if backward else (n, k)
         how = Quantization(n, torch.rand(5, n)) if backward else Quantization(block[1])
         x = routing.gather(random(TOKENS, depth), how if fp8 else Quantization())
-        routing.quantize(x.value, how)
+        if backward:
+            routing.quantize(x.value, how)
         arguments = Stored(qdata, scale, block), routing.ends
         adapter = random(2 * TOKENS, 8), random(5, features, 8)
         sizes = built.wide_tiles + (() if backward else built.narrow_tiles)

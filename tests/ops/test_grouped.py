@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp8lora.ops import backend, grouped, reference, routing
-from fp8lora.ops.experts import Settings, experts
+from fp8lora.ops.experts import Settings
+from fp8lora.ops.experts_op import experts
 from fp8lora.ops.fused_reference import GELU_TANH, SILU
 from fp8lora.ops.projection import Stored, backward_quantization
 from fp8lora.ops.quantize import Quantization

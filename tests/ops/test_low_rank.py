@@ -10,6 +10,7 @@ SHAPES = {
     "ragged": (1333, 1136, 104),
     "ragged-deep": (300, 9296, 72),
     "three-adapters": (2100, 576, 96),
+    "a router's adapter": (600, 8, 128),
     "high-rank": (600, 256, 520),
 }
 shapes = pytest.mark.parametrize(("tokens", "width", "rank"), SHAPES.values(), ids=SHAPES)
@@ -32,7 +33,9 @@ def test_over_tokens(random, assert_accurate, tokens, width, rank, gated_by):
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("width", "rank"), [(576, 8), (4096, 96), (12288, 32), (25600, 200)])
+@pytest.mark.parametrize(
+    ("width", "rank"), [(8, 128), (576, 8), (4096, 96), (12288, 32), (25600, 200)]
+)
 def test_a_token_does_not_depend_on_its_batch(random, width, rank):
     x, factor = random(1500, width) * random(1500, width).exp(), random(width, rank)
     whole = to_ranks(x, factor)

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from transformers import GenerationConfig
 
+from ..interop.experts import has_fp8_experts
 from ..models.adapter_names import accept_either_names
 from ..models.selection import select_layers, skipped_layers, warn_of_unquantized_experts
 from ..nn import FP8Linear
 from ..nn.convert import fuse, model_modes
-from ..nn.experts import has_fp8_experts
 from ..save_guard import guard_save_pretrained
 from ..tensor import FP8Tensor, quantize, resolve_block_size
 from .architecture import build_skeleton, read_config

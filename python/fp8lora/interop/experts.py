@@ -1,17 +1,17 @@
 """Reads transformers' stacked experts, and PEFT's adapters on them."""
 
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations import moe
 
+from ..ops.experts import Settings
 from ..ops.fused_reference import GELU_TANH, SILU
-from ..ops.gemm import RANK_MULTIPLE
 from .lora import active_adapters
+from .modules import is_observed
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 # Each stack, and the matrices that lie one below another in an expert of it.
@@ -66,6 +66,29 @@ class Choice:
         return type(self), (self._forward,)
 
 
+def has_fp8_experts(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("config"), Choice)
+
+
+def stored_tensors(module: Any) -> list[Tensor]:
+    """As `Experts` takes them, of a module that has FP8 experts."""
+    gate_up, down = module.gate_up_proj, module.down_proj
+    return [gate_up.qdata, gate_up.scale, down.qdata, down.scale]
+
+
+def settings_of(module: Any) -> Settings:
+    gate_up, activation = module.gate_up_proj, list(ACTIVATIONS[type(module.act_fn)])
+    modes = gate_up.activations, gate_up.backward, gate_up.activation_bound
+    return Settings(gate_up.block_size, module.down_proj.block_size, activation, *modes)
+
+
+def why_not_fused(module: Any) -> str | None:
+    """What has been changed in a module with FP8 experts, so that it must run itself."""
+    if is_observed(module.act_fn) or "_apply_gate" in vars(module):
+        return "their activation has a hook or a replaced forward"
+    return why_not_plain(module)
+
+
 def eager_forward(module: Any, *inputs: Tensor) -> Tensor:
     """The class's own loop over its experts."""
     return type(module).forward.__wrapped__(module, *inputs)
@@ -80,26 +103,17 @@ def unwrap(layer: Any) -> tuple[Any, dict[str, Any]]:
     return layer, wrappers
 
 
+def stack_gemms(wrappers: Mapping[str, Any]) -> list[list[Any]]:
+    """What `PackedAdapters` takes for each stack."""
+    return [[wrappers[name]] if name in wrappers else [] for name in STACKS]
+
+
+def adapts_stack(layer: Any) -> bool:
+    return isinstance(layer, ParamWrapper) and layer.get_param().dim() == 3
+
+
 def expert_wrappers(model: nn.Module) -> list[Any]:
-    layers = (module for module in model.modules() if isinstance(module, ParamWrapper))
-    return [layer for layer in layers if layer.get_param().dim() == 3]
-
-
-def factors(stack: Tensor, wrapper: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The active adapters as `a [E, R, K]`, with their scaling, and `b [E, N, R]`. R is padded.
-
-    PEFT's A is `[E * r, K]`, and its B is `[N, r * E]`, where the expert varies fastest.
-    """
-    (count, n, k), loras = stack.shape, active_adapters(wrapper)
-    if not loras:
-        options: dict[str, Any] = {"dtype": dtype, "device": stack.device}
-        return torch.empty(count, 0, k, **options), torch.empty(count, n, 0, **options)
-    downs = [(lora.down.weight * lora.scaling).to(dtype).view(count, -1, k) for lora in loras]
-    ups = [lora.up.weight.to(dtype).view(n, -1, count).permute(2, 0, 1) for lora in loras]
-    a, b = (downs[0], ups[0]) if len(loras) == 1 else (torch.cat(downs, 1), torch.cat(ups, 2))
-    if padding := -a.shape[1] % RANK_MULTIPLE:
-        a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
-    return a, b.contiguous()
+    return list(filter(adapts_stack, model.modules()))
 
 
 def adapted_weight(wrapper: Any) -> Tensor:

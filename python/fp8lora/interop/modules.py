@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
+from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
 from types import MethodType
@@ -23,10 +24,20 @@ def hooks(module: nn.Module) -> list[Any]:
 def is_observed(module: nn.Module) -> bool:
     """Whether something expects this module to be called: a hook, or a replaced `forward`.
 
-    transformers' recording hook does not count: inside a layer, only `output_attentions` needs it.
+    transformers' recording hook does not count: a plan calls a router's `recorder`, and gives way
+    to `output_attentions`.
     """
-    names = [getattr(hook, "__name__", None) for hook in hooks(module)]
-    return "forward" in module.__dict__ or any(name != "output_capturing_hook" for name in names)
+    return "forward" in module.__dict__ or not all(map(_records, hooks(module)))
+
+
+def recorder(module: nn.Module) -> Callable[[Tensor], None] | None:
+    """Hands transformers a tensor as the module's output, if it has ever asked for those."""
+    hook = next(filter(_records, hooks(module)), None)
+    return partial(hook, module, ()) if hook else None
+
+
+def _records(hook: Any) -> bool:
+    return getattr(hook, "__name__", None) == "output_capturing_hook"
 
 
 class ReplacedForward:

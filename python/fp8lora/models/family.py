@@ -52,14 +52,31 @@ class GatedMLP:
 
 
 @dataclass(frozen=True)
-class Mixture:
-    """`stream + block(norm(stream))`, where the stock block routes among FP8 experts.
+class SharedExpert:
+    """`sigmoid(gate(x)) * mlp(x)`, which is added to the routed experts' sum."""
 
-    The block is called, so its router, a shared expert and the balancing loss stay as they are.
+    class_name: str
+    attribute: str = "shared_expert"
+    gate: str = "shared_expert_gate"
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """`stream + experts(norm(stream))`. A token takes the router's `top_k` experts, weighted by a
+    softmax of its logits.
+
+    `is_normalized` reads the router, and says whether those weights add up to 1.
     """
 
+    class_name: str
     norm: Norm
+    router_class: str
+    is_normalized: Callable[[Any], bool] = lambda router: True
+    shared: SharedExpert | None = None
+    dense_class: str | None = None  # of the gated MLP that some layers have in its place
     attribute: str = "mlp"
+    router: str = "gate"
+    experts: str = "experts"
 
 
 @dataclass(frozen=True)
@@ -84,17 +101,6 @@ class Layer:
     ending: Callable[[Any, Tensor, Any], Tensor] | None = None
     argument: str | None = None  # the one that the layer takes after the stream
     obstacle: Callable[[Any], str | None] = lambda layer: None  # why a layer is not as declared
-
-    @property
-    def after_plan(self) -> Callable[[Any, Tensor, Any], Tensor] | None:
-        """What is left to the layer's own modules."""
-        return self._mix if isinstance(self.feed_forward, Mixture) else self.ending
-
-    def _mix(self, layer: Any, stream: Tensor, argument: None) -> Tensor:
-        part = self.feed_forward
-        assert isinstance(part, Mixture)
-        update = getattr(layer, part.attribute)(getattr(layer, part.norm.attribute)(stream))
-        return stream + (update * getattr(layer, self.multiplier) if self.multiplier else update)
 
     @property
     def stream_norm(self) -> Norm:

@@ -8,7 +8,13 @@ FAMILY = Family(
     Layer(
         "GraniteMoeDecoderLayer",
         Attention("GraniteMoeAttention", Norm("input_layernorm", "GraniteMoeRMSNorm")),
-        Mixture(Norm("post_attention_layernorm", "GraniteMoeRMSNorm"), "block_sparse_moe"),
+        Mixture(
+            "GraniteMoeMoE",
+            Norm("post_attention_layernorm", "GraniteMoeRMSNorm"),
+            "GraniteMoeTopKRouter",
+            attribute="block_sparse_moe",
+            router="router",
+        ),
         multiplier="residual_multiplier",
     ),
     embedding_multiplier="embedding_multiplier",

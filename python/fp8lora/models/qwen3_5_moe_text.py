@@ -1,8 +1,8 @@
-"""The text model of Qwen3.5 with experts. Its block has a shared expert too."""
+"""The text model of Qwen3.5 with experts."""
 
 from functools import partial
 
-from .family import Attention, DeltaNet, Family, Layer, Mixture, Norm
+from .family import Attention, DeltaNet, Family, Layer, Mixture, Norm, SharedExpert
 
 _norm = partial(Norm, class_name="Qwen3_5MoeRMSNorm", offset=1.0)
 
@@ -17,7 +17,12 @@ FAMILY = Family(
             head_norms=(_norm("q_norm"), _norm("k_norm")),
             has_gates=True,
         ),
-        Mixture(_norm("post_attention_layernorm")),
+        Mixture(
+            "Qwen3_5MoeSparseMoeBlock",
+            _norm("post_attention_layernorm"),
+            "Qwen3_5MoeTopKRouter",
+            shared=SharedExpert("Qwen3_5MoeMLP"),
+        ),
     ),
     DeltaNet("Qwen3_5MoeGatedDeltaNet", Norm("norm", "Qwen3_5MoeRMSNormGated")),
     dense_sibling="qwen3_5_text",

@@ -17,6 +17,12 @@ FAMILY = Family(
             head_norms=(_norm("q_norm"), _norm("k_norm")),
             window=lambda attention: attention.sliding_window,
         ),
-        Mixture(_norm("post_attention_layernorm")),
+        Mixture(
+            "Qwen3MoeSparseMoeBlock",
+            _norm("post_attention_layernorm"),
+            "Qwen3MoeTopKRouter",
+            is_normalized=lambda router: router.norm_topk_prob,
+            dense_class="Qwen3MoeMLP",
+        ),
     ),
 )

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..interop.experts import has_fp8_experts
 from ..interop.hub_kernels import remove_hub_kernels
 from ..interop.modules import ReplacedForward, hooks
 from ..lora_checks import check_lora_config
 from ..models import FAMILIES, text_family
 from ..models.adapter_names import accept_either_names
-from ..models.family import Family, Mixture, Norm
 from ..models.published_adapters import save_with_published_names
 from ..models.selection import is_fp8, select_layers, warn_of_unquantized_experts
 from ..models.targets import warn_if_experts_are_left_out
@@ -24,7 +24,7 @@ from ..runtime.storage import pack_projections
 from ..save_guard import guard_save_pretrained
 from ..tensor import FP8Tensor
 from .decoder import FusedLayer, fused_class
-from .experts import adopt_while_compiling, has_fp8_experts, quantize_experts
+from .experts import adopt_while_compiling, quantize_experts
 from .linear import FP8Linear, FP8LoRALinear, adopt
 from .loss import chunked_loss_forward, is_stock_language_model
 from .norm import final_norm_forward
@@ -113,12 +113,10 @@ def fuse(model: nn.Module) -> None:
         for family in FAMILIES.values():
             if family.layer and family.defines(type(module), family.layer.class_name):
                 module.__class__ = fused_class(module.__class__, family.model_type)
-                if isinstance(part := family.layer.feed_forward, Mixture):
-                    _fuse_norm(module, part.norm, family)
             elif family.defines(type(module), family.decoder) and (
                 norm := family.stock_final_norm(module)
             ):
-                _fuse_norm(module, norm, family)
+                _replace_forward(module.norm, partial(final_norm_forward, offset=norm.offset))
         if is_stock_language_model(module):
             if (declared := text_family(module)) and declared.layer:
                 remove_hub_kernels(module)
@@ -128,13 +126,6 @@ def fuse(model: nn.Module) -> None:
             module.register_forward_pre_hook(_adopt_later_adapters)
             if any(map(has_fp8_experts, module.modules())):
                 module.register_forward_pre_hook(adopt_while_compiling)
-
-
-def _fuse_norm(parent: nn.Module, norm: Norm, family: Family) -> None:
-    """For one that no plan runs."""
-    module = getattr(parent, norm.attribute)
-    if family.defines(type(module), norm.class_name):
-        _replace_forward(module, partial(final_norm_forward, offset=norm.offset))
 
 
 def _replace_forward(module: Any, function: Callable[..., Any]) -> None:

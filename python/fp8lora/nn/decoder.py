@@ -13,9 +13,13 @@ from ..interop.checkpointing import CHECKPOINT, DefersCheckpointing
 from ..interop.modules import Snapshot
 from ..models import FAMILIES, Family
 from ..ops.backend import say_once
-from ..runtime.bind import Unfusable, bind
+from ..runtime.bind import bind
+from ..runtime.bypass import Unfusable
 from ..runtime.plan import Options, Plan
+from .experts import ParamWrapper
 from .linear import FP8Linear, FP8LoRALinear, adopt
+
+_BYPASSED = FP8Linear, FP8LoRALinear, lora.Linear, ParamWrapper, lora.ParamWrapper
 
 
 class _Binding(NamedTuple):
@@ -40,7 +44,7 @@ class FusedLayer(DefersCheckpointing, nn.Module):
             self.apply(adopt)  # for the linear layers that a plan leaves to themselves
             plan: Plan | str
             try:
-                plan = bind(self, self._family, (FP8Linear, FP8LoRALinear, lora.Linear))
+                plan = bind(self, self._family, _BYPASSED)
             except Unfusable as reason:
                 plan = str(reason)
             binding = _bindings[self] = _Binding(Snapshot(self), plan)
@@ -56,7 +60,7 @@ class FusedLayer(DefersCheckpointing, nn.Module):
                 plan if isinstance(plan, str) else _why_not(plan, hidden_states, others, kwargs)
             )
             if isinstance(plan, Plan) and reason is None:
-                if (ending := layer.after_plan) is None:
+                if (ending := layer.ending) is None:
                     return plan.forward(hidden_states, kwargs, checkpoint)
                 argument = args[0] if args else kwargs.pop(layer.argument or "", None)
                 whole = functools.partial(self._with_ending, plan, ending, kwargs)

@@ -9,9 +9,10 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from ..interop import experts as stock
-from ..interop.modules import attribute_set, is_observed
+from ..interop.modules import attribute_set
 from ..ops.backend import autocast, say_once
-from ..ops.experts import Settings, experts
+from ..ops.experts_op import experts, matrices_for
+from ..runtime.adapters import PackedAdapters
 from ..tensor import FP8Stack, quantize_stack
 
 
@@ -38,31 +39,6 @@ def quantize_experts(
     install_stacks(module, stacks)
 
 
-def has_fp8_experts(module: nn.Module) -> bool:
-    return isinstance(vars(module).get("config"), stock.Choice)
-
-
-def operands(module: Any) -> tuple[list[Tensor], Settings]:
-    """What `ops.experts` takes of a module that has FP8 experts."""
-    gate_up, down = module.gate_up_proj, module.down_proj
-    activation = list(stock.ACTIVATIONS[type(module.act_fn)])
-    modes = gate_up.activations, gate_up.backward, gate_up.activation_bound
-    settings = Settings(gate_up.block_size, down.block_size, activation, *modes)
-    return [gate_up.qdata, gate_up.scale, down.qdata, down.scale], settings
-
-
-def adapters_of(module: Any, wrappers: Mapping[str, Any], dtype: torch.dtype) -> list[Tensor]:
-    stacks = ((getattr(module, name), wrappers.get(name)) for name in stock.STACKS)
-    return [matrix for stack in stacks for matrix in stock.factors(*stack, dtype)]
-
-
-def why_not_fused(module: Any) -> str | None:
-    """What has been changed in a module with FP8 experts, so that it must run itself."""
-    if is_observed(module.act_fn) or "_apply_gate" in vars(module):
-        return "their activation has a hook or a replaced forward"
-    return stock.why_not_plain(module)
-
-
 def experts_forward(
     module: Any,
     hidden_states: Tensor,
@@ -73,12 +49,13 @@ def experts_forward(
     """Our entry in transformers' experts interface."""
     x = autocast(hidden_states)
     inputs = x, top_k_index, top_k_weights
-    adapters = adapters_of(module, fp8lora_wrappers or {}, x.dtype)
-    if reason := why_not_fused(module):
+    stored = stock.stored_tensors(module)
+    packed = PackedAdapters(stock.stack_gemms(fp8lora_wrappers or {}))
+    adapters = matrices_for(stored, packed.pack_differentiably(x.dtype), x.dtype)
+    if reason := stock.why_not_fused(module):
         say_once(f"a layer's experts are dequantized at every call, because {reason}.")
         return _dequantized_forward(module, inputs, adapters).to(hidden_states.dtype)
-    stored, settings = operands(module)
-    return experts(*inputs, stored, adapters, settings).to(hidden_states.dtype)
+    return experts(*inputs, stored, adapters, stock.settings_of(module)).to(hidden_states.dtype)
 
 
 def _dequantized_forward(module: Any, inputs: tuple[Tensor, ...], adapters: list[Tensor]) -> Tensor:
@@ -109,7 +86,7 @@ class ParamWrapper(lora.ParamWrapper):
 
 
 def _is_pefts_own(module: Any) -> bool:
-    return type(module) is lora.ParamWrapper and has_fp8_experts(module.get_base_layer())
+    return type(module) is lora.ParamWrapper and stock.has_fp8_experts(module.get_base_layer())
 
 
 def adopt_wrapper(module: Any) -> None:

@@ -37,8 +37,6 @@ class Routing(NamedTuple):
 
     def quantize(self, rows: Tensor, quantization: Quantization) -> Operand:
         """The same, for what is in rows already."""
-        if quantization.column_scale is None:
-            return quantization.apply(rows)
         return self._rows(rows, None, quantization)
 
     def combine(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..interop.experts import adapts_stack
 from ..interop.lora import active_adapters
 from ..ops.dropout import LEVELS, SEEDS, Dropout
 from ..ops.packing import Factors, Group, Packing
 from ..ops.projection import Adapter, AdapterGradients
+from ..ops.stack_packing import StackPacking
 
 
 class _Adapted(NamedTuple):
@@ -22,16 +24,18 @@ class _Adapted(NamedTuple):
 
 
 class PackedAdapters:
-    """The adapters that are active now, for several GEMMs. Each GEMM is a run of linear layers.
+    """The adapters that are active now, for several GEMMs. Each GEMM is a run of linear layers, or
+    PEFT's wrapper of one parameter.
 
-    Their values are read again by every `pack`, in one launch: many optimizers write to a
-    parameter without leaving a sign that it changed.
+    Their values are read again by every `pack`, the linear layers' in one launch: many optimizers
+    write to a parameter without leaving a sign that it changed.
     """
 
     def __init__(self, gemms: Sequence[Sequence[Any]], *, with_dropout: bool = False) -> None:
         self._count = len(gemms)
         self._adapted: list[_Adapted] = []
-        groups = []
+        self._stacks: list[StackPacking] = []
+        groups, stacked = [], []
         for index, layers in enumerate(gemms):
             factors, thresholds, features = [], [], 0
             for layer in layers:
@@ -43,16 +47,17 @@ class PackedAdapters:
                     factors.append(Factors(*matrices, lora.scaling * boost, features))
                     thresholds.append(dropped)
                 features += layer.out_features
-            if factors:
+            if factors and adapts_stack(layers[0]):
+                self._stacks.append(StackPacking(factors, layers[0].num_experts))
+                stacked.append(_Adapted(index, [], []))
+            elif factors:
                 groups.append(Group(factors, features))
                 rank_ends = list(accumulate([f.padded_rank for f in factors]))
                 self._adapted.append(_Adapted(index, rank_ends, thresholds))
+        self._adapted += stacked
         self._packing = Packing(groups)
         self._drops_out = any(any(adapted.thresholds) for adapted in self._adapted)
-
-    @property
-    def parameters(self) -> list[Tensor]:
-        return self._packing.parts
+        self.parameters = self._packing.parts + [part for s in self._stacks for part in s.parts]
 
     def draw_seeds(self) -> Tensor | None:
         """For one pass's dropout masks, from the device's generator."""
@@ -62,10 +67,18 @@ class PackedAdapters:
 
     def pack(self, dtype: torch.dtype, seeds: Tensor | None = None) -> list[Adapter | None]:
         """One for each GEMM. Call it without autograd."""
-        return self.of(self._packing.pack(dtype), seeds)
+        return self.of([*self._packing.pack(dtype), *self._pack_stacks(dtype)], seeds)
 
     def pack_differentiably(self, dtype: torch.dtype) -> list[Adapter | None]:
-        return self.of(self._packing.pack_differentiably(dtype))
+        return self.of([*self._packing.pack_differentiably(dtype), *self._pack_stacks(dtype)])
+
+    def _pack_stacks(self, dtype: torch.dtype) -> list[Tensor]:
+        return [matrix for stack in self._stacks for matrix in stack.pack(dtype)]
+
+    def matrices_of(self, adapters: Sequence[Adapter | AdapterGradients | None]) -> list[Tensor]:
+        """Each `a` and its `b`, with the stacks' last."""
+        found: list[Any] = [adapters[adapted.gemm] for adapted in self._adapted]
+        return [matrix for adapter in found for matrix in (adapter.a, adapter.b)]
 
     def of(self, matrices: Sequence[Tensor], seeds: Tensor | None = None) -> list[Adapter | None]:
         """The adapters whose `matrices_of` these are."""
@@ -81,8 +94,9 @@ class PackedAdapters:
 
     def unpack(self, gradients: Sequence[AdapterGradients | None]) -> list[Tensor]:
         """The gradients of `parameters`."""
-        return self._packing.unpack(matrices_of(gradients))
-
-
-def matrices_of(adapters: Sequence[Adapter | AdapterGradients | None]) -> list[Any]:
-    return [matrix for found in adapters if found for matrix in (found.a, found.b)]
+        matrices = self.matrices_of(gradients)
+        first = len(matrices) - 2 * len(self._stacks)
+        results = self._packing.unpack(matrices[:first])
+        for i, stack in enumerate(self._stacks):
+            results += stack.unpack(matrices[first + 2 * i : first + 2 * i + 2])
+        return results

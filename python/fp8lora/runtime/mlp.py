@@ -1,5 +1,6 @@
 """The gated MLP, with the norm before it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from ..interop.modules import keeps_graph
 from ..ops import stages
 from ..ops.fused_reference import Activation
-from ..ops.quantize import Quantization
+from ..ops.quantize import Operand, Quantization
 from .parts import Linear, NoNorm, Norm
 from .sublayer import Branch, BranchGradient, Tape
 
@@ -19,18 +20,38 @@ class _Saved(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GatedMLP:
+class Gated:
     """The activation is neither saved nor replayed: `down`'s adapter computes it as it reads."""
 
-    norm: Norm | NoNorm
     gate_up: Linear
     activation: Activation
     down: Linear
-    is_normed_after: bool  # then the backward needs the update itself
 
     @property
     def gradient_quantization(self) -> Quantization:
         return self.down.projection.gradient_quantization
+
+    def activate(self, gates: Tensor) -> Operand:
+        return stages.swiglu(gates, self.down.input_quantization, self.activation)
+
+    def to_gates(self, dy: Operand, gates: Tensor, tape: Tape) -> Operand:
+        """The first half of the backward: the gradient of `gates`, which it may overwrite."""
+        self.down.adapter_backward(dy, tape, gates.detach, self.activation)
+        d_activated = self.down.input_backward(dy, tape)
+        gates = gates.clone() if keeps_graph() and not tape.is_replay else gates
+        wanted = self.gate_up.projection.gradient_quantization
+        return stages.swiglu_backward(d_activated, gates, wanted, self.activation, in_place=True)
+
+    def from_gates(self, d_gates: Operand, x: Callable[[], Tensor], tape: Tape) -> Tensor:
+        """The second half: the gradient of `x`."""
+        self.gate_up.adapter_backward(d_gates, tape, x)
+        return self.gate_up.input_backward(d_gates, tape)
+
+
+@dataclass(frozen=True)
+class GatedMLP(Gated):
+    norm: Norm | NoNorm
+    is_normed_after: bool  # then the backward needs the update itself
 
     def forward(self, inputs: Branch, tape: Tape) -> Branch | None:
         stream, normed = self.norm.after(inputs, self.gate_up.input_quantization)
@@ -40,8 +61,7 @@ class GatedMLP:
         if tape.is_replay and not self.is_normed_after:
             self.down.replay_branch(tape)
         else:
-            activated = stages.swiglu(gates, self.down.input_quantization, self.activation)
-            branch = self.down.branch(stream, activated, tape)
+            branch = self.down.branch(stream, self.activate(gates), tape)
         tape.save(_Saved(stream, gates))
         return branch
 
@@ -49,14 +69,9 @@ class GatedMLP:
         self, gradient: BranchGradient, tape: Tape, quantization: Quantization
     ) -> BranchGradient:
         stream, gates = tape.take(_Saved)
-        self.down.adapter_backward(gradient.update, tape, gates.detach, self.activation)
-        d_activated = self.down.input_backward(gradient.update, tape)
-        gates = gates.clone() if keeps_graph() and not tape.is_replay else gates
-        wanted = self.gate_up.projection.gradient_quantization
-        d_gates = stages.swiglu_backward(d_activated, gates, wanted, self.activation, in_place=True)
-        del d_activated, gates
-        self.gate_up.adapter_backward(d_gates, tape, lambda: self.norm.again(stream))
-        d_normed = self.gate_up.input_backward(d_gates, tape)
+        d_gates = self.to_gates(gradient.update, gates, tape)
+        del gates
+        d_normed = self.from_gates(d_gates, lambda: self.norm.again(stream), tape)
         del d_gates
         d_stream = self.norm.backward(d_normed, stream, gradient.stream, quantization)
         return BranchGradient.of_sum(d_stream)

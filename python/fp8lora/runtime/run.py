@@ -1,6 +1,6 @@
 """The one autograd function, which runs sublayers in a row and can recompute them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..ops.quantize import Quantization
-from .adapters import PackedAdapters, matrices_of
+from .adapters import PackedAdapters
 from .sublayer import Branch, BranchGradient, Sublayer, Tape
 
 
@@ -18,8 +18,8 @@ from .sublayer import Branch, BranchGradient, Sublayer, Tape
 class Run:
     """One call. With `recomputes`, it keeps its inputs and replays the forward in the backward.
 
-    Only a run that ends in a `Branch` can recompute. That branch's stream must be the run's own
-    tensor, and no input: the update may be added to it in place.
+    Only a run that ends in a `Branch` can recompute, or have an `Aside`. That branch's stream must
+    be the run's own tensor, and no input: the update may be added to it in place.
     """
 
     sublayers: Sequence[Sublayer]
@@ -27,6 +27,7 @@ class Run:
     recomputes: bool = False
     unfinished: Branch | None = None
     has_saved_stream: bool = False
+    receiver: Callable[[Tensor], None] | None = None  # of its aside
 
     def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
         """Differentiable in `inputs` and the adapters. A final `Branch` is returned as its sum."""
@@ -37,12 +38,14 @@ class Run:
             branch, self.unfinished = self.unfinished, None
         if branch is None:
             return outputs
+        if self.receiver:
+            self.receiver(outputs[1])
         # torch's checkpointing stops recomputing once the last tensor is saved, which has happened
         # by now: this GEMM runs once, not twice. Its backward is already that of `outputs`.
         with torch.no_grad():
             if not self.has_saved_stream:
                 branch.finish(onto=branch.stream.detach())
-                return outputs
+                return outputs[:1]
             update = branch.finish()
         return (outputs[0] + update,)
 
@@ -71,16 +74,18 @@ class _Function(torch.autograd.Function):
         value = run.forward(inputs, tape)
         if tape.saves:
             ctx.kinds = [type(record) for record in tape.records]
-            ctx.save_for_backward(
-                *(t for saved in tape.records for t in saved), *matrices_of(adapters)
-            )
+            matrices = run.adapters.matrices_of(adapters)
+            ctx.save_for_backward(*(t for saved in tape.records for t in saved), *matrices)
         elif has_backward:
             ctx.save_for_backward(*inputs, value.low)
         ctx.ends_in_branch = isinstance(value, Branch)
         if not ctx.ends_in_branch:
             return value
         run.unfinished, run.has_saved_stream = value, tape.saves
-        return (value.stream,)
+        if tape.aside is None:
+            return (value.stream,)
+        run.receiver = tape.aside.receiver
+        return value.stream, tape.aside.value
 
     @staticmethod
     @once_differentiable
@@ -90,6 +95,7 @@ class _Function(torch.autograd.Function):
         tape.needs_input_gradient = any(ctx.needs_input_grad[-ctx.input_count :])
         gradient: Any = gradients
         if ctx.ends_in_branch:
+            tape.aside_gradient = gradients[1] if run.receiver else None
             wanted = run.sublayers[-1].gradient_quantization
             gradient = BranchGradient.of_sum(wanted.apply(gradients[0].contiguous()))
         d_inputs = run.backward(gradient, tape)

@@ -16,6 +16,13 @@ from ..ops.quantize import Operand, Quantization
 Record = TypeVar("Record", bound=tuple)
 
 
+class Aside(NamedTuple):
+    """A run's second result. It goes to `receiver` once autograd knows of it."""
+
+    value: Tensor
+    receiver: Callable[[Tensor], None]
+
+
 class Tape:
     """The state of one pass over a run of sublayers. `Linear.index` is the key to its tables."""
 
@@ -26,6 +33,8 @@ class Tape:
         self.final_low: Tensor | None = None  # and this is its `low`, kept from the forward
         self.needs_input_gradient = True
         self.gradients: list[AdapterGradients | None] = [None] * len(adapters)
+        self.aside: Aside | None = None
+        self.aside_gradient: Tensor | None = None
 
     def save(self, record: tuple[Tensor | None, ...]) -> None:
         """Keeps a named tuple of tensors for the backward."""

@@ -48,18 +48,3 @@ class ScaledUpdate:
     ) -> BranchGradient:
         d_update = quantization.apply(gradient.update.value * self.multiplier)
         return BranchGradient(d_update, gradient.stream)
-
-
-@dataclass(frozen=True)
-class AddedUpdate:
-    """Ends a plan whose layer runs the rest itself. The sum is a tensor of its own."""
-
-    gradient_quantization = Quantization()
-
-    def forward(self, inputs: Branch, tape: Tape) -> tuple[Tensor]:
-        return (inputs.stream + inputs.finish(),)
-
-    def backward(
-        self, gradient: tuple[Tensor], tape: Tape, quantization: Quantization
-    ) -> BranchGradient:
-        return BranchGradient.of_sum(quantization.apply(gradient[0].contiguous()))

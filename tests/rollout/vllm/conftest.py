@@ -3,6 +3,7 @@
 An engine starts slowly, so each file shares one and the files can run as parallel processes.
 """
 
+import dataclasses
 import os
 import random
 from unittest import mock
@@ -17,17 +18,27 @@ from fp8lora.rollout import Sampling
 from fp8lora.rollout.vllm import VLLMRollout
 from fp8lora.rollout.vllm.process import REQUIRED_ENVIRONMENT, isolated
 from fp8lora.rollout.vllm.support import installed_version
+from fp8lora.runtime.mixture import Stacks
 from fp8lora.runtime.parts import Linear, Norm
+from fp8lora.runtime.router import NarrowLinear
 
 
 def planned_weights(inference):
     yield from (inference.embeddings.weight, inference.final_norm.weight, inference.head)
-    sublayers = [s for plan in inference.plans for s in (plan.entry, *plan.after.sublayers)]
-    for part in (part for sublayer in sublayers for part in vars(sublayer).values()):
-        if isinstance(part, Norm):
-            yield part.weight
-        elif isinstance(part, Linear):
-            yield from (stored.qdata for stored in part.projection.parts)
+    for plan in inference.plans:
+        for sublayer in (plan.entry, *plan.after.sublayers):
+            yield from weights_of(sublayer)
+
+
+def weights_of(part):
+    if isinstance(part, Norm | NarrowLinear):
+        yield part.weight
+    elif isinstance(part, Linear):
+        yield from (stored.qdata for stored in part.projection.parts)
+    elif isinstance(part, Stacks):
+        yield from part.stored[::2]
+    elif dataclasses.is_dataclass(part):
+        yield from (weight for inner in vars(part).values() for weight in weights_of(inner))
 
 
 class Lab:
@@ -130,15 +141,17 @@ class Lab:
 
         def spans(*modules):
             found = [item for module in modules for item in module.named_parameters()]
-            # An adapted router is merged into a copy.
-            found = [(n, p) for n, p in found if "lora_" not in n and ".gate." not in n]
+            found = [(n, p) for n, p in found if "lora_" not in n]
+            if not inference:  # an adapted router is merged into a copy
+                found = [(n, p) for n, p in found if ".gate." not in n]
             weights = [p for n, p in found if "weight" in n or getattr(p, "qdata", p).itemsize == 1]
             return {span(getattr(weight, "qdata", weight)) for weight in weights}
 
         [engine_model] = rollout.llm.apply_model(lambda model: model)
+        inference = getattr(engine_model, "inference", None)  # our own model class has one
         trainer = spans(model.get_decoder(), model.get_output_embeddings())  # and not its towers
         sampler = spans(engine_model)
-        if inference := getattr(engine_model, "inference", None):  # our own model class
+        if inference:
             sampler |= {span(w) for w in planned_weights(inference)}
         for start, end in trainer:
             assert any(first <= start and end <= last for first, last in sampler)

@@ -20,6 +20,7 @@ MODELS = [
     ("llama", "block", "fp8", 64, 5),
     ("qwen2", "tensor", "fp8", 64, 136),
     ("mistral", "row", "bf16", 256, 8),
+    ("qwen3_moe", "block", "fp8", 128, 8),
     ("qwen3", "block", "bf16", 128, 16),
 ]
 
@@ -31,6 +32,7 @@ GROWING = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embedding
 FAMILIES = {
     "gemma": {"head_dim": 256},
     "granite": {"logits_scaling": 3.0, "residual_multiplier": 0.22, "embedding_multiplier": 12.0},
+    "granitemoe": {"num_local_experts": 12, "num_experts_per_tok": 3, "residual_multiplier": 0.22},
     "ministral3": {"rope_parameters": ROPE | GROWING | {"llama_4_scaling_beta": 0.5}},
     "olmo2": {"head_dim": 128},
     "phi3": {"head_dim": 96, "partial_rotary_factor": 0.5},
@@ -60,6 +62,8 @@ def recorded_logits(module):
 def build(lab, family, scaling, activations, head_dim, rank):
     sizes = {"hidden_size": 384, "intermediate_size": 1280, "num_hidden_layers": 3}
     sizes["num_key_value_heads"] = 1 if scaling == "block" else 2
+    if family == "qwen3_moe":
+        sizes |= {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
     base = lab.base(family, head_dim=head_dim, sliding_window=None, **sizes)
     model = lab.policy(fp8lora.quantize_model(base, scaling, activations=activations), r=rank)
     lab.update(model, seed=0)

@@ -115,7 +115,12 @@ CASES = {
         BLOCKS | {"num_position_embeddings": 16},
     ),
     "qwen3_5_text": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}, None),
-    "qwen3_moe": ("qwen3_moe", EXPERTS, None),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}, None),
+    "qwen3_moe-window": (
+        "qwen3_moe",
+        EXPERTS | {"use_sliding_window": True, "sliding_window": 8},
+        None,
+    ),
     "qwen3_vl": (
         "qwen3_vl",
         rope(mrope_section=[12, 10, 10]),
@@ -129,7 +134,7 @@ CASES = {
 }
 
 # On a GPU, with CUDA graphs.
-COMPILED = {"gemma3", "gemma4", "qwen3_5", "qwen3_moe", "qwen3_vl", "smollm3"}
+COMPILED = {"gemma3", "gemma4", "qwen3_5", "qwen3_moe", "qwen3_moe-window", "qwen3_vl", "smollm3"}
 
 
 @pytest.fixture(autouse=True)

@@ -1,14 +1,16 @@
 """The sampler's copy of the adapter, at addresses that never change."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fp8lora.interop.experts import adapts_stack
 from fp8lora.interop.lora import active_adapters
 from fp8lora.ops.projection import Adapter
-from fp8lora.runtime.adapters import PackedAdapters, matrices_of
+from fp8lora.runtime.adapters import PackedAdapters
 
 
 def _ranks(layers: Sequence[Any]) -> list[tuple[int, str, int]]:
@@ -40,19 +42,21 @@ class AdapterBuffers:
 
     @torch.no_grad()
     def allocate(self, layers: Sequence[Any], signal: Tensor | None = None) -> Adapter | None:
-        """For the layers that share one input."""
+        """For the layers that share one input, or for PEFT's wrapper of one parameter."""
+        if any(adapts_stack(layer) and active_adapters(layer) for layer in layers):
+            a, b = self.follow(layers, partial(self._pack, [layers]))
+            return Adapter(a, b)
         self._gemms.append(layers)
         self._ranks.append((layers, _ranks(layers)))
-        (adapter,) = PackedAdapters([layers]).pack(self.dtype)
-        if adapter is None:
+        if not (packed := self._pack([layers])):
             return None
-        a, b = adapter.a.clone(), adapter.b.clone()  # the compiler takes views for aliases
+        a, b = (matrix.clone() for matrix in packed)  # the compiler takes views for aliases
         self._buffers += [a, b]
         return Adapter(a, b, signal=signal)
 
     @torch.no_grad()
     def follow(self, layers: Sequence[Any], read: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """For whatever `read` makes of the adapters of experts, or of a router."""
+        """For whatever `read` makes of their adapters. It is published by itself."""
         buffers = [tensor.clone() for tensor in read()]
         self._ranks.append((layers, _ranks(layers)))
         self._followed.append(_Followed(read, buffers))
@@ -65,15 +69,18 @@ class AdapterBuffers:
                 "the model's active adapters changed after the vLLM sampler started (switched, "
                 "disabled, merged or resized): restore them, or start a new VLLMRollout"
             )
-        adapters = PackedAdapters(self._gemms).pack(self.dtype)
         if self._buffers:
-            torch._foreach_copy_(self._buffers, matrices_of(adapters))
+            torch._foreach_copy_(self._buffers, self._pack(self._gemms))
         for followed in self._followed:  # one at a time, since they are large
             torch._foreach_copy_(followed.buffers, followed.read())
 
+    def _pack(self, gemms: Sequence[Sequence[Any]]) -> list[Tensor]:
+        adapters = PackedAdapters(gemms)
+        return adapters.matrices_of(adapters.pack(self.dtype))
+
     def scramble(self) -> None:
         """Writes a large random adapter, to find out whether the engine reads these buffers."""
-        matrices = self._buffers + [b for f in self._followed for b in f.buffers if b.numel()]
-        generator = torch.Generator(matrices[0].device).manual_seed(0)
-        for matrix in matrices:
+        matrices = self._buffers + [b for f in self._followed for b in f.buffers]
+        for seed, matrix in enumerate(matrices):
+            generator = torch.Generator(matrix.device).manual_seed(seed)
             matrix.normal_(std=0.5 * matrix.shape[-1] ** -0.5, generator=generator)

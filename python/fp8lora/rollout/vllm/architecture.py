@@ -7,8 +7,8 @@ from peft import PeftModel
 from transformers.models.auto import modeling_auto
 from vllm import ModelRegistry
 
+from fp8lora.interop.experts import has_fp8_experts
 from fp8lora.models import FAMILIES, Family
-from fp8lora.nn.experts import has_fp8_experts
 from fp8lora.rollout.vllm.mirror import MirroredWeights
 from fp8lora.rollout.vllm.mixture import MixtureWeights
 from fp8lora.rollout.vllm.support import CannotServe

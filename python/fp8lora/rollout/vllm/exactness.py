@@ -9,13 +9,12 @@ from torch import nn
 from fp8lora.interop.lora import active_adapters
 from fp8lora.interop.modules import ReplacedForward, hooks, is_observed
 from fp8lora.models import text_family
-from fp8lora.models.family import Mixture
 from fp8lora.nn.decoder import FusedLayer
 from fp8lora.nn.norm import is_frozen_norm
 from fp8lora.ops import attention, backend, flash, gemm
 from fp8lora.runtime.head import is_plain_frozen
 from fp8lora.runtime.plan import AttentionPlan
-from fp8lora.tensor import FP8Tensor
+from fp8lora.tensor import FP8Stack, FP8Tensor
 
 # These change every position's angles once a sequence passes some length.
 _ROPE_BY_LENGTH = ("dynamic", "longrope")
@@ -42,8 +41,6 @@ def why_not_planned(model: Any) -> str | None:
         return f"the layers of a {type(decoder).__name__} are not fused"
     if reason := family.obstacle(decoder.config):
         return reason
-    if family.layer and isinstance(family.layer.feed_forward, Mixture):
-        return "its routers run on torch's kernels, which round by the size of the batch"
     plans = plans_of(model)
     if reason := next((plan for plan in plans if isinstance(plan, str)), None):
         return f"a decoder layer is unfused, because {reason}"
@@ -51,6 +48,8 @@ def why_not_planned(model: Any) -> str | None:
         return f"its {type(other.mixer).__name__} runs on other libraries' kernels"
     if any(plan.window and plan.window(plan.mixer) for plan in plans):
         return "it has a sliding window, whose result depends on how a sequence is cut into steps"
+    if any(plan.entry.has_gates for plan in plans):
+        return "its attention has output gates, which only the trainer's kernels apply"
     if not isinstance(rope := decoder.rotary_emb.rope_type, str):
         return "each type of its layers has a rotary embedding of its own"
     if rope in _ROPE_BY_LENGTH:
@@ -95,7 +94,8 @@ def _batch_dependent_parts(model: Any) -> Iterator[str]:
         torch.empty(0, dtype=model.dtype, device=model.device), head_dim
     ):
         yield "vLLM's FlashAttention 3 does not load"
-    for w in model.parameters():
+    for weight in model.parameters():
+        w = weight.expert(0) if isinstance(weight, FP8Stack) else weight
         if isinstance(w, FP8Tensor) and not gemm.has_kernel(
             w.qdata, w.block_size, w.activations == "fp8", backward=False
         ):

@@ -7,9 +7,12 @@ from transformers import LlamaConfig
 
 from fp8lora.models import text_family
 from fp8lora.ops import attention
+from fp8lora.ops.experts import waits_for_device
+from fp8lora.ops.projection import Adapter
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.exactness import plans_of
 from fp8lora.runtime.inference import Inference
+from fp8lora.runtime.mixture import Mixture
 from fp8lora.runtime.parts import Norm
 
 
@@ -26,7 +29,7 @@ class PlannedWeights:
         positions = torch.arange(max_model_len, device=self.device)[None]
         if family.position_axes > 1:
             positions = positions.expand(family.position_axes, -1, -1)
-        signals = head.new_zeros(len(plans), len(plans[0].gemms), dtype=torch.int32)
+        signals = head.new_zeros(len(plans), max(len(p.gemms) for p in plans), dtype=torch.int32)
         adapters = [
             list(map(self.adapters.allocate, plan.gemms, own))
             for plan, own in zip(plans, signals, strict=True)
@@ -42,6 +45,22 @@ class PlannedWeights:
             head,
             getattr(model.config, family.logit_divisor or "", 1),
         )
+
+    @property
+    def mixtures(self) -> list[tuple[Mixture, list[Adapter | None]]]:
+        """Each with its layer's adapters."""
+        layers = zip(self.inference.plans, self.inference.adapters, strict=True)
+        return [
+            (sublayer, adapters)
+            for plan, adapters in layers
+            for sublayer in plan.after.sublayers
+            if isinstance(sublayer, Mixture)
+        ]
+
+    @property
+    def waits_for_device(self) -> bool:
+        stacks = (mixture.stacks for mixture, _ in self.mixtures)
+        return any(waits_for_device(own.stored, own.settings, self.dtype) for own in stacks)
 
     @property
     def config(self) -> LlamaConfig:

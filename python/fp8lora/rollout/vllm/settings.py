@@ -54,8 +54,7 @@ def engine_arguments(
         # vLLM's rotary kernel for CPUs misreads queries that are already split into heads.
         kernels = {"custom_ops": ["all", "-rotary_embedding"]}
         defaults |= {"enforce_eager": True, "compilation_config": kernels}
-    experts = weights.experts.values() if isinstance(weights, SharedWeights) else ()
-    if any(layer.waits_for_device for layer in experts):
+    if weights.waits_for_device:
         defaults["enforce_eager"] = True
     arguments = defaults | _for_layers(model, weights, max_model_len) | overrides | FIXED
     if isinstance(weights, PlannedWeights):

@@ -14,11 +14,10 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from fp8lora.interop.experts import holds_experts
+from fp8lora.interop.experts import has_fp8_experts, holds_experts, why_not_fused
 from fp8lora.interop.lora import why_not_packable
 from fp8lora.models import FAMILIES
 from fp8lora.models.multimodal import towers
-from fp8lora.nn.experts import has_fp8_experts, why_not_fused
 
 TESTED_VERSIONS = ("0.26.0", "0.35.0")
 

@@ -9,9 +9,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fp8lora.interop.experts import adapted_weight, unwrap
+from fp8lora.interop.experts import adapted_weight, has_fp8_experts, unwrap
 from fp8lora.models.multimodal import text_model_name
-from fp8lora.nn.experts import has_fp8_experts
 from fp8lora.ops.projection import Adapter
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.experts import SharedExperts
@@ -133,6 +132,10 @@ class SharedWeights:
             self._add("lm_head", [base.get_output_embeddings()])
         else:
             self._collect(base, "")
+
+    @property
+    def waits_for_device(self) -> bool:
+        return any(layer.waits_for_device for layer in self.experts.values())
 
     def _add(self, name: str, layers: Sequence[Any]) -> None:
         self.projections[name] = SharedLinear(layers, self.adapters, self._activations)

@@ -1,0 +1,110 @@
+"""A mixture of experts, with the norm before it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops.experts import Experts, Kept, Settings
+from ..ops.quantize import Operand, Quantization
+from ..ops.routing import Routing
+from .mlp import Gated
+from .parts import Norm
+from .router import NarrowLinear, Router
+from .sublayer import Branch, BranchGradient, Tape
+
+
+class _Saved(NamedTuple):
+    stream: Tensor
+    weights: Tensor
+
+
+class _Shared(NamedTuple):
+    gates: Tensor
+    y: Tensor
+    share: Tensor
+
+
+@dataclass(frozen=True)
+class Stacks:
+    """A layer's routed experts. `indices` find gate/up's adapter on the tape, and down's."""
+
+    indices: tuple[int, int]
+    stored: Sequence[Tensor]
+    settings: Settings
+
+    def on(self, tape: Tape) -> Experts:
+        return Experts(self.stored, [tape.adapters[i] for i in self.indices], self.settings)
+
+
+@dataclass(frozen=True)
+class SharedExpert:
+    """Every token passes through it: `sigmoid(gate(x)) * mlp(x)`."""
+
+    mlp: Gated
+    gate: NarrowLinear
+
+    def forward(self, x: Operand, tape: Tape) -> Tensor:
+        share = self.gate.forward(x.value, tape).sigmoid().to(x.value.dtype)
+        gates = self.mlp.gate_up.forward(x, tape)
+        y = self.mlp.down.forward(self.mlp.activate(gates), tape)
+        tape.save(_Shared(gates, y, share))
+        return y * share
+
+    def backward(self, d_out: Tensor, x: Tensor, dx: Tensor, tape: Tape) -> None:
+        """Adds the input's gradient to `dx`."""
+        gates, y, share = tape.take(_Shared)
+        d_share = (d_out * y).sum(1, keepdim=True, dtype=torch.float32)
+        dy = self.mlp.gradient_quantization.apply(d_out * share)
+        dx += self.mlp.from_gates(self.mlp.to_gates(dy, gates, tape), lambda: x, tape)
+        self.gate.backward(d_share * share * (1 - share.float()), x, dx, tape)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A replay stops at the gates: the backward needs none of the experts' outputs."""
+
+    norm: Norm
+    router: Router
+    stacks: Stacks
+    shared: SharedExpert | None
+    gradient_quantization = Quantization()  # it is quantized as it is gathered
+
+    def forward(self, inputs: Branch, tape: Tape) -> Branch | None:
+        wanted = self.shared.mlp.gate_up.input_quantization if self.shared else Quantization()
+        stream, normed = self.norm.after(inputs, wanted)
+        shared = self.shared.forward(normed, tape) if self.shared else None
+        experts = self.stacks.on(tape)
+        chosen, weights = self.router.forward(normed.value, tape)
+        routing = Routing.of(chosen, experts.count)
+        gates, gate_up_low = experts.gate(normed.value, routing)
+        del normed
+        branch, low = None, tape.final_low
+        if not tape.is_replay:
+            activated, low = experts.activate(gates, routing)
+
+            def update() -> Tensor:
+                routed = experts.combine(activated, low, routing, weights)
+                return routed if shared is None else routed.add_(shared)
+
+            branch = Branch.of(stream, update, low)
+        for record in (routing, Kept(gates, gate_up_low, low), _Saved(stream, weights)):
+            tape.save(record)
+        return branch
+
+    def backward(
+        self, gradient: BranchGradient, tape: Tape, quantization: Quantization
+    ) -> BranchGradient:
+        (stream, weights), kept, routing = tape.take(_Saved), tape.take(Kept), tape.take(Routing)
+        normed, d_update = self.norm.again(stream), gradient.update.value
+        found = self.stacks.on(tape).backward(d_update, normed, routing, weights, kept)
+        del kept
+        gate_up, down = self.stacks.indices
+        tape.gradients[gate_up], tape.gradients[down] = found.gate_up, found.down
+        self.router.backward(found.weights, normed, found.x, tape)
+        if self.shared:
+            self.shared.backward(d_update, normed, found.x, tape)
+        d_stream = self.norm.backward(found.x, stream, gradient.stream, quantization)
+        return BranchGradient.of_sum(d_stream)
