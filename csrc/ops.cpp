@@ -168,13 +168,12 @@ void rms_norm_backward_op(Tensor dy, Tensor x, OptionalTensor d_total, Tensor we
       rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
 }
 
-// With no `tokens`, x's own rows are quantized, and `y` is not written.
-void gather_op(Tensor x, OptionalTensor tokens, OptionalTensor experts, Tensor y, QUANTIZATION) {
+void gather_op(Tensor x, Tensor tokens, Tensor experts, Tensor y, QUANTIZATION) {
   const Call call(x);
   gather(call.contiguous(x, "x"),
-         {call.optional<int64_t>(tokens, "tokens"), call.optional<int64_t>(experts, "experts")},
-         tokens ? call.contiguous(y, "y") : nullptr,
-         rows_of(call, y, q, scale, column_scale, amax_bound), call.stream());
+         {call.contiguous<int64_t>(tokens, "tokens"), call.contiguous<int64_t>(experts, "experts")},
+         call.contiguous(y, "y"), rows_of(call, y, q, scale, column_scale, amax_bound),
+         call.stream());
 }
 
 void combine_op(Tensor x, Tensor places, OptionalTensor weights, Tensor y) {
@@ -197,6 +196,19 @@ void swiglu_backward_op(Tensor dy, Tensor gate_up, ACTIVATION, Tensor dx, QUANTI
   swiglu_backward(call.contiguous(dy, "dy"), call.contiguous(gate_up, "gate_up"),
                   {float(linear), float(cubic)}, call.contiguous(dx, "dx"),
                   rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
+}
+
+void routed_swiglu_backward_op(Tensor dy, Tensor gate_up, ACTIVATION, Tensor choices,
+                               Tensor experts, Tensor weights, Tensor d_weights, Tensor weighted_y,
+                               Tensor dx, QUANTIZATION) {
+  const Call call(dy);
+  const Routed routed{
+      call.contiguous<int64_t>(choices, "choices"), call.contiguous<int64_t>(experts, "experts"),
+      call.contiguous<float>(weights, "weights"), call.contiguous<float>(d_weights, "d_weights"),
+      call.contiguous(weighted_y, "weighted_y")};
+  routed_swiglu_backward(call.contiguous(dy, "dy"), call.contiguous(gate_up, "gate_up"),
+                         {float(linear), float(cubic)}, routed, call.contiguous(dx, "dx"),
+                         rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
 }
 
 #define ROTARY                                                                          \
@@ -461,11 +473,14 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def(
       "rms_norm_backward(Tensor dy, Tensor x, Tensor? d_total, Tensor weight, float eps, "
       "float offset, Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
-  m.def("gather(Tensor x, Tensor? tokens, Tensor? experts, Tensor(a!) y, " QUANTIZATION_SCHEMA
+  m.def("gather(Tensor x, Tensor tokens, Tensor experts, Tensor(a!) y, " QUANTIZATION_SCHEMA
         ") -> ()");
   m.def("combine(Tensor x, Tensor places, Tensor? weights, Tensor(a!) y) -> ()");
   m.def("swiglu(Tensor gate_up, " ACTIVATION_SCHEMA ", Tensor(a!) y, " QUANTIZATION_SCHEMA
         ") -> ()");
+  m.def("routed_swiglu_backward(Tensor dy, Tensor gate_up, " ACTIVATION_SCHEMA
+        ", Tensor choices, Tensor experts, Tensor weights, Tensor(a!) d_weights, "
+        "Tensor(b!) weighted_y, Tensor(c!) dx, " QUANTIZATION_SCHEMA ") -> ()");
   m.def("swiglu_backward(Tensor dy, Tensor gate_up, " ACTIVATION_SCHEMA
         ", Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
   m.def("norm_rotary(" ROTARY_SCHEMA ", Tensor(a!) q, Tensor(b!) k) -> ()");
@@ -516,6 +531,7 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("gather", TORCH_BOX(&gather_op));
   m.impl("combine", TORCH_BOX(&combine_op));
   m.impl("swiglu", TORCH_BOX(&swiglu_op));
+  m.impl("routed_swiglu_backward", TORCH_BOX(&routed_swiglu_backward_op));
   m.impl("swiglu_backward", TORCH_BOX(&swiglu_backward_op));
   m.impl("norm_rotary", TORCH_BOX(&norm_rotary_op));
   m.impl("norm_rotary_to_cache", TORCH_BOX(&norm_rotary_to_cache_op));

@@ -24,13 +24,25 @@ void swiglu(const bf16* gate_up, Activation f, bf16* y, const Rows& rows, cudaSt
 void swiglu_backward(const bf16* dy, const bf16* gate_up, Activation f, bf16* dx, const Rows& rows,
                      cudaStream_t stream);
 
-// Where each row of an expert's input comes from, and how it is quantized.
-struct Gather {
-  const int64_t* tokens;   // null: each row is its own
-  const int64_t* experts;  // null, or the row of `Rows::column_scale` that each one takes
+// Experts' rows, each of which was multiplied by its router's weight after the activation.
+struct Routed {
+  const int64_t* choices;  // each row's index in `weights`
+  const int64_t* experts;  // the row of `Rows::column_scale` that each one takes
+  const float* weights;
+  float* d_weights;
+  bf16* weighted_y;  // the activation again, times the weight
 };
 
-// `y` may be null, if only the FP8 copy is wanted.
+// `dy` is the gradient of `weighted_y`.
+void routed_swiglu_backward(const bf16* dy, const bf16* gate_up, Activation f, const Routed& routed,
+                            bf16* dx, const Rows& rows, cudaStream_t stream);
+
+// Where each row of an expert's input comes from, and how it is quantized.
+struct Gather {
+  const int64_t* tokens;
+  const int64_t* experts;  // the row of `Rows::column_scale` that each one takes
+};
+
 void gather(const bf16* x, const Gather& from, bf16* y, const Rows& rows, cudaStream_t stream);
 
 // The `count` rows whose sum is each token's result.

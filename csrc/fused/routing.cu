@@ -8,14 +8,12 @@ namespace {
 __global__ void __launch_bounds__(kMaxRowThreads)
     fp8lora_gather(Rows rows, const bf16* x, Gather from, bf16* y) {
   await_inputs();
-  const bf16* source = x + (from.tokens ? from.tokens[own_token()] : own_token()) * rows.width;
-  if (from.experts) rows.column_scale += from.experts[own_token()] * rows.width;
+  const bf16* source = x + from.tokens[own_token()] * rows.width;
+  if (rows.column_scale) rows.column_scale += from.experts[own_token()] * rows.width;
   RowQuantizer<> quantizer(rows);
   for_each_vector<4>(
       rows.width, [&](int column) { return load(source + column); },
-      [&](int column, const Vector<bf16>& vector) {
-        y ? quantizer.write(y, column, vector) : quantizer.add(column, vector);
-      });
+      [&](int column, const Vector<bf16>& vector) { quantizer.write(y, column, vector); });
   quantizer.finish();
 }
 

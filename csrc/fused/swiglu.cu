@@ -25,10 +25,16 @@ __global__ void __launch_bounds__(kMaxRowThreads, 4)
   quantizer.finish();
 }
 
-__global__ void __launch_bounds__(kMaxRowThreads, 4)
-    fp8lora_swiglu_backward(Rows rows, const bf16* dy, const bf16* gate_up, Activation f,
-                            bf16* dx) {
+template <bool is_routed>
+__global__ void __launch_bounds__(kMaxRowThreads, is_routed ? 3 : 4)
+    fp8lora_swiglu_backward(Rows rows, const bf16* dy, const bf16* gate_up, Activation f, bf16* dx,
+                            Routed routed) {
   await_inputs();
+  float weight = 1.f, d_weight = 0.f;
+  if constexpr (is_routed) {
+    weight = routed.weights[routed.choices[own_token()]];
+    if (rows.column_scale) rows.column_scale += routed.experts[own_token()] * rows.width;
+  }
   const int half = rows.width / 2;
   const bf16* gate = row_of(gate_up, rows.width);
   RowQuantizer<> quantizer(rows);
@@ -41,12 +47,24 @@ __global__ void __launch_bounds__(kMaxRowThreads, 4)
       [&](int column, const Inputs& in) {
         if (column >= half) return;
         const auto open = generate<float>([&](int i) { return opening(f, in.gate[i]); });
-        auto d_gate = [&](int i) { return in.dy[i] * in.up[i] * slope(f, in.gate[i], open[i]); };
-        auto d_up = [&](int i) { return in.dy[i] * in.gate[i] * open[i]; };
+        if constexpr (is_routed) {
+          auto y = [&](int i) { return in.gate[i] * open[i] * in.up[i]; };
+          CUTE_UNROLL
+          for (int i = 0; i < kVector; ++i) d_weight += in.dy[i] * y(i);
+          store(row_of(routed.weighted_y, half) + column,
+                generate<bf16>([&](int i) { return weight * y(i); }));
+        }
+        auto d_y = [&](int i) { return is_routed ? weight * in.dy[i] : in.dy[i]; };
+        auto d_gate = [&](int i) { return d_y(i) * in.up[i] * slope(f, in.gate[i], open[i]); };
+        auto d_up = [&](int i) { return d_y(i) * in.gate[i] * open[i]; };
         quantizer.write(dx, column, generate<bf16>(d_gate));
         quantizer.write(dx, half + column, generate<bf16>(d_up));
       });
   quantizer.finish();
+  if constexpr (is_routed) {
+    d_weight = reduce_block<0>(d_weight, Sum());
+    if (threadIdx.x == 0) routed.d_weights[routed.choices[own_token()]] = d_weight;
+  }
 }
 
 }  // namespace
@@ -57,7 +75,12 @@ void swiglu(const bf16* gate_up, Activation f, bf16* y, const Rows& rows, cudaSt
 
 void swiglu_backward(const bf16* dy, const bf16* gate_up, Activation f, bf16* dx, const Rows& rows,
                      cudaStream_t stream) {
-  launch_rows(fp8lora_swiglu_backward, rows, stream, dy, gate_up, f, dx);
+  launch_rows(fp8lora_swiglu_backward<false>, rows, stream, dy, gate_up, f, dx, Routed{});
+}
+
+void routed_swiglu_backward(const bf16* dy, const bf16* gate_up, Activation f, const Routed& routed,
+                            bf16* dx, const Rows& rows, cudaStream_t stream) {
+  launch_rows(fp8lora_swiglu_backward<true>, rows, stream, dy, gate_up, f, dx, routed);
 }
 
 }  // namespace fp8lora

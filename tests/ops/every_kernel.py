@@ -61,7 +61,8 @@ def experts():
         how = Quantization(n, torch.rand(5, n)) if backward else Quantization(block[1])
         x = routing.gather(random(TOKENS, depth), how if fp8 else Quantization())
         if backward:
-            routing.quantize(x.value, how)
+            dy, weights = random(2 * TOKENS, n // 2), random(TOKENS, 2)
+            routing.swiglu_backward(dy, x.value, weights, how, GELU_TANH)
         arguments = Stored(qdata, scale, block), routing.ends
         adapter = random(2 * TOKENS, 8), random(5, features, 8)
         sizes = built.wide_tiles + (() if backward else built.narrow_tiles)

@@ -134,6 +134,28 @@ def test_routing_sorts_stably_and_undoes_itself(tokens, choices, count, seed):
     torch.testing.assert_close(back, x * weights.sum(1, keepdim=True))
 
 
+@pytest.mark.parametrize("width", [8, 768, 2120])
+@pytest.mark.parametrize("copy", ["none", "blocks", "by expert"])
+def test_the_gates_backward_with_the_routers_weights(random, assert_accurate, width, copy):
+    weights, chosen = random(9, 5).softmax(1).topk(3)
+    route, dy, gates = Routing.of(chosen, 5), random(27, width), random(27, 2 * width)
+    scales = random(5, 2 * width).float().exp()
+    how = {"none": (), "blocks": (128,), "by expert": (2 * width, scales)}[copy]
+    found = route.swiglu_backward(dy, gates, weights, Quantization(*how), SILU)
+
+    gates, weights = gates.float().requires_grad_(), weights.float().requires_grad_()
+    weighted = route.by_row(weights) * F.silu(gates[:, :width]) * gates[:, width:]
+    d_gates, d_weights = torch.autograd.grad(weighted, (gates, weights), dy.float())
+    assert_accurate(found.weighted, weighted.detach())
+    assert_accurate(found.d_gates.value, d_gates)
+    torch.testing.assert_close(found.d_weights, d_weights, atol=1e-3, rtol=1e-4)
+    if how:
+        own = scales[route.experts] if how[1:] else None
+        q, scale = reference.quantize_activations(found.d_gates.value, how[0], own)
+        assert torch.equal(found.d_gates.q.view(torch.uint8), q.view(torch.uint8))
+        assert torch.equal(found.d_gates.scale, scale)
+
+
 class Layer:
     """Five experts, of which the last gets no token."""
 

@@ -148,23 +148,13 @@ class Experts:
     def _back_to_gates(
         self, d_out: Tensor, routing: Routing, weights: Tensor, kept: Kept
     ) -> tuple[Operand, Tensor, AdapterGradients | None]:
-        """A weight's gradient is `<d_out, y>`, which equals `<d_out @ down, activated>`, so `y` is
-        not kept. The weights come in after the GEMM, on matrices that are narrower than `dy`."""
-        row_weights, d_down = weights.flatten()[routing.choices, None], None
-        dy = routing.gather(d_out, self.down.gradient_quantization)
-        d_activated, d_low = self.down.backward(dy, routing.ends)
-        activated = stages.swiglu(kept.gates, Quantization(), self._activation).value
-        d_weights = (d_activated * activated).sum(1, dtype=torch.float32)[routing.places]
-        if kept.down_low is not None and d_low is not None:
-            inputs = activated, (kept.down_low * row_weights).to(d_out.dtype)
-            d_down = _adapter_gradients(*inputs, dy.value, d_low.mul_(row_weights), routing.ends)
-        del dy, activated
-
-        # SwiGLU's own quantizer has one row of column scales, and not one for each expert.
+        """`down` is linear, so the weights are taken to have multiplied its input. Their gradient
+        then needs none of its outputs."""
+        dy, d_down = routing.gather(d_out, self.down.gradient_quantization), None
+        d_weighted, d_low = self.down.backward(dy, routing.ends)
         wanted = self.gate_up.gradient_quantization
-        is_fused = wanted.column_scale is None
-        d_activated.mul_(row_weights)
-        d_gates = stages.swiglu_backward(
-            d_activated, kept.gates, wanted if is_fused else Quantization(), self._activation
-        )
-        return d_gates if is_fused else routing.quantize(d_gates.value, wanted), d_weights, d_down
+        found = routing.swiglu_backward(d_weighted, kept.gates, weights, wanted, self._activation)
+        if kept.down_low is not None and d_low is not None:
+            inputs = found.weighted, (kept.down_low * routing.by_row(weights)).to(d_out.dtype)
+            d_down = _adapter_gradients(*inputs, dy.value, d_low, routing.ends)
+        return found.d_gates, found.d_weights, d_down
