@@ -251,17 +251,15 @@ def test_under_torch_compile(twins, wrap):
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "granitemoe", "qwen3_5_moe"])
 def test_an_adapter_passes_each_way(kind, checkpoint, ours, stock, adapt, logits, error, tmp_path):
-    folder, plain = (
-        checkpoint(kind),
-        {"load_in_fp8": False, "dtype": "float32", "device_map": "cpu"},
-    )
+    folder, options = checkpoint(kind), {"dtype": "float32", "device_map": "cpu"}
     adapt(ours(folder), fp8lora.get_peft_model, **TARGETS).save_pretrained(tmp_path / "ours")
     adapt(stock(folder), **TARGETS).save_pretrained(tmp_path / "theirs")
     for adapter in (tmp_path / "ours", tmp_path / "theirs"):
         wanted = logits(peft.PeftModel.from_pretrained(stock(folder), adapter))
-        assert error(logits(fp8lora.from_adapter(adapter, **plain)), wanted) < 1e-4
-        found = logits(peft.PeftModel.from_pretrained(ours(folder), adapter))
-        assert error(found, wanted) < error(logits(stock(folder)), wanted) / 2
+        plain = fp8lora.from_adapter(adapter, load_in_fp8=False, **options)
+        assert error(logits(plain), wanted) < 1e-4 < 0.01 < error(logits(stock(folder)), wanted)
+        rounded = logits(fp8lora.from_adapter(adapter, activations="bf16", **options))
+        assert error(logits(peft.PeftModel.from_pretrained(ours(folder), adapter)), rounded) < 1e-4
 
 
 def test_all_linear_means_what_it_does_in_peft(twins):
@@ -295,10 +293,16 @@ def test_skipped_experts_stay_as_they_are(checkpoint, ours, stock, recwarn):
     assert not fp8lora.explain(model).fused
 
 
+def skip_unless_recorded(twin):
+    if "router_logits" not in twin.get_decoder().can_record_outputs:
+        pytest.skip("this release of transformers has no balancing loss for the family")
+
+
 @pytest.mark.parametrize("recomputes", [False, True])
 @pytest.mark.parametrize("kind", DECLARED)
 def test_the_models_own_loss_balances_its_routers(twins, kind, recomputes):
     models = twins(kind, output_router_logits=True, router_aux_loss_coef=0.5)
+    skip_unless_recorded(models[1])
     if recomputes:
         models[0].gradient_checkpointing_enable({"use_reentrant": False})
     found, wanted = map(step, models)
@@ -311,6 +315,7 @@ def test_the_models_own_loss_balances_its_routers(twins, kind, recomputes):
 @pytest.mark.parametrize("kind", DECLARED)
 def test_a_recomputed_plan_gives_the_balancing_loss_its_gradient(twins, kind):
     model, twin = twins(kind)
+    skip_unless_recorded(twin)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     scorer = Scorer(model.get_base_model(), balancing_weight=1.0)
     with scorer.scoring():

@@ -34,7 +34,7 @@ def grpo(kit, folder, ranks, steps, **settings):
     return kit.grpo(folder, kit.policy(fp8="row"), only_some, scripted=True, **options, **settings)
 
 
-def sft(kit, folder, ranks, steps, *, fp8="row", fsdp=False):
+def sft(kit, folder, ranks, steps, *, fp8="row", fsdp=False, base=None):
     config = SFTConfig(
         output_dir=folder,
         max_steps=steps,
@@ -45,16 +45,19 @@ def sft(kit, folder, ranks, steps, *, fp8="row", fsdp=False):
         fsdp=fsdp and ranks > 1,
         disable_tqdm=True,
     )
-    model = kit.policy(fp8=fp8) if fp8 else kit.base(tie_word_embeddings=True)
+    base = base and kit.base(**base)
+    model = kit.policy(base, fp8=fp8) if fp8 else kit.base(tie_word_embeddings=True)
     return SFTTrainer(model, config, TEXTS, TEXTS[:1], kit.tokenizer())
 
 
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 CASES = {
     "grpo-dapo": (grpo, {"scale_rewards": "batch"}),
     "grpo-grpo": (grpo, {"loss_type": "grpo", "beta": 0.1}),
     "sft": (sft, {}),
     "sft-fsdp-row": (sft, {"fsdp": True}),
     "sft-fsdp-block": (sft, {"fsdp": True, "fp8": "block"}),
+    "sft-fsdp-experts": (sft, {"fsdp": True, "base": EXPERTS | {"model_type": "qwen3_moe"}}),
     "sft-fsdp-full": (sft, {"fsdp": True, "fp8": False}),
 }
 
