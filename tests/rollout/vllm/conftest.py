@@ -50,7 +50,7 @@ class Lab:
         self.device = device
         self.offline_environment = os.environ | REQUIRED_ENVIRONMENT | {"HF_HUB_OFFLINE": "1"}
         self.offline_environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        self.stock_options = {"max_model_len": 64, "max_num_seqs": 8, "enforce_eager": True}
+        self.stock_options = {"max_model_len": 128, "max_num_seqs": 8, "enforce_eager": True}
         self.stock_options |= {"kv_cache_memory_bytes": 2**24, "gpu_memory_utilization": 0.001}
         self.stock_options |= {"compilation_config": {"custom_ops": ["all"]}}
 

@@ -263,13 +263,13 @@ def test_what_vllm_cannot_serve_falls_back_unless_it_was_asked_for(lab, caplog, 
         start_rollout(model, GRPOConfig(use_vllm=True, **options), 32)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", ["gemma3", "phi3", "qwen3_5", "qwen3_vl"])
-def test_stock_vllm_serves_an_export_with_towers_or_joined_layers(lab, case, tmp_path):
+@pytest.mark.parametrize("format", ["bf16", pytest.param("fp8", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("case", ["gemma3", "phi3", "qwen3_5", "qwen3_5_moe", "qwen3_vl"])
+def test_stock_vllm_serves_an_export_with_towers_or_joined_layers(lab, case, format, tmp_path):
     """It comes last, since vLLM's transformers backend changes the classes that it runs."""
-    model, prompt = policy(lab, *CASES[case], activations="fp8"), lab.prompt(11)
+    model, prompt = policy(lab, *CASES[case], activations=format), lab.prompt(11)
     lab.update(model, seed=0)
-    fp8lora.save_merged(model, tmp_path / "merged", "fp8")
+    fp8lora.save_merged(model, tmp_path / "merged", format)
     options = (
         {"language_model_only": True, "gdn_prefill_backend": "triton"} if CASES[case][2] else {}
     )
