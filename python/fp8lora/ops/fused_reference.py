@@ -130,7 +130,9 @@ def chosen_logprobs(
 
 
 def entropy(logits: Tensor, temperature: float, cap: float = 0.0) -> Tensor:
-    return torch.special.entr((_capped(logits, cap) / temperature).softmax(-1)).sum(-1)
+    """Not by `softmax`, whose running sum on a CPU drops a large vocabulary's small terms."""
+    scaled = _capped(logits, cap) / temperature
+    return torch.special.entr((scaled - scaled.logsumexp(-1, keepdim=True)).exp()).sum(-1)
 
 
 def logprobs_gradient(
