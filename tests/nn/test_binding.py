@@ -24,6 +24,7 @@ from twins import (
 
 import fp8lora
 from fp8lora.nn import decoder
+from fp8lora.ops import backend
 
 
 class Doubled(nn.Module):
@@ -166,3 +167,19 @@ def test_an_undeclared_model_gets_fused_linears_by_pefts_route():
     model = peft.get_peft_model(base, lora_config())
     adapted = calls(fp8lora.FP8LoRALinear, "forward", lambda: model(tokens("cpu")))
     assert adapted == 7
+
+
+@pytest.mark.parametrize("is_planned", [True, False])
+def test_an_adapter_on_a_linear_layers_parameter(caplog, is_planned):
+    base = fp8lora.quantize_model(bf16_or_fp32_base("cpu"), activations="bf16")
+    plain = bf16_or_fp32_base("cpu")
+    plain.load_state_dict({name: t.dequantize() for name, t in base.state_dict().items()})
+    targets = {"target_modules": [], "target_parameters": ["q_proj.weight"]}
+    config = peft.LoraConfig(r=4, init_lora_weights=False, **targets)
+    model, stock = fp8lora.get_peft_model(base, config), peft.get_peft_model(plain, config)
+    peft.set_peft_model_state_dict(stock, peft.get_peft_model_state_dict(model))
+    if not is_planned:
+        base.model.layers[0].mlp.register_forward_hook(lambda *unused: None)
+    backend.say_once.cache_clear()
+    torch.testing.assert_close(step(model, tokens("cpu")), step(stock, tokens("cpu")))
+    assert ("multiplies in full precision" in caplog.text) != is_planned

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..interop.lora import Lora, active_adapters, why_not_packable
 from ..interop.modules import is_observed
-from ..ops.backend import autocast
+from ..ops.backend import autocast, say_once
 from ..runtime.adapters import PackedAdapters
 from ..tensor import FP8Tensor, quantize
 from .experts import adopt_wrapper
@@ -53,6 +53,12 @@ class FP8Linear(nn.Linear):
         return cls(weight, bias).train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
+        if not isinstance(self.weight, FP8Tensor):
+            say_once(
+                "an FP8 layer multiplies in full precision, since something computes its weight. "
+                "If that is an adapter's target_parameters, use target_modules for linear layers."
+            )
+            return nn.functional.linear(input, self.weight, self.bias)
         return self.forward_with_adapter(autocast(input))
 
     def forward_with_adapter(
