@@ -5,6 +5,7 @@ one group at a time. It leaves its own settings on the model, so measure anythin
 """
 
 import argparse
+import statistics
 import tempfile
 import time
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from workloads import arbitrary_reward
 
 from fp8lora.rollout import trl_rollout_func
 
-STEPS = 2  # the first warms up
+STEPS = 4  # the first two warm up
 
 
 class Clock(transformers.TrainerCallback):
@@ -72,8 +73,12 @@ def train(model: Any, work: Workload, rollout_func: Any = None) -> turns.Result:
         tokenizer = word_tokenizer(work.config.vocab_size)
         options = {"callbacks": [clock], "rollout_func": rollout_func}
         trl.GRPOTrainer(model, arbitrary_reward, args, rows, None, tokenizer, **options).train()
-    step_ms = round(1e3 * clock.seconds[-1], 1)
-    return {"benchmark": "trl step", "trl": trl.__version__, "step_ms": step_ms}
+    return {
+        "benchmark": "trl step",
+        "trl": trl.__version__,
+        "step_ms": round(1e3 * statistics.fmean(clock.seconds[2:]), 1),
+        "each_s": [round(seconds, 2) for seconds in clock.seconds],
+    }
 
 
 def time_with_our_sampler(contender: Shared, work: Workload) -> turns.Result:
