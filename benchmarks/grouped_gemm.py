@@ -31,29 +31,30 @@ def contenders(tokens: int, count: int, choices: int, n: int, k: int) -> dict[st
         random(tokens * choices, RANK),
         random(count, n, RANK),
     )
-    x_row, x_block = (routing.gather(x, Quantization(group)) for group in (k, 128))
-    dy_row = routing.gather(dy, Quantization(n, row[0][1][:, :, 0]))
-    dy_block = routing.gather(dy, Quantization(n))
+    x_row, x_block = (routing.gather(x, Quantization(group))[:2] for group in (k, 128))
+    dy_row = routing.gather(dy, Quantization(n, row[0][1][:, :, 0]))[:2]
+    dy_block = routing.gather(dy, Quantization(n))[:2]
+    x, dy = x[routing.tokens], dy[routing.tokens]
 
     def scaled(i: int) -> torch.Tensor:
-        (qdata, scale, _), (q, x_scale) = row[i], x_row.for_gemm()
+        (qdata, scale, _), (q, x_scale) = row[i], x_row
         scales = x_scale.flatten(), scale[:, :, 0]
         options = {"out_dtype": torch.bfloat16, "use_fast_accum": True}
         return torch._scaled_grouped_mm(q, qdata.mT, *scales, ends, **options)
 
     forward: Contenders = {
-        "bf16 _grouped_mm": lambda i: torch._grouped_mm(x_row.value, bf16[i].mT, ends),
+        "bf16 _grouped_mm": lambda i: torch._grouped_mm(x, bf16[i].mT, ends),
         "_scaled_grouped_mm": scaled,
-        "row": lambda i: ops.grouped_gemm(*x_row.for_gemm(), *row[i], ends),
-        "row + adapter": lambda i: ops.grouped_gemm(*x_row.for_gemm(), *row[i], ends, low, up),
-        "block": lambda i: ops.grouped_gemm(*x_block.for_gemm(), *block[i], ends),
-        "weight-only": lambda i: ops.grouped_gemm(x_row.value, None, *row[i], ends),
+        "row": lambda i: ops.grouped_gemm(*x_row, *row[i], ends),
+        "row + adapter": lambda i: ops.grouped_gemm(*x_row, *row[i], ends, low, up),
+        "block": lambda i: ops.grouped_gemm(*x_block, *block[i], ends),
+        "weight-only": lambda i: ops.grouped_gemm(x, None, *row[i], ends),
     }
     backward: Contenders = {
-        "bf16 _grouped_mm": lambda i: torch._grouped_mm(dy_row.value, bf16[i], ends),
-        "exact row": lambda i: ops.grouped_gemm_backward(dy_row.value, None, *row[i], ends),
-        "fp8 row": lambda i: ops.grouped_gemm_backward(*dy_row.for_gemm(), *row[i], ends),
-        "fp8 block": lambda i: ops.grouped_gemm_backward(*dy_block.for_gemm(), *block[i], ends),
+        "bf16 _grouped_mm": lambda i: torch._grouped_mm(dy, bf16[i], ends),
+        "exact row": lambda i: ops.grouped_gemm_backward(dy, None, *row[i], ends),
+        "fp8 row": lambda i: ops.grouped_gemm_backward(*dy_row, *row[i], ends),
+        "fp8 block": lambda i: ops.grouped_gemm_backward(*dy_block, *block[i], ends),
     }
     return {"forward": forward, "backward": backward}
 

@@ -70,8 +70,8 @@ void gemm_op(Tensor out, bool adds_to_out, Tensor x, OptionalTensor x_scale, Ten
 // `qdata`, `scale` and `up` hold the experts' matrices one below another.
 void grouped_gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor scale,
                      int64_t block_rows, int64_t block_columns, bool backward, Tensor ends,
-                     OptionalTensor low, OptionalTensor up, int64_t tile_tokens,
-                     int64_t multicast) {
+                     OptionalTensor low, OptionalTensor up, int64_t tile_tokens, int64_t multicast,
+                     int64_t ahead) {
   const Call call(out);
   gemm::Params p =
       gemm_params(call, out, x, x_scale, qdata, scale, block_rows, block_columns, low, up);
@@ -81,7 +81,7 @@ void grouped_gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata,
                uint32_t(scale.size(0) / count * scale.stride(0))};
   p.weight.rows /= count;
   p.up.rows /= count;
-  p.tile = {int(tile_tokens), int(multicast), 0};
+  p.tile = {int(tile_tokens), int(multicast), int(ahead)};
   gemm_launcher<true>(backward, x_scale.has_value(), scale.size(1) == 1)(p, call.stream());
 }
 
@@ -89,6 +89,28 @@ void to_ranks_op(Tensor x, Tensor factor, OptionalTensor signal, Tensor out) {
   const Call call(x);
   adapter::to_ranks(call.matrix(out, "out"), call.matrix(x, "x"), call.matrix(factor, "factor"),
                     signal_of(call, signal), call.stream());
+}
+
+#define GROUPS Tensor ends, OptionalTensor tokens
+#define GROUPS_SCHEMA "Tensor ends, Tensor? tokens"
+
+adapter::Groups groups_of(const Call& call, GROUPS) {
+  return {call.contiguous<int>(ends, "ends"), Call::size(ends, 0),
+          call.optional<int64_t>(tokens, "tokens")};
+}
+
+void grouped_to_ranks_op(Tensor x, Tensor factors, GROUPS, Tensor out) {
+  const Call call(x);
+  adapter::grouped_to_ranks(call.matrix(out, "out"), call.matrix(x, "x"),
+                            call.matrix(factors, "factors"), groups_of(call, ends, tokens),
+                            call.stream());
+}
+
+void grouped_over_tokens_op(Tensor x, Tensor low, GROUPS, Tensor out) {
+  const Call call(x);
+  adapter::grouped_over_tokens(call.matrix(out, "out"), call.matrix(x, "x"),
+                               call.matrix(low, "low"), groups_of(call, ends, tokens),
+                               call.stream());
 }
 
 #define ACTIVATION double linear, double cubic
@@ -131,6 +153,11 @@ std::pair<const void*, Dtype> any_float(const Tensor& x) {
   return {x.data_ptr(), Dtype::kFp32};
 }
 
+void* fp32_or_bf16(const Call& call, const Tensor& tensor, const char* name) {
+  if (tensor.scalar_type() == ScalarType::Float) return call.strided<float>(tensor, name);
+  return call.strided<bf16>(tensor, name);
+}
+
 void quantize_rows_op(Tensor x, QUANTIZATION) {
   const Call call(x);
   const auto [data, dtype] = any_float(x);
@@ -168,12 +195,34 @@ void rms_norm_backward_op(Tensor dy, Tensor x, OptionalTensor d_total, Tensor we
       rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
 }
 
-void gather_op(Tensor x, Tensor tokens, Tensor experts, Tensor y, QUANTIZATION) {
+void choose_op(Tensor logits, bool is_normalized, Tensor chosen, Tensor weights) {
+  const Call call(logits);
+  STD_TORCH_CHECK(logits.stride(1) == 1, "logits must be row-major");
+  const bool is_fp32 = logits.scalar_type() == ScalarType::Float;
+  choose(fp32_or_bf16(call, logits, "logits"), is_fp32 ? Dtype::kFp32 : Dtype::kBf16,
+         {Call::size(logits, 0), Call::size(logits, 1), Call::size(chosen, 1), logits.stride(0),
+          is_normalized, call.contiguous<int64_t>(chosen, "chosen"),
+          call.contiguous<float>(weights, "weights")},
+         call.stream());
+}
+
+void sort_choices_op(Tensor chosen, Tensor choices, Tensor tokens, Tensor experts, Tensor places,
+                     Tensor ends) {
+  const Call call(chosen);
+  sort_choices(
+      {call.contiguous<int64_t>(chosen, "chosen"), Call::size(choices, 0), Divisor(chosen.size(1)),
+       call.contiguous<int64_t>(choices, "choices"), call.contiguous<int64_t>(tokens, "tokens"),
+       call.contiguous<int64_t>(experts, "experts"), call.contiguous<int64_t>(places, "places"),
+       call.contiguous<int>(ends, "ends")},
+      Call::size(ends, 0), call.stream());
+}
+
+void gather_op(Tensor x, Tensor tokens, Tensor experts, OptionalTensor y, QUANTIZATION) {
   const Call call(x);
   gather(call.contiguous(x, "x"),
          {call.contiguous<int64_t>(tokens, "tokens"), call.contiguous<int64_t>(experts, "experts")},
-         call.contiguous(y, "y"), rows_of(call, y, q, scale, column_scale, amax_bound),
-         call.stream());
+         call.optional(y, "y"),
+         rows_of(call, y ? *y : q.value(), q, scale, column_scale, amax_bound), call.stream());
 }
 
 void combine_op(Tensor x, Tensor places, OptionalTensor weights, Tensor y) {
@@ -338,12 +387,22 @@ void copy_blocks_op(std::vector<Tensor> packed, std::vector<Tensor> parts,
                    corners.at(2 * i + 1) * column_stride;
     const bool is_fp32 = part.scalar_type() == ScalarType::Float;
     STD_TORCH_CHECK(part.is_contiguous(), "parts must be contiguous");
-    void* data = is_fp32 ? static_cast<void*>(call.strided<float>(part, "parts"))
-                         : call.strided<bf16>(part, "parts");
+    void* data = fp32_or_bf16(call, part, "parts");
     blocks.push_back({corner, data, Call::size(part, 0), Call::size(part, 1), row_stride,
                       column_stride, float(factors.at(i)), is_fp32});
   }
   adapter::copy_blocks(blocks, unpack, call.stream());
+}
+
+// Both are views, [outer, inner, ranks].
+void copy_stack_op(Tensor place, Tensor part, double factor, bool unpack) {
+  const Call call(place);
+  STD_TORCH_CHECK(place.stride(2) == 1 && part.stride(1) == 1, "the stacks have other layouts");
+  adapter::copy_stack(
+      {call.strided<bf16>(place, "place"), fp32_or_bf16(call, part, "part"), Call::size(part, 0),
+       Call::size(part, 1), Call::size(part, 2), place.stride(0), place.stride(1), part.stride(0),
+       part.stride(2), float(factor), part.scalar_type() == ScalarType::Float},
+      unpack, call.stream());
 }
 
 void logprobs_op(Tensor logits, Tensor targets, double temperature, double cap, Tensor chosen,
@@ -459,10 +518,12 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def(
       "grouped_gemm(Tensor(a!) out, Tensor x, Tensor? x_scale, Tensor qdata, Tensor scale, "
       "int block_rows, int block_columns, bool backward, Tensor ends, Tensor? low, Tensor? up, "
-      "int tile_tokens, int multicast) -> ()");
+      "int tile_tokens, int multicast, int ahead) -> ()");
   m.def("to_ranks(Tensor x, Tensor factor, Tensor(b!)? signal, Tensor(a!) out) -> ()");
   m.def("over_tokens(Tensor x, Tensor low, bool is_gated, " ACTIVATION_SCHEMA
         ", Tensor(a!) out) -> ()");
+  m.def("grouped_to_ranks(Tensor x, Tensor factors, " GROUPS_SCHEMA ", Tensor(a!) out) -> ()");
+  m.def("grouped_over_tokens(Tensor x, Tensor low, " GROUPS_SCHEMA ", Tensor(a!) out) -> ()");
   m.def("quantize_rows(Tensor x, " QUANTIZATION_SCHEMA ") -> ()");
   m.def(
       "quantize_blocks(Tensor x, Tensor(a!) q, Tensor(b!) scale, int block_rows, "
@@ -473,7 +534,11 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def(
       "rms_norm_backward(Tensor dy, Tensor x, Tensor? d_total, Tensor weight, float eps, "
       "float offset, Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
-  m.def("gather(Tensor x, Tensor tokens, Tensor experts, Tensor(a!) y, " QUANTIZATION_SCHEMA
+  m.def("choose(Tensor logits, bool is_normalized, Tensor(a!) chosen, Tensor(b!) weights) -> ()");
+  m.def(
+      "sort_choices(Tensor chosen, Tensor(a!) choices, Tensor(b!) tokens, Tensor(c!) experts, "
+      "Tensor(d!) places, Tensor(e!) ends) -> ()");
+  m.def("gather(Tensor x, Tensor tokens, Tensor experts, Tensor(a!)? y, " QUANTIZATION_SCHEMA
         ") -> ()");
   m.def("combine(Tensor x, Tensor places, Tensor? weights, Tensor(a!) y) -> ()");
   m.def("swiglu(Tensor gate_up, " ACTIVATION_SCHEMA ", Tensor(a!) y, " QUANTIZATION_SCHEMA
@@ -498,6 +563,7 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def(
       "copy_blocks(Tensor[] packed, Tensor[] parts, int[] owners, int[] corners, float[] factors, "
       "bool unpack) -> ()");
+  m.def("copy_stack(Tensor(a!) place, Tensor(b!) part, float factor, bool unpack) -> ()");
   m.def(
       "logprobs(Tensor logits, Tensor targets, float temperature, float cap, Tensor(a!) chosen, "
       "Tensor(b!) entropy, Tensor(c!) gradient) -> ()");
@@ -524,10 +590,14 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("grouped_gemm", TORCH_BOX(&grouped_gemm_op));
   m.impl("to_ranks", TORCH_BOX(&to_ranks_op));
   m.impl("over_tokens", TORCH_BOX(&over_tokens_op));
+  m.impl("grouped_to_ranks", TORCH_BOX(&grouped_to_ranks_op));
+  m.impl("grouped_over_tokens", TORCH_BOX(&grouped_over_tokens_op));
   m.impl("quantize_rows", TORCH_BOX(&quantize_rows_op));
   m.impl("quantize_blocks", TORCH_BOX(&quantize_blocks_op));
   m.impl("rms_norm", TORCH_BOX(&rms_norm_op));
   m.impl("rms_norm_backward", TORCH_BOX(&rms_norm_backward_op));
+  m.impl("choose", TORCH_BOX(&choose_op));
+  m.impl("sort_choices", TORCH_BOX(&sort_choices_op));
   m.impl("gather", TORCH_BOX(&gather_op));
   m.impl("combine", TORCH_BOX(&combine_op));
   m.impl("swiglu", TORCH_BOX(&swiglu_op));
@@ -541,6 +611,7 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("convolve", TORCH_BOX(&convolve_op));
   m.impl("convolve_backward", TORCH_BOX(&convolve_backward_op));
   m.impl("copy_blocks", TORCH_BOX(&copy_blocks_op));
+  m.impl("copy_stack", TORCH_BOX(&copy_stack_op));
   m.impl("logprobs", TORCH_BOX(&logprobs_op));
   m.impl("draw", TORCH_BOX(&draw_op));
   m.impl("dropout_down", TORCH_BOX(&dropout_down_op));

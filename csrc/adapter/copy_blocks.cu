@@ -14,9 +14,27 @@ struct Batch {
 };
 
 // A thread takes eight ranks of one feature. In their place they are one aligned vector, whose end
-// is padding if the part has no more.
+// is padding if the part has fewer `ranks` left.
+template <bool unpack, class T, class Step>
+__device__ __forceinline__ void copy_vector(bf16* place, T* __restrict__ own, Step rank_step,
+                                            int ranks, float factor) {
+  if constexpr (unpack) {
+    const Vector<bf16> values = load(place);
+    if (rank_step == 1 && ranks >= kVector && reinterpret_cast<uintptr_t>(own) % 16 == 0) {
+      return store(own, generate<T>([&](int j) { return factor * values[j]; }));
+    }
+    CUTE_UNROLL
+    for (int j = 0; j < kVector; ++j) {
+      if (j < ranks) own[j * rank_step] = factor * values[j];
+    }
+  } else {
+    auto value = [&](int j) { return j < ranks ? factor * float(own[j * rank_step]) : 0.f; };
+    store(place, generate<bf16>(value));
+  }
+}
+
 template <bool unpack, class T>
-__device__ __forceinline__ void copy(const Block& b, T* __restrict__ part) {
+__device__ __forceinline__ void copy(const Block& b, T* part) {
   const bool ranks_are_rows = b.row_stride == 1;
   const int ranks = ranks_are_rows ? b.rows : b.columns,
             features = ranks_are_rows ? b.columns : b.rows;
@@ -26,25 +44,9 @@ __device__ __forceinline__ void copy(const Block& b, T* __restrict__ part) {
   for (int i = blockIdx.x * kThreads + threadIdx.x; i < vectors * features;
        i += kThreadBlocks * kThreads) {
     const int feature = i / vectors, first = i % vectors * kVector;
-    T* own = part + feature * feature_step + first * rank_step;
-    bf16* place = b.corner + feature * pitch + first;
-    if constexpr (unpack) {
-      const Vector<bf16> values = load(place);
-      if (rank_step == 1 && first + kVector <= ranks &&
-          reinterpret_cast<uintptr_t>(own) % 16 == 0) {
-        store(own, generate<T>([&](int j) { return b.factor * values[j]; }));
-        continue;
-      }
-      CUTE_UNROLL
-      for (int j = 0; j < kVector; ++j) {
-        if (first + j < ranks) own[j * rank_step] = b.factor * values[j];
-      }
-    } else {
-      auto value = [&](int j) {
-        return first + j < ranks ? b.factor * float(own[j * rank_step]) : 0.f;
-      };
-      store(place, generate<bf16>(value));
-    }
+    copy_vector<unpack>(b.corner + feature * pitch + first,
+                        part + feature * feature_step + first * rank_step, rank_step, ranks - first,
+                        b.factor);
   }
 }
 
@@ -60,7 +62,30 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+template <bool unpack>
+__global__ void __launch_bounds__(kThreads) fp8lora_copy_stack(StackedBlock b) {
+  await_inputs();
+  const uint32_t vectors = ceil_div(b.ranks, kVector), i = blockIdx.x * kThreads + threadIdx.x;
+  const int first = i % vectors * kVector, inner = i / vectors % b.inner;
+  const int outer = i / vectors / b.inner;
+  if (outer >= b.outer) return;
+  auto copy_with = [&](auto* part) {
+    copy_vector<unpack>(b.corner + outer * b.outer_stride + inner * b.inner_stride + first,
+                        part + outer * b.part_outer_stride + inner + first * b.part_rank_stride,
+                        b.part_rank_stride, b.ranks - first, b.factor);
+  };
+  if (b.is_fp32) return copy_with(static_cast<float*>(b.part));
+  copy_with(static_cast<bf16*>(b.part));
+}
+
 }  // namespace
+
+void copy_stack(const StackedBlock& b, bool unpack, cudaStream_t stream) {
+  const Grid grid{dim3(ceil_div(b.outer * b.inner * ceil_div(b.ranks, kVector), kThreads)),
+                  kThreads};
+  launch_early("launching the experts' adapters' copy",
+               unpack ? fp8lora_copy_stack<true> : fp8lora_copy_stack<false>, grid, stream, b);
+}
 
 void copy_blocks(const std::vector<Block>& blocks, bool unpack, cudaStream_t stream) {
   const auto kernel = unpack ? fp8lora_copy_blocks<true> : fp8lora_copy_blocks<false>;

@@ -21,6 +21,20 @@ void to_ranks_for_few_tokens(const Matrix& out, const Matrix& x, const Matrix& f
 void over_tokens(const Matrix& out, const Matrix& x, const Matrix& up, Activation f,
                  const Matrix& low, cudaStream_t stream);
 
+// Rows that are sorted by expert. Both arrays are on the device.
+struct Groups {
+  const int* ends;  // one past each expert's last row
+  int count;
+  const int64_t* tokens;  // each row's in x; null if x is sorted already
+};
+
+// The same two for experts, whose factors or results lie one below another. A row's sum runs in
+// the order of its features, so it does not depend on the batch either.
+void grouped_to_ranks(const Matrix& out, const Matrix& x, const Matrix& factors,
+                      const Groups& groups, cudaStream_t stream);
+void grouped_over_tokens(const Matrix& out, const Matrix& x, const Matrix& low,
+                         const Groups& groups, cudaStream_t stream);
+
 // The order of a sum. Tensor cores add up each piece from zero, 16 terms at a time. A thread block
 // adds the pieces of its slab in turn, and a cluster adds the slabs in turn.
 struct Depth {
@@ -46,6 +60,20 @@ struct Block {
 
 // Copies each part, times its factor, into its place; or, to `unpack`, out of it.
 void copy_blocks(const std::vector<Block>& blocks, bool unpack, cudaStream_t stream);
+
+// The same for experts: a part and its place, both seen as [outer, inner, ranks]. The part is
+// contiguous along `inner`, and its place along the ranks.
+struct StackedBlock {
+  bf16* corner;
+  void* part;
+  int outer, inner, ranks;
+  int64_t outer_stride, inner_stride;  // of its place
+  int64_t part_outer_stride, part_rank_stride;
+  float factor;
+  bool is_fp32;
+};
+
+void copy_stack(const StackedBlock& block, bool unpack, cudaStream_t stream);
 
 // One adapter's ranks among those of a packed one, and the mask of its input.
 // `ops/dropout.py` defines the mask, and the three products that regenerate it.

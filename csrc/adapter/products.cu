@@ -6,34 +6,12 @@
 // up their slabs through distributed shared memory, in a fixed order.
 //
 //   full[s]   guards stages[s] from the warpgroups until TMA's bytes are in
-#include <cutlass/arch/barrier.h>
-
-#include "../fused/gate.cuh"
 #include "../hopper/tensor_map.h"
-#include "../hopper/wgmma.cuh"
 #include "../launch.cuh"
-#include "params.h"
+#include "product_stage.cuh"
 
 namespace fp8lora::adapter {
 namespace {
-
-constexpr int kThreads = 256, kRows = 128;
-constexpr int kBoxRanks = 32, kBoxRowBytes = 2 * kBoxRanks;
-
-enum class Over { kFeatures, kTokens, kGatedTokens };
-
-template <Over over, int ranks>
-struct Config {
-  static constexpr bool kOverTokens = over != Over::kFeatures;
-  static constexpr int kInputs = over == Over::kGatedTokens ? 2 : 1;
-  static constexpr int kRanks = ranks;
-
-  struct Stage {
-    uint8_t wide[kInputs][2][64 * kRowBytes];  // 64 tokens x 64 features for each warpgroup
-    uint8_t narrow[ranks / kBoxRanks][Depth::kStep * kBoxRowBytes];
-  };
-  static constexpr int kStages = 108 * 1024 / sizeof(Stage);  // two blocks to a multiprocessor
-};
 
 template <class C>
 struct SharedStorage {
@@ -57,46 +35,15 @@ template <class C>
 __device__ __forceinline__ void load_stage(SharedStorage<C>& smem, int index,
                                            const TensorMaps& maps, const Corner& corner, int step) {
   auto& stage = smem.stages[index];
-  auto load = [&](const CUtensorMap& map, uint8_t* to, int column, int row) {
-    cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<uint64_t*>(&smem.full[index]),
-                                 uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), to, column, row);
-  };
   const int depth = corner.depth + step * Depth::kStep;
   smem.full[index].arrive_and_expect_tx(sizeof(stage));
   CUTE_UNROLL
   for (int i = 0; i < 2 * C::kInputs; ++i) {
     const int row = corner.row + i % 2 * 64;
-    load(maps.wide[i / 2], stage.wide[i / 2][i % 2], C::kOverTokens ? row : depth,
-         C::kOverTokens ? depth : row);
+    load_box(maps.wide[i / 2], smem.full[index], stage.wide[i / 2][i % 2],
+             C::kOverTokens ? row : depth, C::kOverTokens ? depth : row);
   }
-  CUTE_UNROLL
-  for (int box = 0; box < C::kRanks / kBoxRanks; ++box) {
-    load(maps.narrow, stage.narrow[box], corner.rank + box * kBoxRanks, depth);
-  }
-}
-
-// This warp's 16 rows, over the stage's `part`th 16 terms.
-template <class C>
-__device__ __forceinline__ void load_fragment(const typename C::Stage& stage, int part,
-                                              Activation f, Fragment& a) {
-  const int warpgroup = threadIdx.x / 128, warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
-  if constexpr (C::kOverTokens) {
-    const int at =
-        swizzled<kRowBytes>(16 * part + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
-    load_matrices<cute::SM75_U16x8_LDSM_T>(stage.wide[0][warpgroup] + at, a);
-    if constexpr (C::kInputs == 2) {
-      Fragment ups;
-      load_matrices<cute::SM75_U16x8_LDSM_T>(stage.wide[1][warpgroup] + at, ups);
-      CUTE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const float2 gate = from_bf16x2(a[i]), up = from_bf16x2(ups[i]);
-        a[i] = to_bf16x2(gated(f, gate.x, up.x), gated(f, gate.y, up.y));
-      }
-    }
-  } else {
-    const int at = swizzled<kRowBytes>(16 * warp + lane % 16, 2 * part + lane / 16);
-    load_matrices<cute::SM75_U32x4_LDSM_N>(stage.wide[0][warpgroup] + at, a);
-  }
+  load_narrow<C>(stage, smem.full[index], maps.narrow, corner.rank, depth);
 }
 
 // The cluster's blocks divide the rows among them.
@@ -164,23 +111,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int piece_end = C::kOverTokens ? steps : min(steps, step + depth.piece / Depth::kStep);
     CUTE_NO_UNROLL
     for (; step < piece_end; ++step, at.advance()) {
-      const auto& stage = smem.stages[at.stage];
       smem.full[at.stage].wait(at.phase);
-      Fragment a[4];
-      CUTE_UNROLL
-      for (int part = 0; part < 4; ++part) load_fragment<C>(stage, part, f, a[part]);
-      pin(a);
-      pin(piece);
-      cute::warpgroup_arrive();
-      CUTE_UNROLL
-      for (int part = 0; part < 4; ++part) {
-        const Descriptor b =
-            descriptor(stage.narrow[0], sizeof(stage.narrow[0])) + part * kBoxRowBytes;
-        wgmma<cute::bfloat16_t, C::kRanks, Major::MN, kBoxRowBytes>(piece, a[part], b);
-      }
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<0>();
-      pin(piece);
+      multiply_stage<C>(piece, smem.stages[at.stage], f);
       __syncthreads();
       if (threadIdx.x == 0 && step + C::kStages < steps) {
         load_stage(smem, at.stage, maps, corner, step + C::kStages);

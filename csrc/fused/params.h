@@ -24,6 +24,29 @@ void swiglu(const bf16* gate_up, Activation f, bf16* y, const Rows& rows, cudaSt
 void swiglu_backward(const bf16* dy, const bf16* gate_up, Activation f, bf16* dx, const Rows& rows,
                      cudaStream_t stream);
 
+// Each token's `choices` experts, of at most 32, and their weights.
+struct Choice {
+  int tokens, experts, choices;
+  int64_t logit_stride;
+  bool is_normalized;  // then the softmax is over the chosen alone
+  int64_t* chosen;
+  float* weights;
+};
+
+// The logits are bf16 or fp32.
+void choose(const void* logits, Dtype dtype, const Choice& choice, cudaStream_t stream);
+
+// From `chosen` to the fields of `Routing` in `ops/routing.py`.
+struct Sort {
+  const int64_t* chosen;
+  int rows;
+  Divisor choices_per_token;
+  int64_t *choices, *tokens, *experts, *places;
+  int* ends;
+};
+
+void sort_choices(const Sort& sort, int experts, cudaStream_t stream);
+
 // Experts' rows, each of which was multiplied by its router's weight after the activation.
 struct Routed {
   const int64_t* choices;  // each row's index in `weights`
@@ -43,6 +66,7 @@ struct Gather {
   const int64_t* experts;  // the row of `Rows::column_scale` that each one takes
 };
 
+// `y` is null if an FP8 copy is wanted.
 void gather(const bf16* x, const Gather& from, bf16* y, const Rows& rows, cudaStream_t stream);
 
 // The `count` rows whose sum is each token's result.

@@ -13,7 +13,9 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   RowQuantizer<> quantizer(rows);
   for_each_vector<4>(
       rows.width, [&](int column) { return load(source + column); },
-      [&](int column, const Vector<bf16>& vector) { quantizer.write(y, column, vector); });
+      [&](int column, const Vector<bf16>& vector) {
+        y ? quantizer.write(y, column, vector) : quantizer.add(column, vector);
+      });
   quantizer.finish();
 }
 

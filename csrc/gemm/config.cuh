@@ -31,6 +31,11 @@ struct Config {
   static constexpr bool kTokensAreRows = mode == Mode::kFp8Block && !kBackward && !kNarrow;
   using Element = std::conditional_t<kFp8, cute::float_e4m3_t, cute::bfloat16_t>;
 
+  // An expert's tokens are shared evenly among its largest tiles, in whole boxes. A tile loads and
+  // multiplies only the boxes that it has.
+  static constexpr bool kShrinks = grouped && tokens == 256;
+  static constexpr int kBoxTokens = kShrinks ? 64 : tokens;
+
   // Tiles in flight form a patch about as wide as it is tall, which keeps their inputs in L2.
   static constexpr uint32_t kBandHeight = 2048 / tokens;
 
@@ -60,6 +65,7 @@ struct Config {
   static constexpr int kStagedTokens = kRingKiB < 192                 ? tokens
                                        : kStages * kStageScales > 512 ? 64
                                                                       : 128;
+  static constexpr int kStoredTokens = grouped ? std::min(tokens, 64) : kStagedTokens;  // by a TMA
 };
 
 template <class C>

@@ -36,8 +36,16 @@ __device__ __forceinline__ void stage_and_store(const Params& p, const TensorMap
   fill();
   cute::tma_store_fence();
   sync_warpgroup();
-  if (C::kGrouped && work.end - token < C::kStagedTokens) {
-    store_rows(p.out, staged, feature, token, work.end - token);
+  if constexpr (C::kGrouped) {
+    const int rows = min(work.end - token, C::kStagedTokens);
+    int row = 0;
+    CUTE_NO_UNROLL
+    for (; row + C::kStoredTokens <= rows; row += C::kStoredTokens) {
+      if (!is_leader) continue;
+      cute::SM90_TMA_STORE_2D::copy(&maps.out, staged + row * kRowBytes, feature, token + row);
+      cute::tma_store_arrive();
+    }
+    store_rows(p.out, staged + row * kRowBytes, feature, token + row, rows - row);
     __syncwarp();
   } else if (is_leader) {
     if (maps.adds_to_out) {
@@ -50,7 +58,7 @@ __device__ __forceinline__ void stage_and_store(const Params& p, const TensorMap
 }
 
 // Constructed before the mainloop, which hides its loads, and applied after it.
-template <class C>
+template <class C, int tokens>
 class ScalesAndBias {
  public:
   __device__ __forceinline__ ScalesAndBias(const Params& p, const Work& work) {
@@ -74,18 +82,18 @@ class ScalesAndBias {
     }
   }
 
-  __device__ __forceinline__ void apply(Accumulator<C::kTokens>& sums, SharedStorage<C>& smem) {
+  __device__ __forceinline__ void apply(Accumulator<tokens>& sums, SharedStorage<C>& smem) {
     float* shared = smem.token_scales[threadIdx.x / 128];
     if constexpr (C::kScalesTokensAtEnd) {
       CUTE_UNROLL
       for (int i = 0; i < kTokensPerThread; ++i) {
         const int token = 128 * i + threadIdx.x % 128;
-        if (token < C::kTokens) shared[token] = token_scales_[i];
+        if (token < tokens) shared[token] = token_scales_[i];
       }
       sync_warpgroup();
     }
     CUTE_UNROLL
-    for (int j = 0; j < C::kTokens / 8; ++j) {
+    for (int j = 0; j < tokens / 8; ++j) {
       float2 scale = C::kFp8 ? float2{1.f, 1.f} : float2{kRestoredAtEnd, kRestoredAtEnd};
       if constexpr (C::kScalesTokensAtEnd) {
         scale = reinterpret_cast<const float2*>(shared)[4 * j + threadIdx.x % 4];
@@ -100,13 +108,13 @@ class ScalesAndBias {
   }
 
  private:
-  static constexpr int kTokensPerThread = ceil_div(C::kTokens, 128);
+  static constexpr int kTokensPerThread = ceil_div(tokens, 128);
   float feature_scales_[2], biases_[2], token_scales_[kTokensPerThread];
 };
 
 // Transposes the sums on their way into shared memory.
-template <class C>
-__device__ __forceinline__ void store_with_tma(const Accumulator<C::kTokens>& sums, const Params& p,
+template <class C, int tokens>
+__device__ __forceinline__ void store_with_tma(const Accumulator<tokens>& sums, const Params& p,
                                                const TensorMaps& maps, const Work& work,
                                                SharedStorage<C>& smem) {
   const int warpgroup = threadIdx.x / 128, warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
@@ -125,11 +133,11 @@ __device__ __forceinline__ void store_with_tma(const Accumulator<C::kTokens>& su
     }
   };
   CUTE_UNROLL
-  for (int first = 0; first < C::kTokens; first += C::kStagedTokens) {
+  for (int first = 0; first < tokens; first += C::kStagedTokens) {
     const int feature = work.feature + 64 * warpgroup;
     stage_and_store<C>(p, maps, work, staged, feature, work.token + first, [&] {
       CUTE_UNROLL
-      for (int token = 0; token < C::kStagedTokens; token += 16) {
+      for (int token = 0; token < C::kStagedTokens && first + token < tokens; token += 16) {
         write_16_tokens(staged + token * kRowBytes, sums + (first + token) / 2);
       }
     });

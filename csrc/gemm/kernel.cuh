@@ -26,16 +26,20 @@ __device__ __forceinline__ void sync_sharers(const Params& p) {
   cute::cluster_wait();
 }
 
-template <class C>
+template <class C, int tokens = C::kTokens>
 __device__ __forceinline__ void compute_tile(const Params& p, const TensorMaps& maps,
                                              const Work& work, Ring<C>& ring) {
-  ScalesAndBias<C> scales_and_bias(p, work);
-  Accumulator<C::kTokens> sums = {};
-  multiply<C>(sums, ring, work.stages);
+  if constexpr (C::kShrinks && tokens > 128) {
+    if (tokens_in<C>(work) < tokens)
+      return compute_tile<C, tokens - C::kBoxTokens>(p, maps, work, ring);
+  }
+  ScalesAndBias<C, tokens> scales_and_bias(p, work);
+  Accumulator<tokens> sums = {};
+  multiply<C, tokens>(sums, ring, work.stages);
   if (C::kNarrow && work.is_last) start_next_kernel();
   scales_and_bias.apply(sums, ring.smem);
-  add_adapter<C>(sums, ring, work.adapter_stages, p.low.columns);
-  store_with_tma<C>(sums, p, maps, work, ring.smem);
+  add_adapter<C, tokens>(sums, ring, work.adapter_stages, p.low.columns);
+  store_with_tma<C, tokens>(sums, p, maps, work, ring.smem);
 }
 
 template <class C>

@@ -8,7 +8,7 @@ namespace fp8lora::gemm {
 
 template <class C>
 TensorMaps tensor_maps(const Params& p) {
-  const int own_tokens = C::kTokens / p.tile.multicast;
+  const int own_tokens = C::kBoxTokens / p.tile.multicast;
   auto stacked = [&](Matrix first) {
     first.rows *= p.experts.count;
     return first;
@@ -21,7 +21,7 @@ TensorMaps tensor_maps(const Params& p) {
     maps.up = tensor_map(stacked(p.up), 2, C::kFeatures, kRowBytes);
     maps.low = tensor_map(p.low, 2, own_tokens, kRowBytes);
   }
-  maps.out = tensor_map(p.out, 2, C::kStagedTokens, kRowBytes);
+  maps.out = tensor_map(p.out, 2, C::kStoredTokens, kRowBytes);
   maps.adds_to_out = p.adds_to_out;
   return maps;
 }

@@ -6,8 +6,8 @@
 namespace fp8lora::gemm {
 
 // FP8, row scaling. One pair of wgmmas is in flight while the next pair's fragments are loaded.
-template <class C>
-__device__ __forceinline__ void multiply_fp8(Accumulator<C::kTokens>& sums, Ring<C>& ring,
+template <class C, int tokens>
+__device__ __forceinline__ void multiply_fp8(Accumulator<tokens>& sums, Ring<C>& ring,
                                              const WeightFragments<C>& fragments, int stages) {
   Fragment a[2][2];
   int previous = 0;
@@ -22,7 +22,7 @@ __device__ __forceinline__ void multiply_fp8(Accumulator<C::kTokens>& sums, Ring
       cute::warpgroup_arrive();
       CUTE_UNROLL
       for (int i = 0; i < 2; ++i) {
-        wgmma<typename C::Element, C::kTokens>(sums, a[pair][i], ring.x(stage, 2 * pair + i));
+        wgmma<typename C::Element, tokens>(sums, a[pair][i], ring.x(stage, 2 * pair + i));
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
@@ -35,8 +35,8 @@ __device__ __forceinline__ void multiply_fp8(Accumulator<C::kTokens>& sums, Ring
 }
 
 // The same for a narrow tile, whose wgmmas are too short to hide the loading of fragments.
-template <class C>
-__device__ __forceinline__ void multiply_fp8_in_place(Accumulator<C::kTokens>& sums, Ring<C>& ring,
+template <class C, int tokens>
+__device__ __forceinline__ void multiply_fp8_in_place(Accumulator<tokens>& sums, Ring<C>& ring,
                                                       int stages) {
   int previous = 0;
   CUTE_NO_UNROLL
@@ -46,7 +46,7 @@ __device__ __forceinline__ void multiply_fp8_in_place(Accumulator<C::kTokens>& s
     CUTE_UNROLL
     for (int step = 0; step < C::kSteps; ++step) {
       const Descriptor weight = descriptor(ring.weight(stage)) + 2 * step;
-      wgmma<typename C::Element, C::kTokens>(sums, weight, ring.x(stage, step));
+      wgmma<typename C::Element, tokens>(sums, weight, ring.x(stage, step));
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
@@ -58,11 +58,11 @@ __device__ __forceinline__ void multiply_fp8_in_place(Accumulator<C::kTokens>& s
 }
 
 // FP8, block scaling. While one warpgroup scales a product into its sums, the other multiplies.
-template <class C>
-__device__ __forceinline__ void multiply_fp8_blocks(Accumulator<C::kTokens>& sums, Ring<C>& ring,
+template <class C, int tokens>
+__device__ __forceinline__ void multiply_fp8_blocks(Accumulator<tokens>& sums, Ring<C>& ring,
                                                     const WeightFragments<C>& fragments,
                                                     int stages) {
-  constexpr int kSlice = std::min(C::kTokens, 128);  // the tokens whose product fits in registers
+  constexpr int kSlice = tokens > 128 ? tokens / 2 : tokens;  // whose product fits in registers
   CUTE_NO_UNROLL
   for (int done = 0; done < stages; ++done) {
     const int stage = ring.acquire();
@@ -73,7 +73,7 @@ __device__ __forceinline__ void multiply_fp8_blocks(Accumulator<C::kTokens>& sum
     for (int step = 0; step < C::kSteps; ++step) fragments.load(ring.weight(stage), step, a[step]);
     pin(a);
     CUTE_UNROLL
-    for (int first = 0; first < C::kTokens; first += kSlice) {
+    for (int first = 0; first < tokens; first += kSlice) {
       Accumulator<kSlice> product;
       cute::warpgroup_arrive();
       CUTE_UNROLL
@@ -84,7 +84,7 @@ __device__ __forceinline__ void multiply_fp8_blocks(Accumulator<C::kTokens>& sum
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<0>();
       pin(product);
-      if (C::kBackward && first + kSlice == C::kTokens) ring.release(stage);
+      if (C::kBackward && first + kSlice == tokens) ring.release(stage);
       CUTE_UNROLL
       for (int i = 0; i < kSlice / 2; ++i) {
         const int token = first + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
@@ -98,8 +98,8 @@ __device__ __forceinline__ void multiply_fp8_blocks(Accumulator<C::kTokens>& sum
 
 // bf16. Three things overlap: fetching a later step's bytes, converting the next step's, and the
 // wgmmas in flight.
-template <class C>
-__device__ __forceinline__ void multiply_bf16(Accumulator<C::kTokens>& sums, Ring<C>& ring,
+template <class C, int tokens>
+__device__ __forceinline__ void multiply_bf16(Accumulator<tokens>& sums, Ring<C>& ring,
                                               const WeightFragments<C>& fragments, int stages) {
   constexpr int kPairs = C::kSteps / 2;
   int previous = 0, stage = ring.acquire(), next = stage;
@@ -114,7 +114,7 @@ __device__ __forceinline__ void multiply_bf16(Accumulator<C::kTokens>& sums, Rin
       fragments.convert(raw[pair % 2], step % 2, a[step % 4]);
       pin(a[step % 4]);
       cute::warpgroup_arrive();
-      wgmma<typename C::Element, C::kTokens>(sums, a[step % 4], ring.x(stage, step));
+      wgmma<typename C::Element, tokens>(sums, a[step % 4], ring.x(stage, step));
       cute::warpgroup_commit_batch();
       if (step % 2 == 0) {  // after the last stage, this fetches bytes that are never used
         if (pair + 1 == kPairs && done + 1 < stages) next = ring.acquire();
@@ -128,26 +128,26 @@ __device__ __forceinline__ void multiply_bf16(Accumulator<C::kTokens>& sums, Rin
   ring.release(previous);
 }
 
-template <class C>
-__device__ __forceinline__ void multiply(Accumulator<C::kTokens>& sums, Ring<C>& ring, int stages) {
+template <class C, int tokens>
+__device__ __forceinline__ void multiply(Accumulator<tokens>& sums, Ring<C>& ring, int stages) {
   const WeightFragments<C> fragments;
   pin(sums);
   if constexpr (C::kMode == Mode::kFp8Row && C::kNarrow) {
-    multiply_fp8_in_place<C>(sums, ring, stages);
+    multiply_fp8_in_place<C, tokens>(sums, ring, stages);
   } else if constexpr (C::kMode == Mode::kFp8Row) {
-    multiply_fp8<C>(sums, ring, fragments, stages);
+    multiply_fp8<C, tokens>(sums, ring, fragments, stages);
   } else if constexpr (C::kMode == Mode::kFp8Block) {
-    multiply_fp8_blocks<C>(sums, ring, fragments, stages);
+    multiply_fp8_blocks<C, tokens>(sums, ring, fragments, stages);
   } else {
-    multiply_bf16<C>(sums, ring, fragments, stages);
+    multiply_bf16<C, tokens>(sums, ring, fragments, stages);
   }
   pin(sums);
 }
 
 // sums += up @ low^T, in bf16 steps on the same accumulators, so that the output is written once.
-template <class C>
-__device__ __forceinline__ void add_adapter(Accumulator<C::kTokens>& sums, Ring<C>& ring,
-                                            int stages, int rank) {
+template <class C, int tokens>
+__device__ __forceinline__ void add_adapter(Accumulator<tokens>& sums, Ring<C>& ring, int stages,
+                                            int rank) {
   const PlainFragments<C> fragments;
   ring.for_adapter(sums, stages, rank, [&](int stage, int step) {
     Fragment a[2];
@@ -157,7 +157,7 @@ __device__ __forceinline__ void add_adapter(Accumulator<C::kTokens>& sums, Ring<
     cute::warpgroup_arrive();
     CUTE_UNROLL
     for (int i = 0; i < 2; ++i) {
-      wgmma<cute::bfloat16_t, C::kTokens>(sums, a[i], ring.x(stage, 0) + 2 * (step + i));
+      wgmma<cute::bfloat16_t, tokens>(sums, a[i], ring.x(stage, 0) + 2 * (step + i));
     }
   });
 }

@@ -38,20 +38,30 @@ class Loader {
       CUTE_NO_UNROLL
       for (int i = 0; i < work.stages; ++i, at_.advance()) {
         if (i >= ahead) load_weight(work, i);
+        if constexpr (C::kGrouped && !C::kNarrow) {
+          const int lead = p_.tile.stages_per_poll;
+          CUTE_NO_UNROLL
+          for (int j = i ? i + lead : 1; lead && j <= i + lead && j < work.stages; ++j) {
+            const int depth = j * C::kDepth;
+            cute::SM90_TMA_LOAD_2D::PREFETCH::copy(
+                &maps_.weight, C::kBackward ? work.feature : depth,
+                work.expert * p_.weight.rows + (C::kBackward ? depth : work.feature));
+          }
+        }
         CUTE_UNROLL
         for (int box = 0; box < C::kXBoxes; ++box) {
-          load_tokens(maps_.x, box, i * C::kDepth + box * (C::kDepth / C::kXBoxes), work.token);
+          load_tokens(maps_.x, box, i * C::kDepth + box * (C::kDepth / C::kXBoxes), work);
         }
       }
       ahead = 0;
       if (C::kNarrow && work.is_last) start_next_kernel();
       CUTE_NO_UNROLL
       for (int i = 0; i < work.adapter_stages; ++i, at_.advance()) {
-        claim_stage(C::kFeatures * kRowBytes + C::kXBoxBytes);
+        claim_stage((C::kFeatures + tokens_in<C>(work)) * kRowBytes);
         const int row = work.expert * p_.up.rows + work.feature;
         load(maps_.up, kKeep, stage().weight, i * kStageRanks, row);
         if constexpr (C::kNarrow) await_previous_kernel();
-        load_tokens(maps_.low, 0, i * kStageRanks, work.token);
+        load_tokens(maps_.low, 0, i * kStageRanks, work);
       }
     });
   }
@@ -78,24 +88,32 @@ class Loader {
   __device__ __forceinline__ void load_weight(const Work& work, int index) {
     const bool is_read_once = C::kNarrow && (C::kGrouped || p_.out.rows <= C::kTokens);
     const int depth = index * C::kDepth;
-    claim_stage(C::kFeatures * C::kDepth + C::kXBoxes * C::kXBoxBytes);
+    claim_stage(C::kFeatures * C::kDepth + C::kXBoxes * tokens_in<C>(work) * kRowBytes);
     load(maps_.weight, is_read_once ? uint64_t(Hint::EVICT_FIRST) : kKeep, stage().weight,
          C::kBackward ? work.feature : depth,
          work.expert * p_.weight.rows + (C::kBackward ? depth : work.feature));
   }
 
   __device__ __forceinline__ void load_tokens(const CUtensorMap& map, int box, int column,
-                                              int token) {
-    uint8_t* to = stage().x[box] + own_offset_ * kRowBytes;
-    if (p_.tile.multicast == 1) return load(map, kKeep, to, column, token);
-    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, full(), 0b11, kKeep, to, column,
-                                           token + own_offset_);
+                                              const Work& work) {
+    CUTE_UNROLL
+    for (int first = 0; first < C::kTokens; first += C::kBoxTokens) {
+      if (first >= tokens_in<C>(work)) break;
+      uint8_t* to = stage().x[box] + (first + own_offset_) * kRowBytes;
+      const int token = work.token + first;
+      if (p_.tile.multicast == 1) {
+        load(map, kKeep, to, column, token);
+      } else {
+        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, full(), 0b11, kKeep, to, column,
+                                               token + own_offset_);
+      }
+    }
   }
 
   const Params& p_;
   const TensorMaps& maps_;
   SharedStorage<C>& smem_;
-  const int own_offset_ = blockIdx.x % p_.tile.multicast * (C::kTokens / p_.tile.multicast);
+  const int own_offset_ = blockIdx.x % p_.tile.multicast * (C::kBoxTokens / p_.tile.multicast);
   Cursor<C> at_;
 };
 

@@ -49,9 +49,8 @@ class Ring {
   }
 
   // Walks the adapter's stages; `issue(stage, step)` multiplies two steps, of 16 ranks each.
-  template <class Issue>
-  __device__ __forceinline__ void for_adapter(Accumulator<C::kTokens>& sums, int stages, int rank,
-                                              Issue&& issue) {
+  template <class Sums, class Issue>
+  __device__ __forceinline__ void for_adapter(Sums& sums, int stages, int rank, Issue&& issue) {
     CUTE_NO_UNROLL
     for (int first = 0; first < stages * kStageRanks; first += kStageRanks) {
       const int stage = acquire();

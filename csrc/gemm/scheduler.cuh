@@ -11,8 +11,14 @@ struct Work {
   int adapter_stages;  // of `low @ up^T`, which follow them
   bool is_last;        // of this block's
   int expert = 0;
-  int end = 0;  // of that expert's tokens
+  int end = 0;  // of the tokens that a grouped tile stores
 };
+
+template <class C>
+__device__ __forceinline__ int tokens_in(const Work& work) {
+  if constexpr (!C::kShrinks) return C::kTokens;
+  return max(128, ceil_div(work.end - work.token, C::kBoxTokens) * C::kBoxTokens);
+}
 
 __device__ __forceinline__ uint32_t first_piece(const Params& p) {
   return blockIdx.x >> (p.tile.multicast - 1);
@@ -47,13 +53,17 @@ __device__ __forceinline__ void for_each_grouped_tile(const Params& p, Body&& bo
   CUTE_NO_UNROLL
   for (int expert = 0; expert < p.experts.count; ++expert) {
     const int end = min(max(p.experts.ends[expert], start), p.out.rows);
-    const uint32_t pieces = ceil_div(end - start, C::kTokens) * across.value;
+    const uint32_t tiles = ceil_div(end - start, C::kTokens), pieces = tiles * across.value;
+    auto first_token = [&](uint32_t tile) {
+      const uint32_t boxes = ceil_div(end - start, C::kBoxTokens);
+      return start + int(C::kShrinks ? boxes / tiles * tile + min(tile, boxes % tiles) : tile) *
+                         C::kBoxTokens;
+    };
     for (; piece < pieces; piece = next_piece(p, piece)) {
       const uint32_t row = piece / across, column = piece - row * across.value;
-      body(Work{start + int(row) * C::kTokens,
-                int((column << shift) + (blockIdx.x & shift)) * C::kFeatures,
+      body(Work{first_token(row), int((column << shift) + (blockIdx.x & shift)) * C::kFeatures,
                 ceil_div(p.x.columns, C::kDepth), ceil_div(p.low.columns, kStageRanks), false,
-                expert, end});
+                expert, min(end, first_token(row + 1))});
     }
     piece -= pieces;
     start = end;

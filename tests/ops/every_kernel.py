@@ -7,8 +7,9 @@ import itertools
 
 import torch
 
-from fp8lora.ops import backend, gemm, grouped, paged, stages
+from fp8lora.ops import backend, gemm, grouped, grouped_low_rank, paged, stages
 from fp8lora.ops.attention import Attention, padded_dim
+from fp8lora.ops.choose import choose
 from fp8lora.ops.convolution import convolve, convolve_backward
 from fp8lora.ops.draw import draw
 from fp8lora.ops.dropout import Dropout
@@ -21,6 +22,7 @@ from fp8lora.ops.quantize import Quantization
 from fp8lora.ops.rotary import Rotary
 from fp8lora.ops.routing import Routing
 from fp8lora.ops.segments import Segments
+from fp8lora.ops.stack_packing import StackPacking
 from fp8lora.ops.tiles import Tile
 
 ops = torch.ops.fp8lora
@@ -62,13 +64,21 @@ def experts():
         x = routing.gather(random(TOKENS, depth), how if fp8 else Quantization())
         if backward:
             dy, weights = random(2 * TOKENS, n // 2), random(TOKENS, 2)
-            routing.swiglu_backward(dy, x.value, weights, how, GELU_TANH)
+            routing.swiglu_backward(dy, random(2 * TOKENS, n), weights, how, GELU_TANH)
         arguments = Stored(qdata, scale, block), routing.ends
         adapter = random(2 * TOKENS, 8), random(5, features, 8)
         sizes = built.wide_tiles + (() if backward else built.narrow_tiles)
         for tile in itertools.starmap(Tile, itertools.product(sizes, (1, 2))):
-            y = grouped.launch(*x.for_gemm(), *arguments, adapter, backward, tile)
+            y = grouped.launch(x.values, x.scale, *arguments, adapter, backward, tile)
         routing.combine(y, random(TOKENS, 2) if fp8 else None)
+    for tokens, rank in ((routing.tokens, 24), (None, 72)):
+        x = random(2 * TOKENS, k)
+        low = grouped_low_rank.to_ranks(x, tokens, random(5, k, rank), routing.ends)
+        grouped_low_rank.over_tokens(x, tokens, low, routing.ends)
+    choose(random(TOKENS, 50), 3, True)
+    choose(random(TOKENS, 50).float(), 3, False)
+    packing = StackPacking([Factors(random(15, 72), random(40, 15).float(), 2.0, 0)], 3)
+    packing.unpack(packing.pack(torch.bfloat16))
 
 
 def adapters():

@@ -3,16 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from fp8lora.ops import backend, grouped, reference, routing
+from fp8lora.ops import backend, grouped, reference
 from fp8lora.ops.experts import Settings
 from fp8lora.ops.experts_op import experts
 from fp8lora.ops.fused_reference import GELU_TANH, SILU
 from fp8lora.ops.projection import Stored, backward_quantization
-from fp8lora.ops.quantize import Quantization
-from fp8lora.ops.routing import Routing
 from fp8lora.ops.tiles import Tile
 
 ops = torch.ops.fp8lora
@@ -20,6 +16,7 @@ COUNTS = {
     "ragged": [130, 1, 0, 257, 17],
     "empty at both ends": [0, 0, 128, 64, 0],
     "one takes all": [0, 300, 0, 0, 0],
+    "tiles of every width": [530, 64, 65, 192, 193, 700],
     "decode": [1, 0, 2, 0, 1],
     "none": [0] * 5,
 }
@@ -77,7 +74,8 @@ def test_each_expert_gets_its_dense_gemms_bits(stack, random, counts, block, fp8
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
 def test_every_tile_gives_those_bits_with_no_fallback(stack, random, block, fp8, backward):
-    counts = COUNTS["ragged"] * 30  # more tiles than there are thread blocks
+    # More tiles than there are thread blocks.
+    counts = (COUNTS["ragged"] + COUNTS["tiles of every width"]) * 10
     (x, x_scale, *w, ends, low, up), _ = problem(stack, random, counts, block, fp8, backward)
     arguments = x, x_scale, Stored(*w), ends, (low, up), backward
     assert grouped.has_kernel(Stored(*w), fp8, backward)
@@ -85,11 +83,6 @@ def test_every_tile_gives_those_bits_with_no_fallback(stack, random, block, fp8,
     for size in built.wide_tiles + (() if backward else built.narrow_tiles):
         for multicast in (1, 2):
             assert torch.equal(grouped.launch(*arguments, Tile(size, multicast)), wanted)
-
-
-@pytest.mark.gpu
-def test_the_routing_kernels_pass_their_check():
-    assert routing._kernels_are_right(torch.device("cuda", 0))
 
 
 def test_a_nan_stays_in_its_row(stack, random, device):
@@ -118,42 +111,6 @@ def test_bad_arguments_are_named(stack, change, message):
     arguments = {"x": torch.ones(4, 32), "x_scale": None, **stack(2, 16, 32, "row")._asdict()}
     with pytest.raises((TypeError, ValueError), match=message):
         ops.grouped_gemm(**(arguments | {"ends": torch.tensor([2, 4]).int()} | change))
-
-
-@settings(max_examples=25, deadline=None, derandomize=True)
-@given(st.integers(1, 20), st.integers(1, 4), st.integers(1, 9), st.integers(0, 99))
-def test_routing_sorts_stably_and_undoes_itself(tokens, choices, count, seed):
-    generator = torch.Generator().manual_seed(seed)
-    chosen = torch.randint(count, (tokens, choices), generator=generator)
-    route, x = Routing.of(chosen, count), torch.randn(tokens, 8, generator=generator)
-    assert route.ends.tolist() == chosen.flatten().bincount(minlength=count).cumsum(0).tolist()
-    pairs = list(zip(route.experts.tolist(), route.choices.tolist(), strict=True))
-    assert pairs == sorted(pairs) and torch.equal(route.experts[route.places], chosen)
-    weights = torch.rand(tokens, choices, generator=generator)
-    back = route.combine(route.gather(x, Quantization()).value, weights)
-    torch.testing.assert_close(back, x * weights.sum(1, keepdim=True))
-
-
-@pytest.mark.parametrize("width", [8, 768, 2120])
-@pytest.mark.parametrize("copy", ["none", "blocks", "by expert"])
-def test_the_gates_backward_with_the_routers_weights(random, assert_accurate, width, copy):
-    weights, chosen = random(9, 5).softmax(1).topk(3)
-    route, dy, gates = Routing.of(chosen, 5), random(27, width), random(27, 2 * width)
-    scales = random(5, 2 * width).float().exp()
-    how = {"none": (), "blocks": (128,), "by expert": (2 * width, scales)}[copy]
-    found = route.swiglu_backward(dy, gates, weights, Quantization(*how), SILU)
-
-    gates, weights = gates.float().requires_grad_(), weights.float().requires_grad_()
-    weighted = route.by_row(weights) * F.silu(gates[:, :width]) * gates[:, width:]
-    d_gates, d_weights = torch.autograd.grad(weighted, (gates, weights), dy.float())
-    assert_accurate(found.weighted, weighted.detach())
-    assert_accurate(found.d_gates.value, d_gates)
-    torch.testing.assert_close(found.d_weights, d_weights, atol=1e-3, rtol=1e-4)
-    if how:
-        own = scales[route.experts] if how[1:] else None
-        q, scale = reference.quantize_activations(found.d_gates.value, how[0], own)
-        assert torch.equal(found.d_gates.q.view(torch.uint8), q.view(torch.uint8))
-        assert torch.equal(found.d_gates.scale, scale)
 
 
 class Layer:

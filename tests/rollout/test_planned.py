@@ -9,14 +9,14 @@ import transformers
 
 import fp8lora
 from fp8lora.interop.experts import TARGET_PARAMETERS
-from fp8lora.ops import grouped
 from fp8lora.ops.attention import Attention, unpadded
 from fp8lora.ops.segments import Segments
-from fp8lora.rollout.vllm.check import experts_are_batch_independent
 from fp8lora.rollout.vllm.exactness import why_not_planned
 from fp8lora.rollout.vllm.planned import PlannedWeights
 from fp8lora.runtime import head
 from fp8lora.runtime.batch import Sample
+from fp8lora.runtime.mixture import Mixture
+from fp8lora.runtime.sublayer import Branch, Tape
 from fp8lora.training.scorer import Scorer
 
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 64}
@@ -93,14 +93,16 @@ def test_gated_attention_is_left_to_vllms_class():
 @pytest.mark.parametrize("kind", [kind for kind in FAMILIES if "moe" in kind])
 def test_a_tokens_experts_do_not_depend_on_its_batch(kind):
     weights = PlannedWeights(policy(kind, "cuda"), len(IDS))
-    hidden = torch.randn(1024, 128, device="cuda", dtype=torch.bfloat16)
-    assert experts_are_batch_independent(weights, hidden) and not weights.waits_for_device
+    weights.adapters.scramble()
+    inference, hidden = weights.inference, torch.randn(4096, 128, device="cuda").bfloat16()
+    [mixture] = (own for own in inference.plans[-1].after.sublayers if isinstance(own, Mixture))
 
+    @torch.no_grad()
+    def mix(stream):
+        unchanged = Branch.of(stream, lambda: torch.zeros_like(stream))
+        return mixture.forward(unchanged, Tape(inference.adapters[-1], saves=False)).finish()
 
-def test_the_start_up_check_sees_through_a_new_adapter_and_restores_it(device):
-    weights = PlannedWeights(policy("qwen3_moe", device), len(IDS))
-    hidden = torch.randn(1024, 128, device=device, dtype=torch.bfloat16)
-    before, to_ranks = sampler_states(weights.inference, device), grouped.to_ranks
-    with mock.patch.object(grouped, "to_ranks", lambda x, *rest: to_ranks(x, *rest) * len(x)):
-        assert not experts_are_batch_independent(weights, hidden)
-    assert torch.equal(sampler_states(weights.inference, device), before)
+    whole = mix(hidden)
+    for tokens in (1, 9, 24, 40, 64, 100, 200, 400, 768):
+        assert torch.equal(mix(hidden[-tokens:]), whole[-tokens:])
+    assert not weights.waits_for_device

@@ -5,6 +5,8 @@ import platform
 from importlib import metadata
 
 _PACKAGES = ("torch", "transformers", "peft", "vllm", "trl", "torchao")
+# One step of bf16. Rounding gives a third of it; a wrong kernel gives an error near 1.
+TOLERANCE = 2**-7
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
 
     failures = 0
     for name, distance in self_check.errors(device):
-        passed = distance <= backend.TOLERANCE
+        passed = distance <= TOLERANCE
         failures += not passed
         _show(name, f"{'ok' if passed else 'FAILED'}, relative error {distance:.1e}")
     if args.model:

@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import logging
-from collections.abc import Iterable
 from types import ModuleType
 
 import torch
@@ -13,8 +12,6 @@ logger = logging.getLogger("fp8lora")
 KERNELS = ("auto", "portable")
 _kernels = "auto"
 _FIRST_WITH_BF16, _HOPPER = (8, 0), (9, 0)
-# One step of bf16. Rounding gives a third of it; a wrong kernel gives an error near 1.
-TOLERANCE = 2**-7
 
 
 def set_kernels(kernels: str) -> None:
@@ -80,15 +77,6 @@ def use_kernel(device: torch.device, tuned: bool, case: str) -> bool:
     if not tuned:
         say_once(f"{case} takes the slower general path.")
     return tuned
-
-
-def matches_reference(kernel: str, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
-    """Whether each result is within a step of bf16 of its reference's; says so once if not."""
-    floats = ((found.float(), wanted.float()) for found, wanted in pairs)
-    is_right = all((found - wanted).norm() <= wanted.norm() * TOLERANCE for found, wanted in floats)
-    if not is_right:
-        say_once(f"the {kernel} kernel fails its check on this GPU, so a slower path replaces it.")
-    return is_right
 
 
 @functools.cache

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from . import grouped, stages
 from .fused_reference import Activation
+from .grouped_low_rank import over_tokens, to_ranks
 from .projection import Adapter, AdapterGradients, Stored
-from .quantize import Operand, Quantization
-from .routing import Routing
+from .quantize import Quantization
+from .routing import Routing, Rows
 
 
 class Settings(NamedTuple):
@@ -67,27 +68,27 @@ class GroupedProjection(NamedTuple):
             return Quantization(rows)
         return Quantization(rows, scale.expand(-1, -1, min(bn, rows)).flatten(1)[:, :rows])
 
-    def low(self, x: Operand, ends: Tensor) -> Tensor | None:
-        return grouped.to_ranks(x.value, self.adapter.a.mT, ends) if self.adapter else None
+    def low(self, x: Rows, ends: Tensor) -> Tensor | None:
+        return to_ranks(x.source, x.tokens, self.adapter.a.mT, ends) if self.adapter else None
 
-    def forward(self, x: Operand, low: Tensor | None, ends: Tensor) -> Tensor:
+    def forward(self, x: Rows, low: Tensor | None, ends: Tensor) -> Tensor:
         update = (low, self.adapter.b) if self.adapter and low is not None else None
-        return grouped.multiply(*x.for_gemm(), self.stack, ends, update, False, x.value.dtype)
+        return grouped.multiply(x.values, x.scale, self.stack, ends, update, False, x.source.dtype)
 
-    def backward(self, dy: Operand, ends: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(self, dy: Rows, ends: Tensor) -> tuple[Tensor, Tensor | None]:
         """The gradients of the input and of `low`."""
         d_low = update = None
         if self.adapter:
-            d_low = grouped.to_ranks(dy.value, self.adapter.b, ends)
+            d_low = to_ranks(dy.source, dy.tokens, self.adapter.b, ends)
             update = d_low, self.adapter.a.mT
-        dx = grouped.multiply(*dy.for_gemm(), self.stack, ends, update, True, dy.value.dtype)
+        dx = grouped.multiply(dy.values, dy.scale, self.stack, ends, update, True, dy.source.dtype)
         return dx, d_low
 
 
 def _adapter_gradients(
-    x: Tensor, low: Tensor, dy: Tensor, d_low: Tensor, ends: Tensor
+    x: Tensor, tokens: Tensor | None, low: Tensor, dy: Rows, d_low: Tensor, ends: Tensor
 ) -> AdapterGradients:
-    da, db = grouped.over_tokens(x, d_low, ends).mT, grouped.over_tokens(dy, low, ends)
+    da, db = over_tokens(x, tokens, d_low, ends).mT, over_tokens(dy.source, dy.tokens, low, ends)
     return AdapterGradients(d_low, da, db)
 
 
@@ -123,13 +124,13 @@ class Experts:
         low = self.gate_up.low(rows, routing.ends)
         return self.gate_up.forward(rows, low, routing.ends), low
 
-    def activate(self, gates: Tensor, routing: Routing) -> tuple[Operand, Tensor | None]:
+    def activate(self, gates: Tensor, routing: Routing) -> tuple[Rows, Tensor | None]:
         """Down's input, and its `low`."""
-        activated = stages.swiglu(gates, self.down.input_quantization, self._activation)
+        activated = Rows.of(stages.swiglu(gates, self.down.input_quantization, self._activation))
         return activated, self.down.low(activated, routing.ends)
 
     def combine(
-        self, activated: Operand, low: Tensor | None, routing: Routing, weights: Tensor
+        self, activated: Rows, low: Tensor | None, routing: Routing, weights: Tensor
     ) -> Tensor:
         return routing.combine(self.down.forward(activated, low, routing.ends), weights)
 
@@ -141,13 +142,13 @@ class Experts:
         dx, d_gate_up = routing.combine(d_rows), None
         del d_rows
         if kept.gate_up_low is not None and d_low is not None:
-            inputs = routing.gather(x, Quantization()).value, kept.gate_up_low
-            d_gate_up = _adapter_gradients(*inputs, d_gates.value, d_low, routing.ends)
+            inputs = x, routing.tokens, kept.gate_up_low
+            d_gate_up = _adapter_gradients(*inputs, d_gates, d_low, routing.ends)
         return Gradients(dx, d_weights, d_gate_up, d_down)
 
     def _back_to_gates(
         self, d_out: Tensor, routing: Routing, weights: Tensor, kept: Kept
-    ) -> tuple[Operand, Tensor, AdapterGradients | None]:
+    ) -> tuple[Rows, Tensor, AdapterGradients | None]:
         """`down` is linear, so the weights are taken to have multiplied its input. Their gradient
         then needs none of its outputs."""
         dy, d_down = routing.gather(d_out, self.down.gradient_quantization), None
@@ -155,6 +156,6 @@ class Experts:
         wanted = self.gate_up.gradient_quantization
         found = routing.swiglu_backward(d_weighted, kept.gates, weights, wanted, self._activation)
         if kept.down_low is not None and d_low is not None:
-            inputs = found.weighted, (kept.down_low * routing.by_row(weights)).to(d_out.dtype)
-            d_down = _adapter_gradients(*inputs, dy.value, d_low, routing.ends)
-        return found.d_gates, found.d_weights, d_down
+            low = torch.mul(kept.down_low, routing.by_row(weights), out=torch.empty_like(d_low))
+            d_down = _adapter_gradients(found.weighted, None, low, dy, d_low, routing.ends)
+        return Rows.of(found.d_gates), found.d_weights, d_down

@@ -8,15 +8,14 @@ import functools
 from collections.abc import Iterator, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from . import gemm, reference
-from .backend import aligned, cast, matches_reference, packed, say_once
+from . import gemm
+from .backend import aligned, cast, say_once
 from .checks import check_stack, check_tensor
 from .projection import Stored
 from .registry import op
-from .tiles import NARROW_TOKENS, Tile, choose_grouped_tile
+from .tiles import Tile, choose_grouped_tile
 
 LowAndUp = tuple[Tensor, Tensor]  # an adapter's `low [M, R]` and `up [E, features, R]`
 
@@ -76,41 +75,18 @@ def launch(
             ends.contiguous(),
             gemm.adapter_operand(low),
             gemm.adapter_operand(up),
-            *(tile or choose_grouped_tile(rows, count, out.shape[1], backward))[:2],
+            *(tile or choose_grouped_tile(rows, count, out.shape[1], backward)),
         )
     return out
 
 
 def has_kernel(stack: Stored, fp8_input: bool, backward: bool) -> bool:
-    qdata, scale, block_size = stack
+    qdata, _, block_size = stack
     if qdata.is_contiguous() and gemm.has_kernel(qdata[0], block_size, fp8_input, backward):
-        return _kernel_is_right(qdata.device, scale.shape[2] == 1, fp8_input, backward)
+        return True
     if qdata.is_cuda:
         say_once("these experts are multiplied one by one, which is slower than in a grouped GEMM.")
     return False
-
-
-@functools.cache
-@torch.no_grad()
-def _kernel_is_right(device: torch.device, is_row_scaled: bool, fp8: bool, backward: bool) -> bool:
-    """Each of its tiles, on ragged and empty experts, against the dense kernel."""
-    n, k, ends = 384, 256, torch.tensor([0, 301, 302, 302, 440], dtype=torch.int32, device=device)
-    features, depth = (k, n) if backward else (n, k)
-    block = (1, k) if is_row_scaled else (128, 128)
-    generator = torch.Generator(device).manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
-
-    qdata, scale = reference.quantize(random(len(ends) * n, k), block)
-    stack = Stored(qdata.unflatten(0, (len(ends), n)), scale.unflatten(0, (len(ends), -1)), block)
-    x, adapter = random(440, depth), (random(440, 8), random(len(ends), features, 8))
-    x, x_scale = reference.quantize(x, (1, depth if backward else block[1])) if fp8 else (x, None)
-    arguments = x, x_scale, stack, ends, adapter, backward
-    wanted = by_expert(*arguments, torch.bfloat16)
-    sizes = (128, 256) if backward else (*NARROW_TOKENS, 128, 256)
-    tiles = [Tile(size, 1) for size in sizes] + [Tile(128, 2), Tile(256, 2)]
-    return matches_reference("grouped GEMM", [(launch(*arguments, tile), wanted) for tile in tiles])
 
 
 def multiply(
@@ -126,27 +102,6 @@ def multiply(
     if has_kernel(stack, x_scale is not None, backward):
         return cast(launch(x, x_scale, stack, ends, adapter, backward), dtype)
     return by_expert(x, x_scale, stack, ends, adapter, backward, dtype)
-
-
-def _whole_vectors(matrix: Tensor) -> Tensor:
-    """torch's grouped product wants rows of whole 16-byte vectors."""
-    padding = -matrix.shape[-1] % gemm.RANK_MULTIPLE
-    return packed(F.pad(matrix, (0, padding)) if padding else matrix)
-
-
-def to_ranks(x: Tensor, factors: Tensor, ends: Tensor) -> Tensor:
-    """`x [M, K] @ factors [E, K, R]`, each row with its expert's. `R` is a multiple of 8."""
-    x = _whole_vectors(x)
-    if padding := x.shape[1] - factors.shape[1]:
-        factors = F.pad(factors, (0, 0, 0, padding)).contiguous()
-    return torch._grouped_mm(x, factors, ends)
-
-
-def over_tokens(x: Tensor, low: Tensor, ends: Tensor) -> Tensor:
-    """`[E, K, R]`: each expert's `x [M, K].T @ low [M, R]`. `R` is a multiple of 8."""
-    sums = torch._grouped_mm(_whole_vectors(x).t(), low, ends)[:, : x.shape[1]]
-    # An empty sum is zero, whether or not torch's kernel for this device writes it.
-    return sums.masked_fill_((ends == F.pad(ends[:-1], (1, 0)))[:, None, None], 0)
 
 
 def _checked_output(

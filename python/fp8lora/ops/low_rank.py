@@ -12,18 +12,18 @@ from .fused_reference import SILU, Activation
 from .quantize import Quantization
 
 
-def _use_kernel(x: Tensor, narrow: Tensor, width_multiple: int = 8) -> bool:
+def use_kernel(x: Tensor, narrow: Tensor, width_multiple: int = 8) -> bool:
     """A subclass, or the compiler, is tracing: torch's own product serves those as well."""
     if type(x) is not Tensor or not x.is_cuda or torch.compiler.is_compiling():
         return False
-    (tokens, width), ranks = x.shape, narrow.shape[1]
+    (tokens, width), ranks = x.shape, narrow.shape[-1]
     fits = tokens * width * ranks > 0 and width % width_multiple == 0 and ranks % 8 == 0
     return fits and x.dtype == narrow.dtype == torch.bfloat16 and has_kernels(x.device)
 
 
 def to_ranks(x: Tensor, factor: Tensor, signal: Tensor | None = None) -> Tensor:
     """`x [tokens, features] @ factor [features, ranks]`. It raises `signal` as it begins."""
-    if not _use_kernel(x, factor):
+    if not use_kernel(x, factor):
         if signal is not None:
             signal.fill_(1)
         return x.mm(factor)
@@ -36,7 +36,7 @@ def over_tokens(x: Tensor, low: Tensor, gated_by: Activation | None = None) -> T
     """`x.T @ low [tokens, ranks]`. With `gated_by`, `x` is a gate and an up, and their product
     takes its place."""
     is_gated = gated_by is not None
-    if not _use_kernel(x, low, 16 if is_gated else 8):
+    if not use_kernel(x, low, 16 if is_gated else 8):
         return (stages.swiglu(x, Quantization(), gated_by).value if gated_by else x).t().mm(low)
     out = x.new_empty(x.shape[1] // 2 if is_gated else x.shape[1], low.shape[1])
     torch.ops._fp8lora.over_tokens.default(

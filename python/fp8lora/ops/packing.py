@@ -67,12 +67,7 @@ class Packing:
             for shape, strides in (a, ((group.features, rank), (rank, 1))):
                 self._views.append((shape, strides, self._size))
                 self._size += shape[0] * shape[1]
-        self._is_plain = len(groups) > 0 and all(
-            type(part) in (Tensor, torch.nn.Parameter)
-            and part.dtype in (torch.float32, torch.bfloat16)
-            and part.is_contiguous()
-            for part in self.parts
-        )
+        self._is_plain = are_plain(self.parts)
 
     def pack(self, dtype: torch.dtype) -> Sequence[Tensor]:
         """The first group's `a` and `b`, then the second's, and so on. Call it without autograd."""
@@ -98,20 +93,32 @@ class Packing:
 
     def pack_differentiably(self, dtype: torch.dtype) -> Sequence[Tensor]:
         if self._fits_kernel(dtype):
-            return _Pack.apply(self, dtype, *self.parts)
+            return pack_with_autograd(self, dtype, *self.parts)
         return self._reference(dtype)
 
     def _reference(self, dtype: torch.dtype) -> list[Tensor]:
         return [matrix for group in self._groups for matrix in reference(group, dtype)]
 
     def _fits_kernel(self, dtype: torch.dtype) -> bool:
-        if torch.compiler.is_compiling() or not self._is_plain or dtype != torch.bfloat16:
-            return False
-        return has_kernels(self.parts[0].device)
+        return self._is_plain and fits_kernel(self.parts[0].device, dtype)
 
     def _copy(self, matrices: Sequence[Tensor], parts: Sequence[Tensor], *, unpack: bool) -> None:
         places = self._owners, self._corners, self._multipliers
         torch.ops._fp8lora.copy_blocks.default(matrices, parts, *places, unpack)
+
+
+def are_plain(parts: Sequence[Tensor]) -> bool:
+    """Whether a kernel can read them."""
+    return len(parts) > 0 and all(
+        type(part) in (Tensor, torch.nn.Parameter)
+        and part.dtype in (torch.float32, torch.bfloat16)
+        and part.is_contiguous()
+        for part in parts
+    )
+
+
+def fits_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return not torch.compiler.is_compiling() and dtype == torch.bfloat16 and has_kernels(device)
 
 
 def _either_way(a: Tensor) -> Tensor:
@@ -123,7 +130,7 @@ class _Pack(torch.autograd.Function):
     """`parts` are the packing's own again, where autograd can see them."""
 
     @staticmethod
-    def forward(ctx: Any, packing: Packing, dtype: torch.dtype, *parts: Tensor) -> tuple:
+    def forward(ctx: Any, packing: Any, dtype: torch.dtype, *parts: Tensor) -> tuple:
         ctx.packing = packing
         return tuple(packing.pack(dtype))
 
@@ -131,3 +138,6 @@ class _Pack(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.packing.unpack(gradients)
+
+
+pack_with_autograd = _Pack.apply

@@ -3,15 +3,14 @@
 A `Quantization` of rows has a `column_scale` for each expert, `[experts, width]`.
 """
 
-import functools
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from . import fused_reference, reference
-from .backend import matches_reference, packed
-from .fused_reference import SILU, Activation
+from .backend import cast, has_kernels, packed
+from .fused_reference import Activation
 from .general import write
 from .quantize import Operand, Quantization
 from .stages import use_row_kernel
@@ -25,10 +24,24 @@ class ThroughGates(NamedTuple):
     weighted: Tensor  # its forward again
 
 
+class Rows(NamedTuple):
+    """What a grouped GEMM reads, and what its adapter reads: `source`, or `source[tokens]`."""
+
+    values: Tensor
+    scale: Tensor | None
+    source: Tensor
+    tokens: Tensor | None = None
+
+    @classmethod
+    def of(cls, operand: Operand) -> Self:
+        return cls(*operand.for_gemm(), operand.value)
+
+
 class Routing(NamedTuple):
     """There is a row for each choice of each token. An expert's rows keep the tokens' order."""
 
     choices: Tensor  # [rows]: each one's index in the flattened choices
+    tokens: Tensor  # [rows]
     experts: Tensor  # [rows]
     places: Tensor  # [tokens, choices]: each choice's row
     ends: Tensor  # [experts], int32
@@ -36,38 +49,45 @@ class Routing(NamedTuple):
     @classmethod
     def of(cls, chosen: Tensor, count: int) -> Self:
         """`chosen [tokens, choices]` holds experts' numbers, below `count`."""
-        experts, choices = chosen.long().flatten().sort(stable=True)
-        rows = torch.arange(len(choices), device=chosen.device)
-        places = torch.empty_like(rows).scatter_(0, choices, rows).view(chosen.shape)
-        numbers = torch.arange(count, device=chosen.device)
-        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
-        return cls(choices, experts, places, ends)
-
-    @property
-    def tokens(self) -> Tensor:
-        """Each row's."""
-        return self.choices // self.places.shape[1]
+        run = _launch_sort if chosen.numel() and has_kernels(chosen.device) else _sort
+        return cls(*run(cast(chosen, torch.int64), count))
 
     def by_row(self, weights: Tensor) -> Tensor:
         """From `[tokens, choices]` to `[rows, 1]`."""
         return weights.flatten()[self.choices, None]
 
-    def gather(self, x: Tensor, quantization: Quantization) -> Operand:
+    def gather(self, x: Tensor, quantization: Quantization) -> Rows:
         """Each row's token of `x [tokens, width]`."""
-        run = _launch_gather if _use_kernel(x, quantization) else _gather
-        return run(self, x, quantization)
+        run = _launch_gather if use_row_kernel(x, quantization) else _gather
+        return Rows(*run(self, x, quantization), x, self.tokens)
 
     def combine(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:
         """Each token's rows, times its `weights [tokens, choices]`, summed in fp32."""
-        run = _launch_combine if _use_kernel(rows, Quantization()) else _combine
+        run = _launch_combine if use_row_kernel(rows, Quantization()) else _combine
         return run(self, rows, weights)
 
     def swiglu_backward(
         self, dy: Tensor, gates: Tensor, weights: Tensor, how: Quantization, activation: Activation
     ) -> ThroughGates:
-        has_kernel = _use_kernel(gates, how, dy.shape[1] % 8 == 0)
+        has_kernel = use_row_kernel(gates, how, dy.shape[1] % 8 == 0)
         run = _launch_swiglu_backward if has_kernel else _swiglu_backward
         return run(self, dy, gates, weights, how, activation)
+
+
+def _sort(chosen: Tensor, count: int) -> tuple[Tensor, ...]:
+    experts, choices = chosen.flatten().sort(stable=True)
+    rows = torch.arange(len(choices), device=chosen.device)
+    places = torch.empty_like(rows).scatter_(0, choices, rows).view(chosen.shape)
+    numbers = torch.arange(count, device=chosen.device)
+    ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+    return choices, choices // chosen.shape[1], experts, places, ends
+
+
+def _launch_sort(chosen: Tensor, count: int) -> tuple[Tensor, ...]:
+    by_row = (chosen.new_empty(chosen.numel()) for _ in range(3))
+    outputs = *by_row, chosen.new_empty(chosen.shape), chosen.new_empty(count, dtype=torch.int32)
+    torch.ops._fp8lora.sort_choices.default(packed(chosen), *outputs)
+    return outputs
 
 
 def _quantize(routing: Routing, rows: Tensor, quantization: Quantization) -> Operand:
@@ -78,15 +98,17 @@ def _quantize(routing: Routing, rows: Tensor, quantization: Quantization) -> Ope
     return Operand(rows, *reference.quantize_activations(rows, group, own, bound))
 
 
-def _gather(routing: Routing, x: Tensor, quantization: Quantization) -> Operand:
-    return _quantize(routing, x.index_select(0, routing.tokens), quantization)
+def _gather(routing: Routing, x: Tensor, how: Quantization) -> tuple[Tensor, Tensor | None]:
+    return _quantize(routing, x.index_select(0, routing.tokens), how).for_gemm()
 
 
-def _launch_gather(routing: Routing, x: Tensor, quantization: Quantization) -> Operand:
-    rows = quantization.allocate(x.new_empty(len(routing.choices), x.shape[1]))
-    outputs = rows.value, *quantization.launch_arguments(rows)
+def _launch_gather(routing: Routing, x: Tensor, how: Quantization) -> tuple[Tensor, Tensor | None]:
+    shape = len(routing.tokens), x.shape[1]
+    y = None if how.group else x.new_empty(shape)
+    rows = how.allocate(x[:1].expand(shape) if y is None else y)  # FP8 rows need no bf16 ones
+    outputs = y, *how.launch_arguments(rows)
     torch.ops._fp8lora.gather.default(packed(x), routing.tokens, routing.experts, *outputs)
-    return rows
+    return rows.for_gemm()
 
 
 def _weighted_sum(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
@@ -142,28 +164,3 @@ def _launch_swiglu_backward(
     outputs = d_weights, weighted, d_gates.value, *quantization.launch_arguments(d_gates)
     torch.ops._fp8lora.routed_swiglu_backward.default(*inputs, *outputs)
     return ThroughGates(d_gates, d_weights, weighted)
-
-
-def _use_kernel(x: Tensor, quantization: Quantization, tuned: bool = True) -> bool:
-    return use_row_kernel(x, quantization, tuned) and _kernels_are_right(x.device)
-
-
-@functools.cache
-@torch.no_grad()
-def _kernels_are_right(device: torch.device) -> bool:
-    generator = torch.Generator(device).manual_seed(0)
-    values = torch.rand(40, 1168, generator=generator, device=device, dtype=torch.float32)
-    x, weights = (values - 0.5).bfloat16(), values[:, :3]
-    routing = Routing.of((values[:, 3:6] * 5).long(), 5)
-    rows = x[routing.tokens]
-    pairs = [(_launch_combine(routing, rows, weights), _combine(routing, rows, weights))]
-    for how in (Quantization(128), Quantization(x.shape[1], values[:5])):
-        gathered = _launch_gather(routing, x, how).as_results()
-        pairs += zip(gathered, _gather(routing, x, how).as_results(), strict=True)
-        inputs = routing, rows[:, ::2], 4 * rows, weights, how, SILU
-        found, wanted = _launch_swiglu_backward(*inputs), _swiglu_backward(*inputs)
-        # A last bit of the value can move its FP8 copy by a whole step, so that is held to its own.
-        _, *copy = _quantize(routing, found.d_gates.value, how).as_results()
-        pairs += zip(found.d_gates.as_results(), (wanted.d_gates.value, *copy), strict=True)
-        pairs += zip(found[1:], wanted[1:], strict=True)
-    return matches_reference("routing", pairs)

@@ -56,8 +56,9 @@ class PackedAdapters:
                 self._adapted.append(_Adapted(index, rank_ends, thresholds))
         self._adapted += stacked
         self._packing = Packing(groups)
+        self._packings: list[Packing | StackPacking] = [self._packing, *self._stacks]
         self._drops_out = any(any(adapted.thresholds) for adapted in self._adapted)
-        self.parameters = self._packing.parts + [part for s in self._stacks for part in s.parts]
+        self.parameters = [part for own in self._packings for part in own.parts]
 
     def draw_seeds(self) -> Tensor | None:
         """For one pass's dropout masks, from the device's generator."""
@@ -67,13 +68,10 @@ class PackedAdapters:
 
     def pack(self, dtype: torch.dtype, seeds: Tensor | None = None) -> list[Adapter | None]:
         """One for each GEMM. Call it without autograd."""
-        return self.of([*self._packing.pack(dtype), *self._pack_stacks(dtype)], seeds)
+        return self.of([matrix for own in self._packings for matrix in own.pack(dtype)], seeds)
 
     def pack_differentiably(self, dtype: torch.dtype) -> list[Adapter | None]:
-        return self.of([*self._packing.pack_differentiably(dtype), *self._pack_stacks(dtype)])
-
-    def _pack_stacks(self, dtype: torch.dtype) -> list[Tensor]:
-        return [matrix for stack in self._stacks for matrix in stack.pack(dtype)]
+        return self.of([m for own in self._packings for m in own.pack_differentiably(dtype)])
 
     def matrices_of(self, adapters: Sequence[Adapter | AdapterGradients | None]) -> list[Tensor]:
         """Each `a` and its `b`, with the stacks' last."""

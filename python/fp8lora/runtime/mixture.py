@@ -47,7 +47,7 @@ class SharedExpert:
     gate: NarrowLinear
 
     def forward(self, x: Operand, tape: Tape) -> Tensor:
-        share = self.gate.forward(x.value, tape).sigmoid().to(x.value.dtype)
+        share = self.gate.forward(x.value, tape).float().sigmoid().to(x.value.dtype)
         gates = self.mlp.gate_up.forward(x, tape)
         y = self.mlp.down.forward(self.mlp.activate(gates), tape)
         tape.save(_Shared(gates, y, share))

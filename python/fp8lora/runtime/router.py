@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops.choose import choose, choose_backward
 from ..ops.gemm import RANK_MULTIPLE
 from ..ops.low_rank import to_ranks
 from .sublayer import Aside, Tape
@@ -18,8 +18,9 @@ class _Low(NamedTuple):
 
 
 class _Choice(NamedTuple):
+    logits: Tensor
     chosen: Tensor
-    shares: Tensor  # the softmax, of the chosen logits or of them all
+    weights: Tensor
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
@@ -37,11 +38,11 @@ class NarrowLinear:
     weight: Tensor
 
     def forward(self, x: Tensor, tape: Tape) -> Tensor:
-        """In fp32, where a small adapter's part is not rounded away."""
-        y, low = _product(x, self.weight).float(), None
+        """With an adapter it is in fp32, where a small one's part is not rounded away."""
+        y, low = _product(x, self.weight), None
         if adapter := tape.adapters[self.index]:
             low = adapter.down(x)
-            y = y + _product(low, adapter.b)
+            y = y.float() + _product(low, adapter.b)
         tape.save(_Low(low))
         return y
 
@@ -70,29 +71,14 @@ class Router:
         """The experts and their weights, each `[tokens, choices]`."""
         logits = self.linear.forward(x, tape)
         if self.record:
-            tape.aside = Aside(logits, self.record)
-        # Ties are common in bf16, and `topk` does not say how it breaks them.
-        ranked, order = logits.sort(dim=1, descending=True, stable=True)
-        chosen = order[:, : self.choices].contiguous()
-        shares = (ranked[:, : self.choices] if self.is_normalized else logits).softmax(1)
-        tape.save(_Choice(chosen, shares))
-        return chosen, (shares if self.is_normalized else shares.gather(1, chosen)).to(x.dtype)
+            tape.aside = Aside(logits.float(), self.record)
+        chosen, weights = choose(logits, self.choices, self.is_normalized)
+        tape.save(_Choice(logits, chosen, weights))
+        return chosen, weights
 
     def backward(self, d_weights: Tensor, x: Tensor, dx: Tensor, tape: Tape) -> None:
         """Adds the input's gradient to `dx`."""
-        chosen, shares = tape.take(_Choice)
-
-        def spread(values: Tensor) -> Tensor:
-            return values.new_zeros(len(x), len(self.linear.weight)).scatter_(1, chosen, values)
-
-        if self.is_normalized:
-            d_logits = spread(_softmax_backward(d_weights, shares))
-        else:
-            d_logits = _softmax_backward(spread(d_weights), shares)
+        d_logits = choose_backward(d_weights, *tape.take(_Choice), self.is_normalized)
         if tape.aside_gradient is not None:
             d_logits += tape.aside_gradient
         self.linear.backward(d_logits, x, dx, tape)
-
-
-def _softmax_backward(d_shares: Tensor, shares: Tensor) -> Tensor:
-    return torch.ops.aten._softmax_backward_data(d_shares, shares, 1, shares.dtype)

@@ -3,7 +3,6 @@
 import logging
 import random
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,12 +12,9 @@ from torch import Tensor
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.limits import EXACT_GAP
-from fp8lora.rollout.vllm.planned import PlannedWeights
 from fp8lora.rollout.vllm.support import TESTED_VERSIONS, CannotServe, installed_version
 from fp8lora.runtime.batch import Sample
 from fp8lora.runtime.head import logits_of
-from fp8lora.runtime.mixture import Mixture
-from fp8lora.runtime.sublayer import Branch, Tape
 from fp8lora.training.scorer import Scorer
 
 if TYPE_CHECKING:
@@ -89,25 +85,6 @@ def _is_batch_independent(function: Callable[[Tensor], Tensor], hidden: Tensor) 
     return all(torch.equal(function(hidden[:n]), whole[:n]) for n in _BATCHES)
 
 
-def _mix(mixture: Mixture, adapters: Any, stream: Tensor) -> Tensor:
-    unchanged = Branch.of(stream, partial(torch.zeros_like, stream))
-    branch = mixture.forward(unchanged, Tape(adapters, saves=False))
-    assert branch is not None
-    return branch.finish()
-
-
-@torch.no_grad()
-def experts_are_batch_independent(weights: PlannedWeights, hidden: Tensor) -> bool:
-    """Their adapters' thin products are torch's. A new adapter is zero, and would show nothing."""
-    if not weights.mixtures:
-        return True
-    weights.adapters.scramble()
-    try:
-        return _is_batch_independent(partial(_mix, *weights.mixtures[0]), hidden)
-    finally:
-        weights.adapters.publish()
-
-
 @torch.no_grad()
 def confirm_exact(model: PeftModel, weights: Any, gap: float) -> bool:
     """Exactness rests on two libraries' kernels as well as ours, so it is tried, not assumed."""
@@ -116,8 +93,6 @@ def confirm_exact(model: PeftModel, weights: Any, gap: float) -> bool:
     hidden = head.new_empty(1024, head.shape[1]).normal_(generator=generator)
     if not _is_batch_independent(lambda rows: logits_of(rows, head), hidden):
         cause = "cuBLAS rounds this model's head differently from one batch size to another"
-    elif not experts_are_batch_independent(weights, hidden):
-        cause = "its experts round differently from one batch size to another"
     elif not weights.has_own_sampler:
         cause = "vLLM samples by itself, as with speculative decoding or its older model runner"
     elif gap >= EXACT_GAP:

@@ -8,7 +8,6 @@ from transformers import LlamaConfig
 from fp8lora.models import text_family
 from fp8lora.ops import attention
 from fp8lora.ops.experts import waits_for_device
-from fp8lora.ops.projection import Adapter
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.exactness import plans_of
 from fp8lora.runtime.inference import Inference
@@ -47,19 +46,9 @@ class PlannedWeights:
         )
 
     @property
-    def mixtures(self) -> list[tuple[Mixture, list[Adapter | None]]]:
-        """Each with its layer's adapters."""
-        layers = zip(self.inference.plans, self.inference.adapters, strict=True)
-        return [
-            (sublayer, adapters)
-            for plan, adapters in layers
-            for sublayer in plan.after.sublayers
-            if isinstance(sublayer, Mixture)
-        ]
-
-    @property
     def waits_for_device(self) -> bool:
-        stacks = (mixture.stacks for mixture, _ in self.mixtures)
+        sublayers = (own for plan in self.inference.plans for own in plan.after.sublayers)
+        stacks = (own.stacks for own in sublayers if isinstance(own, Mixture))
         return any(waits_for_device(own.stored, own.settings, self.dtype) for own in stacks)
 
     @property

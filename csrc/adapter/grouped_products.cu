@@ -1,0 +1,184 @@
+// The adapters' products for a stack of experts. The wide matrix's rows are gathered as they are
+// loaded: a token's row then comes from L2 for all but one of its experts, and is never copied.
+//
+// A block takes 128 rows of one expert's result, and the whole depth. TMA cannot gather, so every
+// thread copies four vectors of each wide tile. Thread 0 loads the narrow one by TMA.
+//
+//   full[s]          guards stages[s].narrow until TMA's bytes are in
+//   __syncthreads()  once a step: this stage's wide tile is in, and the stage before it is free
+#include "../hopper/tensor_map.h"
+#include "../launch.cuh"
+#include "product_stage.cuh"
+
+namespace fp8lora::adapter {
+namespace {
+
+template <class C>
+struct SharedStorage {
+  typename C::Stage stages[C::kStages];
+  cutlass::arch::ClusterTransactionBarrier full[C::kStages];
+};
+
+struct Share {
+  int expert, first, end;  // and the sorted rows of it that this block reads
+};
+
+__device__ __forceinline__ Share whole_expert(const Groups& groups, int expert) {
+  return {expert, expert ? groups.ends[expert - 1] : 0, groups.ends[expert]};
+}
+
+// Expert e's tiles go to the blocks from first / kRows + e on. That leaves each expert enough of
+// them, and needs no running count of tiles.
+__device__ __forceinline__ Share tile_of_expert(const Groups& groups) {
+  int expert = 0;
+  for (int e = threadIdx.x; e - int(threadIdx.x) < groups.count; e += kThreads) {
+    expert += __syncthreads_count(e < groups.count - 1 && groups.ends[e] / kRows + e < blockIdx.x);
+  }
+  Share share = whole_expert(groups, expert);
+  share.first += (blockIdx.x - (share.first / kRows + expert)) * kRows;
+  return share;
+}
+
+// This thread's vectors of each step's wide tile. Zeros stand for what is past an edge.
+template <class C>
+class WideLoader {
+ public:
+  __device__ WideLoader(const Matrix& x, const Groups& groups, const Share& share, int feature)
+      : x_(x), tokens_(groups.tokens), end_(share.end) {
+    row_ = share.first + threadIdx.x / kLanes;
+    column_ = feature + threadIdx.x % kLanes * 8;
+    look_up_rows();
+  }
+
+  __device__ __forceinline__ void load_next(typename C::Stage& stage) {
+    CUTE_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const int row = threadIdx.x / kLanes + i * kRowsApart, chunk = threadIdx.x % kLanes;
+      uint8_t* to = stage.wide[0][row / 64 + chunk / 8] + swizzled<kRowBytes>(row % 64, chunk % 8);
+      const bool is_inside = sources_[i] >= 0 && column_ < x_.columns;
+      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
+          *vector_at(x_, is_inside ? sources_[i] : 0, is_inside ? column_ : 0),
+          *reinterpret_cast<uint4*>(to), is_inside);
+    }
+    (C::kOverTokens ? row_ : column_) += Depth::kStep;
+    if constexpr (C::kOverTokens) look_up_rows();
+  }
+
+ private:
+  static constexpr int kLanes = C::kOverTokens ? 16 : 8;  // along a row
+  static constexpr int kVectors = 4, kRowsApart = kThreads / kLanes;
+
+  __device__ __forceinline__ void look_up_rows() {
+    CUTE_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const int row = row_ + i * kRowsApart;
+      sources_[i] = row >= end_ ? -1 : tokens_ ? int(tokens_[row]) : row;
+    }
+  }
+
+  const Matrix& x_;
+  const int64_t* tokens_;
+  int end_, row_, column_, sources_[kVectors];
+};
+
+template <class C>
+__device__ __forceinline__ void store(const Accumulator<C::kRanks>& sums, const Matrix& out,
+                                      int first_row, int end_row, int first_rank) {
+  CUTE_UNROLL
+  for (int i = 0; i < C::kRanks / 2; i += 2) {
+    const int row = first_row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
+    const int rank = first_rank + i / 4 * 8;
+    if (row >= end_row || rank >= out.columns) continue;
+    reinterpret_cast<uint32_t*>(vector_at(out, row, rank))[threadIdx.x % 4] =
+        to_bf16x2(sums[i], sums[i + 1]);
+  }
+}
+
+// Over tokens, blockIdx.y is the tile of features. Blocks that run together then share their part
+// of x, which stays in L2.
+template <class C>
+__global__ void __launch_bounds__(kThreads, 2)
+    fp8lora_grouped_adapter_product(const __grid_constant__ Matrix x, Matrix out, Matrix narrow,
+                                    Groups groups, const __grid_constant__ CUtensorMap narrow_map) {
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  auto& smem = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
+  if (threadIdx.x == 0) {
+    cute::prefetch_tma_descriptor(&narrow_map);
+    for (auto& full : smem.full) full.init(1);
+    cutlass::arch::fence_barrier_init();
+  }
+  await_inputs();
+  const Share share = C::kOverTokens ? whole_expert(groups, blockIdx.x) : tile_of_expert(groups);
+  if (!C::kOverTokens && share.first >= share.end) return;
+  const int feature = blockIdx.y * kRows, rank = blockIdx.z * C::kRanks;
+  const int steps = ceil_div(C::kOverTokens ? share.end - share.first : x.columns, Depth::kStep);
+  const int first_term = C::kOverTokens ? share.first : share.expert * x.columns;
+
+  WideLoader<C> wide(x, groups, share, feature);
+  auto load = [&](int step) {
+    const int stage = step % C::kStages;
+    if (step < steps && threadIdx.x == 0) {
+      smem.full[stage].arrive_and_expect_tx(sizeof(smem.stages[0].narrow));
+      load_narrow<C>(smem.stages[stage], smem.full[stage], narrow_map, rank,
+                     first_term + step * Depth::kStep);
+    }
+    if (step < steps) wide.load_next(smem.stages[stage]);
+    cute::cp_async_fence();
+  };
+  for (int step = 0; step < C::kStages - 1; ++step) load(step);
+  // With few rows the factor is all that there is to read, and the ring holds too little of it.
+  if (!C::kOverTokens && share.end - share.first < 64) {
+    for (int term = 2 * threadIdx.x; term < x.columns; term += 2 * kThreads) {
+      prefetch(vector_at(narrow, first_term + term, rank));
+    }
+  }
+
+  Accumulator<C::kRanks> sums = {};
+  Cursor<C> at;
+  CUTE_NO_UNROLL
+  for (int step = 0; step < steps; ++step, at.advance()) {
+    cute::cp_async_wait<C::kStages - 2>();
+    __syncthreads();
+    load(step + C::kStages - 1);
+    smem.full[at.stage].wait(at.phase);
+    multiply_stage<C>(sums, smem.stages[at.stage], Activation{});
+  }
+  if constexpr (C::kOverTokens) {
+    const int first = share.expert * x.columns;
+    store<C>(sums, out, first + feature, first + x.columns, rank);
+  } else {
+    store<C>(sums, out, share.first, share.end, rank);
+  }
+}
+
+template <class C>
+void launch_config(const Matrix& out, const Matrix& x, const Matrix& narrow, const Groups& groups,
+                   cudaStream_t stream) {
+  reserve_shared_memory(fp8lora_grouped_adapter_product<C>, sizeof(SharedStorage<C>));
+  dim3 blocks = C::kOverTokens ? dim3(groups.count, ceil_div(x.columns, kRows))
+                               : dim3(out.rows / kRows + groups.count);
+  blocks.z = ceil_div(out.columns, C::kRanks);
+  launch_early("launching the experts' adapters' product", fp8lora_grouped_adapter_product<C>,
+               {blocks, kThreads, sizeof(SharedStorage<C>)}, stream, x, out, narrow, groups,
+               tensor_map(narrow, 2, Depth::kStep, kBoxRowBytes));
+}
+
+template <Over over, class... Inputs>
+void launch(const Matrix& out, const Inputs&... inputs) {
+  if (out.columns <= 32) return launch_config<Config<over, 32>>(out, inputs...);
+  launch_config<Config<over, 64>>(out, inputs...);
+}
+
+}  // namespace
+
+void grouped_to_ranks(const Matrix& out, const Matrix& x, const Matrix& factors,
+                      const Groups& groups, cudaStream_t stream) {
+  launch<Over::kFeatures>(out, x, factors, groups, stream);
+}
+
+void grouped_over_tokens(const Matrix& out, const Matrix& x, const Matrix& low,
+                         const Groups& groups, cudaStream_t stream) {
+  launch<Over::kTokens>(out, x, low, groups, stream);
+}
+
+}  // namespace fp8lora::adapter
