@@ -20,7 +20,8 @@ def forward(
     def project(rows: Tensor, name: str) -> Tensor:
         stack = getattr(experts, name)
         adapter: Any = PackedAdapters([[wrappers[name]]]).pack_differentiably(stack.dtype)[0]
-        a, b = adapter.a, adapter.b
+        # The compiler would keep PEFT's strides, which a grouped product refuses.
+        a, b = (m.as_strided(m.shape, m.stride()) for m in (adapter.a.contiguous(), adapter.b))
         update = torch._grouped_mm(torch._grouped_mm(rows, a.mT, ends), b.mT, ends)
         return torch._grouped_mm(rows, stack.mT, ends) + update
 

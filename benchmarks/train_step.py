@@ -42,7 +42,12 @@ PEERS = ("peft", "peft-compiled-liger")
 def random_model(m: Model, device: str) -> Any:
     config = m.config(use_cache=False, max_position_embeddings=2**17)
     with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if m.has_experts:  # Or attention's average drowns the tokens, and most choose the same experts.
+        torch.nn.init.normal_(model.get_input_embeddings().weight)
+        for layer in model.model.layers:
+            torch.nn.init.normal_(layer.self_attn.o_proj.weight, std=0.002)
+    return model
 
 
 def build(contender: str, shape: Model, rank: int, device: str) -> Any:

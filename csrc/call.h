@@ -63,6 +63,15 @@ class Call {
     return {aligned(strided<T>(tensor, name), name), size(tensor, 0), size(tensor, 1), pitch};
   }
 
+  // The matrices of `[count, rows, columns]`, one below another.
+  template <class T = bf16>
+  Matrix stack(const Tensor& tensor, const char* name) const {
+    const int64_t pitch = tensor.size(2) * sizeof(T);
+    STD_TORCH_CHECK(pitch % 16 == 0, name, " must have rows of whole 16-byte vectors");
+    STD_TORCH_CHECK(tensor.size(0) * tensor.size(1) <= INT_MAX / 2, name, " has over 2^30 rows");
+    return {contiguous<T>(tensor, name), size(tensor, 0) * size(tensor, 1), size(tensor, 2), pitch};
+  }
+
   static int size(const Tensor& tensor, int dim) {
     STD_TORCH_CHECK(tensor.size(dim) <= INT_MAX / 2, "a dimension exceeds the limit of 2^30");
     return tensor.size(dim);

@@ -33,23 +33,19 @@ int* signal_of(const Call& call, const OptionalTensor& signal) {
 }
 
 gemm::Params gemm_params(const Call& call, const Tensor& out, const Tensor& x,
-                         const OptionalTensor& x_scale, const Tensor& qdata, const Tensor& scale,
-                         int64_t block_rows, int64_t block_columns, const OptionalTensor& low,
-                         const OptionalTensor& up) {
+                         const OptionalTensor& x_scale, const Tensor& scale, int64_t block_rows,
+                         int64_t block_columns, const OptionalTensor& low) {
   gemm::Params p;
   p.out = call.matrix(out, "out");
   p.x = x_scale ? call.matrix<uint8_t>(x, "x") : call.matrix(x, "x");
-  p.weight = call.matrix<uint8_t>(qdata, "qdata");
-  p.weight_scales = {call.strided<float>(scale, "scale"), uint32_t(scale.stride(0)),
-                     uint32_t(scale.stride(1)), Divisor(block_rows), Divisor(block_columns)};
+  const int last = scale.dim() - 1;
+  p.weight_scales = {call.strided<float>(scale, "scale"), uint32_t(scale.stride(last - 1)),
+                     uint32_t(scale.stride(last)), Divisor(block_rows), Divisor(block_columns)};
   if (x_scale) {
     p.x_scales = {call.strided<float>(*x_scale, "x_scale"), uint32_t(x_scale->stride(0)),
                   x_scale->stride(1)};
   }
-  if (low) {
-    p.low = call.matrix(*low, "low");
-    p.up = call.matrix(up.value(), "up");
-  }
+  if (low) p.low = call.matrix(*low, "low");
   return p;
 }
 
@@ -58,8 +54,9 @@ void gemm_op(Tensor out, bool adds_to_out, Tensor x, OptionalTensor x_scale, Ten
              OptionalTensor bias, OptionalTensor low, OptionalTensor up, OptionalTensor signal,
              int64_t tile_tokens, int64_t multicast, int64_t stages_per_poll) {
   const Call call(out);
-  gemm::Params p =
-      gemm_params(call, out, x, x_scale, qdata, scale, block_rows, block_columns, low, up);
+  gemm::Params p = gemm_params(call, out, x, x_scale, scale, block_rows, block_columns, low);
+  p.weight = call.matrix<uint8_t>(qdata, "qdata");
+  if (low) p.up = call.matrix(up.value(), "up");
   p.adds_to_out = adds_to_out;
   p.bias = call.optional(bias, "bias");
   if (low) p.signal = signal_of(call, signal);
@@ -67,22 +64,21 @@ void gemm_op(Tensor out, bool adds_to_out, Tensor x, OptionalTensor x_scale, Ten
   gemm_launcher<false>(backward, x_scale.has_value(), scale.size(1) == 1)(p, call.stream());
 }
 
-// `qdata`, `scale` and `up` hold the experts' matrices one below another.
 void grouped_gemm_op(Tensor out, Tensor x, OptionalTensor x_scale, Tensor qdata, Tensor scale,
                      int64_t block_rows, int64_t block_columns, bool backward, Tensor ends,
-                     OptionalTensor low, OptionalTensor up, int64_t tile_tokens, int64_t multicast,
-                     int64_t ahead) {
+                     OptionalTensor low, OptionalTensor up, int64_t tile_tokens,
+                     int64_t multicast) {
   const Call call(out);
-  gemm::Params p =
-      gemm_params(call, out, x, x_scale, qdata, scale, block_rows, block_columns, low, up);
+  gemm::Params p = gemm_params(call, out, x, x_scale, scale, block_rows, block_columns, low);
   const int count = Call::size(ends, 0);
   STD_TORCH_CHECK(count > 0 && ends.is_contiguous(), "ends must be contiguous, and not empty");
-  p.experts = {call.strided<int>(ends, "ends"), count,
-               uint32_t(scale.size(0) / count * scale.stride(0))};
+  p.experts = {call.strided<int>(ends, "ends"), count, uint32_t(scale.stride(0))};
+  p.weight = call.stack<uint8_t>(qdata, "qdata");
+  if (low) p.up = call.stack(up.value(), "up");
   p.weight.rows /= count;
   p.up.rows /= count;
-  p.tile = {int(tile_tokens), int(multicast), int(ahead)};
-  gemm_launcher<true>(backward, x_scale.has_value(), scale.size(1) == 1)(p, call.stream());
+  p.tile = {int(tile_tokens), int(multicast), 0};
+  gemm_launcher<true>(backward, x_scale.has_value(), scale.size(2) == 1)(p, call.stream());
 }
 
 void to_ranks_op(Tensor x, Tensor factor, OptionalTensor signal, Tensor out) {
@@ -102,15 +98,14 @@ adapter::Groups groups_of(const Call& call, GROUPS) {
 void grouped_to_ranks_op(Tensor x, Tensor factors, GROUPS, Tensor out) {
   const Call call(x);
   adapter::grouped_to_ranks(call.matrix(out, "out"), call.matrix(x, "x"),
-                            call.matrix(factors, "factors"), groups_of(call, ends, tokens),
+                            call.stack(factors, "factors"), groups_of(call, ends, tokens),
                             call.stream());
 }
 
 void grouped_over_tokens_op(Tensor x, Tensor low, GROUPS, Tensor out) {
   const Call call(x);
-  adapter::grouped_over_tokens(call.matrix(out, "out"), call.matrix(x, "x"),
-                               call.matrix(low, "low"), groups_of(call, ends, tokens),
-                               call.stream());
+  adapter::grouped_over_tokens(call.stack(out, "out"), call.matrix(x, "x"), call.matrix(low, "low"),
+                               groups_of(call, ends, tokens), call.stream());
 }
 
 #define ACTIVATION double linear, double cubic
@@ -217,19 +212,33 @@ void sort_choices_op(Tensor chosen, Tensor choices, Tensor tokens, Tensor expert
       Call::size(ends, 0), call.stream());
 }
 
-void gather_op(Tensor x, Tensor tokens, Tensor experts, OptionalTensor y, QUANTIZATION) {
+void spread_op(Tensor x, OptionalTensor x_scale, Tensor places, Tensor y, OptionalTensor y_scale) {
+  const Call call(x);
+  auto vectors = [&](const Tensor& rows, const char* name) {
+    void* data = x_scale ? call.contiguous<uint8_t>(rows, name)
+                         : static_cast<void*>(call.contiguous(rows, name));
+    return static_cast<uint4*>(data);
+  };
+  spread(
+      {call.contiguous<int64_t>(places, "places"), vectors(x, "x"), vectors(y, "y"),
+       x_scale ? call.strided<float>(*x_scale, "x_scale") : nullptr,
+       x_scale ? call.strided<float>(y_scale.value(), "y_scale") : nullptr, Call::size(places, 1),
+       Call::size(x, 1) / (x_scale ? 16 : 8), x_scale ? Call::size(*x_scale, 1) : 0},
+      Call::size(x, 0), call.stream());
+}
+
+void gather_op(Tensor x, Tensor tokens, Tensor experts, QUANTIZATION) {
   const Call call(x);
   gather(call.contiguous(x, "x"),
          {call.contiguous<int64_t>(tokens, "tokens"), call.contiguous<int64_t>(experts, "experts")},
-         call.optional(y, "y"),
-         rows_of(call, y ? *y : q.value(), q, scale, column_scale, amax_bound), call.stream());
+         rows_of(call, q.value(), q, scale, column_scale, amax_bound), call.stream());
 }
 
-void combine_op(Tensor x, Tensor places, OptionalTensor weights, Tensor y) {
+void combine_op(Tensor x, Tensor places, OptionalTensor weights, bool adds_to_out, Tensor y) {
   const Call call(x);
   combine(call.contiguous(x, "x"),
           {call.contiguous<int64_t>(places, "places"), call.optional<float>(weights, "weights"),
-           Call::size(places, 1)},
+           Call::size(places, 1), adds_to_out},
           call.contiguous(y, "y"), {Call::size(y, 0), Call::size(y, 1)}, call.stream());
 }
 
@@ -394,15 +403,22 @@ void copy_blocks_op(std::vector<Tensor> packed, std::vector<Tensor> parts,
   adapter::copy_blocks(blocks, unpack, call.stream());
 }
 
-// Both are views, [outer, inner, ranks].
-void copy_stack_op(Tensor place, Tensor part, double factor, bool unpack) {
-  const Call call(place);
-  STD_TORCH_CHECK(place.stride(2) == 1 && part.stride(1) == 1, "the stacks have other layouts");
+// Between one of PEFT's adapters and its ranks of a packed one: see `ops/stack_packing.py`.
+void copy_stack_op(Tensor a_transposed, Tensor b, Tensor own_a, Tensor own_b, int64_t first_rank,
+                   double scaling, bool unpack) {
+  const Call call(b);
+  STD_TORCH_CHECK(own_a.is_contiguous() && own_b.is_contiguous(), "parts must be contiguous");
+  const int count = Call::size(b, 0), n = Call::size(b, 1), k = Call::size(a_transposed, 1);
+  const int own = Call::size(own_a, 0) / count;
+  const int64_t ranks = b.size(2);
+  auto is_fp32 = [](const Tensor& part) { return part.scalar_type() == ScalarType::Float; };
   adapter::copy_stack(
-      {call.strided<bf16>(place, "place"), fp32_or_bf16(call, part, "part"), Call::size(part, 0),
-       Call::size(part, 1), Call::size(part, 2), place.stride(0), place.stride(1), part.stride(0),
-       part.stride(2), float(factor), part.scalar_type() == ScalarType::Float},
+      {call.contiguous(a_transposed, "a") + first_rank, fp32_or_bf16(call, own_a, "A"), count, k,
+       own, k * ranks, ranks, float(scaling), is_fp32(own_a)},
       unpack, call.stream());
+  adapter::copy_stack({call.contiguous(b, "b") + first_rank, fp32_or_bf16(call, own_b, "B"), n,
+                       count, own, ranks, n * ranks, 1.f, is_fp32(own_b)},
+                      unpack, call.stream());
 }
 
 void logprobs_op(Tensor logits, Tensor targets, double temperature, double cap, Tensor chosen,
@@ -518,7 +534,7 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def(
       "grouped_gemm(Tensor(a!) out, Tensor x, Tensor? x_scale, Tensor qdata, Tensor scale, "
       "int block_rows, int block_columns, bool backward, Tensor ends, Tensor? low, Tensor? up, "
-      "int tile_tokens, int multicast, int ahead) -> ()");
+      "int tile_tokens, int multicast) -> ()");
   m.def("to_ranks(Tensor x, Tensor factor, Tensor(b!)? signal, Tensor(a!) out) -> ()");
   m.def("over_tokens(Tensor x, Tensor low, bool is_gated, " ACTIVATION_SCHEMA
         ", Tensor(a!) out) -> ()");
@@ -538,9 +554,10 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def(
       "sort_choices(Tensor chosen, Tensor(a!) choices, Tensor(b!) tokens, Tensor(c!) experts, "
       "Tensor(d!) places, Tensor(e!) ends) -> ()");
-  m.def("gather(Tensor x, Tensor tokens, Tensor experts, Tensor(a!)? y, " QUANTIZATION_SCHEMA
-        ") -> ()");
-  m.def("combine(Tensor x, Tensor places, Tensor? weights, Tensor(a!) y) -> ()");
+  m.def(
+      "spread(Tensor x, Tensor? x_scale, Tensor places, Tensor(a!) y, Tensor(b!)? y_scale) -> ()");
+  m.def("gather(Tensor x, Tensor tokens, Tensor experts, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def("combine(Tensor x, Tensor places, Tensor? weights, bool adds_to_out, Tensor(a!) y) -> ()");
   m.def("swiglu(Tensor gate_up, " ACTIVATION_SCHEMA ", Tensor(a!) y, " QUANTIZATION_SCHEMA
         ") -> ()");
   m.def("routed_swiglu_backward(Tensor dy, Tensor gate_up, " ACTIVATION_SCHEMA
@@ -563,7 +580,9 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def(
       "copy_blocks(Tensor[] packed, Tensor[] parts, int[] owners, int[] corners, float[] factors, "
       "bool unpack) -> ()");
-  m.def("copy_stack(Tensor(a!) place, Tensor(b!) part, float factor, bool unpack) -> ()");
+  m.def(
+      "copy_stack(Tensor(a!) a_transposed, Tensor(b!) b, Tensor(c!) own_a, Tensor(d!) own_b, int "
+      "first_rank, float scaling, bool unpack) -> ()");
   m.def(
       "logprobs(Tensor logits, Tensor targets, float temperature, float cap, Tensor(a!) chosen, "
       "Tensor(b!) entropy, Tensor(c!) gradient) -> ()");
@@ -598,6 +617,7 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("rms_norm_backward", TORCH_BOX(&rms_norm_backward_op));
   m.impl("choose", TORCH_BOX(&choose_op));
   m.impl("sort_choices", TORCH_BOX(&sort_choices_op));
+  m.impl("spread", TORCH_BOX(&spread_op));
   m.impl("gather", TORCH_BOX(&gather_op));
   m.impl("combine", TORCH_BOX(&combine_op));
   m.impl("swiglu", TORCH_BOX(&swiglu_op));

@@ -15,8 +15,8 @@ struct Batch {
 
 // A thread takes eight ranks of one feature. In their place they are one aligned vector, whose end
 // is padding if the part has fewer `ranks` left.
-template <bool unpack, class T, class Step>
-__device__ __forceinline__ void copy_vector(bf16* place, T* __restrict__ own, Step rank_step,
+template <bool unpack, class T>
+__device__ __forceinline__ void copy_vector(bf16* place, T* __restrict__ own, int rank_step,
                                             int ranks, float factor) {
   if constexpr (unpack) {
     const Vector<bf16> values = load(place);
@@ -71,8 +71,8 @@ __global__ void __launch_bounds__(kThreads) fp8lora_copy_stack(StackedBlock b) {
   if (outer >= b.outer) return;
   auto copy_with = [&](auto* part) {
     copy_vector<unpack>(b.corner + outer * b.outer_stride + inner * b.inner_stride + first,
-                        part + outer * b.part_outer_stride + inner + first * b.part_rank_stride,
-                        b.part_rank_stride, b.ranks - first, b.factor);
+                        part + (int64_t(outer) * b.ranks + first) * b.inner + inner, b.inner,
+                        b.ranks - first, b.factor);
   };
   if (b.is_fp32) return copy_with(static_cast<float*>(b.part));
   copy_with(static_cast<bf16*>(b.part));

@@ -39,7 +39,8 @@ __device__ __forceinline__ Share tile_of_expert(const Groups& groups) {
   return share;
 }
 
-// This thread's vectors of each step's wide tile. Zeros stand for what is past an edge.
+// This thread's vectors of each step's wide tile. Terms past the sum's end are zeros. Rows past
+// the result's end are left as they are, since they are never stored.
 template <class C>
 class WideLoader {
  public:
@@ -54,11 +55,13 @@ class WideLoader {
     CUTE_UNROLL
     for (int i = 0; i < kVectors; ++i) {
       const int row = threadIdx.x / kLanes + i * kRowsApart, chunk = threadIdx.x % kLanes;
-      uint8_t* to = stage.wide[0][row / 64 + chunk / 8] + swizzled<kRowBytes>(row % 64, chunk % 8);
-      const bool is_inside = sources_[i] >= 0 && column_ < x_.columns;
-      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
-          *vector_at(x_, is_inside ? sources_[i] : 0, is_inside ? column_ : 0),
-          *reinterpret_cast<uint4*>(to), is_inside);
+      auto* to = reinterpret_cast<uint4*>(stage.wide[0][row / 64 + chunk / 8] +
+                                          swizzled<kRowBytes>(row % 64, chunk % 8));
+      if (sources_[i] >= 0 && column_ < x_.columns) {
+        cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(*vector_at(x_, sources_[i], column_), *to);
+      } else if (C::kOverTokens ? sources_[i] < 0 : sources_[i] >= 0) {
+        *to = {};
+      }
     }
     (C::kOverTokens ? row_ : column_) += Depth::kStep;
     if constexpr (C::kOverTokens) look_up_rows();
@@ -133,6 +136,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
   }
 
+  const bool has_rows =
+      C::kOverTokens || share.first + 64 * cutlass::canonical_warp_group_idx() < share.end;
   Accumulator<C::kRanks> sums = {};
   Cursor<C> at;
   CUTE_NO_UNROLL
@@ -141,7 +146,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     __syncthreads();
     load(step + C::kStages - 1);
     smem.full[at.stage].wait(at.phase);
-    multiply_stage<C>(sums, smem.stages[at.stage], Activation{});
+    if (has_rows) multiply_stage<C>(sums, smem.stages[at.stage], Activation{});
   }
   if constexpr (C::kOverTokens) {
     const int first = share.expert * x.columns;

@@ -61,14 +61,13 @@ struct Block {
 // Copies each part, times its factor, into its place; or, to `unpack`, out of it.
 void copy_blocks(const std::vector<Block>& blocks, bool unpack, cudaStream_t stream);
 
-// The same for experts: a part and its place, both seen as [outer, inner, ranks]. The part is
-// contiguous along `inner`, and its place along the ranks.
+// The same for experts: a contiguous part [outer, ranks, inner], and its place, where the ranks
+// lie side by side.
 struct StackedBlock {
   bf16* corner;
   void* part;
   int outer, inner, ranks;
   int64_t outer_stride, inner_stride;  // of its place
-  int64_t part_outer_stride, part_rank_stride;
   float factor;
   bool is_fp32;
 };

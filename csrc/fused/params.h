@@ -60,20 +60,32 @@ struct Routed {
 void routed_swiglu_backward(const bf16* dy, const bf16* gate_up, Activation f, const Routed& routed,
                             bf16* dx, const Rows& rows, cudaStream_t stream);
 
-// Where each row of an expert's input comes from, and how it is quantized.
+// Copies each token's row, and any scales that it has, to its `count` places.
+struct Spread {
+  const int64_t* places;  // [tokens, count]
+  const uint4* x;
+  uint4* y;
+  const float* x_scale;  // [groups][tokens]
+  float* y_scale;        // [groups][tokens * count]
+  int count, vectors, groups;
+};
+
+void spread(const Spread& spread, int tokens, cudaStream_t stream);
+
+// For FP8 rows that differ from one of a token's experts to the next.
 struct Gather {
   const int64_t* tokens;
   const int64_t* experts;  // the row of `Rows::column_scale` that each one takes
 };
 
-// `y` is null if an FP8 copy is wanted.
-void gather(const bf16* x, const Gather& from, bf16* y, const Rows& rows, cudaStream_t stream);
+void gather(const bf16* x, const Gather& from, const Rows& rows, cudaStream_t stream);
 
 // The `count` rows whose sum is each token's result.
 struct Combine {
   const int64_t* places;  // [tokens, count]
   const float* weights;   // null, or [tokens, count]
   int count;
+  bool adds_to_out;  // the sum, once rounded, is added to what `y` holds
 };
 
 void combine(const bf16* x, const Combine& from, bf16* y, const Rows& rows, cudaStream_t stream);

@@ -38,16 +38,6 @@ class Loader {
       CUTE_NO_UNROLL
       for (int i = 0; i < work.stages; ++i, at_.advance()) {
         if (i >= ahead) load_weight(work, i);
-        if constexpr (C::kGrouped && !C::kNarrow) {
-          const int lead = p_.tile.stages_per_poll;
-          CUTE_NO_UNROLL
-          for (int j = i ? i + lead : 1; lead && j <= i + lead && j < work.stages; ++j) {
-            const int depth = j * C::kDepth;
-            cute::SM90_TMA_LOAD_2D::PREFETCH::copy(
-                &maps_.weight, C::kBackward ? work.feature : depth,
-                work.expert * p_.weight.rows + (C::kBackward ? depth : work.feature));
-          }
-        }
         CUTE_UNROLL
         for (int box = 0; box < C::kXBoxes; ++box) {
           load_tokens(maps_.x, box, i * C::kDepth + box * (C::kDepth / C::kXBoxes), work);

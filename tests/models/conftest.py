@@ -117,8 +117,11 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def make(kind, **changes):
         folder = tmp_path_factory.mktemp(kind)
-        torch.manual_seed(0)
-        build(kind, **changes).bfloat16().save_pretrained(folder)
+        with torch.random.fork_rng(
+            devices=[]
+        ):  # or a test's numbers would depend on who came first
+            torch.default_generator.manual_seed(0)
+            build(kind, **changes).bfloat16().save_pretrained(folder)
         for file in TOKENIZER.glob("tokenizer*"):
             shutil.copy(file, folder)
         (folder / "preprocessor_config.json").write_text("{}")

@@ -120,6 +120,11 @@ def test_generating_with_a_cache_and_padding(twins):
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_the_kernels_are_as_accurate_as_stock_bf16(twins, recomputes):
     ids = torch.randint(11, 64, (2, 40))
+    for module in (*twins[0].modules(), *twins[1].modules()):
+        if "top_k" in vars(module) and hasattr(module, "num_experts"):
+            module.top_k = (
+                module.num_experts
+            )  # or one near tie, broken either way, is all the error
 
     def run(model, device):
         model.zero_grad()

@@ -70,7 +70,7 @@ def experts():
         sizes = built.wide_tiles + (() if backward else built.narrow_tiles)
         for tile in itertools.starmap(Tile, itertools.product(sizes, (1, 2))):
             y = grouped.launch(x.values, x.scale, *arguments, adapter, backward, tile)
-        routing.combine(y, random(TOKENS, 2) if fp8 else None)
+        routing.combine(y, *((random(TOKENS, 2), random(TOKENS, features)) if fp8 else ()))
     for tokens, rank in ((routing.tokens, 24), (None, 72)):
         x = random(2 * TOKENS, k)
         low = grouped_low_rank.to_ranks(x, tokens, random(5, k, rank), routing.ends)

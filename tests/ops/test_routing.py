@@ -48,12 +48,12 @@ def test_the_kernel_sorts_as_the_reference_does(tokens, experts, choices):
     assert all(map(torch.equal, Routing.of(chosen, experts), routing._sort(chosen, experts)))
 
 
-@pytest.mark.parametrize("width", [8, 1168])
-@pytest.mark.parametrize("copy", ["none", "blocks", "by expert"])
+@pytest.mark.parametrize("width", [8, 16, 1168, 4224])
+@pytest.mark.parametrize("copy", ["none", "rows", "blocks", "by expert"])
 def test_gathering_and_combining(random, assert_accurate, width, copy):
     weights, chosen = random(40, 5).softmax(1).topk(3)
     route, x, scales = Routing.of(chosen, 5), random(40, width), random(5, width).float().exp()
-    how = {"none": (), "blocks": (128,), "by expert": (width, scales)}[copy]
+    how = {"none": (), "rows": (width,), "blocks": (128,), "by expert": (width, scales)}[copy]
     found, rows = route.gather(x, Quantization(*how)), x[route.tokens]
     if how:
         own = scales[route.experts] if how[1:] else None
@@ -62,6 +62,7 @@ def test_gathering_and_combining(random, assert_accurate, width, copy):
     assert torch.equal(found.values.view(torch.uint8), rows.view(torch.uint8))
 
     y = random(120, width)
+    assert torch.equal(x + route.combine(y, weights), route.combine(y, weights, onto=x))
     assert_accurate(route.combine(y), y.float()[route.places].sum(1))
     assert_accurate(
         route.combine(y, weights), (y.float()[route.places] * weights[..., None]).sum(1)

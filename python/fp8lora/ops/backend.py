@@ -96,7 +96,12 @@ def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def is_aligned(matrix: torch.Tensor) -> bool:
-    """Whether TMA and 16-byte loads can address every row."""
+    """Whether TMA and 16-byte loads can address every row, of a stack of matrices too."""
+    if matrix.dim() == 3:
+        return (
+            matrix.is_contiguous()
+            and (matrix.data_ptr() | matrix.shape[2] * matrix.itemsize) % 16 == 0
+        )
     pitch, step = matrix.stride()
     is_row_major = step == 1 and pitch >= matrix.shape[1]
     return is_row_major and (matrix.data_ptr() | pitch * matrix.itemsize) % 16 == 0

@@ -1,6 +1,6 @@
 """A layer's gated experts with their adapters, in both directions: the one implementation.
 
-    gather+quantize -> gate/up -> SwiGLU+quantize -> down -> weighted sum
+    quantize -> spread -> gate/up -> SwiGLU+quantize -> down -> weighted sum
 
 Plans call it directly, and `experts_op` is a shell around it. Its arguments are already checked.
 """
@@ -15,7 +15,7 @@ from . import grouped, stages
 from .fused_reference import Activation
 from .grouped_low_rank import over_tokens, to_ranks
 from .projection import Adapter, AdapterGradients, Stored
-from .quantize import Quantization
+from .quantize import Operand, Quantization
 from .routing import Routing, Rows
 
 
@@ -66,6 +66,8 @@ class GroupedProjection(NamedTuple):
             return Quantization()
         if scale.shape[2] > 1:
             return Quantization(rows)
+        if bn == 1:
+            return Quantization(rows, scale.squeeze(2))
         return Quantization(rows, scale.expand(-1, -1, min(bn, rows)).flatten(1)[:, :rows])
 
     def low(self, x: Rows, ends: Tensor) -> Tensor | None:
@@ -116,12 +118,14 @@ class Experts:
     ) -> None:
         stacks = _stacks(stored, settings)
         self.gate_up, self.down = map(GroupedProjection, stacks, adapters, [settings] * 2)
-        self.count, self._activation = len(stored[0]), Activation(*settings.activation)
+        self.count, self._activation = stored[0].shape[0], Activation(*settings.activation)
 
-    def gate(self, x: Tensor, routing: Routing) -> tuple[Tensor, Tensor | None]:
-        """From `[tokens, hidden]` to each row's gates, and gate/up's `low`."""
-        rows = routing.gather(x, self.gate_up.input_quantization)
-        low = self.gate_up.low(rows, routing.ends)
+    def gate(
+        self, x: Operand, routing: Routing, low: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """From `[tokens, hidden]` to each row's gates, and gate/up's `low`, unless it is given."""
+        rows = routing.spread(x)
+        low = self.gate_up.low(rows, routing.ends) if low is None else low
         return self.gate_up.forward(rows, low, routing.ends), low
 
     def activate(self, gates: Tensor, routing: Routing) -> tuple[Rows, Tensor | None]:
@@ -130,9 +134,14 @@ class Experts:
         return activated, self.down.low(activated, routing.ends)
 
     def combine(
-        self, activated: Rows, low: Tensor | None, routing: Routing, weights: Tensor
+        self,
+        activated: Rows,
+        low: Tensor | None,
+        routing: Routing,
+        weights: Tensor,
+        onto: Tensor | None = None,
     ) -> Tensor:
-        return routing.combine(self.down.forward(activated, low, routing.ends), weights)
+        return routing.combine(self.down.forward(activated, low, routing.ends), weights, onto)
 
     def backward(
         self, d_out: Tensor, x: Tensor, routing: Routing, weights: Tensor, kept: Kept

@@ -70,7 +70,7 @@ def _experts_forward(
     _check(x, chosen, weights, layer)
     routing = Routing.of(chosen, layer.count)
     with torch.autocast(x.device.type, enabled=False):
-        gates, gate_up_low = layer.gate(x, routing)
+        gates, gate_up_low = layer.gate(layer.gate_up.input_quantization.apply(x), routing)
         activated, down_low = layer.activate(gates, routing)
         out = layer.combine(activated, down_low, routing, weights)
     lows = (x.new_empty(len(gates), 0) if low is None else low for low in (gate_up_low, down_low))

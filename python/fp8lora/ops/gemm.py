@@ -46,7 +46,7 @@ def check_operands(
 
 def has_kernel(qdata: Tensor, block_size: Sequence[int], fp8_input: bool, backward: bool) -> bool:
     """Whether this weight's GEMM runs on a kernel; says so once if not."""
-    (n, k), (bn, bk) = qdata.shape, block_size
+    (n, k), (bn, bk) = qdata.shape[-2:], block_size
     if bk >= k:
         blocks_fit = True
     elif not fp8_input:
@@ -62,7 +62,7 @@ def has_kernel(qdata: Tensor, block_size: Sequence[int], fp8_input: bool, backwa
 
 
 def adapter_operand(matrix: Tensor | None) -> Tensor | None:
-    if matrix is None or (rank := matrix.shape[1]) == 0:
+    if matrix is None or (rank := matrix.shape[-1]) == 0:
         return None
     padding = -rank % RANK_MULTIPLE
     return aligned(cast(F.pad(matrix, (0, padding)) if padding else matrix, torch.bfloat16))

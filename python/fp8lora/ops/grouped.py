@@ -61,28 +61,28 @@ def launch(
     qdata, scale, (bn, bk) = stack
     rows, (count, n, k) = x.shape[0], qdata.shape
     out = x.new_empty(rows, k if backward else n, dtype=torch.bfloat16)
-    low, up = (adapter[0], adapter[1].flatten(0, 1)) if adapter else (None, None)
+    low, up = map(gemm.adapter_operand, adapter) if adapter else (None, None)
     if rows > 0:
         torch.ops._fp8lora.grouped_gemm.default(
             out,
             aligned(cast(x, torch.bfloat16) if x_scale is None else x),
             x_scale,
-            qdata.flatten(0, 1),
-            scale.flatten(0, 1),
+            qdata,
+            scale,
             min(bn, n),
             min(bk, k),
             backward,
             ends.contiguous(),
-            gemm.adapter_operand(low),
-            gemm.adapter_operand(up),
-            *(tile or choose_grouped_tile(rows, count, out.shape[1], backward)),
+            low,
+            up,
+            *(tile or choose_grouped_tile(rows, count, out.shape[1], backward))[:2],
         )
     return out
 
 
 def has_kernel(stack: Stored, fp8_input: bool, backward: bool) -> bool:
     qdata, _, block_size = stack
-    if qdata.is_contiguous() and gemm.has_kernel(qdata[0], block_size, fp8_input, backward):
+    if gemm.has_kernel(qdata, block_size, fp8_input, backward):
         return True
     if qdata.is_cuda:
         say_once("these experts are multiplied one by one, which is slower than in a grouped GEMM.")

@@ -27,9 +27,8 @@ def to_ranks(x: Tensor, tokens: Tensor | None, factors: Tensor, ends: Tensor) ->
         if padding := rows.shape[1] - x.shape[1]:
             factors = F.pad(factors, (0, 0, 0, padding)).contiguous()
         return torch._grouped_mm(rows, factors, ends)
-    out = x.new_empty(len(x if tokens is None else tokens), factors.shape[2])
-    stacked = aligned(factors.flatten(0, 1))
-    torch.ops._fp8lora.grouped_to_ranks.default(aligned(x), stacked, ends, tokens, out)
+    out = x.new_empty((x if tokens is None else tokens).shape[0], factors.shape[2])
+    torch.ops._fp8lora.grouped_to_ranks.default(aligned(x), packed(factors), ends, tokens, out)
     return out
 
 
@@ -39,7 +38,6 @@ def over_tokens(x: Tensor, tokens: Tensor | None, low: Tensor, ends: Tensor) -> 
         sums = torch._grouped_mm(_rows(x, tokens).t(), low, ends)[:, : x.shape[1]]
         # An empty sum is zero, whether or not torch's kernel for this device writes it.
         return sums.masked_fill_((ends == F.pad(ends[:-1], (1, 0)))[:, None, None], 0)
-    out = x.new_empty(len(ends), x.shape[1], low.shape[1])
-    inputs = aligned(x), aligned(low), ends, tokens
-    torch.ops._fp8lora.grouped_over_tokens.default(*inputs, out.flatten(0, 1))
+    out = x.new_empty(ends.shape[0], x.shape[1], low.shape[1])
+    torch.ops._fp8lora.grouped_over_tokens.default(aligned(x), aligned(low), ends, tokens, out)
     return out

@@ -32,11 +32,11 @@ class Operand(NamedTuple):
         value, q, scale = self
         if q is None or scale is None:
             q = value.new_empty((value.shape[0], 0), dtype=FP8)
-            scale = _allocate_scales(value, 0)
+            scale = allocate_scales(value, 0)
         return value, q, scale
 
 
-def _allocate_scales(x: Tensor, groups: int) -> Tensor:
+def allocate_scales(x: Tensor, groups: int) -> Tensor:
     """They are stored group by group, since a GEMM stage reads one group of many tokens."""
     tokens = x.shape[0]
     return x.new_empty_strided((tokens, groups), (1, tokens), dtype=torch.float32)
@@ -64,7 +64,7 @@ class Quantization(NamedTuple):
             return Operand(value)
         tokens, width = value.shape
         q = value.new_empty(tokens, width, dtype=FP8) if q is None else q
-        return Operand(value, q, _allocate_scales(value, ceil_div(width, self.group)))
+        return Operand(value, q, allocate_scales(value, ceil_div(width, self.group)))
 
     def apply(self, x: Tensor) -> Operand:
         operand = self.allocate(x)

@@ -12,7 +12,7 @@ from . import fused_reference, reference
 from .backend import cast, has_kernels, packed
 from .fused_reference import Activation
 from .general import write
-from .quantize import Operand, Quantization
+from .quantize import Operand, Quantization, allocate_scales
 from .stages import use_row_kernel
 
 
@@ -56,15 +56,29 @@ class Routing(NamedTuple):
         """From `[tokens, choices]` to `[rows, 1]`."""
         return weights.flatten()[self.choices, None]
 
-    def gather(self, x: Tensor, quantization: Quantization) -> Rows:
+    def spread(self, x: Operand) -> Rows:
         """Each row's token of `x [tokens, width]`."""
-        run = _launch_gather if use_row_kernel(x, quantization) else _gather
-        return Rows(*run(self, x, quantization), x, self.tokens)
+        values, scale = x.for_gemm()
+        has_kernel = use_row_kernel(x.value, Quantization(), values.shape[1] % 16 == 0)
+        run = _launch_spread if has_kernel else _spread
+        return Rows(*run(self, values, scale), x.value, self.tokens)
 
-    def combine(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Each token's rows, times its `weights [tokens, choices]`, summed in fp32."""
+    def gather(self, x: Tensor, quantization: Quantization) -> Rows:
+        """The same, for an `x` that has yet to be quantized."""
+        if quantization.column_scale is None:
+            return self.spread(quantization.apply(x))
+        run = _launch_gather if use_row_kernel(x, quantization) else _gather
+        return Rows(*run(self, x, quantization).for_gemm(), x, self.tokens)
+
+    def combine(
+        self, rows: Tensor, weights: Tensor | None = None, onto: Tensor | None = None
+    ) -> Tensor:
+        """Each token's rows, times its `weights [tokens, choices]`, summed in fp32.
+
+        With `onto`, the rounded sum is added to that in place.
+        """
         run = _launch_combine if use_row_kernel(rows, Quantization()) else _combine
-        return run(self, rows, weights)
+        return run(self, rows, weights, onto)
 
     def swiglu_backward(
         self, dy: Tensor, gates: Tensor, weights: Tensor, how: Quantization, activation: Activation
@@ -98,17 +112,30 @@ def _quantize(routing: Routing, rows: Tensor, quantization: Quantization) -> Ope
     return Operand(rows, *reference.quantize_activations(rows, group, own, bound))
 
 
-def _gather(routing: Routing, x: Tensor, how: Quantization) -> tuple[Tensor, Tensor | None]:
-    return _quantize(routing, x.index_select(0, routing.tokens), how).for_gemm()
+def _spread(routing: Routing, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    if scale is None:
+        return x[routing.tokens], None
+    return x.view(torch.uint8)[routing.tokens].view(x.dtype), scale[routing.tokens]
 
 
-def _launch_gather(routing: Routing, x: Tensor, how: Quantization) -> tuple[Tensor, Tensor | None]:
-    shape = len(routing.tokens), x.shape[1]
-    y = None if how.group else x.new_empty(shape)
-    rows = how.allocate(x[:1].expand(shape) if y is None else y)  # FP8 rows need no bf16 ones
-    outputs = y, *how.launch_arguments(rows)
+def _launch_spread(
+    routing: Routing, x: Tensor, scale: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    y = x.new_empty(routing.tokens.shape[0], x.shape[1])
+    y_scale = None if scale is None else allocate_scales(y, scale.shape[1])
+    torch.ops._fp8lora.spread.default(packed(x), scale, routing.places, y, y_scale)
+    return y, y_scale
+
+
+def _gather(routing: Routing, x: Tensor, quantization: Quantization) -> Operand:
+    return _quantize(routing, x.index_select(0, routing.tokens), quantization)
+
+
+def _launch_gather(routing: Routing, x: Tensor, quantization: Quantization) -> Operand:
+    rows = quantization.allocate(x[:1].expand(routing.tokens.shape[0], -1))  # for its shape alone
+    outputs = quantization.launch_arguments(rows)
     torch.ops._fp8lora.gather.default(packed(x), routing.tokens, routing.experts, *outputs)
-    return rows.for_gemm()
+    return rows
 
 
 def _weighted_sum(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
@@ -119,16 +146,18 @@ def _weighted_sum(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tenso
     return total
 
 
-def _combine(routing: Routing, rows: Tensor, weights: Tensor | None) -> Tensor:
+def _combine(routing: Routing, rows: Tensor, weights: Tensor | None, onto: Tensor | None) -> Tensor:
     out = rows.new_empty(len(routing.places), rows.shape[1])
     write(out, _weighted_sum, rows, routing.places, weights)
-    return out
+    return out if onto is None else onto.add_(out)
 
 
-def _launch_combine(routing: Routing, rows: Tensor, weights: Tensor | None) -> Tensor:
-    out = rows.new_empty(len(routing.places), rows.shape[1])
-    weights = None if weights is None else packed(weights.float())
-    torch.ops._fp8lora.combine.default(packed(rows), routing.places, weights, out)
+def _launch_combine(
+    routing: Routing, rows: Tensor, weights: Tensor | None, onto: Tensor | None
+) -> Tensor:
+    out = rows.new_empty(routing.places.shape[0], rows.shape[1]) if onto is None else onto
+    weights = None if weights is None else packed(cast(weights, torch.float32))
+    torch.ops._fp8lora.combine.default(packed(rows), routing.places, weights, onto is not None, out)
     return out
 
 

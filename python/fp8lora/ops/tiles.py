@@ -47,9 +47,9 @@ def choose_grouped_tile(rows: int, experts: int, features: int, backward: bool) 
     """Only the device knows each expert's rows, so this goes by their mean."""
     mean = ceil_div(rows, experts)
     # Routing is uneven, and an expert that overflows a narrow tile has its weight read twice.
-    if not backward and (size := next((s for s in NARROW_TOKENS if 2 * mean <= s), None)):
+    if not backward and (size := next((s for s in NARROW_TOKENS if 4 * mean <= s), None)):
         return Tile(size, 1)
-    # An expert's last tile is half empty, on average.
+    # The largest tile shrinks to an expert's tokens, but has too few stages to hide a short one.
     size = 256 if mean >= 512 else 128
     return _wide_tile(size, features)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,19 +13,19 @@ from ..ops.quantize import Operand, Quantization
 from ..ops.routing import Routing
 from .mlp import Gated
 from .parts import Norm
-from .router import NarrowLinear, Router
+from .router import Choice, NarrowLinear, Router
 from .sublayer import Branch, BranchGradient, Tape
 
 
 class _Saved(NamedTuple):
     stream: Tensor
-    weights: Tensor
 
 
 class _Shared(NamedTuple):
     gates: Tensor
     y: Tensor
     share: Tensor
+    share_low: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -47,24 +48,26 @@ class SharedExpert:
     gate: NarrowLinear
 
     def forward(self, x: Operand, tape: Tape) -> Tensor:
-        share = self.gate.forward(x.value, tape).float().sigmoid().to(x.value.dtype)
+        logit, low = self.gate.forward(x.value, tape)
+        share = logit.float().sigmoid().to(x.value.dtype)
         gates = self.mlp.gate_up.forward(x, tape)
         y = self.mlp.down.forward(self.mlp.activate(gates), tape)
-        tape.save(_Shared(gates, y, share))
+        tape.save(_Shared(gates, y, share, low))
         return y * share
 
     def backward(self, d_out: Tensor, x: Tensor, dx: Tensor, tape: Tape) -> None:
         """Adds the input's gradient to `dx`."""
-        gates, y, share = tape.take(_Shared)
+        gates, y, share, low = tape.take(_Shared)
         d_share = (d_out * y).sum(1, keepdim=True, dtype=torch.float32)
         dy = self.mlp.gradient_quantization.apply(d_out * share)
         dx += self.mlp.from_gates(self.mlp.to_gates(dy, gates, tape), lambda: x, tape)
-        self.gate.backward(d_share * share * (1 - share.float()), x, dx, tape)
+        self.gate.backward(d_share * share * (1 - share.float()), x, low, dx, tape)
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """A replay stops at the gates: the backward needs none of the experts' outputs."""
+    """A replay takes the forward's routing, and stops at the gates: the backward needs none of the
+    experts' outputs."""
 
     norm: Norm
     router: Router
@@ -73,37 +76,44 @@ class Mixture:
     gradient_quantization = Quantization()  # it is quantized as it is gathered
 
     def forward(self, inputs: Branch, tape: Tape) -> Branch | None:
-        wanted = self.shared.mlp.gate_up.input_quantization if self.shared else Quantization()
-        stream, normed = self.norm.after(inputs, wanted)
-        shared = self.shared.forward(normed, tape) if self.shared else None
         experts = self.stacks.on(tape)
-        chosen, weights = self.router.forward(normed.value, tape)
-        routing = Routing.of(chosen, experts.count)
-        gates, gate_up_low = experts.gate(normed.value, routing)
-        del normed
-        branch, low = None, tape.final_low
-        if not tape.is_replay:
+        wanted = experts.gate_up.input_quantization
+        stream, normed = self.norm.after(inputs, wanted)
+        shared = None
+        if self.shared:
+            own = self.shared.mlp.gate_up.input_quantization
+            shared = self.shared.forward(normed if own == wanted else own.apply(normed.value), tape)
+        if tape.is_replay:
+            gate_up_low, low, *route = tape.kept
+            choice, routing = Choice(*route[:4]), Routing(*route[4:])
+            gates, branch = experts.gate(normed, routing, gate_up_low)[0], None
+        else:
+            choice = self.router.forward(normed.value, tape)
+            routing = Routing.of(choice.chosen, experts.count)
+            gates, gate_up_low = experts.gate(normed, routing)
             activated, low = experts.activate(gates, routing)
-
-            def update() -> Tensor:
-                routed = experts.combine(activated, low, routing, weights)
-                return routed if shared is None else routed.add_(shared)
-
-            branch = Branch.of(stream, update, low)
-        for record in (routing, Kept(gates, gate_up_low, low), _Saved(stream, weights)):
+            routed = partial(experts.combine, activated, low, routing, choice.weights)
+            kept = gate_up_low, low, *choice, *routing
+            branch = (
+                Branch(stream, kept, routed)
+                if shared is None
+                else Branch.of(stream, lambda: routed().add_(shared), kept)
+            )
+        for record in (choice, routing, Kept(gates, gate_up_low, low), _Saved(stream)):
             tape.save(record)
         return branch
 
     def backward(
         self, gradient: BranchGradient, tape: Tape, quantization: Quantization
     ) -> BranchGradient:
-        (stream, weights), kept, routing = tape.take(_Saved), tape.take(Kept), tape.take(Routing)
+        (stream,), kept = tape.take(_Saved), tape.take(Kept)
+        routing, choice = tape.take(Routing), tape.take(Choice)
         normed, d_update = self.norm.again(stream), gradient.update.value
-        found = self.stacks.on(tape).backward(d_update, normed, routing, weights, kept)
+        found = self.stacks.on(tape).backward(d_update, normed, routing, choice.weights, kept)
         del kept
         gate_up, down = self.stacks.indices
         tape.gradients[gate_up], tape.gradients[down] = found.gate_up, found.down
-        self.router.backward(found.weights, normed, found.x, tape)
+        self.router.backward(found.weights, normed, choice, found.x, tape)
         if self.shared:
             self.shared.backward(d_update, normed, found.x, tape)
         d_stream = self.norm.backward(found.x, stream, gradient.stream, quantization)

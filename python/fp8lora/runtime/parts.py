@@ -53,11 +53,11 @@ class Linear:
         projection, adapter = self.projection, tape.adapters[self.index]
         low = adapter.down(x.value) if adapter else None
         tape.save(_Saved(low))
-        return Branch(stream, low, lambda onto: projection.forward(x, adapter, low, onto)[0])
+        return Branch(stream, (low,), lambda onto: projection.forward(x, adapter, low, onto)[0])
 
     def replay_branch(self, tape: Tape) -> None:
         """Stands for a run's final `branch`, with no need of its input."""
-        tape.save(_Saved(tape.final_low))
+        tape.save(_Saved(*tape.kept))
 
     def adapter_backward(
         self, dy: Operand, tape: Tape, x: Callable[[], Tensor], gated_by: Activation | None = None

@@ -13,19 +13,16 @@ from ..ops.low_rank import to_ranks
 from .sublayer import Aside, Tape
 
 
-class _Low(NamedTuple):
-    low: Tensor | None
-
-
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
+    low: Tensor | None  # of the router's adapter
     logits: Tensor
-    chosen: Tensor
-    weights: Tensor
+    chosen: Tensor  # [tokens, choices]
+    weights: Tensor  # the same
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`. cuBLAS would round it by the size of the batch."""
-    if padding := -len(weight) % RANK_MULTIPLE:
+    if padding := -weight.shape[0] % RANK_MULTIPLE:
         return to_ranks(x, F.pad(weight, (0, 0, 0, padding)).t())[:, :-padding]
     return to_ranks(x, weight.t())
 
@@ -37,18 +34,17 @@ class NarrowLinear:
     index: int
     weight: Tensor
 
-    def forward(self, x: Tensor, tape: Tape) -> Tensor:
-        """With an adapter it is in fp32, where a small one's part is not rounded away."""
+    def forward(self, x: Tensor, tape: Tape) -> tuple[Tensor, Tensor | None]:
+        """The output, and any adapter's `low`. fp32 keeps a small adapter's part in their sum."""
         y, low = _product(x, self.weight), None
         if adapter := tape.adapters[self.index]:
             low = adapter.down(x)
             y = y.float() + _product(low, adapter.b)
-        tape.save(_Low(low))
-        return y
+        return y, low
 
-    def backward(self, dy: Tensor, x: Tensor, dx: Tensor, tape: Tape) -> None:
+    def backward(self, dy: Tensor, x: Tensor, low: Tensor | None, dx: Tensor, tape: Tape) -> None:
         """Adds the input's gradient to `dx`."""
-        (low,), dy = tape.take(_Low), dy.to(x.dtype)
+        dy = dy.to(x.dtype)
         dx.addmm_(dy, self.weight)
         if adapter := tape.adapters[self.index]:
             found = tape.gradients[self.index] = adapter.gradients(dy, x, low)
@@ -67,18 +63,17 @@ class Router:
     is_normalized: bool  # then the softmax is over the chosen alone
     record: Callable[[Tensor], None] | None  # is given the logits, for the balancing loss
 
-    def forward(self, x: Tensor, tape: Tape) -> tuple[Tensor, Tensor]:
-        """The experts and their weights, each `[tokens, choices]`."""
-        logits = self.linear.forward(x, tape)
+    def forward(self, x: Tensor, tape: Tape) -> Choice:
+        logits, low = self.linear.forward(x, tape)
         if self.record:
             tape.aside = Aside(logits.float(), self.record)
-        chosen, weights = choose(logits, self.choices, self.is_normalized)
-        tape.save(_Choice(logits, chosen, weights))
-        return chosen, weights
+        return Choice(low, logits, *choose(logits, self.choices, self.is_normalized))
 
-    def backward(self, d_weights: Tensor, x: Tensor, dx: Tensor, tape: Tape) -> None:
+    def backward(
+        self, d_weights: Tensor, x: Tensor, choice: Choice, dx: Tensor, tape: Tape
+    ) -> None:
         """Adds the input's gradient to `dx`."""
-        d_logits = choose_backward(d_weights, *tape.take(_Choice), self.is_normalized)
+        d_logits = choose_backward(d_weights, *choice[1:], self.is_normalized)
         if tape.aside_gradient is not None:
             d_logits += tape.aside_gradient
-        self.linear.backward(d_logits, x, dx, tape)
+        self.linear.backward(d_logits, x, choice.low, dx, tape)

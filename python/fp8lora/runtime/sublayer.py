@@ -5,7 +5,7 @@ that the next GEMM reads. It calls the ops' implementations directly: with the d
 each of a layer's dozens of calls, the host would fall behind the GPU.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
@@ -30,7 +30,7 @@ class Tape:
         self.adapters, self.saves = adapters, saves
         self.records: list[Any] = []
         self.is_replay = False  # if so, the run's final `Branch` will not be finished
-        self.final_low: Tensor | None = None  # and this is its `low`, kept from the forward
+        self.kept: Sequence[Any] = ()  # and this is what the forward's `kept`
         self.needs_input_gradient = True
         self.gradients: list[AdapterGradients | None] = [None] * len(adapters)
         self.aside: Aside | None = None
@@ -51,20 +51,23 @@ class Tape:
 class Branch:
     """The residual stream, and an update to it whose last GEMM has yet to run.
 
-    `low` is that GEMM's adapter's.
+    `kept` are a few small tensors, such as that GEMM's adapter's `low`, that spare a replay work.
     """
 
     def __init__(
-        self, stream: Tensor, low: Tensor | None, update: Callable[[Tensor | None], Tensor]
+        self,
+        stream: Tensor,
+        kept: Sequence[Tensor | None],
+        update: Callable[[Tensor | None], Tensor],
     ) -> None:
-        self.stream, self.low, self._update = stream, low, [update]
+        self.stream, self.kept, self._update = stream, kept, [update]
 
     @classmethod
     def of(
-        cls, stream: Tensor, update: Callable[[], Tensor], low: Tensor | None = None
+        cls, stream: Tensor, update: Callable[[], Tensor], kept: Sequence[Tensor | None] = ()
     ) -> "Branch":
         """For an update that does not end in a GEMM."""
-        return cls(stream, low, lambda onto: update() if onto is None else onto.add_(update()))
+        return cls(stream, kept, lambda onto: update() if onto is None else onto.add_(update()))
 
     def finish(self, onto: Tensor | None = None) -> Tensor:
         """Returns the update, or adds it to `onto` in place. It lets go of its operands."""
