@@ -2,7 +2,7 @@
 // loaded: a token's row then comes from L2 for all but one of its experts, and is never copied.
 //
 // A block takes 128 rows of one expert's result, and the whole depth. TMA cannot gather, so every
-// thread copies four vectors of each wide tile. Thread 0 loads the narrow one by TMA.
+// thread copies four vectors of each wide tile. The last thread loads the narrow one by TMA.
 //
 //   full[s]          guards stages[s].narrow until TMA's bytes are in
 //   __syncthreads()  once a step: this stage's wide tile is in, and the stage before it is free
@@ -39,32 +39,36 @@ __device__ __forceinline__ Share tile_of_expert(const Groups& groups) {
   return share;
 }
 
-// This thread's vectors of each step's wide tile. Terms past the sum's end are zeros. Rows past
-// the result's end are left as they are, since they are never stored.
+// This thread's vectors of each step's wide tile, with zeros for what is past an edge. A step is so
+// short that its instructions count, so this has no branches.
 template <class C>
 class WideLoader {
  public:
   __device__ WideLoader(const Matrix& x, const Groups& groups, const Share& share, int feature)
-      : x_(x), tokens_(groups.tokens), end_(share.end) {
-    row_ = share.first + threadIdx.x / kLanes;
-    column_ = feature + threadIdx.x % kLanes * 8;
+      : tokens_(groups.tokens), pitch_(x.pitch), end_(share.end) {
+    const int row = threadIdx.x / kLanes, chunk = threadIdx.x % kLanes;
+    row_ = share.first + row;
+    from_ = reinterpret_cast<const uint8_t*>(vector_at(x, 0, feature + 8 * chunk));
+    columns_left_ = x.columns - feature - 8 * chunk;
+    to_ = keep_in_register(chunk / 8 * 64 * kRowBytes + swizzled<kRowBytes>(row, chunk % 8));
     look_up_rows();
   }
 
   __device__ __forceinline__ void load_next(typename C::Stage& stage) {
     CUTE_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      const int row = threadIdx.x / kLanes + i * kRowsApart, chunk = threadIdx.x % kLanes;
-      auto* to = reinterpret_cast<uint4*>(stage.wide[0][row / 64 + chunk / 8] +
-                                          swizzled<kRowBytes>(row % 64, chunk % 8));
-      if (sources_[i] >= 0 && column_ < x_.columns) {
-        cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(*vector_at(x_, sources_[i], column_), *to);
-      } else if (C::kOverTokens ? sources_[i] < 0 : sources_[i] >= 0) {
-        *to = {};
-      }
+      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
+          *reinterpret_cast<const uint4*>(from_ + uint64_t(sources_[i]) * pitch_),
+          *reinterpret_cast<uint4*>(stage.wide[0][0] + to_ + i * kRowsApart * kRowBytes),
+          row_ + i * kRowsApart < end_ && columns_left_ > 0);
     }
-    (C::kOverTokens ? row_ : column_) += Depth::kStep;
-    if constexpr (C::kOverTokens) look_up_rows();
+    if constexpr (C::kOverTokens) {
+      row_ += Depth::kStep;
+      look_up_rows();
+    } else {
+      from_ += kRowBytes;
+      columns_left_ -= Depth::kStep;
+    }
   }
 
  private:
@@ -74,14 +78,15 @@ class WideLoader {
   __device__ __forceinline__ void look_up_rows() {
     CUTE_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      const int row = row_ + i * kRowsApart;
-      sources_[i] = row >= end_ ? -1 : tokens_ ? int(tokens_[row]) : row;
+      const int row = max(0, min(row_ + i * kRowsApart, end_ - 1));
+      sources_[i] = tokens_ ? uint32_t(tokens_[row]) : row;
     }
   }
 
-  const Matrix& x_;
+  const uint8_t* from_;
   const int64_t* tokens_;
-  int end_, row_, column_, sources_[kVectors];
+  uint32_t pitch_, sources_[kVectors];
+  int end_, row_, columns_left_, to_;
 };
 
 template <class C>
@@ -101,11 +106,11 @@ __device__ __forceinline__ void store(const Accumulator<C::kRanks>& sums, const 
 // of x, which stays in L2.
 template <class C>
 __global__ void __launch_bounds__(kThreads, 2)
-    fp8lora_grouped_adapter_product(const __grid_constant__ Matrix x, Matrix out, Matrix narrow,
-                                    Groups groups, const __grid_constant__ CUtensorMap narrow_map) {
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  auto& smem = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
-  if (threadIdx.x == 0) {
+    fp8lora_grouped_adapter_product(Matrix x, Matrix out, Matrix narrow, Groups groups,
+                                    const __grid_constant__ CUtensorMap narrow_map) {
+  auto& smem = shared_storage<SharedStorage<C>>();
+  const bool is_loader = keep_in_register(threadIdx.x) == kThreads - 1;
+  if (is_loader) {
     cute::prefetch_tma_descriptor(&narrow_map);
     for (auto& full : smem.full) full.init(1);
     cutlass::arch::fence_barrier_init();
@@ -118,9 +123,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int first_term = C::kOverTokens ? share.first : share.expert * x.columns;
 
   WideLoader<C> wide(x, groups, share, feature);
+  Cursor<C> filling;
   auto load = [&](int step) {
-    const int stage = step % C::kStages;
-    if (step < steps && threadIdx.x == 0) {
+    const int stage = filling.stage;
+    filling.advance();
+    if (step < steps && is_loader) {
       smem.full[stage].arrive_and_expect_tx(sizeof(smem.stages[0].narrow));
       load_narrow<C>(smem.stages[stage], smem.full[stage], narrow_map, rank,
                      first_term + step * Depth::kStep);
@@ -128,6 +135,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (step < steps) wide.load_next(smem.stages[stage]);
     cute::cp_async_fence();
   };
+  CUTE_NO_UNROLL
   for (int step = 0; step < C::kStages - 1; ++step) load(step);
   // With few rows the factor is all that there is to read, and the ring holds too little of it.
   if (!C::kOverTokens && share.end - share.first < 64) {

@@ -80,7 +80,9 @@ void swiglu_backward(const bf16* dy, const bf16* gate_up, Activation f, bf16* dx
 
 void routed_swiglu_backward(const bf16* dy, const bf16* gate_up, Activation f, const Routed& routed,
                             bf16* dx, const Rows& rows, cudaStream_t stream) {
-  launch_rows(fp8lora_swiglu_backward<true>, rows, stream, dy, gate_up, f, dx, routed);
+  // Experts are narrow, and a block of one warp waits at no barrier.
+  launch_warps(fp8lora_swiglu_backward<true>, rows, ceil_div(rows.width, 8 * 32 * kVector), stream,
+               dy, gate_up, f, dx, routed);
 }
 
 }  // namespace fp8lora

@@ -54,10 +54,11 @@ struct Config {
   static constexpr int kThreads = 32 * kConsumerWarps + (kNarrow && !kStageScales ? 32 : 128);
   static constexpr bool kScalesTokensAtEnd = kFp8 && (mode == Mode::kFp8Row || kBackward);
 
-  // FP8's largest tile gives up a stage, so that its whole output can drain in the background. A
-  // narrow one leaves room for the small kernels around it, but not for a second block of its own.
+  // FP8's largest tile gives up a stage, so that its whole output can drain in the background;
+  // experts' weights miss L2, and need that stage more. A narrow tile leaves room for the small
+  // kernels around it, but not for a second block of its own.
   static constexpr int kStageBytes = kFeatures * kRowBytes + kXBoxes * kXBoxBytes;
-  static constexpr int kRingKiB = kNarrow ? 160 : tokens == 256 && kFp8 ? 144 : 192;
+  static constexpr int kRingKiB = kNarrow ? 160 : tokens == 256 && kFp8 && !grouped ? 144 : 192;
   static constexpr int kStages = kRingKiB * 1024 / kStageBytes;
   static_assert(kStages >= kScaleWarps, "a scale warp must not get two phases ahead of a barrier");
 

@@ -16,12 +16,6 @@ __device__ __forceinline__ int feature_of_row(int row) {
   return threadIdx.x / 32 * 16 + (C::kBackward ? 2 * (row % 8) + row / 8 : row);
 }
 
-// ptxas would recompute an address from the thread's index inside the mainloop, where every
-// instruction counts. It cannot see through a shuffle.
-__device__ __forceinline__ int keep_in_register(int value) {
-  return __shfl_sync(~0u, value, threadIdx.x % 32);
-}
-
 // Unlike __byte_perm, this honours a selector's top bit, which spreads the byte's sign.
 __device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t result;

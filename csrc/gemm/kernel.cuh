@@ -45,10 +45,7 @@ __device__ __forceinline__ void compute_tile(const Params& p, const TensorMaps& 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kNarrow ? 2 : 1)
     fp8lora_gemm(const __grid_constant__ Params p, const __grid_constant__ TensorMaps maps) {
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  // Through a shuffle, or ptxas would read the block's address from a special register each stage.
-  const uint32_t address = __shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared_bytes), 0);
-  auto& smem = *static_cast<SharedStorage<C>*>(__cvta_shared_to_generic(address));
+  auto& smem = shared_storage<SharedStorage<C>>();
   const int warp = cutlass::canonical_warp_idx_sync();
   const bool overtakes = C::kNarrow && p.signal;
 

@@ -14,6 +14,20 @@ constexpr int kRowBytes = 128;  // a row of a swizzled tile
 // A thread's share of 16 rows of a tensor core's A operand, over 32 bytes of depth.
 using Fragment = uint32_t[4];
 
+// ptxas would recompute an address from the thread's index inside the mainloop, where every
+// instruction counts. It cannot see through a shuffle.
+__device__ __forceinline__ int keep_in_register(int value) {
+  return __shfl_sync(~0u, value, threadIdx.x % 32);
+}
+
+// Through a shuffle too, or it would read the block's address from a special register each stage.
+template <class Storage>
+__device__ __forceinline__ Storage& shared_storage() {
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  const uint32_t address = __shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared_bytes), 0);
+  return *static_cast<Storage*>(__cvta_shared_to_generic(address));
+}
+
 // A position in the ring of stages.
 template <class C>
 struct Cursor {

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import draw, fused_reference, reference
+from . import draw, fused_reference, grouped_low_rank, reference
 from .attention import Attention
+from .choose import choose
 from .dropout import LEVELS, Dropout
 from .low_rank import over_tokens, to_ranks
 from .projection import backward_quantization
+from .quantize import Quantization
+from .routing import Routing
 from .segments import Segments
 
 ops = torch.ops.fp8lora
@@ -27,6 +30,15 @@ def _drop_out(seeds: Tensor, x: Tensor, a: Tensor, d_low: Tensor) -> tuple[Tenso
     dropout, dx = Dropout([len(a)], [LEVELS // 4], seeds), torch.zeros_like(x)
     dropout.add_x_gradient(dx, d_low, a.t().contiguous())
     return dropout.down(x, a), dropout.a_gradient(x, d_low), dx
+
+
+def _route(logits: Tensor, x: Tensor, factors: Tensor) -> tuple[Tensor, ...]:
+    chosen, weights = choose(logits, 2, True)
+    routing = Routing.of(chosen, len(factors))
+    rows = routing.gather(x, Quantization()).values
+    low = grouped_low_rank.to_ranks(x, routing.tokens, factors, routing.ends)
+    sums = grouped_low_rank.over_tokens(x, routing.tokens, rows[:, :8].contiguous(), routing.ends)
+    return weights, routing.combine(rows, weights.square()), low, sums
 
 
 def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
@@ -107,6 +119,8 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
         yield f"to_ranks, {size}", to_ranks, inputs, to_ranks(*map(Tensor.float, inputs))
     inputs = random(300, k), random(300, 8)
     yield "over_tokens", over_tokens, inputs, over_tokens(inputs[0].float(), inputs[1].float())
+    inputs = random(300, 5), random(300, k), random(5, k, 8)
+    yield "routing, and experts' adapters", _route, inputs, _route(*map(Tensor.float, inputs))
     seeds, inputs = torch.tensor([7]), (x, a, random(8, 8))
     yield "LoRA dropout", _drop_out, (seeds, *inputs), _drop_out(seeds, *map(Tensor.float, inputs))
 
