@@ -49,7 +49,7 @@ def choose_grouped_tile(rows: int, experts: int, features: int, backward: bool) 
     # Routing is uneven, and an expert that overflows a narrow tile has its weight read twice.
     if not backward and (size := next((s for s in NARROW_TOKENS if 4 * mean <= s), None)):
         return Tile(size, 1)
-    # The largest tile shrinks to an expert's tokens, but its fewer stages are slow for few.
+    # The largest tile shrinks to fit an expert, but keeps its shallower ring of stages.
     size = 256 if mean >= 512 else 128
     return _wide_tile(size, features)
 
