@@ -66,6 +66,8 @@ def build(contender: str, shape: Model, rank: int, device: str) -> Any:
             torch.nn.init.normal_(parameter, std=0.01)
     if contender == "peft-compiled-liger":
         with_grouped_adapters(base)
+        # Each layer of experts compiles by itself, and past the limit would run uncompiled.
+        torch._dynamo.config.recompile_limit = 4 * len(base.model.layers)
         for layer in base.model.layers:
             layer.forward = torch.compile(layer.forward, dynamic=False)
     return model.train()
