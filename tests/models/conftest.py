@@ -1,6 +1,8 @@
 """Tiny random checkpoints of each family, stored as their published class stores them."""
 
 import functools
+import importlib.util
+import inspect
 import shutil
 from pathlib import Path
 
@@ -108,6 +110,25 @@ def build(kind, **changes):
         kind, text_config=TEXT | text | changes, vision_config=dict(vision), **tied
     )
     return AutoModelForImageTextToText.from_config(config)
+
+
+@pytest.fixture(autouse=True)
+def delta_rules_that_run_on_a_cpu(monkeypatch):
+    """Where flash-linear-attention is installed, transformers 5.17 gives it CPU tensors too."""
+    if importlib.util.find_spec("fla") is None:
+        return
+
+    def by_device(rule):
+        @functools.wraps(rule)
+        def run(query, *args, **kwargs):
+            return (rule if query.is_cuda else inspect.unwrap(rule))(query, *args, **kwargs)
+
+        return run
+
+    for family in ("qwen3_5", "qwen3_5_moe"):
+        modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+            monkeypatch.setattr(modeling, name, by_device(getattr(modeling, name)))
 
 
 @pytest.fixture(scope="session")
