@@ -138,9 +138,8 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def make(kind, **changes):
         folder = tmp_path_factory.mktemp(kind)
-        with torch.random.fork_rng(
-            devices=[]
-        ):  # or a test's numbers would depend on who came first
+        # Or a test's random numbers would depend on whether it was the first to ask.
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             build(kind, **changes).bfloat16().save_pretrained(folder)
         for file in TOKENIZER.glob("tokenizer*"):

@@ -120,11 +120,10 @@ def test_generating_with_a_cache_and_padding(twins):
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_the_kernels_are_as_accurate_as_stock_bf16(twins, recomputes):
     ids = torch.randint(11, 64, (2, 40))
+    # Every expert is chosen, or one near tie, broken either way, would be all the error.
     for module in (*twins[0].modules(), *twins[1].modules()):
         if "top_k" in vars(module) and hasattr(module, "num_experts"):
-            module.top_k = (
-                module.num_experts
-            )  # or one near tie, broken either way, is all the error
+            module.top_k = module.num_experts
 
     def run(model, device):
         model.zero_grad()
@@ -147,7 +146,7 @@ def test_the_kernels_are_as_accurate_as_stock_bf16(twins, recomputes):
 def test_packing_in_bf16_is_as_accurate_as_not_packing(device, family, checkpoint, ours, adapt):
     def scores(dtype, where, groups):
         base = ours(checkpoint(family), dtype=dtype)
-        torch.manual_seed(0)  # after the checkpoint, whose first use draws random numbers
+        torch.manual_seed(0)
         model = adapt(base, fp8lora.get_peft_model).to(where)
         scorer = Scorer(model.get_base_model())
         scorer.packs = len(groups) == 1

@@ -30,7 +30,7 @@ class Tape:
         self.adapters, self.saves = adapters, saves
         self.records: list[Any] = []
         self.is_replay = False  # if so, the run's final `Branch` will not be finished
-        self.kept: Sequence[Any] = ()  # and this is what the forward's `kept`
+        self.kept: Sequence[Any] = ()  # and this is its `kept`, from the forward
         self.needs_input_gradient = True
         self.gradients: list[AdapterGradients | None] = [None] * len(adapters)
         self.aside: Aside | None = None
