@@ -5,6 +5,7 @@ up-projections along its diagonal. Each adapter's rank is padded with zeros, for
 The kernels want the ranks side by side in memory, so `a` is column-major.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +15,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .backend import aligned, has_kernels, is_aligned
-from .checks import ceil_div
 from .gemm import RANK_MULTIPLE
+
+
+def padded(rank: int) -> int:
+    return rank + -rank % RANK_MULTIPLE
 
 
 class Factors(NamedTuple):
@@ -26,7 +30,7 @@ class Factors(NamedTuple):
 
     @property
     def padded_rank(self) -> int:
-        return ceil_div(self.a.shape[0], RANK_MULTIPLE) * RANK_MULTIPLE
+        return padded(self.a.shape[0])
 
 
 class Group(NamedTuple):
@@ -44,12 +48,43 @@ def reference(group: Group, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return torch.cat(downs).to(dtype), torch.cat(ups, 1).to(dtype)
 
 
-class Packing:
+class Layout(ABC):
     """Where each factor goes. That is worked out once, and the values are read at every call."""
+
+    def __init__(self, factors: Sequence[Factors]) -> None:
+        self.parts = [part for f in factors for part in (f.a, f.b)]
+        self._is_plain = len(self.parts) > 0 and all(map(_is_plain, self.parts))
+
+    def pack(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        """Call it without autograd."""
+        return self._launch(dtype) if self._fits_kernel(dtype) else self.reference(dtype)
+
+    def pack_differentiably(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        if self._fits_kernel(dtype):
+            return _Pack.apply(self, dtype, *self.parts)
+        return self.reference(dtype)
+
+    @abstractmethod
+    def unpack(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        """The gradients of `parts`, from those of the packed matrices."""
+
+    @abstractmethod
+    def reference(self, dtype: torch.dtype) -> Sequence[Tensor]: ...
+
+    @abstractmethod
+    def _launch(self, dtype: torch.dtype) -> Sequence[Tensor]: ...
+
+    def _fits_kernel(self, dtype: torch.dtype) -> bool:
+        is_eager_bf16 = not torch.compiler.is_compiling() and dtype == torch.bfloat16
+        return self._is_plain and is_eager_bf16 and has_kernels(self.parts[0].device)
+
+
+class Packing(Layout):
+    """It gives the first group's `a` and `b`, then the second's, and so on."""
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self._groups = groups
-        self.parts: list[Tensor] = []
+        super().__init__([f for group in groups for f in group.factors])
         self._owners: list[int] = []  # each part's packed matrix
         self._corners: list[int] = []  # and its first row and column there
         self._multipliers: list[float] = []
@@ -58,7 +93,6 @@ class Packing:
         for group in groups:
             rank = 0
             for f in group.factors:
-                self.parts += [f.a, f.b]
                 self._owners += [len(self._views), len(self._views) + 1]
                 self._corners += [rank, 0, f.first_feature, rank]
                 self._multipliers += [f.scaling, 1.0]
@@ -67,19 +101,14 @@ class Packing:
             for shape, strides in (a, ((group.features, rank), (rank, 1))):
                 self._views.append((shape, strides, self._size))
                 self._size += shape[0] * shape[1]
-        self._is_plain = are_plain(self.parts)
 
-    def pack(self, dtype: torch.dtype) -> Sequence[Tensor]:
-        """The first group's `a` and `b`, then the second's, and so on. Call it without autograd."""
-        if not self._fits_kernel(dtype):
-            return self._reference(dtype)
+    def _launch(self, dtype: torch.dtype) -> Sequence[Tensor]:
         whole = self.parts[0].new_zeros(self._size, dtype=dtype)
         matrices = [whole.as_strided(*view) for view in self._views]
         self._copy(matrices, self.parts, unpack=False)
         return matrices
 
     def unpack(self, gradients: Sequence[Tensor]) -> list[Tensor]:
-        """The gradients of `parts`, from those of the packed matrices."""
         results = [torch.empty_like(part) for part in self.parts]
         if gradients and self._fits_kernel(gradients[0].dtype):
             matrices = [(aligned if i % 2 else _either_way)(g) for i, g in enumerate(gradients)]
@@ -91,34 +120,18 @@ class Packing:
             result.copy_(block).mul_(self._multipliers[i])
         return results
 
-    def pack_differentiably(self, dtype: torch.dtype) -> Sequence[Tensor]:
-        if self._fits_kernel(dtype):
-            return pack_with_autograd(self, dtype, *self.parts)
-        return self._reference(dtype)
-
-    def _reference(self, dtype: torch.dtype) -> list[Tensor]:
+    def reference(self, dtype: torch.dtype) -> list[Tensor]:
         return [matrix for group in self._groups for matrix in reference(group, dtype)]
-
-    def _fits_kernel(self, dtype: torch.dtype) -> bool:
-        return self._is_plain and fits_kernel(self.parts[0].device, dtype)
 
     def _copy(self, matrices: Sequence[Tensor], parts: Sequence[Tensor], *, unpack: bool) -> None:
         places = self._owners, self._corners, self._multipliers
         torch.ops._fp8lora.copy_blocks.default(matrices, parts, *places, unpack)
 
 
-def are_plain(parts: Sequence[Tensor]) -> bool:
-    """Whether a kernel can read them."""
-    return len(parts) > 0 and all(
-        type(part) in (Tensor, torch.nn.Parameter)
-        and part.dtype in (torch.float32, torch.bfloat16)
-        and part.is_contiguous()
-        for part in parts
-    )
-
-
-def fits_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    return not torch.compiler.is_compiling() and dtype == torch.bfloat16 and has_kernels(device)
+def _is_plain(part: Tensor) -> bool:
+    """Whether a kernel can read it."""
+    is_float = part.dtype in (torch.float32, torch.bfloat16)
+    return type(part) in (Tensor, torch.nn.Parameter) and is_float and part.is_contiguous()
 
 
 def _either_way(a: Tensor) -> Tensor:
@@ -130,7 +143,7 @@ class _Pack(torch.autograd.Function):
     """`parts` are the packing's own again, where autograd can see them."""
 
     @staticmethod
-    def forward(ctx: Any, packing: Any, dtype: torch.dtype, *parts: Tensor) -> tuple:
+    def forward(ctx: Any, packing: Layout, dtype: torch.dtype, *parts: Tensor) -> tuple:
         ctx.packing = packing
         return tuple(packing.pack(dtype))
 
@@ -138,6 +151,3 @@ class _Pack(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.packing.unpack(gradients)
-
-
-pack_with_autograd = _Pack.apply

@@ -13,23 +13,19 @@ from torch import Tensor
 
 from .backend import packed
 from .gemm import RANK_MULTIPLE
-from .packing import Factors, are_plain, fits_kernel, pack_with_autograd
+from .packing import Factors, Layout, padded
 
 
-class StackPacking:
-    """As `Packing`, for one stack of `count` experts."""
+class StackPacking(Layout):
+    """It gives the `a` and `b` of one stack of `count` experts."""
 
     def __init__(self, factors: Sequence[Factors], count: int) -> None:
+        super().__init__(factors)
         self._factors, self._count = factors, count
-        self.parts = [part for f in factors for part in (f.a, f.b)]
         self._ranks = [f.a.shape[0] // count for f in factors]
-        self._firsts = [0, *accumulate(rank + -rank % RANK_MULTIPLE for rank in self._ranks)]
-        self._is_plain = are_plain(self.parts)
+        self._firsts = [0, *accumulate(map(padded, self._ranks))]
 
-    def pack(self, dtype: torch.dtype) -> Sequence[Tensor]:
-        """`a` and `b`. Call it without autograd."""
-        if not self._fits_kernel(dtype):
-            return self.reference(dtype)
+    def _launch(self, dtype: torch.dtype) -> Sequence[Tensor]:
         a, b = self.parts[:2]
         a_transposed = a.new_empty(self._count, a.shape[1], self._firsts[-1], dtype=dtype)
         b = b.new_empty(self._count, b.shape[0], self._firsts[-1], dtype=dtype)
@@ -37,7 +33,6 @@ class StackPacking:
         return a_transposed.mT, b
 
     def unpack(self, gradients: Sequence[Tensor]) -> list[Tensor]:
-        """The gradients of `parts`, from those of `a` and `b`."""
         results, (da, db) = [part.new_empty(part.shape) for part in self.parts], gradients
         if self._fits_kernel(da.dtype):
             self._copy(packed(da.mT), packed(db), results, unpack=True)
@@ -48,22 +43,14 @@ class StackPacking:
             self._b_by_expert(results[2 * i + 1]).copy_(db[:, :, own])
         return results
 
-    def pack_differentiably(self, dtype: torch.dtype) -> Sequence[Tensor]:
-        if self._fits_kernel(dtype):
-            return pack_with_autograd(self, dtype, *self.parts)
-        return self.reference(dtype)
-
     def reference(self, dtype: torch.dtype) -> Sequence[Tensor]:
         def side_by_side(matrices: list[Tensor]) -> Tensor:
-            padded = [F.pad(m.to(dtype), (0, -m.shape[2] % RANK_MULTIPLE)) for m in matrices]
-            return torch.cat(padded, 2).contiguous()
+            widened = [F.pad(m.to(dtype), (0, -m.shape[2] % RANK_MULTIPLE)) for m in matrices]
+            return torch.cat(widened, 2).contiguous()
 
         downs = [self._a_by_expert(f.a * f.scaling) for f in self._factors]
         ups = [self._b_by_expert(f.b) for f in self._factors]
         return side_by_side(downs).mT, side_by_side(ups)
-
-    def _fits_kernel(self, dtype: torch.dtype) -> bool:
-        return self._is_plain and fits_kernel(self.parts[0].device, dtype)
 
     def _copy(
         self, a_transposed: Tensor, b: Tensor, parts: Sequence[Tensor], *, unpack: bool

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..interop.experts import adapts_stack
 from ..interop.lora import active_adapters
 from ..ops.dropout import LEVELS, SEEDS, Dropout
-from ..ops.packing import Factors, Group, Packing
+from ..ops.packing import Factors, Group, Layout, Packing
 from ..ops.projection import Adapter, AdapterGradients
 from ..ops.stack_packing import StackPacking
 
@@ -56,7 +56,7 @@ class PackedAdapters:
                 self._adapted.append(_Adapted(index, rank_ends, thresholds))
         self._adapted += stacked
         self._packing = Packing(groups)
-        self._packings: list[Packing | StackPacking] = [self._packing, *self._stacks]
+        self._packings: list[Layout] = [self._packing, *self._stacks]
         self._drops_out = any(any(adapted.thresholds) for adapted in self._adapted)
         self.parameters = [part for own in self._packings for part in own.parts]
 
