@@ -19,6 +19,7 @@ from .sublayer import Branch, BranchGradient, Tape
 
 class _Saved(NamedTuple):
     stream: Tensor
+    normed: Tensor | None  # only from a replay, whose backward follows at once
 
 
 class _Shared(NamedTuple):
@@ -99,16 +100,18 @@ class Mixture:
                 if shared is None
                 else Branch.of(stream, lambda: routed().add_(shared), kept)
             )
-        for record in (choice, routing, Kept(gates, gate_up_low, low), _Saved(stream)):
+        saved = _Saved(stream, normed.value if tape.is_replay else None)
+        for record in (choice, routing, Kept(gates, gate_up_low, low), saved):
             tape.save(record)
         return branch
 
     def backward(
         self, gradient: BranchGradient, tape: Tape, quantization: Quantization
     ) -> BranchGradient:
-        (stream,), kept = tape.take(_Saved), tape.take(Kept)
+        (stream, normed), kept = tape.take(_Saved), tape.take(Kept)
         routing, choice = tape.take(Routing), tape.take(Choice)
-        normed, d_update = self.norm.again(stream), gradient.update.value
+        normed = self.norm.again(stream) if normed is None else normed
+        d_update = gradient.update.value
         found = self.stacks.on(tape).backward(d_update, normed, routing, choice.weights, kept)
         del kept
         gate_up, down = self.stacks.indices
