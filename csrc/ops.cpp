@@ -87,6 +87,12 @@ void to_ranks_op(Tensor x, Tensor factor, OptionalTensor signal, Tensor out) {
                     signal_of(call, signal), call.stream());
 }
 
+void narrow_linear_op(Tensor x, Tensor weight, Tensor out) {
+  const Call call(x);
+  adapter::narrow_linear(call.matrix(out, "out"), call.matrix(x, "x"),
+                         call.matrix(weight, "weight"), call.stream());
+}
+
 #define GROUPS Tensor ends, OptionalTensor tokens
 #define GROUPS_SCHEMA "Tensor ends, Tensor? tokens"
 
@@ -148,9 +154,9 @@ std::pair<const void*, Dtype> any_float(const Tensor& x) {
   return {x.data_ptr(), Dtype::kFp32};
 }
 
-void* fp32_or_bf16(const Call& call, const Tensor& tensor, const char* name) {
-  if (tensor.scalar_type() == ScalarType::Float) return call.strided<float>(tensor, name);
-  return call.strided<bf16>(tensor, name);
+Floats fp32_or_bf16(const Call& call, const Tensor& tensor, const char* name) {
+  if (tensor.scalar_type() == ScalarType::Float) return {call.strided<float>(tensor, name), true};
+  return {call.strided<bf16>(tensor, name), false};
 }
 
 void quantize_rows_op(Tensor x, QUANTIZATION) {
@@ -193,8 +199,7 @@ void rms_norm_backward_op(Tensor dy, Tensor x, OptionalTensor d_total, Tensor we
 void choose_op(Tensor logits, bool is_normalized, Tensor chosen, Tensor weights) {
   const Call call(logits);
   STD_TORCH_CHECK(logits.stride(1) == 1, "logits must be row-major");
-  const bool is_fp32 = logits.scalar_type() == ScalarType::Float;
-  choose(fp32_or_bf16(call, logits, "logits"), is_fp32 ? Dtype::kFp32 : Dtype::kBf16,
+  choose(fp32_or_bf16(call, logits, "logits"),
          {Call::size(logits, 0), Call::size(logits, 1), Call::size(chosen, 1), logits.stride(0),
           is_normalized, call.contiguous<int64_t>(chosen, "chosen"),
           call.contiguous<float>(weights, "weights")},
@@ -227,10 +232,11 @@ void spread_op(Tensor x, OptionalTensor x_scale, Tensor places, Tensor y, Option
       Call::size(x, 0), call.stream());
 }
 
-void gather_op(Tensor x, Tensor tokens, Tensor experts, QUANTIZATION) {
+void gather_op(Tensor x, Tensor tokens, Tensor ends, QUANTIZATION) {
   const Call call(x);
   gather(call.contiguous(x, "x"),
-         {call.contiguous<int64_t>(tokens, "tokens"), call.contiguous<int64_t>(experts, "experts")},
+         {call.contiguous<int64_t>(tokens, "tokens"), call.contiguous<int>(ends, "ends"),
+          Call::size(ends, 0)},
          rows_of(call, q.value(), q, scale, column_scale, amax_bound), call.stream());
 }
 
@@ -394,11 +400,9 @@ void copy_blocks_op(std::vector<Tensor> packed, std::vector<Tensor> parts,
     const int row_stride = whole.stride(0), column_stride = whole.stride(1);
     bf16* corner = call.strided<bf16>(whole, "packed") + corners.at(2 * i) * row_stride +
                    corners.at(2 * i + 1) * column_stride;
-    const bool is_fp32 = part.scalar_type() == ScalarType::Float;
     STD_TORCH_CHECK(part.is_contiguous(), "parts must be contiguous");
-    void* data = fp32_or_bf16(call, part, "parts");
-    blocks.push_back({corner, data, Call::size(part, 0), Call::size(part, 1), row_stride,
-                      column_stride, float(factors.at(i)), is_fp32});
+    blocks.push_back({corner, fp32_or_bf16(call, part, "parts"), Call::size(part, 0),
+                      Call::size(part, 1), row_stride, column_stride, float(factors.at(i))});
   }
   adapter::copy_blocks(blocks, unpack, call.stream());
 }
@@ -411,32 +415,31 @@ void copy_stack_op(Tensor a_transposed, Tensor b, Tensor own_a, Tensor own_b, in
   const int count = Call::size(b, 0), n = Call::size(b, 1), k = Call::size(a_transposed, 1);
   const int own = Call::size(own_a, 0) / count;
   const int64_t ranks = b.size(2);
-  auto is_fp32 = [](const Tensor& part) { return part.scalar_type() == ScalarType::Float; };
   adapter::copy_stack(
       {call.contiguous(a_transposed, "a") + first_rank, fp32_or_bf16(call, own_a, "A"), count, k,
-       own, k * ranks, ranks, float(scaling), is_fp32(own_a)},
+       own, k * ranks, ranks, float(scaling)},
       unpack, call.stream());
   adapter::copy_stack({call.contiguous(b, "b") + first_rank, fp32_or_bf16(call, own_b, "B"), n,
-                       count, own, ranks, n * ranks, 1.f, is_fp32(own_b)},
+                       count, own, ranks, n * ranks, 1.f},
                       unpack, call.stream());
 }
 
 void logprobs_op(Tensor logits, Tensor targets, double temperature, double cap, Tensor chosen,
-                 Tensor entropy, Tensor gradient) {
+                 Tensor entropy, OptionalTensor gradient) {
   const Call call(logits);
-  logprobs(call.contiguous(logits, "logits"), call.contiguous<int64_t>(targets, "targets"),
-           Call::size(logits, 0), Call::size(logits, 1), temperature, cap,
-           call.contiguous<float>(chosen, "chosen"), call.contiguous<float>(entropy, "entropy"),
-           call.contiguous(gradient, "gradient"), call.stream());
+  logprobs(call.matrix(logits, "logits"), call.contiguous<int64_t>(targets, "targets"), temperature,
+           cap, call.contiguous<float>(chosen, "chosen"),
+           call.contiguous<float>(entropy, "entropy"),
+           gradient ? call.matrix(*gradient, "gradient") : Matrix{}, call.stream());
 }
 
 void draw_op(Tensor logits, Tensor seeds, Tensor positions, double temperature, Tensor tokens,
              Tensor chosen) {
   const Call call(logits);
-  draw(call.contiguous(logits, "logits"), call.contiguous<int64_t>(seeds, "seeds"),
-       call.contiguous<int64_t>(positions, "positions"), Call::size(logits, 0),
-       Call::size(logits, 1), temperature, call.contiguous<int64_t>(tokens, "tokens"),
-       call.contiguous<float>(chosen, "chosen"), call.stream());
+  draw(call.matrix(logits, "logits"), call.contiguous<int64_t>(seeds, "seeds"),
+       call.contiguous<int64_t>(positions, "positions"), temperature,
+       call.contiguous<int64_t>(tokens, "tokens"), call.contiguous<float>(chosen, "chosen"),
+       call.stream());
 }
 
 // Each adapter's ranks end where the next one's begin.
@@ -536,6 +539,7 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
       "int block_rows, int block_columns, bool backward, Tensor ends, Tensor? low, Tensor? up, "
       "int tile_tokens, int multicast) -> ()");
   m.def("to_ranks(Tensor x, Tensor factor, Tensor(b!)? signal, Tensor(a!) out) -> ()");
+  m.def("narrow_linear(Tensor x, Tensor weight, Tensor(a!) out) -> ()");
   m.def("over_tokens(Tensor x, Tensor low, bool is_gated, " ACTIVATION_SCHEMA
         ", Tensor(a!) out) -> ()");
   m.def("grouped_to_ranks(Tensor x, Tensor factors, " GROUPS_SCHEMA ", Tensor(a!) out) -> ()");
@@ -556,7 +560,7 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
       "Tensor(d!) places, Tensor(e!) ends) -> ()");
   m.def(
       "spread(Tensor x, Tensor? x_scale, Tensor places, Tensor(a!) y, Tensor(b!)? y_scale) -> ()");
-  m.def("gather(Tensor x, Tensor tokens, Tensor experts, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def("gather(Tensor x, Tensor tokens, Tensor ends, " QUANTIZATION_SCHEMA ") -> ()");
   m.def("combine(Tensor x, Tensor places, Tensor? weights, bool adds_to_out, Tensor(a!) y) -> ()");
   m.def("swiglu(Tensor gate_up, " ACTIVATION_SCHEMA ", Tensor(a!) y, " QUANTIZATION_SCHEMA
         ") -> ()");
@@ -585,7 +589,7 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
       "first_rank, float scaling, bool unpack) -> ()");
   m.def(
       "logprobs(Tensor logits, Tensor targets, float temperature, float cap, Tensor(a!) chosen, "
-      "Tensor(b!) entropy, Tensor(c!) gradient) -> ()");
+      "Tensor(b!) entropy, Tensor(c!)? gradient) -> ()");
   m.def(
       "draw(Tensor logits, Tensor seeds, Tensor positions, float temperature, Tensor(a!) tokens, "
       "Tensor(b!) chosen) -> ()");
@@ -608,6 +612,7 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("gemm", TORCH_BOX(&gemm_op));
   m.impl("grouped_gemm", TORCH_BOX(&grouped_gemm_op));
   m.impl("to_ranks", TORCH_BOX(&to_ranks_op));
+  m.impl("narrow_linear", TORCH_BOX(&narrow_linear_op));
   m.impl("over_tokens", TORCH_BOX(&over_tokens_op));
   m.impl("grouped_to_ranks", TORCH_BOX(&grouped_to_ranks_op));
   m.impl("grouped_over_tokens", TORCH_BOX(&grouped_over_tokens_op));

@@ -55,11 +55,7 @@ __global__ void __launch_bounds__(kThreads)
     fp8lora_copy_blocks(const __grid_constant__ Batch batch) {
   await_inputs();
   const Block& b = batch.blocks[blockIdx.y];
-  if (b.is_fp32) {
-    copy<unpack>(b, static_cast<float*>(b.part));
-  } else {
-    copy<unpack>(b, static_cast<bf16*>(b.part));
-  }
+  with_type(b.part, [&](auto* part) { copy<unpack>(b, part); });
 }
 
 template <bool unpack>
@@ -69,13 +65,11 @@ __global__ void __launch_bounds__(kThreads) fp8lora_copy_stack(StackedBlock b) {
   const int first = i % vectors * kVector, inner = i / vectors % b.inner;
   const int outer = i / vectors / b.inner;
   if (outer >= b.outer) return;
-  auto copy_with = [&](auto* part) {
+  with_type(b.part, [&](auto* part) {
     copy_vector<unpack>(b.corner + outer * b.outer_stride + inner * b.inner_stride + first,
                         part + (int64_t(outer) * b.ranks + first) * b.inner + inner, b.inner,
                         b.ranks - first, b.factor);
-  };
-  if (b.is_fp32) return copy_with(static_cast<float*>(b.part));
-  copy_with(static_cast<bf16*>(b.part));
+  });
 }
 
 }  // namespace

@@ -35,6 +35,8 @@ __device__ __forceinline__ uint2 load_four(const Matrix& matrix, int row, int co
                                                                 : uint2{};
 }
 
+// A `factor` that `is_transposed` is [ranks, features], as a linear layer stores its weight.
+template <bool is_transposed>
 __global__ void __launch_bounds__(kThreads, 2)
     fp8lora_to_ranks_for_few_tokens(Matrix out, Matrix x, Matrix factor, Depth depth, int* signal) {
   __shared__ float pieces[Depth::kPieces][kThreads], slabs[Depth::kMaxSlabs][kThreads];
@@ -45,7 +47,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int start = (blockIdx.z * Depth::kPieces + warp) * depth.piece;
   const int end = min(start + depth.piece, depth.size);
   start_next_kernel();
-  if (token == 0) {
+  if (token == 0 && is_transposed) {
+    for (int at = start + lane / kSide * 64; at < end; at += 128) {
+      prefetch(four_at(factor, min(rank + lane % kSide, factor.rows - 1), at));
+    }
+  } else if (token == 0) {
     for (int row = start + lane; row < end; row += 32) prefetch(four_at(factor, row, rank));
   }
   if (threadIdx.x == 0 && blockIdx.z == 0) {
@@ -60,7 +66,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     CUTE_UNROLL
     for (int i = 0; i < 2 * kStepsInFlight; ++i) {
       const int at = first + i / 2 * 16, half = i % 2;
-      factors[i / 2][half] = load_four(factor, at + shuffled(g, half), rank + 4 * t, at < end);
+      const int row = is_transposed ? rank : at, column = is_transposed ? at : rank;
+      factors[i / 2][half] = load_four(factor, row + shuffled(g, half), column + 4 * t, at < end);
     }
   };
   if (signal) load_factors(start);  // it promises that they are settled
@@ -79,8 +86,11 @@ __global__ void __launch_bounds__(kThreads, 2)
     CUTE_UNROLL
     for (int step = 0; step < kStepsInFlight; ++step) {
       const auto& [f, later] = factors[step];
-      const Fragment a = {transposed(f.x), transposed(f.y), transposed(later.x),
-                          transposed(later.y)};
+      Fragment a = {f.x, later.x, f.y, later.y};
+      if constexpr (!is_transposed) {
+        a[0] = transposed(f.x), a[1] = transposed(f.y);
+        a[2] = transposed(later.x), a[3] = transposed(later.y);
+      }
       CUTE_UNROLL
       for (int half = 0; half < 2; ++half) {
         float* d = sums[half];
@@ -111,15 +121,25 @@ __global__ void __launch_bounds__(kThreads, 2)
   reinterpret_cast<bf16*>(vector_at(out, row, 0))[column] = __float2bfloat16(total);
 }
 
+template <bool is_transposed>
+void launch(const Matrix& out, const Matrix& x, const Matrix& factor, int* signal,
+            cudaStream_t stream) {
+  const Depth depth(x.columns);
+  const dim3 blocks(ceil_div(out.columns, kSide), ceil_div(out.rows, kSide), depth.slabs);
+  launch_early("launching an adapter's product", fp8lora_to_ranks_for_few_tokens<is_transposed>,
+               {blocks, kThreads, 0, dim3(1, 1, depth.slabs), true}, stream, out, x, factor, depth,
+               signal);
+}
+
 }  // namespace
 
 void to_ranks_for_few_tokens(const Matrix& out, const Matrix& x, const Matrix& factor, int* signal,
                              cudaStream_t stream) {
-  const Depth depth(x.columns);
-  const dim3 blocks(ceil_div(out.columns, kSide), ceil_div(out.rows, kSide), depth.slabs);
-  launch_early("launching an adapter's product", fp8lora_to_ranks_for_few_tokens,
-               {blocks, kThreads, 0, dim3(1, 1, depth.slabs), true}, stream, out, x, factor, depth,
-               signal);
+  launch<false>(out, x, factor, signal, stream);
+}
+
+void narrow_linear(const Matrix& out, const Matrix& x, const Matrix& weight, cudaStream_t stream) {
+  launch<true>(out, x, weight, nullptr, stream);
 }
 
 }  // namespace fp8lora::adapter

@@ -16,6 +16,8 @@ void to_ranks(const Matrix& out, const Matrix& x, const Matrix& factor, int* sig
               cudaStream_t stream);
 void to_ranks_for_few_tokens(const Matrix& out, const Matrix& x, const Matrix& factor, int* signal,
                              cudaStream_t stream);
+// The same bits for a few tokens, from a `weight` [ranks, features].
+void narrow_linear(const Matrix& out, const Matrix& x, const Matrix& weight, cudaStream_t stream);
 
 // out [features, ranks] = x^T @ low [tokens, ranks]. With `up`, f(x) * up takes x's place.
 void over_tokens(const Matrix& out, const Matrix& x, const Matrix& up, Activation f,
@@ -51,11 +53,10 @@ struct Depth {
 // A contiguous bf16 or fp32 matrix, and its place in a larger bf16 one.
 struct Block {
   bf16* corner;
-  void* part;
+  Floats part;
   int rows, columns;
   int row_stride, column_stride;  // of its place
   float factor;
-  bool is_fp32;
 };
 
 // Copies each part, times its factor, into its place; or, to `unpack`, out of it.
@@ -65,11 +66,10 @@ void copy_blocks(const std::vector<Block>& blocks, bool unpack, cudaStream_t str
 // lie side by side.
 struct StackedBlock {
   bf16* corner;
-  void* part;
+  Floats part;
   int outer, inner, ranks;
   int64_t outer_stride, inner_stride;  // of its place
   float factor;
-  bool is_fp32;
 };
 
 void copy_stack(const StackedBlock& block, bool unpack, cudaStream_t stream);

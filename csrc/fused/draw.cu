@@ -26,9 +26,10 @@ __device__ __forceinline__ int fastest(float speed, int runner) {
 }
 
 __global__ void __launch_bounds__(Softmax::kThreads, 1)
-    fp8lora_draw(const bf16* logits, const int64_t* seeds, const int64_t* positions, int vocabulary,
-                 float coldness, int64_t* tokens, float* chosen) {
-  const bf16* row = row_of(logits, vocabulary);
+    fp8lora_draw(Matrix logits, const int64_t* seeds, const int64_t* positions, float coldness,
+                 int64_t* tokens, float* chosen) {
+  const bf16* row = own_row(logits);
+  const int vocabulary = logits.columns;
   const uint64_t key = mix(mix(seeds[own_token()]) + positions[own_token()]);
   const Softmax softmax(row, vocabulary, coldness);
   const int thread = fastest<3>(speed(softmax.own_sum, key, ~int(threadIdx.x)), threadIdx.x);
@@ -51,11 +52,11 @@ __global__ void __launch_bounds__(Softmax::kThreads, 1)
 
 }  // namespace
 
-void draw(const bf16* logits, const int64_t* seeds, const int64_t* positions, int rows,
-          int vocabulary, float temperature, int64_t* tokens, float* chosen, cudaStream_t stream) {
-  if (rows == 0) return;
-  fp8lora_draw<<<rows, Softmax::kThreads, 0, stream>>>(logits, seeds, positions, vocabulary,
-                                                       1.f / temperature, tokens, chosen);
+void draw(const Matrix& logits, const int64_t* seeds, const int64_t* positions, float temperature,
+          int64_t* tokens, float* chosen, cudaStream_t stream) {
+  if (logits.rows == 0) return;
+  fp8lora_draw<<<logits.rows, Softmax::kThreads, 0, stream>>>(logits, seeds, positions,
+                                                              1.f / temperature, tokens, chosen);
   check_cuda(cudaGetLastError(), "launching the sampling kernel");
 }
 

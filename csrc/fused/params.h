@@ -33,8 +33,7 @@ struct Choice {
   float* weights;
 };
 
-// The logits are bf16 or fp32.
-void choose(const void* logits, Dtype dtype, const Choice& choice, cudaStream_t stream);
+void choose(Floats logits, const Choice& choice, cudaStream_t stream);
 
 // From `chosen` to the fields of `Routing` in `ops/routing.py`.
 struct Sort {
@@ -72,10 +71,14 @@ struct Spread {
 
 void spread(const Spread& spread, int tokens, cudaStream_t stream);
 
-// For FP8 rows that differ from one of a token's experts to the next.
+// For FP8 rows that differ from one of a token's experts to the next: each expert has its own row
+// of `Rows::column_scale`. A row gets one scale.
 struct Gather {
+  static constexpr int kMaxWidth = 8192;
+
   const int64_t* tokens;
-  const int64_t* experts;  // the row of `Rows::column_scale` that each one takes
+  const int* ends;
+  int experts;
 };
 
 void gather(const bf16* x, const Gather& from, const Rows& rows, cudaStream_t stream);
@@ -160,13 +163,13 @@ void convolve(const Convolution& c, int tokens, const bf16* dy, bf16* y, cudaStr
 void convolve_backward(const Convolution& c, Readers readers, const bf16* d_sums,
                        const bf16* d_rest, bf16* dx, const Rows& rows, cudaStream_t stream);
 
-// `gradient` may be null. A `cap` other than 0 first turns a logit into cap * tanh(logit / cap).
-void logprobs(const bf16* logits, const int64_t* targets, int tokens, int vocabulary,
-              float temperature, float cap, float* chosen, float* entropy, bf16* gradient,
-              cudaStream_t stream);
+// `gradient` may be empty, and the padding of its rows is overwritten. A `cap` other than 0 first
+// turns a logit into cap * tanh(logit / cap).
+void logprobs(const Matrix& logits, const int64_t* targets, float temperature, float cap,
+              float* chosen, float* entropy, const Matrix& gradient, cudaStream_t stream);
 
 // A token for each row, and its log-prob. `ops/draw.py` defines which.
-void draw(const bf16* logits, const int64_t* seeds, const int64_t* positions, int rows,
-          int vocabulary, float temperature, int64_t* tokens, float* chosen, cudaStream_t stream);
+void draw(const Matrix& logits, const int64_t* seeds, const int64_t* positions, float temperature,
+          int64_t* tokens, float* chosen, cudaStream_t stream);
 
 }  // namespace fp8lora

@@ -1,4 +1,7 @@
 // From a router's logits to each token's experts, and from those to rows sorted by expert.
+#undef NDEBUG  // the assertion below is about a caller's data
+#include <cassert>
+
 #include "../launch.cuh"
 #include "../quant/vector.cuh"
 #include "params.h"
@@ -19,14 +22,10 @@ __device__ __forceinline__ uint64_t largest_in_warp(uint64_t key) {
   return uint64_t(high) << 32 | __reduce_max_sync(~0u, key >> 32 == high ? uint32_t(key) : 0u);
 }
 
-// A warp takes a token, and lane c ends up with its choice c.
+// Lane c ends up with the token's choice c.
 template <class T>
-__global__ void __launch_bounds__(32 * kTokensPerBlock) fp8lora_choose(const T* logits, Choice c) {
-  await_inputs();
+__device__ __forceinline__ void choose_for(int64_t token, const T* row, const Choice& c) {
   const int lane = threadIdx.x % 32;
-  const int64_t token = blockIdx.x * kTokensPerBlock + threadIdx.x / 32;
-  if (token >= c.tokens) return;
-  const T* row = logits + token * c.logit_stride;
   uint64_t taken = ~uint64_t(0);
   int own = 0;
   for (int choice = 0; choice < c.choices; ++choice) {
@@ -49,6 +48,14 @@ __global__ void __launch_bounds__(32 * kTokensPerBlock) fp8lora_choose(const T* 
   if (lane >= c.choices) return;
   c.chosen[token * c.choices + lane] = own;
   c.weights[token * c.choices + lane] = share / total;
+}
+
+// A warp takes a token.
+__global__ void __launch_bounds__(32 * kTokensPerBlock) fp8lora_choose(Floats logits, Choice c) {
+  await_inputs();
+  const int64_t token = blockIdx.x * kTokensPerBlock + threadIdx.x / 32;
+  if (token >= c.tokens) return;
+  with_type(logits, [&](auto* rows) { choose_for(token, rows + token * c.logit_stride, c); });
 }
 
 // A counting sort, in which no block waits for another. Each takes one expert and reads every
@@ -97,21 +104,16 @@ __global__ void __launch_bounds__(kMaxSortThreads) fp8lora_sort_choices(Sort s) 
   });
   if (threadIdx.x != blockDim.x - 1) return;
   s.ends[expert] = next;
-  // A choice that is no expert's number has no row, and later kernels would index by garbage.
-  if (expert == gridDim.x - 1 && next != s.rows) __trap();
+  // A choice with no expert has no row, and later kernels would index by garbage.
+  assert((expert < gridDim.x - 1 || next == s.rows) && "each choice must be an expert's number");
 }
 
 }  // namespace
 
-void choose(const void* logits, Dtype dtype, const Choice& choice, cudaStream_t stream) {
+void choose(Floats logits, const Choice& choice, cudaStream_t stream) {
   Grid grid{dim3(ceil_div(choice.tokens, kTokensPerBlock)), 32 * kTokensPerBlock};
   grid.has_few_tokens = choice.tokens <= kFewTokens;
-  auto launch = [&](auto* typed) {
-    using T = std::remove_const_t<std::remove_pointer_t<decltype(typed)>>;
-    launch_early("launching the router", fp8lora_choose<T>, grid, stream, typed, choice);
-  };
-  if (dtype == Dtype::kBf16) return launch(static_cast<const bf16*>(logits));
-  launch(static_cast<const float*>(logits));
+  launch_early("launching the router", fp8lora_choose, grid, stream, logits, choice);
 }
 
 void sort_choices(const Sort& sort, int experts, cudaStream_t stream) {

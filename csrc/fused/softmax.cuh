@@ -6,25 +6,31 @@
 namespace fp8lora {
 
 struct Unchanged {
-  __device__ __forceinline__ Vector<bf16> operator()(const Vector<bf16>& x) const { return x; }
   __device__ __forceinline__ float operator()(float x) const { return x; }
   __device__ __forceinline__ float slope(float) const { return 1.f; }
 };
+
+__device__ __forceinline__ bf16* own_row(const Matrix& matrix) {
+  return reinterpret_cast<bf16*>(vector_at(matrix, own_token(), 0));
+}
 
 class Softmax {
  public:
   // So many that the rows being read fit in L2, which then serves a second pass.
   static constexpr int kThreads = 1024;
 
-  // `logits_of` turns a vector of the row into its logits.
-  template <class Logits = Unchanged>
+  // `logit_of` turns a value of the row into its logit. The row is padded to whole vectors.
+  template <class Logit = Unchanged>
   __device__ __forceinline__ Softmax(const bf16* row, int vocabulary, float coldness,
-                                     Logits logits_of = {})
+                                     Logit logit_of = {})
       : coldness_(coldness) {
     auto fetch = [&](int column) { return load(row + column); };
     for_each_vector<4>(vocabulary, fetch, [&](int column, const Vector<bf16>& stored) {
       if (column >= vocabulary) return;
-      const auto x = logits_of(stored);
+      auto x = generate<float>([&](int i) { return logit_of(stored[i]); });
+      if (const int left = vocabulary - column; left < kVector) {
+        x = generate<float>([&](int i) { return i < left ? x[i] : -INFINITY; });
+      }
       float top = x[0];
       CUTE_UNROLL
       for (int i = 1; i < kVector; ++i) top = fmaxf(top, x[i]);

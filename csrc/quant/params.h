@@ -12,6 +12,12 @@ using bf16 = __nv_bfloat16;
 
 enum class Dtype { kBf16, kFp16, kFp32 };
 
+// An array of fp32, or else of bf16.
+struct Floats {
+  void* data;
+  bool is_fp32;
+};
+
 // x * sigmoid(linear * x + cubic * x^3), which is SiLU, or GELU as it is approximated by tanh.
 struct Activation {
   float linear = 1.f, cubic = 0.f;

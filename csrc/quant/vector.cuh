@@ -108,6 +108,16 @@ __device__ __forceinline__ float abs_max(const Vector<T>& vector, float amax = 0
   return amax;
 }
 
+__device__ __forceinline__ float abs_max(const Vector<bf16>& vector, float amax = 0.f) {
+  uint32_t pair = vector.words[0];
+  CUTE_UNROLL
+  for (int i = 1; i < kVector / 2; ++i) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(vector.words[i]));
+  }
+  const Vector<bf16> largest{{pair}};
+  return Max()(Max()(amax, fabsf(largest[0])), fabsf(largest[1]));
+}
+
 __device__ __forceinline__ float scale_for(float amax, float bound = INFINITY) {
   return Max()((amax > bound && amax < INFINITY ? bound : amax) / 448.f, FLT_MIN);
 }
@@ -117,6 +127,14 @@ __device__ __forceinline__ float scale_for(float amax, float bound = INFINITY) {
 class Quantizer {
  public:
   __device__ explicit Quantizer(float scale) : scale_(scale), reciprocal_(1.f / scale) {}
+
+  // The whole warp must call it.
+  __device__ __forceinline__ Quantizer of_lane(int lane) const {
+    Quantizer other = *this;
+    other.scale_ = __shfl_sync(~0u, scale_, lane);
+    other.reciprocal_ = __shfl_sync(~0u, reciprocal_, lane);
+    return other;
+  }
 
   template <class T>
   __device__ __forceinline__ void write(uint8_t* to, const Vector<T>& vector) const {
@@ -149,6 +167,11 @@ void with_type(const void* x, Dtype dtype, Body&& body) {
     case Dtype::kFp32:
       return body(static_cast<const float*>(x));
   }
+}
+
+template <class Body>
+__device__ __forceinline__ void with_type(Floats x, Body&& body) {
+  x.is_fp32 ? body(static_cast<float*>(x.data)) : body(static_cast<bf16*>(x.data));
 }
 
 }  // namespace fp8lora

@@ -14,7 +14,7 @@ from fp8lora.ops.convolution import convolve, convolve_backward
 from fp8lora.ops.draw import draw
 from fp8lora.ops.dropout import Dropout
 from fp8lora.ops.fused_reference import GELU_TANH
-from fp8lora.ops.low_rank import over_tokens, to_ranks
+from fp8lora.ops.low_rank import narrow_linear, over_tokens, to_ranks
 from fp8lora.ops.output_gate import OutputGate
 from fp8lora.ops.packing import Factors, Group, Packing
 from fp8lora.ops.projection import Stored, backward_quantization
@@ -85,6 +85,7 @@ def adapters():
     for rank in (24, 56, 104):
         x, low = random(333, 1136), random(333, rank)
         to_ranks(x, random(1136, rank))
+        narrow_linear(x, random(rank, 1136))
         for activation in (None, GELU_TANH):
             over_tokens(x, low, activation)
     dropout, a = Dropout([40, rank], [9000, 3000], torch.arange(2)), random(rank, 1136)
@@ -120,7 +121,7 @@ def rows():
         (torch.float16, torch.float32), (x.shape, (1, width), (64, 64))
     ):
         ops.quantize(x.to(dtype), block)
-    logits, numbers = random(3, 8200), torch.arange(3)
+    logits, numbers = random(3, 8195), torch.arange(3)
     ops.logprobs(logits, draw(logits, numbers, numbers, 0.7)[0], 0.7, True)
     ops.logprobs_and_entropy(logits, numbers, 0.7, True, 30.0)
 

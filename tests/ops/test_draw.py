@@ -18,8 +18,7 @@ def test_it_matches_the_reference_whatever_the_batch(random, device, vocabulary)
     tokens, logprobs = draw.draw(logits, seeds, positions, 0.7)
     assert torch.equal(tokens, draw.reference(logits, seeds, positions, 0.7))
     trainers = torch.ops.fp8lora.logprobs(logits, tokens, 0.7, False)[0]
-    is_same_kernel = device == "cuda" and vocabulary % 8 == 0
-    torch.testing.assert_close(logprobs, trainers, rtol=0, atol=0 if is_same_kernel else 1e-5)
+    torch.testing.assert_close(logprobs, trainers, rtol=0, atol=0 if device == "cuda" else 1e-5)
     assert torch.equal(draw.draw(logits[7:9], seeds[7:9], positions[7:9], 0.7)[0], tokens[7:9])
 
 

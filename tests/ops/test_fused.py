@@ -116,6 +116,7 @@ def test_logprobs(random, assert_accurate, vocabulary, temperature):
     chosen, gradient = ops.logprobs(logits, targets, temperature, True)
     torch.testing.assert_close(chosen, exact)
     assert_accurate(gradient, exact_gradient)
+    assert gradient.is_contiguous()
     assert torch.equal(ops.logprobs(logits, targets, temperature, False)[0], chosen)
 
     *others, entropy = ops.logprobs_and_entropy(logits, targets, temperature, True)
@@ -124,8 +125,11 @@ def test_logprobs(random, assert_accurate, vocabulary, temperature):
     torch.testing.assert_close(entropy.double(), distribution.entropy(), atol=1e-4, rtol=0)
 
 
-def test_capped_logprobs(random, assert_accurate):
+@pytest.mark.parametrize("vocabulary", [8200, 8195])
+def test_capped_logprobs(random, assert_accurate, vocabulary):
     logits = 20 * random(6, 8200)
+    logits[:, vocabulary:] = torch.nan  # the padding of an aligned row has no say
+    logits = logits[:, :vocabulary]
     targets = logits.argsort()[:, -3]
 
     def stock(logits):

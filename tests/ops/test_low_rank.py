@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fp8lora.ops import fused_reference
-from fp8lora.ops.low_rank import over_tokens, to_ranks
+from fp8lora.ops.low_rank import narrow_linear, over_tokens, to_ranks
 
 SHAPES = {
     "ragged-one": (1, 48, 8),
@@ -41,3 +41,12 @@ def test_a_token_does_not_depend_on_its_batch(random, width, rank):
     whole = to_ranks(x, factor)
     for start, end in [(0, 1), (3, 20), (100, 356), (700, 957)]:
         assert torch.equal(to_ranks(x[start:end], factor), whole[start:end])
+
+
+@pytest.mark.parametrize(("width", "outputs"), [(8, 128), (1024, 3), (2048, 128), (5000, 40)])
+def test_a_narrow_linear_gives_the_same_bits_in_any_batch(random, assert_accurate, width, outputs):
+    x, weight = random(700, width) * random(700, width).exp(), random(outputs, width)
+    whole = narrow_linear(x, weight)
+    assert_accurate(whole, x.float() @ weight.float().t())
+    for start, end in [(0, 1), (3, 20), (100, 356), (400, 657)] if x.is_cuda else []:
+        assert torch.equal(narrow_linear(x[start:end], weight), whole[start:end])

@@ -69,6 +69,21 @@ def test_gathering_and_combining(random, assert_accurate, width, copy):
     )
 
 
+@pytest.mark.parametrize(("tokens", "width"), [(1, 8192), (700, 264), (1500, 2048)])
+def test_gathering_for_busy_and_idle_experts(random, tokens, width):
+    chosen = (random(tokens, 4).float().sigmoid() ** 4 * 40).long() + 1
+    route, x, scales = (
+        Routing.of(chosen, 45),
+        random(tokens, width),
+        random(45, width).float().exp(),
+    )
+    x[-1, 9], x[tokens // 2] = torch.nan, 0
+    found = route.gather(x, Quantization(width, scales))
+    rows, scale = reference.quantize_activations(x[route.tokens], width, scales[route.experts])
+    torch.testing.assert_close(found.scale, scale, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(found.values.float(), rows.float(), rtol=0, atol=0, equal_nan=True)
+
+
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.integers(1, 20), st.integers(1, 4), st.integers(1, 9), st.integers(0, 99))
 def test_routing_sorts_stably_and_undoes_itself(tokens, choices, count, seed):

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_map_only
 
 from ..interop.modules import next_call_replaced
-from ..runtime.head import recomputed_logprobs, token_logprobs
+from ..runtime.head import is_plain_frozen, logits_of, recomputed_logprobs, token_logprobs
 
 CHUNK_TOKENS = 256
 _ABOUT_SHAPE = (Tensor.size, Tensor.dim)
@@ -33,7 +33,17 @@ class Head:
     cap: float = 0.0
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        logits = self.module(hidden)
+        return self._finish(self.module(hidden))
+
+    @torch.no_grad()
+    def as_sampled(self, hidden: Tensor) -> Tensor:
+        """The logits that `logprobs` and the exact sampler read, for `hidden [tokens, width]`."""
+        if not is_plain_frozen(self.module):
+            return self(hidden)
+        weight: Any = self.module.weight
+        return self._finish(logits_of(hidden.to(weight.dtype), weight))
+
+    def _finish(self, logits: Tensor) -> Tensor:
         for step in self.steps:
             logits = step(logits)
         return logits

@@ -107,8 +107,16 @@ def is_aligned(matrix: torch.Tensor) -> bool:
     return is_row_major and (matrix.data_ptr() | pitch * matrix.itemsize) % 16 == 0
 
 
+def empty_aligned(like: torch.Tensor, *shape: int) -> torch.Tensor:
+    """Each row is followed by whatever padding brings the next to a 16-byte boundary."""
+    *others, width = shape
+    if padding := -width % (16 // like.itemsize):
+        return like.new_empty(*others, width + padding)[..., :width]
+    return like.new_empty(shape)
+
+
 def aligned(matrix: torch.Tensor) -> torch.Tensor:
-    return matrix if is_aligned(matrix) else matrix.new_empty(matrix.shape).copy_(matrix)
+    return matrix if is_aligned(matrix) else empty_aligned(matrix, *matrix.shape).copy_(matrix)
 
 
 def packed(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backend import packed, use_kernel
+from .backend import aligned, packed, use_kernel
 from .fused_reference import chosen_logprobs
 
 _THREADS, _VECTOR = 1024, 8  # The kernel deals logits out to its threads, a vector to each in turn.
@@ -14,8 +14,6 @@ def draw(
     logits: Tensor, seeds: Tensor, positions: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """The tokens, and the fp32 log-probs that `torch.ops.fp8lora.logprobs` gives them."""
-    if missing := -logits.shape[1] % _VECTOR:
-        logits = F.pad(logits, (0, missing), value=-torch.inf)
     if not use_kernel(logits.device, logits.dtype == torch.bfloat16, "sampling in this dtype"):
         tokens = reference(logits, seeds, positions, temperature)
         return tokens, chosen_logprobs(logits, tokens, temperature)
@@ -23,7 +21,7 @@ def draw(
         seeds.new_empty(len(logits)),
         logits.new_empty(len(logits), dtype=torch.float32),
     )
-    inputs = packed(logits), packed(seeds), packed(positions)
+    inputs = aligned(logits), packed(seeds), packed(positions)
     torch.ops._fp8lora.draw.default(*inputs, temperature, tokens, chosen)
     return tokens, chosen
 

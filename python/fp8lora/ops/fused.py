@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import fused_reference as reference
 from . import stages
-from .backend import packed, use_kernel
+from .backend import aligned, empty_aligned, packed, use_kernel
 from .checks import FLOATS, check_tensor
 from .general import write
 from .quantize import Quantization
@@ -234,17 +234,18 @@ def _logprobs_outputs(
     if not cap >= 0:
         raise ValueError(f"cap must be positive, or 0 for none, got {cap}")
     chosen = logits.new_empty(logits.shape[:1], dtype=torch.float32)
-    return chosen, logits.new_empty(logits.shape if with_gradient else 0), torch.empty_like(chosen)
+    gradient = empty_aligned(logits, *logits.shape) if with_gradient else logits.new_empty(0)
+    return chosen, gradient, torch.empty_like(chosen)
 
 
 def _logprobs(
     logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool, cap: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor]:
     chosen, gradient, entropy = _logprobs_outputs(logits, targets, temperature, with_gradient, cap)
-    tuned = logits.dtype == torch.bfloat16 and logits.shape[1] % 8 == 0
-    if use_kernel(logits.device, tuned, "a vocabulary of this dtype or size"):
+    if use_kernel(logits.device, logits.dtype == torch.bfloat16, "a log-prob in this dtype"):
+        outputs = chosen, entropy, gradient if with_gradient else None
         torch.ops._fp8lora.logprobs.default(
-            packed(logits), packed(targets), temperature, cap, chosen, entropy, gradient
+            aligned(logits), packed(targets), temperature, cap, *outputs
         )
     else:
         write(chosen, reference.chosen_logprobs, logits, targets, temperature, cap)
@@ -254,12 +255,16 @@ def _logprobs(
     return chosen, gradient, entropy
 
 
-@op(fake=lambda *arguments: _logprobs_outputs(*arguments)[:2])
+def _without_entropy(chosen: Tensor, gradient: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+    return chosen, gradient.contiguous()
+
+
+@op(fake=lambda *arguments: _without_entropy(*_logprobs_outputs(*arguments)))
 def logprobs(
     logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool
 ) -> tuple[Tensor, Tensor]:
     """Each target's fp32 log-prob, and its gradient with respect to its own row of logits."""
-    return _logprobs(logits, targets, temperature, with_gradient)[:2]
+    return _without_entropy(*_logprobs(logits, targets, temperature, with_gradient))
 
 
 @op(fake=_logprobs_outputs)
@@ -268,6 +273,7 @@ def logprobs_and_entropy(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The results of `logprobs`, and each row's fp32 entropy in nats, from the same pass.
 
-    With a `cap`, each logit first becomes `cap * tanh(logit / cap)`.
+    With a `cap`, each logit first becomes `cap * tanh(logit / cap)`. The gradient's rows are
+    padded to multiples of 16 bytes, and logits that are laid out so are read in place.
     """
     return _logprobs(logits, targets, temperature, with_gradient, cap)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .backend import aligned, packed
 from .gemm import RANK_MULTIPLE
-from .low_rank import use_kernel
+from .low_rank import fits_kernel
 
 
 def _rows(x: Tensor, tokens: Tensor | None) -> Tensor:
@@ -22,7 +22,7 @@ def _rows(x: Tensor, tokens: Tensor | None) -> Tensor:
 
 def to_ranks(x: Tensor, tokens: Tensor | None, factors: Tensor, ends: Tensor) -> Tensor:
     """`[rows, R]`: each row times its expert's of `factors [E, K, R]`."""
-    if not use_kernel(x, factors):
+    if not fits_kernel(x, factors):
         rows = _rows(x, tokens)
         if padding := rows.shape[1] - x.shape[1]:
             factors = F.pad(factors, (0, 0, 0, padding)).contiguous()
@@ -34,7 +34,7 @@ def to_ranks(x: Tensor, tokens: Tensor | None, factors: Tensor, ends: Tensor) ->
 
 def over_tokens(x: Tensor, tokens: Tensor | None, low: Tensor, ends: Tensor) -> Tensor:
     """`[E, K, R]`: each expert's `rows.T @ low [rows, R]`."""
-    if not use_kernel(x, low):
+    if not fits_kernel(x, low):
         sums = torch._grouped_mm(_rows(x, tokens).t(), low, ends)[:, : x.shape[1]]
         # An empty sum is zero, whether or not torch's kernel for this device writes it.
         return sums.masked_fill_((ends == F.pad(ends[:-1], (1, 0)))[:, None, None], 0)

@@ -4,15 +4,19 @@ Unlike cuBLAS's, a token's result from `to_ranks` does not depend on the other t
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import stages
-from .backend import aligned, has_kernels
+from .backend import aligned, has_kernels, is_aligned
 from .fused_reference import SILU, Activation
+from .gemm import RANK_MULTIPLE
 from .quantize import Quantization
 
+_FEW_TOKENS = 256  # as in `csrc/launch.cuh`
 
-def use_kernel(x: Tensor, narrow: Tensor, width_multiple: int = 8) -> bool:
+
+def fits_kernel(x: Tensor, narrow: Tensor, width_multiple: int = 8) -> bool:
     """A subclass, or the compiler, is tracing: torch's own product serves those as well."""
     if type(x) is not Tensor or not x.is_cuda or torch.compiler.is_compiling():
         return False
@@ -23,7 +27,7 @@ def use_kernel(x: Tensor, narrow: Tensor, width_multiple: int = 8) -> bool:
 
 def to_ranks(x: Tensor, factor: Tensor, signal: Tensor | None = None) -> Tensor:
     """`x [tokens, features] @ factor [features, ranks]`. It raises `signal` as it begins."""
-    if not use_kernel(x, factor):
+    if not fits_kernel(x, factor):
         if signal is not None:
             signal.fill_(1)
         return x.mm(factor)
@@ -32,11 +36,22 @@ def to_ranks(x: Tensor, factor: Tensor, signal: Tensor | None = None) -> Tensor:
     return out
 
 
+def narrow_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, for a `weight` with few rows, such as a router's."""
+    if padding := -weight.shape[0] % RANK_MULTIPLE:
+        return narrow_linear(x, F.pad(weight, (0, 0, 0, padding)))[:, :-padding]
+    if not (fits_kernel(x, weight.t()) and x.shape[0] <= _FEW_TOKENS and is_aligned(weight)):
+        return to_ranks(x, weight.t())
+    out = x.new_empty(x.shape[0], weight.shape[0])
+    torch.ops._fp8lora.narrow_linear.default(aligned(x), weight, out)
+    return out
+
+
 def over_tokens(x: Tensor, low: Tensor, gated_by: Activation | None = None) -> Tensor:
     """`x.T @ low [tokens, ranks]`. With `gated_by`, `x` is a gate and an up, and their product
     takes its place."""
     is_gated = gated_by is not None
-    if not use_kernel(x, low, 16 if is_gated else 8):
+    if not fits_kernel(x, low, 16 if is_gated else 8):
         return (stages.swiglu(x, Quantization(), gated_by).value if gated_by else x).t().mm(low)
     out = x.new_empty(x.shape[1] // 2 if is_gated else x.shape[1], low.shape[1])
     torch.ops._fp8lora.over_tokens.default(

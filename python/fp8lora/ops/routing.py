@@ -15,6 +15,8 @@ from .general import write
 from .quantize import Operand, Quantization, allocate_scales
 from .stages import use_row_kernel
 
+_MAX_GATHERED_WIDTH = 8192  # a thread for each vector
+
 
 class ThroughGates(NamedTuple):
     """The backward of `weight * swiglu(gates)`, row by row."""
@@ -67,7 +69,8 @@ class Routing(NamedTuple):
         """The same, for an `x` that has yet to be quantized."""
         if quantization.column_scale is None:
             return self.spread(quantization.apply(x))
-        run = _launch_gather if use_row_kernel(x, quantization) else _gather
+        fits = x.shape[1] <= min(quantization.group, _MAX_GATHERED_WIDTH)
+        run = _launch_gather if use_row_kernel(x, quantization, fits) else _gather
         return Rows(*run(self, x, quantization).for_gemm(), x, self.tokens)
 
     def combine(
@@ -134,7 +137,7 @@ def _gather(routing: Routing, x: Tensor, quantization: Quantization) -> Operand:
 def _launch_gather(routing: Routing, x: Tensor, quantization: Quantization) -> Operand:
     rows = quantization.allocate(x[:1].expand(routing.tokens.shape[0], -1))  # for its shape alone
     outputs = quantization.launch_arguments(rows)
-    torch.ops._fp8lora.gather.default(packed(x), routing.tokens, routing.experts, *outputs)
+    torch.ops._fp8lora.gather.default(packed(x), routing.tokens, routing.ends, *outputs)
     return rows
 
 

@@ -11,26 +11,50 @@ from torch.utils.checkpoint import checkpoint
 
 from ..interop.modules import is_observed
 from ..ops import fused_reference
+from ..ops.backend import autocast, empty_aligned
+from ..ops.low_rank import narrow_linear
 
 CHUNK_LOGITS = 2**27  # 256 MiB in bf16, and as much again for their gradient
-_FEWEST_ROWS = 8
+_FEWEST_ROWS = _VECTOR = 8
 _SMALL_VOCABULARY, _SMALL_HEAD_ROWS = 2**14, 256
 
 
-def logits_of(hidden: Tensor, weight: Tensor) -> Tensor:
-    """Keeps cuBLAS to one order of adding, whatever the number of rows.
+def _whole_vectors(weight: Tensor) -> int:
+    """The rows that cuBLAS is given. For any other number it takes slower kernels, and changes from
+    one to another with the batch."""
+    return len(weight) // _VECTOR * _VECTOR if weight.is_cuda else len(weight)
 
-    For very few it takes a matrix-vector kernel. For a small head, it splits some shapes' depth.
-    """
-    rows = len(hidden)
-    if not hidden.is_cuda or not rows:
+
+def _multiply_in_one_order(hidden: Tensor, weight: Tensor, out: Tensor) -> None:
+    """For very few rows cuBLAS takes a matrix-vector kernel. For a small head, it splits some
+    shapes' depth."""
+    rows, is_small = len(hidden), len(weight) < _SMALL_VOCABULARY
+    if not is_small and rows >= _FEWEST_ROWS:
+        torch.mm(hidden, weight.t(), out=out)
+        return
+    size = _SMALL_HEAD_ROWS if is_small else _FEWEST_ROWS
+    pieces = F.pad(hidden, (0, 0, 0, -rows % size)).split(size)
+    for piece, place in zip(pieces, out.split(size), strict=True):
+        place.copy_(F.linear(piece, weight)[: len(place)])
+
+
+def logits_of(hidden: Tensor, weight: Tensor) -> Tensor:
+    """On a GPU, a token's logits do not depend on its batch, and their rows are aligned."""
+    if not hidden.is_cuda or not len(hidden) or torch.compiler.is_compiling():
         return F.linear(hidden, weight)
-    if len(weight) < _SMALL_VOCABULARY:
-        pieces = F.pad(hidden, (0, 0, 0, -rows % _SMALL_HEAD_ROWS)).split(_SMALL_HEAD_ROWS)
-        return torch.cat([F.linear(piece, weight) for piece in pieces])[:rows]
-    if rows < _FEWEST_ROWS:
-        return F.linear(F.pad(hidden, (0, 0, 0, _FEWEST_ROWS - rows)), weight)[:rows]
-    return F.linear(hidden, weight)
+    hidden, weight = autocast(hidden), autocast(weight)
+    logits, most = empty_aligned(hidden, len(hidden), len(weight)), _whole_vectors(weight)
+    _multiply_in_one_order(hidden, weight[:most], logits[:, :most])
+    if most < len(weight):
+        logits[:, most:] = narrow_linear(hidden, weight[most:])
+    return logits
+
+
+def _to_hidden(d_logits: Tensor, weight: Tensor) -> Tensor:
+    most, weight = _whole_vectors(weight), autocast(weight)
+    if most == len(weight):
+        return d_logits @ weight
+    return (d_logits[:, most:] @ weight[most:]).addmm_(d_logits[:, :most], weight[:most])
 
 
 class _FrozenHead(torch.autograd.Function):
@@ -57,7 +81,7 @@ class _FrozenHead(torch.autograd.Function):
                 logits_of(hidden[rows], weight), targets[rows], temperature, with_gradient, cap
             )
             if jacobian is not None:
-                jacobian[rows] = d_logits @ weight
+                jacobian[rows] = _to_hidden(d_logits, weight)
             del d_logits
         ctx.save_for_backward(jacobian)
         ctx.mark_non_differentiable(entropy)

@@ -4,12 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.choose import choose, choose_backward
-from ..ops.gemm import RANK_MULTIPLE
-from ..ops.low_rank import to_ranks
+from ..ops.low_rank import narrow_linear
 from .sublayer import Aside, Tape
 
 
@@ -18,13 +16,6 @@ class Choice(NamedTuple):
     logits: Tensor
     chosen: Tensor  # [tokens, choices]
     weights: Tensor  # the same
-
-
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`. cuBLAS would round it by the size of the batch."""
-    if padding := -weight.shape[0] % RANK_MULTIPLE:
-        return to_ranks(x, F.pad(weight, (0, 0, 0, padding)).t())[:, :-padding]
-    return to_ranks(x, weight.t())
 
 
 @dataclass(frozen=True)
@@ -36,10 +27,10 @@ class NarrowLinear:
 
     def forward(self, x: Tensor, tape: Tape) -> tuple[Tensor, Tensor | None]:
         """The output, and any adapter's `low`. fp32 keeps a small adapter's part in their sum."""
-        y, low = _product(x, self.weight), None
+        y, low = narrow_linear(x, self.weight), None
         if adapter := tape.adapters[self.index]:
             low = adapter.down(x)
-            y = y.float() + _product(low, adapter.b)
+            y = y.float() + narrow_linear(low, adapter.b)
         return y, low
 
     def backward(self, dy: Tensor, x: Tensor, low: Tensor | None, dx: Tensor, tape: Tape) -> None:

@@ -80,7 +80,7 @@ class Scorer(nn.Module):
             head = Head(head.module)
         with torch.no_grad():
             chunks = zip(states.split(CHUNK_TOKENS), batch.targets.split(CHUNK_TOKENS), strict=True)
-            kept = [log_kept_mass(head(rows), targets, sampling) for rows, targets in chunks]
+            kept = [log_kept_mass(head.as_sampled(rows), ids, sampling) for rows, ids in chunks]
             return Scores(logprobs, logprobs - torch.cat(kept), entropy, balancing)
 
     def _states(self, batch: TokenBatch) -> tuple[Tensor, Head, Tensor | None]:

@@ -28,11 +28,12 @@ MODELS = [
 TOWER = {"hidden_size": 32, "intermediate_size": 48, "depth": 1, "num_heads": 2, "patch_size": 2}
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 GROWING = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16}
+GRANITE = {"residual_multiplier": 0.22}
 # The other families with full attention, each with what sets it apart.
 FAMILIES = {
     "gemma": {"head_dim": 256},
-    "granite": {"logits_scaling": 3.0, "residual_multiplier": 0.22, "embedding_multiplier": 12.0},
-    "granitemoe": {"num_local_experts": 12, "num_experts_per_tok": 3, "residual_multiplier": 0.22},
+    "granite": GRANITE | {"logits_scaling": 3.0, "embedding_multiplier": 12.0, "vocab_size": 49155},
+    "granitemoe": GRANITE | {"num_local_experts": 12, "num_experts_per_tok": 3, "vocab_size": 1003},
     "ministral3": {"rope_parameters": ROPE | GROWING | {"llama_4_scaling_beta": 0.5}},
     "olmo2": {"head_dim": 128},
     "phi3": {"head_dim": 96, "partial_rotary_factor": 0.5},

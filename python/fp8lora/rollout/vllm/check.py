@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -80,18 +80,17 @@ def check_sampler(
     return gap.item()
 
 
-def _is_batch_independent(function: Callable[[Tensor], Tensor], hidden: Tensor) -> bool:
-    whole = function(hidden)
-    return all(torch.equal(function(hidden[:n]), whole[:n]) for n in _BATCHES)
+def _is_batch_independent(head: Tensor) -> bool:
+    generator = torch.Generator(head.device).manual_seed(0)
+    hidden = head.new_empty(1024, head.shape[1]).normal_(generator=generator)
+    whole = logits_of(hidden, head)
+    return all(torch.equal(logits_of(hidden[:n], head), whole[:n]) for n in _BATCHES)
 
 
 @torch.no_grad()
 def confirm_exact(model: PeftModel, weights: Any, gap: float) -> bool:
     """Exactness rests on two libraries' kernels as well as ours, so it is tried, not assumed."""
-    head = model.get_output_embeddings().weight
-    generator = torch.Generator(head.device).manual_seed(0)
-    hidden = head.new_empty(1024, head.shape[1]).normal_(generator=generator)
-    if not _is_batch_independent(lambda rows: logits_of(rows, head), hidden):
+    if not _is_batch_independent(model.get_output_embeddings().weight):
         cause = "cuBLAS rounds this model's head differently from one batch size to another"
     elif not weights.has_own_sampler:
         cause = "vLLM samples by itself, as with speculative decoding or its older model runner"
