@@ -4,12 +4,14 @@ import copy
 import tempfile
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 from grouped_peer import with_grouped_adapters
+from routing import make_uneven, watched_choices
 from safetensors.torch import save_file
 from shapes import MODELS, lora_targets
 from torch import Tensor, nn
@@ -20,6 +22,7 @@ import fp8lora
 from fp8lora.rollout import Completion, Sampling
 from fp8lora.rollout.vllm import VLLMRollout
 from fp8lora.rollout.vllm.process import isolated
+from fp8lora.runtime.router import Router
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,8 @@ def random_policy(work: Workload, scaling: str | None, activations: str = "fp8")
                 weight.fill_(1.0)
             else:
                 weight.normal_(std=1.0 if isinstance(block, nn.Embedding) else std)
+            if name == "mlp.gate.weight":
+                make_uneven(weight)
         if scaling and hasattr(block, "mlp"):
             fp8lora.quantize_model(block, scaling, activations=activations, backward="fp8")
     decoder.rotary_emb = type(decoder.rotary_emb)(model.config).to(work.device)
@@ -121,6 +126,9 @@ class Shared:
     def released_bytes(self) -> int:
         return self._cache_bytes if self.rollout.llm.llm_engine.is_sleeping() else 0
 
+    def watch_routers(self) -> Any:
+        return watched_choices(Router, "forward", attrgetter("chosen"))
+
 
 def stock_engine(work: Workload, folder: str, options: dict[str, Any]) -> Any:
     """vLLM's own model, with random weights of its own."""
@@ -131,6 +139,18 @@ def stock_engine(work: Workload, folder: str, options: dict[str, Any]) -> Any:
         from fp8lora.rollout.vllm import engine, settings
 
         return engine.Engine(work.device, settings.FIXED | arguments)
+
+
+@torch.no_grad()
+def _route_as_ours(model: Any) -> None:
+    """Gives vLLM's dummy weights the embeddings, norms and routers of `random_policy`."""
+    model.model.embed_tokens.weight.normal_()
+    for name, weight in model.named_parameters():
+        if name.endswith("norm.weight"):
+            weight.fill_(1.0)
+        elif ".gate." in name and name.endswith(".weight"):
+            rows = weight if len(weight) == model.config.num_experts else weight.t()  # FP8's way
+            make_uneven(rows.copy_(torch.randn(rows.shape, device=rows.device)))
 
 
 class Stock:
@@ -150,6 +170,8 @@ class Stock:
         if work.lora.target_parameters:
             options["enable_mixed_moe_lora_format"] = True
         self._engine = stock_engine(work, self._folder.name, options)
+        if work.lora.target_parameters:
+            self._engine.llm.apply_model(_route_as_ours)
         with torch.device("meta"):
             shapes = _adapter_of(peft.get_peft_model(empty_model(work), work.lora))
         self._load({name: 0.002 * torch.randn(t.shape) for name, t in shapes.items()})
@@ -159,6 +181,11 @@ class Stock:
         policy = random_policy(self._work, scaling=None)
         with_grouped_adapters(policy.get_base_model())
         return with_liger(policy) if self._work.device.type == "cuda" else policy
+
+    def watch_routers(self) -> Any:
+        from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
+
+        return watched_choices(FusedMoERouter, "select_experts", itemgetter(1))
 
     def publish(self) -> None:
         self._load(_adapter_of(self.model))

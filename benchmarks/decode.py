@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import turns
 from contenders import Contender, Shared, Workload
+from routing import spread
 from torch.profiler import ProfilerActivity, profile
 from train_step import busy_ms
 
@@ -44,6 +45,16 @@ def time_decode(contender: Contender, work: Workload, batch: int, repeats: int) 
     }
 
 
+def count_experts(contender: Contender, work: Workload) -> turns.Result:
+    """A decode step is a CUDA graph, which hides its routers. As many tokens stand in for it, from
+    the end of a prompt, whose prefill is too large for a graph."""
+    with contender.watch_routers() as choices:
+        prompts = random_prompts(work, 1, work.prompt_tokens)
+        contender.rollout.generate(prompts, 1, Sampling(1), 0)
+    last = [chosen[-work.batch :] for chosen in choices[: work.config.num_hidden_layers]]
+    return spread(last, work.config.num_experts) if last else {}
+
+
 def profile_decode(contender: Contender, work: Workload) -> turns.Result:
     # One token past whole cached blocks, so that the second call has nothing to prefill.
     prompts = random_prompts(work, work.batch, work.prompt_tokens + 1)
@@ -69,7 +80,8 @@ def profile_decode(contender: Contender, work: Workload) -> turns.Result:
 def measure(
     name: str, contender: Contender, work: Workload, args: argparse.Namespace
 ) -> Iterator[turns.Result]:
-    yield time_decode(contender, work, work.batch, args.repeats)
+    result = time_decode(contender, work, work.batch, args.repeats)
+    yield result | (count_experts(contender, work) if work.lora.target_parameters else {})
     yield time_decode(contender, work, work.generations, repeats=1)
 
 

@@ -5,6 +5,7 @@ import argparse
 import torch
 from gemm import RANK, Contenders, random
 from kernel_timing import microseconds, print_table
+from routing import make_uneven
 from shapes import MODELS
 
 from fp8lora.ops.quantize import Quantization
@@ -16,7 +17,8 @@ COPIES = 2  # One stack is larger than L2 already.
 
 
 def contenders(tokens: int, count: int, choices: int, n: int, k: int) -> dict[str, Contenders]:
-    routing = Routing.of(random(tokens, count).topk(choices).indices, count)
+    logits = make_uneven(random(count, tokens)).t()
+    routing = Routing.of(logits.topk(choices).indices, count)
     ends, bf16 = routing.ends, [random(count, n, k) for _ in range(COPIES)]
     row, block = (
         [

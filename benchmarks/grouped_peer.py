@@ -1,6 +1,6 @@
 """The strongest bf16 peer for experts: each adapter is two grouped products, and no delta."""
 
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -10,9 +10,8 @@ from fp8lora.interop.experts import DOWN, GATE_UP, unwrap
 from fp8lora.runtime.adapters import PackedAdapters
 
 
-def forward(
-    experts: Any, wrappers: dict[str, Any], x: Tensor, chosen: Tensor, weights: Tensor
-) -> Tensor:
+def forward(wrapped: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    experts, wrappers = unwrap(wrapped)
     owners, order = chosen.flatten().sort()
     numbers = torch.arange(len(experts.down_proj), device=x.device)
     ends = torch.searchsorted(owners, numbers, right=True, out_int32=True)
@@ -33,4 +32,4 @@ def forward(
 def with_grouped_adapters(base: Any) -> None:
     for layer in base.model.layers:
         if wrapped := getattr(layer.mlp, "experts", None):
-            wrapped.forward = partial(forward, *unwrap(wrapped))
+            wrapped.forward = MethodType(forward, wrapped)  # a partial compiles for each layer

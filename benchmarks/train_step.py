@@ -13,6 +13,7 @@ import peft
 import torch
 import transformers
 from grouped_peer import with_grouped_adapters
+from routing import make_uneven, spread_of
 from shapes import MODELS, Model, lora_targets
 
 import fp8lora
@@ -47,6 +48,7 @@ def random_model(m: Model, device: str) -> Any:
         torch.nn.init.normal_(model.get_input_embeddings().weight)
         for layer in model.model.layers:
             torch.nn.init.normal_(layer.self_attn.o_proj.weight, std=0.002)
+            make_uneven(layer.mlp.gate.weight)
     return model
 
 
@@ -66,7 +68,7 @@ def build(contender: str, shape: Model, rank: int, device: str) -> Any:
             torch.nn.init.normal_(parameter, std=0.01)
     if contender == "peft-compiled-liger":
         with_grouped_adapters(base)
-        # Each layer of experts compiles by itself, and past the limit would run uncompiled.
+        # Layers of each kind compile apart, and past the limit would run uncompiled.
         torch._dynamo.config.recompile_limit = 4 * len(base.model.layers)
         for layer in base.model.layers:
             layer.forward = torch.compile(layer.forward, dynamic=False)
@@ -95,22 +97,6 @@ def loss_function(contender: str, model: Any) -> Callable[[torch.Tensor], torch.
         base.model(input_ids=ids).last_hidden_state[:, :-1].flatten(0, 1),
         ids[:, 1:].flatten(),
     )
-
-
-@torch.no_grad()
-def expert_load(model: Any, ids: torch.Tensor) -> dict[str, float]:
-    """Random routers may crowd a few experts, which would flatter every contender."""
-    decoder = model.get_base_model().model
-    with torch.compiler.set_stance("force_eager"):
-        routers = decoder(input_ids=ids, output_router_logits=True).router_logits
-    chosen = [logits.topk(decoder.config.num_experts_per_tok).indices for logits in routers]
-    counts = torch.stack([c.flatten().bincount(minlength=routers[0].shape[1]) for c in chosen])
-    return {
-        "busiest_expert_over_mean": round(
-            (counts.amax(1) / counts.float().mean()).mean().item(), 2
-        ),
-        "idle_experts": round((counts == 0).float().mean().item(), 3),
-    }
 
 
 def kernel_ms(step: Callable[[], object], *, listed: bool) -> float:
@@ -203,7 +189,7 @@ def main() -> None:
                 record |= {"batch": batch, "length": args.length}
                 try:
                     record |= measure(contender, model, ids, args.steps, args.profile)
-                    record |= expert_load(model, ids) if shape.has_experts else {}
+                    record |= spread_of(model.get_base_model(), ids) if shape.has_experts else {}
                 except torch.OutOfMemoryError:
                     record |= {"ms": None}
                 print(json.dumps(record), flush=True)
