@@ -82,16 +82,16 @@ class Lab:
             options.setdefault("compilation_config", {"cudagraph_capture_sizes": [4, 8]})
         return VLLMRollout(model, max_model_len=320, max_num_seqs=8, **options)
 
-    def sample_with_stock_vllm(self, folder, prompt, **options):
+    def sample_with_stock_vllm(self, folder, prompt, lora_request=None, **options):
         device = torch.empty(0, device=self.device).device
         # DeepGEMM would compile for minutes.
         with mock.patch.dict(os.environ, VLLM_USE_DEEP_GEMM="0"), isolated(device):
             from fp8lora.rollout.vllm import engine, settings
 
-            options |= settings.FIXED | self.stock_options | {"model": str(folder)}
+            options = settings.FIXED | self.stock_options | options | {"model": str(folder)}
             stock = engine.Engine(device, options)
             try:
-                return stock.generate([prompt], 4, Sampling(12), seed=0)
+                return stock.generate([prompt], 4, Sampling(12), seed=0, lora_request=lora_request)
             finally:
                 stock.close()
 
