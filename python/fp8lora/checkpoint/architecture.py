@@ -4,7 +4,7 @@ import copy
 import json
 import re
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 from ..interop.experts import STACKS
 from ..interop.modules import attribute_set
@@ -122,6 +122,17 @@ def expert_matrix_names(model: Any) -> dict[str, list[str]]:
         if step.target_patterns[0].endswith(f"experts.{stack}")
         and sum(".*." in name for name in step.source_patterns) == parts
     }
+
+
+def rearranged_matrices(model: Any, weights: Mapping[str, Tensor]) -> list[str]:
+    """Those that transformers cuts out of a stored tensor, or transposes, as it loads."""
+    steps = [s for s in get_model_conversion_mapping(model) if isinstance(s, WeightConverter)]
+    backwards = [step.reverse_transform() for step in steps]
+    return [
+        name
+        for name, weight in weights.items()
+        if weight.dim() == 2 and any(step.rename_source_key(name)[1] for step in backwards)
+    ]
 
 
 def with_stored_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from ..models.selection import frozen_weights, select_layers, warn_of_unquantize
 from ..tensor import resolve_block_size
 from .adapter import Adapter
 from .architecture import build_skeleton, expert_matrix_names, model_names, read_config
-from .export_format import ExportFormat, matrix_shape, quantize_matrices
+from .export_format import ExportFormat, matrix_shape, quantize_matrices, without_rearranged
 from .load import from_pretrained, resolve_device
 from .origin import origin_of
 from .reader import Checkpoint
@@ -112,6 +112,7 @@ def _selected(
         for name in select_layers(model, skip)
         for leaf, weight in frozen_weights(model.get_submodule(name)).items()
     }
+    weights = without_rearranged(model, weights)
     if not weights:
         raise CheckpointError(f"{type(model).__name__} has no nn.Linear layer left to quantize")
     warn_of_unquantized_experts(model, skip, selected=weights.keys())

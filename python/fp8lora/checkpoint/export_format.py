@@ -4,17 +4,19 @@ Scales are repeated where those readers need finer blocks; FP8 bytes and values 
 """
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator
 from itertools import chain, starmap
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..interop.experts import STACKS
 from ..nn.experts import matrices_of
 from ..tensor import FP8Stack, FP8Tensor, quantize, quantize_stack
-from .architecture import expert_matrix_names, loaded_names
+from . import merge
+from .architecture import expert_matrix_names, loaded_names, rearranged_matrices
 from .formats.finegrained import COARSE_BLOCK_FIELD
 
 Shape = tuple[int, int]
@@ -36,6 +38,17 @@ def _parts(name: str, weight: Tensor) -> int:
     return STACKS[name.rpartition(".")[2]] if weight.dim() == 3 else 1
 
 
+def without_rearranged(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Leaves out the linear layers whose scales no reader could match to their stored tensors."""
+    if left_out := rearranged_matrices(model, weights):
+        warnings.warn(
+            f"writing {left_out[0]} and {len(left_out) - 1} more unquantized: this model's files "
+            "hold them joined or transposed, and transformers cannot undo that in FP8",
+            stacklevel=4,
+        )
+    return {name: weight for name, weight in weights.items() if name not in left_out}
+
+
 class ExportFormat:
     """Row and per-tensor scales are written as compressed-tensors, blocks as fine-grained FP8.
 
@@ -51,7 +64,13 @@ class ExportFormat:
         has_experts = any(weight.dim() == 3 for _, weight, _ in weights)
         self._matrix_names = expert_matrix_names(model) if has_experts else {}
         self._activations = activations
-        self._unquantized: set[str] = set()
+        plain = ((name, merge.without_adapters(layer)) for name, layer in merge.layers(model))
+        chosen = {weight for _, weight, _ in weights}
+        self._unquantized = {  # by the model's names; `flatten` adds the stored ones
+            f"{name}.weight"
+            for name, layer in plain
+            if isinstance(layer, nn.Linear) and layer.weight not in chosen
+        }
         self._coarse = max(blocks) if len({bk for _, bk in blocks}) == 1 else None
         # Per-tensor scales become row scales, since vLLM would requantize Q, K and V to one scale.
         self._block: Shape | None = None

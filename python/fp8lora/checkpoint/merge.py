@@ -43,10 +43,9 @@ def layers(module: Any, name: str = "") -> Iterator[tuple[str, nn.Module]]:
         in_use = trained and not module.disable_adapters
         module = module.modules_to_save[trained[0]] if in_use else module.original_module
     yield name, module
-    if not isinstance(module, BaseTunerLayer):
-        for key, child in module._modules.items():
-            if child is not None:
-                yield from layers(child, f"{name}.{key}" if name else key)
+    for key, child in without_adapters(module)._modules.items():
+        if child is not None:
+            yield from layers(child, f"{name}.{key}" if name else key)
 
 
 def without_adapters(layer: Any) -> Any:

@@ -17,7 +17,7 @@ from ..models.selection import frozen_weights, select_layers
 from ..tensor import FP8Tensor, resolve_block_size
 from . import merge
 from .architecture import expert_matrix_names, with_stored_names
-from .export_format import ExportFormat, Shape, matrix_shape, quantize_matrices
+from .export_format import ExportFormat, Shape, matrix_shape, quantize_matrices, without_rearranged
 from .origin import origin_of
 from .published import Published
 from .report import ErrorMeter, ExportReport
@@ -81,6 +81,7 @@ def _plan_blocks(
     weights = {
         f"{name}.{leaf}": w for name in names for leaf, w in frozen_weights(plain[name]).items()
     }
+    weights = without_rearranged(model, weights)
     if any(w.dim() == 3 for w in weights.values()) and not expert_matrix_names(model):
         warnings.warn(
             "writing the experts unquantized: this model's can only be stored stacked, where "
@@ -105,7 +106,7 @@ class _Exporter:
     def __init__(self, model: Any, blocks: dict[str, Shape], dtype: torch.dtype) -> None:
         self.model, self.blocks, self.dtype = model, blocks, dtype
         self.meter = ErrorMeter()
-        self.written: set[str] = set()
+        self.is_untied = False
 
     def fp8_weights(self) -> Iterator[tuple[str, Tensor, Shape]]:
         for prefix, layer in merge.layers(self.model):
@@ -125,8 +126,15 @@ class _Exporter:
             yield from with_stored_names(self.model, dict(group)).items()
 
     def _model_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        seen: set[Tensor] = set()  # a tied weight is stored once
-        for prefix, layer in merge.layers(self.model):
+        """A tied weight is stored once, under the name that it is tied to.
+
+        If an adapter has changed one side of a tie, the config can only undo them all.
+        """
+        seen: set[Tensor] = set()
+        left_out: dict[str, Tensor] = {}
+        copies = self.model.all_tied_weights_keys
+        layers = sorted(merge.layers(self.model), key=lambda item: f"{item[0]}.weight" in copies)
+        for prefix, layer in layers:
             plain = merge.without_adapters(layer)
             after = {} if plain is layer else merge.own_tensors(merge.merged(layer))
             for key, tensor in merge.own_tensors(plain).items():
@@ -134,10 +142,14 @@ class _Exporter:
                 is_changed = key in after and not torch.equal(after[key], merge.to_fp32(tensor))
                 if not is_changed:
                     if tensor in seen:
+                        left_out[name] = tensor
                         continue
                     seen.add(tensor)
-                self.written.add(name)
+                self.is_untied |= name in copies
                 yield name, self._round(name, tensor, after[key] if is_changed else None)
+        if self.is_untied:
+            for name, tensor in left_out.items():
+                yield name, self._round(name, tensor, None).clone()
 
     def _round(self, name: str, original: Tensor, changed: Tensor | None) -> Tensor:
         block, is_fp8 = self.blocks.get(name), isinstance(original, FP8Tensor)
@@ -160,10 +172,9 @@ def _write_configs(
 ) -> None:
     model, config = exporter.model, copy.deepcopy(exporter.model.config)
     vars(config).pop("quantization_config", None)
-    has_own_head = any(name in exporter.written for name in model.all_tied_weights_keys)
     for section in (config, config.get_text_config()):
         section.dtype = exporter.dtype
-        if has_own_head:  # an adapter changed one side of a tied pair
+        if exporter.is_untied:
             section.tie_word_embeddings = False
     config.architectures = [type(model).__name__]
     config.save_pretrained(directory)
