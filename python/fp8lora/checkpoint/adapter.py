@@ -159,17 +159,19 @@ class Adapter:
         try:
             adapted = peft.get_peft_model(base, config)
             result = peft.set_peft_model_state_dict(adapted, tensors)
+            recovered = _load_misnamed(adapted, tensors, result.missing_keys)
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
             reason = " ".join(line.strip() for line in str(error).splitlines()[:2])
             raise CheckpointError(f"{name} does not load on this model: {reason}") from error
         # PEFT stores a second copy of the embeddings that are in `modules_to_save`.
-        if strays := [key for key in result.unexpected_keys if ".modules_to_save." not in key]:
+        strays = [key for key in result.unexpected_keys if ".modules_to_save." not in key]
+        if len(strays) > len(recovered):
             raise CheckpointError(
                 f"{name} was made for another model: {len(strays)} of its tensors match no layer, "
                 f"such as {min(strays)}"
             )
         own = {key for key, _ in adapted.named_parameters() if ".default." in f"{key}."}
-        if missing := own.intersection(result.missing_keys):
+        if missing := own.intersection(result.missing_keys) - recovered:
             raise CheckpointError(f"{name} was made for another model: it lacks {min(missing)}")
         save_with_published_names(adapted)
         fuse(adapted)
@@ -188,6 +190,14 @@ class Adapter:
         renamed = getattr(base, "_checkpoint_conversion_mapping", None)
         tensors = peft.load_peft_weights(str(self._weights.parent), "cpu", key_mapping=renamed)
         return {key: tensor for key, tensor in tensors.items() if key not in absent}
+
+
+def _load_misnamed(adapted: Any, tensors: dict[str, Tensor], missing: list[str]) -> set[str]:
+    """PEFT renames an adapter as if it were a checkpoint, which spoils some names that fit."""
+    stored = {key: key.replace(".default.", ".") for key in missing if ".lora_" in key}
+    found = {key: tensors[name] for key, name in stored.items() if name in tensors}
+    adapted.load_state_dict(found, strict=False)
+    return set(found)
 
 
 def _age(path: Path) -> int:
