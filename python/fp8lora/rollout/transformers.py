@@ -1,6 +1,7 @@
 """Rollouts through transformers' own `generate`, on the very model being trained."""
 
 import inspect
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,8 @@ from fp8lora.rollout.distribution import kept_logits
 from fp8lora.rollout.protocol import Completion, Sampling, through_stop_string
 from fp8lora.rollout.stops import StopStrings
 
+logger = logging.getLogger(__name__)
+
 # cuDNN builds a plan for each new shape, which takes far longer than the attention itself when
 # lengths change with every call.
 ANY_SHAPE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -39,6 +42,12 @@ class TransformersRollout:
         self._max_num_seqs = max_num_seqs
         inputs = inspect.signature(self._model.forward).parameters
         self._shares_prefill = "position_ids" in inputs
+        self._pads = "attention_mask" in inputs  # Without one, padding would be read as text.
+        if not self._pads:
+            logger.warning(
+                "Sampling each prompt length apart, which is slower: %s takes no attention mask.",
+                type(self._model).__name__,
+            )
         self._cache_name = "cache" if "cache" in inputs else "past_key_values"  # The older name.
         # transformers 5.17 would compute a balancing loss at each step, and fail with a cache.
         balances = getattr(self._model.config.get_text_config(), "output_router_logits", False)
@@ -60,7 +69,7 @@ class TransformersRollout:
         most = max(1, self._max_num_seqs // num_generations)
         groups: dict[int, list[Completion]] = {}
         with torch.no_grad(), sdpa_kernel(ANY_SHAPE_ATTENTION), self._plain_generation():
-            for batch in _batches_by_length(prompts, most, sampling.max_new_tokens):
+            for batch in _batches_by_length(prompts, most, sampling.max_new_tokens, self._pads):
                 draw = _Draw(sampling, generator)
                 drawn = self._generate([prompts[i] for i in batch], num_generations, draw)
                 for place, index in enumerate(batch):
@@ -126,13 +135,15 @@ class TransformersRollout:
             model.train(was_training)
 
 
-def _batches_by_length(prompts: list[list[int]], most: int, new_tokens: int) -> list[list[int]]:
+def _batches_by_length(
+    prompts: list[list[int]], most: int, new_tokens: int, pads: bool
+) -> list[list[int]]:
     """A sequence is padded by at most its own length, or by what a decoding step hardly notices."""
     batches: list[list[int]] = []
     width = 0
     for index in sorted(range(len(prompts)), key=lambda i: -len(prompts[i])):
         length = len(prompts[index])
-        allowed = max(length + new_tokens, _FREE_PADDING)
+        allowed = max(length + new_tokens, _FREE_PADDING) if pads else 0
         if not batches or len(batches[-1]) == most or width - length > allowed:
             batches.append([])
             width = length
