@@ -1,6 +1,7 @@
 """Reads transformers' stacked experts, and PEFT's adapters on them."""
 
 from collections.abc import Mapping
+from inspect import isfunction
 from typing import Any
 
 from peft.tuners.lora import ParamWrapper
@@ -9,7 +10,7 @@ from transformers import activations
 from transformers.integrations import moe
 
 from ..ops.experts import Settings
-from ..ops.fused_reference import GELU_TANH, SILU
+from ..ops.fused_reference import GELU_TANH, SILU, Activation
 from .lora import active_adapters
 from .modules import is_observed
 
@@ -18,7 +19,8 @@ GATE_UP, DOWN = "gate_up_proj", "down_proj"
 STACKS = {GATE_UP: 2, DOWN: 1}
 TARGET_PARAMETERS = [f"experts.{name}" for name in STACKS]  # as PEFT takes them
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[Any, Activation] = {
+    nn.functional.silu: SILU,
     nn.SiLU: SILU,
     activations.SiLUActivation: SILU,
     activations.GELUTanh: GELU_TANH,
@@ -35,6 +37,11 @@ def holds_experts(name: str, module: nn.Module) -> bool:
     return is_named_so and has_matrices and not isinstance(module, nn.Linear)
 
 
+def _activation_of(module: Any) -> Any:
+    activation = getattr(module, "act_fn", None)
+    return ACTIVATIONS.get(activation if isfunction(activation) else type(activation))
+
+
 def why_not_plain(module: Any) -> str | None:
     """Why the experts are not `down(activation(gate(x)) * up(x))`, behind the experts interface."""
     if not hasattr(module, "is_concatenated") or not hasattr(type(module).forward, "__wrapped__"):
@@ -45,9 +52,7 @@ def why_not_plain(module: Any) -> str | None:
         "are transposed or interleaved": module.is_transposed or not module.is_concatenated,
         "end in a norm": getattr(module, "has_post_expert_norm", False),
         "have a gate of their own": type(module)._apply_gate is not moe._default_apply_gate,
-        "have an activation other than SiLU or GELU's tanh form": (
-            type(getattr(module, "act_fn", None)) not in ACTIVATIONS
-        ),
+        "have an activation other than SiLU or GELU's tanh form": _activation_of(module) is None,
         "have other weights": module._parameters.keys() != STACKS.keys(),
     }
     return next((f"they {text}" for text, is_so in oddities.items() if is_so), None)
@@ -77,14 +82,15 @@ def stored_tensors(module: Any) -> list[Tensor]:
 
 
 def settings_of(module: Any) -> Settings:
-    gate_up, activation = module.gate_up_proj, list(ACTIVATIONS[type(module.act_fn)])
+    gate_up, activation = module.gate_up_proj, list(_activation_of(module))
     modes = gate_up.activations, gate_up.backward, gate_up.activation_bound
     return Settings(gate_up.block_size, module.down_proj.block_size, activation, *modes)
 
 
 def why_not_fused(module: Any) -> str | None:
     """What has been changed in a module with FP8 experts, so that it must run itself."""
-    if is_observed(module.act_fn) or "_apply_gate" in vars(module):
+    is_watched = isinstance(module.act_fn, nn.Module) and is_observed(module.act_fn)
+    if is_watched or "_apply_gate" in vars(module):
         return "their activation has a hook or a replaced forward"
     return why_not_plain(module)
 

@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from torch import nn
 
 
@@ -43,3 +45,12 @@ def why_not_packable(layer: Any) -> str | None:
             if type(matrix) is not nn.Linear:
                 return f"adapter {lora.name!r} has a {type(matrix).__name__} for a matrix"
     return None
+
+
+def is_refused(model: nn.Module, leaf: str) -> bool:
+    """Whether PEFT puts no adapter on a layer of this name: Mamba's kernels would go past it."""
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, leaf)
+    except ValueError:
+        return True
+    return False

@@ -13,7 +13,7 @@ from .multimodal import towers
 
 Layers = Iterable[tuple[str, nn.Module]]
 
-_FEWEST_ROWS = 16
+_SHORTEST_SIDE = 16
 
 
 def select_layers(
@@ -50,6 +50,12 @@ def select_layers(
         or any(part in f".{name}." for part in precise)
     }
     return [name for name, module in linears.items() if module not in left_out]
+
+
+def is_linear_in_name_only(module: nn.Module) -> bool:
+    """A subclass whose result is no `[..., out_features]` tensor, for an adapter to add to."""
+    is_router = type(module).__name__.endswith("Router")
+    return isinstance(module, nn.Linear) and (is_router or _is_grouped(module))
 
 
 def frozen_weights(layer: Any) -> dict[str, Tensor]:
@@ -110,11 +116,15 @@ def skipped_layers(names: Iterable[str], skip: Sequence[str]) -> set[str]:
 
 def _is_linear(module: nn.Module) -> bool:
     """Some subclasses compute their weight, pack it, or reshape it into a stack of matrices."""
-    if not isinstance(module, nn.Linear) or type(module).__name__.endswith("GroupedLinear"):
+    if not isinstance(module, nn.Linear) or _is_grouped(module):
         return False
     weight = module._parameters.get("weight")
     is_ordinary = type(weight) is nn.Parameter and weight.dtype in LOGICAL_DTYPES
     return is_ordinary or isinstance(weight, FP8Tensor)
+
+
+def _is_grouped(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("GroupedLinear")
 
 
 def _is_plain_experts(name: str, module: nn.Module) -> bool:
@@ -137,5 +147,5 @@ def _is_small_gate(name: str, named: dict[str, nn.Module]) -> bool:
         return not {"a", "b", "ba"}.isdisjoint(leaf.split("_"))
     if leaf.startswith("per_layer_"):  # Gemma's gated input to each layer
         return True
-    has_few_rows = getattr(named[name], "out_features", _FEWEST_ROWS) < _FEWEST_ROWS
-    return has_few_rows and ".layers." in name and not leaf.endswith("_proj")
+    sides = (getattr(named[name], f"{end}_features", _SHORTEST_SIDE) for end in ("in", "out"))
+    return min(sides) < _SHORTEST_SIDE and ".layers." in name and not leaf.endswith("_proj")

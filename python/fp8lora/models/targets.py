@@ -1,12 +1,15 @@
-"""Which layers of a model with experts an adapter reaches."""
+"""Which layers an adapter reaches, where `all-linear` does not settle that."""
 
+import re
 import warnings
 from typing import Any
 
 from torch import nn
 
 from ..interop.experts import STACKS, TARGET_PARAMETERS, expert_wrappers, holds_experts
+from ..interop.lora import is_refused
 from .multimodal import towers
+from .selection import is_linear_in_name_only
 
 
 def expert_layers(model: nn.Module) -> list[nn.Module]:
@@ -20,8 +23,32 @@ def linear_layers(model: Any) -> list[str]:
         name
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear) and module is not head
-        if not f"{name}.".startswith(outside)
+        if not f"{name}.".startswith(outside) and _takes_adapter(model, name, module)
     ]
+
+
+def _takes_adapter(model: nn.Module, name: str, layer: nn.Module) -> bool:
+    return not (is_linear_in_name_only(layer) or is_refused(model, name.rpartition(".")[2]))
+
+
+def _is_all_linear(config: Any) -> bool:
+    return str(config.target_modules).lower() == "all-linear"
+
+
+def exclude_unadaptable(model: nn.Module, config: Any) -> None:
+    """Keeps `all-linear` off the layers at which PEFT would fail, now or in the first forward."""
+    linears = ((name, m) for name, m in model.named_modules() if isinstance(m, nn.Linear))
+    names = [name for name, layer in linears if not _takes_adapter(model, name, layer)]
+    if not (names and _is_all_linear(config)):
+        return
+    if isinstance(given := config.exclude_modules, str):
+        config.exclude_modules = "|".join([given, *map(re.escape, names)])
+    else:
+        config.exclude_modules = {*(given or ()), *names}
+    warnings.warn(
+        f"'all-linear' leaves out {names[0]} and {len(names) - 1} more, which PEFT cannot adapt",
+        stacklevel=3,
+    )
 
 
 def with_expert_rank(model: Any, settings: dict[str, Any], rank: int) -> dict[str, Any]:
@@ -50,8 +77,7 @@ def with_expert_rank(model: Any, settings: dict[str, Any], rank: int) -> dict[st
 
 def warn_if_experts_are_left_out(model: nn.Module, config: Any) -> None:
     """`config` is as it was before PEFT adapted `model`."""
-    is_all = str(config.target_modules).lower() == "all-linear"
-    if is_all and expert_layers(model) and not expert_wrappers(model):
+    if _is_all_linear(config) and expert_layers(model) and not expert_wrappers(model):
         warnings.warn(
             "on this model PEFT's 'all-linear' gives the experts no adapter. To train them, add "
             f"target_parameters={TARGET_PARAMETERS}, or --expert-rank",

@@ -18,7 +18,7 @@ from ..models import FAMILIES, text_family
 from ..models.adapter_names import accept_either_names
 from ..models.published_adapters import save_with_published_names
 from ..models.selection import is_fp8, select_layers, warn_of_unquantized_experts
-from ..models.targets import warn_if_experts_are_left_out
+from ..models.targets import exclude_unadaptable, warn_if_experts_are_left_out
 from ..ops.checks import check_modes
 from ..runtime.storage import pack_projections
 from ..save_guard import guard_save_pretrained
@@ -92,7 +92,8 @@ def get_peft_model(
     if not isinstance(config, peft.LoraConfig):
         raise TypeError(f"config must be a peft.LoraConfig, got {type(config).__name__}")
     check_lora_config(model, config)
-    model = peft.get_peft_model(model, copy.deepcopy(config), adapter_name, **kwargs)
+    exclude_unadaptable(model, own := copy.deepcopy(config))
+    model = peft.get_peft_model(model, own, adapter_name, **kwargs)
     warn_if_experts_are_left_out(model, config)
     save_with_published_names(model)
     fuse(model)
