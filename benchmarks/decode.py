@@ -80,9 +80,10 @@ def profile_decode(contender: Contender, work: Workload) -> turns.Result:
 def measure(
     name: str, contender: Contender, work: Workload, args: argparse.Namespace
 ) -> Iterator[turns.Result]:
-    result = time_decode(contender, work, work.batch, args.repeats)
-    yield result | (count_experts(contender, work) if work.lora.target_parameters else {})
+    yield time_decode(contender, work, work.batch, args.repeats)
     yield time_decode(contender, work, work.generations, repeats=1)
+    if work.lora.target_parameters:
+        yield {"benchmark": "decode routing"} | count_experts(contender, work)
 
 
 def measure_and_profile(
