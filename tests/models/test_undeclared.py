@@ -153,13 +153,13 @@ def test_fp8_layers_that_are_stored_joined_keep_their_bytes(folder, ours, tmp_pa
 
 
 @pytest.mark.parametrize("kind", ["kimi_linear", "camembert"])
-def test_stock_transformers_is_told_of_every_layer_that_is_not_fp8(
-    folder, ours, stock, logits, error, tmp_path
-):
+def test_readers_are_told_of_every_layer_that_is_not_fp8(folder, ours, tmp_path):
     """Kimi's gates have other names in its files, and CamemBERT's head has no tensor there."""
-    pytest.importorskip("compressed_tensors")
     quantize_checkpoint(folder, tmp_path / "out", "row", device="cpu")
-    assert error(logits(stock(tmp_path / "out")), logits(ours(folder))) < 0.2  # FP8 activations
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    layers = ours(tmp_path / "out").named_modules()
+    plain = {name for name, layer in layers if type(layer) is torch.nn.Linear}
+    assert plain and plain <= set(config["quantization_config"]["ignore"])
 
 
 @pytest.mark.parametrize("kind", ["xlstm"])

@@ -11,6 +11,7 @@ from fp8lora.grpo.sampler import start_rollout
 from fp8lora.models import FAMILIES
 from fp8lora.rollout.transformers import TransformersRollout
 from fp8lora.rollout.vllm import CannotServe, VLLMRollout
+from fp8lora.rollout.vllm.mirror import MirroredWeights
 
 TEXT = {
     "vocab_size": 300,
@@ -73,6 +74,12 @@ QWEN3_5 = DELTA_NET | rope(partial_rotary_factor=0.25, mrope_section=[3, 3, 2])
 # With fewer, rounding would now and then send a token to another expert than the trainer's.
 ALL_ROUTED = {"num_experts_per_tok": 3}
 EXPERTS = ALL_ROUTED | {"num_experts": 3, "moe_intermediate_size": 128}
+# Its values are narrower than its keys.
+LATENT = {"kv_lora_rank": 64, "q_lora_rank": 64, "num_key_value_heads": 2, "v_head_dim": 32}
+LATENT |= {"qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "head_dim": 16}
+DEEPSEEK = LATENT | ALL_ROUTED | {"n_routed_experts": 3, "moe_intermediate_size": 128}
+DEEPSEEK |= {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+ERNIE = {"moe_num_experts": 3, "moe_k": 3, "moe_intermediate_size": 128}
 
 TOWER = {"hidden_size": 32, "intermediate_size": 48, "patch_size": 2}
 LAYERS = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8}
@@ -195,6 +202,27 @@ def test_vllm_samples_the_trainers_policy_on_its_weights(lab, case):
     assert definitions(model) == before
 
 
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("deepseek_v3", DEEPSEEK),
+        ("ernie4_5_moe", ERNIE),  # Its adapted router holds a module.
+        ("hunyuan_v1_moe", {"num_experts": 3, "moe_topk": 3}),  # It asks a layer for its dtype.
+    ],
+    ids=["deepseek", "ernie", "hunyuan"],
+)
+def test_a_mixture_that_loads_its_routers_in_fp32(lab, kind, text, tmp_path):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **(TEXT | text))
+    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(tmp_path)
+    model = lab.policy(fp8lora.from_pretrained(tmp_path, activations="bf16", device_map=lab.device))
+    rollout = lab.start(model, enforce_eager=True)
+    try:
+        lab.assert_follows_updates(model, rollout)
+    finally:
+        rollout.close()
+
+
 @pytest.mark.parametrize("case", ["gemma3", "qwen3_5"])
 def test_the_cache_holds_all_sequences_in_less_than_full_attention_takes(lab, case):
     kind, text, vision = CASES[case]
@@ -261,6 +289,13 @@ def test_what_vllm_cannot_serve_falls_back_unless_it_was_asked_for(lab, caplog, 
     assert reason in caplog.text
     with pytest.raises(CannotServe, match=reason):
         start_rollout(model, GRPOConfig(use_vllm=True, **options), 32)
+
+
+def test_a_step_between_the_decoder_and_the_head_is_not_left_out(lab):
+    """MiniCPM3 divides there, here by too little for the start-up check to notice."""
+    model = policy(lab, "minicpm3", LATENT | {"dim_model_base": 112})
+    with pytest.raises(CannotServe, match="before the head"):
+        MirroredWeights(model, "bf16")
 
 
 @pytest.mark.parametrize("format", ["bf16", pytest.param("fp8", marks=pytest.mark.gpu)])

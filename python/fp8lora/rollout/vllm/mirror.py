@@ -6,6 +6,7 @@ transformers backend does the same, but changes transformers' classes for the wh
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -62,7 +63,7 @@ class MirroredWeights(SharedWeights):
         prefix, head = text_parts(base)
         self.head = self.projections[head]
         self.decoder = self._mirror(original, f"{prefix}.")
-        token_ids = torch.zeros(1, 2, dtype=torch.long, device=self.device)
+        token_ids = torch.arange(2, device=self.device)[None]  # One may be padding, all zeros.
         self.attentions = _attention_calls(self.decoder, token_ids)
         self.after_head = _after_head(base, token_ids)
 
@@ -91,10 +92,14 @@ def fill(empty: nn.Module, original: nn.Module, weights: SharedWeights, prefix: 
     for name, tensor in list(chain(empty.named_parameters(), empty.named_buffers())):
         if tensor.is_meta:
             parent, _, leaf = name.rpartition(".")
-            own = getattr(unwrap(original.get_submodule(parent))[0], leaf)
+            own = reduce(_attribute, name.split("."), original)
             if isinstance(own, nn.Parameter):
                 own = alias(weights.tensors.get(prefix + name, own))
             setattr(empty.get_submodule(parent), leaf, own)
+
+
+def _attribute(module: nn.Module, name: str) -> Any:
+    return getattr(unwrap(module)[0], name)
 
 
 def _install(parent: nn.Module, names: Sequence[str], projection: SharedLinear) -> None:
@@ -112,9 +117,12 @@ def _attend(
     """`[1, heads, tokens, dim]` in, `[1, tokens, heads, dim]` out."""
     if (calls := options.pop("fp8lora_calls", None)) is not None:
         calls.append((module, query, key, value, options | {"attention_mask": attention_mask}))
-        return query.transpose(1, 2).contiguous(), None
+        return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
+    heads, key_dim, value_dim = query.shape[1], key.shape[3], value.shape[3]
+    if value_dim < key_dim:  # as in latent attention. vLLM's cache has one size for both.
+        value = nn.functional.pad(value, (0, key_dim - value_dim))
     q, k, v = (x[0].transpose(0, 1).flatten(1) for x in (query, key, value))
-    return module.paged_attention(q, k, v).view(1, -1, query.shape[1], query.shape[3]), None
+    return module.paged_attention(q, k, v).view(1, -1, heads, key_dim)[..., :value_dim], None
 
 
 def _attention_calls(decoder: Any, token_ids: Tensor) -> list[AttentionCall]:
@@ -132,7 +140,7 @@ def _attention_calls(decoder: Any, token_ids: Tensor) -> list[AttentionCall]:
         unknown = {name for name, option in options.items() if isinstance(option, Tensor)}
         oddities = {
             "is not causal": not getattr(module, "is_causal", True),
-            "has values of another size than its keys": value.shape != key.shape,
+            "has values that are wider than its keys": value.shape[3] > key.shape[3],
             "has a window in its mask alone": not window
             and (has_window or kinds[index] == "sliding_attention"),
             f"takes {', '.join(sorted(unknown))}": unknown - {"position_ids", "cache_position"},
@@ -149,8 +157,12 @@ def _attention_calls(decoder: Any, token_ids: Tensor) -> list[AttentionCall]:
 
 
 def _after_head(model: Any, token_ids: Tensor) -> Sequence[Callable[[Tensor], Tensor]]:
-    with lazy_head(model):
+    states: list[Tensor] = []
+    watching = model.get_decoder().register_forward_hook(lambda _, __, out: states.append(out[0]))
+    with watching, lazy_head(model):
         logits = model(input_ids=token_ids, use_cache=False).logits
     if not is_pending(logits):
         raise CannotServe("it does more to its logits than scale or cap them")
+    if not all(torch.equal(state.to(logits.hidden.dtype), logits.hidden) for state in states):
+        raise CannotServe("it changes its decoder's output before the head")
     return logits.head.steps

@@ -138,13 +138,12 @@ class VLLMRollout:
             )
             # With our own class, or the caller's arguments, a failure is not the model's doing.
             blames_model = isinstance(weights, SharedWeights) and not engine_kwargs
-            with (
-                plugin.sharing(weights) as sharing,
-                _as_refusal() if blames_model else nullcontext(),
-            ):
+            refusing = _as_refusal if blames_model else nullcontext
+            with plugin.sharing(weights) as sharing, refusing():
                 self._engine = engine.Engine(weights.device, arguments | sharing)
             try:
-                gap = check_sampler(model, self._engine, self._adapters, max_model_len)
+                with refusing():  # Some of vLLM's kernels first run here.
+                    gap = check_sampler(model, self._engine, self._adapters, max_model_len)
                 self.exact = obstacle is None and confirm_exact(model, weights, gap)
             except BaseException:
                 self.close()

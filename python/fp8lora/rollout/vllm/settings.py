@@ -82,7 +82,7 @@ def _for_layers(
     model: PreTrainedModel, weights: SharedWeights | PlannedWeights, max_model_len: int
 ) -> dict[str, Any]:
     """Triton's kernels are chosen where vLLM's own choice could need a CUDA compiler."""
-    if getattr(vllms_class(weights), "is_hybrid", False):
+    if any(getattr(vllms_class(weights), f"is_{k}", False) for k in ("hybrid", "attention_free")):
         state = getattr(model.config.get_text_config(), "mamba_ssm_dtype", None)
         return {
             # Only prompts longer than a page, of many hundred tokens, could share their states.

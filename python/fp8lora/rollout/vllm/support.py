@@ -72,12 +72,14 @@ def _why_not_model(model: PeftModel) -> str | None:
 
 def _why_not_tensors(model: PeftModel) -> str | None:
     embeddings = model.get_input_embeddings().weight
+    # Others keep routers in fp32, and run on transformers' layers, which expect that.
+    has_one_dtype = model.config.get_text_config().model_type in FAMILIES
     for name, parameter in _of_text(model, model.named_parameters()):
         if isinstance(parameter, DTensor):
             return f"{name} is sharded, and the sampler needs every weight whole"
         if parameter.device != embeddings.device:
             return f"{name} is on {parameter.device}, and the embeddings on {embeddings.device}"
-        if parameter.dtype != embeddings.dtype and ".lora_" not in name:
+        if has_one_dtype and parameter.dtype != embeddings.dtype and ".lora_" not in name:
             return f"{name} is {parameter.dtype}, and the embeddings are {embeddings.dtype}"
     return None
 

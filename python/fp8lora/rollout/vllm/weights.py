@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from fp8lora.interop.experts import adapted_weight, has_fp8_experts, unwrap
 from fp8lora.models.multimodal import text_model_name
+from fp8lora.models.selection import is_linear_in_name_only
 from fp8lora.ops.projection import Adapter
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.experts import SharedExperts
@@ -60,7 +61,8 @@ class Matmul(nn.Module):
         y = functional.linear(x, self.weight, self.bias)
         if self.lora_a is None or self.lora_b is None:
             return y
-        return y + functional.linear(functional.linear(x, self.lora_a), self.lora_b)
+        reduced = functional.linear(x.to(self.lora_a.dtype), self.lora_a)  # a router may be fp32
+        return y + functional.linear(reduced, self.lora_b)
 
     def extra_repr(self) -> str:
         """Everything that a compiled graph bakes in: vLLM's compile cache is keyed on it."""
@@ -89,6 +91,14 @@ class SharedLinear(nn.Module):
             bias = None if biases[0] is None else torch.cat(biases)
             parts = [Matmul(joined, bias, adapters.allocate(layers), activations)]
         self.parts = nn.ModuleList(parts)
+
+    @property
+    def weight(self) -> Tensor:
+        """Some of transformers' layers read an unquantized one's dtype."""
+        part: Any = self.parts[0]
+        if len(self.parts) > 1 or part.block_size:
+            raise AttributeError("weight")
+        return part.weight
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = [part(x) for part in self.parts]
@@ -158,7 +168,9 @@ class SharedWeights:
                 self.experts[prefix + name] = shared
             elif wrappers:
                 self._collect_router(inner, wrappers, f"{prefix}{name}.")
-            elif isinstance(child, nn.Linear | BaseTunerLayer):
+            elif isinstance(child, nn.Linear | BaseTunerLayer) and not is_linear_in_name_only(
+                child
+            ):
                 linears[name] = child
             else:
                 self._collect(child, f"{prefix}{name}.")
