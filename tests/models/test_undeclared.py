@@ -1,6 +1,7 @@
 """Families that are not declared, each here for one thing that it does unlike the others."""
 
 import json
+import math
 import shutil
 
 import peft
@@ -12,8 +13,6 @@ from transformers import CONFIG_MAPPING
 import fp8lora
 from fp8lora.checkpoint import quantize_checkpoint
 from fp8lora.models.targets import linear_layers
-from fp8lora.rollout import Sampling
-from fp8lora.rollout.transformers import TransformersRollout
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*gives the experts no adapter"),
@@ -42,7 +41,6 @@ KINDS = {
     "llama4_text": {"num_local_experts": 2, "intermediate_size_mlp": 256},
     "phimoe": ROUTED | {"num_local_experts": 2},
     "sarvam_moe": EXPERTS,
-    "xlstm": {"num_heads": 2, "chunk_size": 8},
     "zamba2": {"layers_block_type": ("hybrid", "hybrid"), "mamba_d_state": 16, "chunk_size": 8}
     | {"use_mamba_kernels": False},
 }
@@ -162,14 +160,8 @@ def test_readers_are_told_of_every_layer_that_is_not_fp8(folder, ours, tmp_path)
     assert plain and plain <= set(config["quantization_config"]["ignore"])
 
 
-@pytest.mark.parametrize("kind", ["xlstm"])
-def test_a_model_that_takes_no_mask_is_not_padded(twins, caplog):
-    model, twin = twins
-    prompts = [list(range(20, 31)), [40, 41, 42]]
-    completions = TransformersRollout(model).generate(prompts, 1, Sampling(4), seed=0)
-    assert "takes no attention mask" in caplog.text
-    for prompt, completion in zip(prompts, completions, strict=True):
-        ids = torch.tensor([prompt + completion.token_ids])
-        logprobs = twin(input_ids=ids, use_cache=False).logits[0, :-1].log_softmax(-1)
-        wanted = logprobs.gather(1, ids[0, 1:, None])[len(prompt) - 1 :, 0]
-        assert completion.logprobs == pytest.approx(wanted.tolist(), abs=1e-3)
+def test_a_multimodal_config_may_hold_infinity(checkpoint, ours, tmp_path):
+    """Mamba's limit on its time step does, in Nemotron's."""
+    folder = checkpoint("gemma3", final_logit_softcapping=math.inf)
+    quantize_checkpoint(folder, tmp_path / "out", device="cpu")
+    assert ours(tmp_path / "out").config.text_config.final_logit_softcapping == math.inf

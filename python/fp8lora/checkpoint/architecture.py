@@ -38,19 +38,24 @@ def read_config(checkpoint: Checkpoint, **options: Any) -> tuple[Any, dict[str, 
                 f"{checkpoint.source.name} has its own modelling code (auto_map in config.json); "
                 "pass trust_remote_code=True to run it"
             )
-        with tempfile.TemporaryDirectory() as directory:
-            Path(directory, "config.json").write_text(json.dumps(checkpoint.config))
-            try:
-                config, unused = AutoConfig.from_pretrained(directory, **options)
-            except Exception as error:  # its validators raise many types
-                reason = str(error).replace(directory, checkpoint.source.name)
-                raise CheckpointError(f"config.json cannot be used: {reason}") from error
+        config, unused = _parse_config(checkpoint.config, checkpoint.source.name, **options)
     for section in (config, config.get_text_config()):
         vars(section).pop("quantization_config", None)
     config.name_or_path = checkpoint.source.name
     for name in ("name_or_path", "_from_auto"):
         unused.pop(name, None)
     return config, unused
+
+
+def _parse_config(settings: dict[str, Any], origin: str, **options: Any) -> Any:
+    """Through a file: only there does transformers read its own spelling of infinity."""
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "config.json").write_text(json.dumps(settings))
+        try:
+            return AutoConfig.from_pretrained(directory, **options)
+        except Exception as error:  # its validators raise many types
+            reason = str(error).replace(directory, origin)
+            raise CheckpointError(f"config.json cannot be used: {reason}") from error
 
 
 def _is_built_in(config: dict[str, Any]) -> bool:
@@ -101,7 +106,7 @@ def loaded_names(config: dict[str, Any], names: Collection[str]) -> set[str]:
     """What the classes that load a multimodal checkpoint call these of its tensors."""
     if not (config.get("text_config") and _is_built_in(config)):
         return set()
-    parsed = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    parsed = _parse_config(config, "the export", trust_remote_code=False)
     found = set()
     for loader in _loaders(parsed):
         model = build_skeleton(copy.deepcopy(parsed), loader, trust_remote_code=False)

@@ -129,6 +129,9 @@ def _selected(
             raise CheckpointError(
                 f"config.json implies {name} {list(weight.shape)}, which the files do not hold"
             )
+    for stored, *_ in sources.values():
+        if not stored.endswith((".weight", "_proj")):
+            raise CheckpointError(f"no FP8 format has a name for the scale of {stored}: skip it")
     return {stored: (name, weights[name]) for name in sources for stored in sources[name]}
 
 

@@ -82,7 +82,7 @@ class TransformersRollout:
         ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
         shared = copies > 1 and min(map(len, prompts)) > 1
-        cache = self._prefill(ids[:, :-1], mask[:, :-1], copies) if shared else {}
+        cache = self._prefill(ids, mask, copies) if shared else {}
         strings = draw.sampling.stop_strings
         sequences = self._model.generate(
             input_ids=ids.repeat_interleave(copies, dim=0),
@@ -105,12 +105,19 @@ class TransformersRollout:
         return [through_stop_string(completion, draw.sampling) for completion in completions]
 
     def _prefill(self, ids: Tensor, mask: Tensor, copies: int) -> dict[str, Any]:
-        """Runs each prompt once for its whole group, where the cache is only keys and values."""
+        """Runs each prompt, less its last token, once for its whole group, where the cache is only
+        keys and values. Returns the inputs with which `generate` goes on from there."""
         if not self._shares_prefill:
             return {}
         positions = (mask.cumsum(-1) - 1).clamp(min=0)
-        output = self._model.base_model(
-            input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True
+        # Through `generate`, where some models drop the positions, as they will at every step.
+        one_step = GenerationConfig(max_new_tokens=1, use_cache=True, return_dict_in_generate=True)
+        output = self._model.generate(
+            input_ids=ids[:, :-1],
+            attention_mask=mask[:, :-1],
+            position_ids=positions[:, :-1],
+            generation_config=one_step,
+            **self._options,
         )
         cache: Any = getattr(output, self._cache_name, None)
         self._shares_prefill = type(cache) is DynamicCache and all(
@@ -119,7 +126,8 @@ class TransformersRollout:
         if not self._shares_prefill:
             return {}
         cache.batch_repeat_interleave(copies)
-        return {self._cache_name: cache}
+        # Given a cache alone, Qwen-VL would take its positions from the batch before.
+        return {self._cache_name: cache, "position_ids": positions.repeat_interleave(copies, dim=0)}
 
     @contextmanager
     def _plain_generation(self) -> Iterator[None]:
