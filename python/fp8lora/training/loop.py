@@ -1,7 +1,6 @@
 """The loop around a trainer's step: resuming, evaluating, reporting and saving."""
 
 import copy
-import json
 import logging
 import math
 import os
@@ -37,6 +36,7 @@ from fp8lora.training.order import batch_indices, derive_seed
 from fp8lora.training.plot import Plot
 from fp8lora.training.policy import PolicyFiles
 from fp8lora.training.reports import INITIAL, Metrics, Reporter, check_installed
+from fp8lora.training.resuming import check_resumable, open_run, warn_of_changes
 from fp8lora.training.run_folder import Resume
 from fp8lora.training.scorer import Scorer
 from fp8lora.training.sharding import shard
@@ -45,8 +45,6 @@ from fp8lora.training.world import World
 logger = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=TrainingConfig)
-
-_CHANGE_NO_RESULT = ("output_dir", "gradient_checkpointing")
 
 
 class Trainer(ABC, Generic[Config]):
@@ -187,7 +185,9 @@ class Trainer(ABC, Generic[Config]):
         If anything stops the run, its last completed step is saved as a checkpoint first.
         """
         with ExitStack() as stack:
-            folder, start = self._open(resume_from_checkpoint, stack)
+            resume = resume_from_checkpoint
+            folder, start = open_run(self.output_dir, self._kind, resume, self._world, stack)
+            self.output_dir = folder
             if start:
                 self._resume(start)
             elif self.state.global_step:
@@ -414,55 +414,10 @@ class Trainer(ABC, Generic[Config]):
             torch.cuda.synchronize(self._device)
         metrics[f"time/{phase}"] = time.perf_counter() - start
 
-    def _open(self, resume: Resume, stack: ExitStack) -> tuple[Path, Path | None]:
-        """The run's folder and the checkpoint to start from, as the main rank finds them."""
-        found: Any = None
-        if self._world.is_main:
-            folder = self.output_dir or run_folder.default_folder(self._kind, resume=resume is True)
-            try:
-                run_folder.possible_starts(folder, resume)  # Refuse before leaving a lock file.
-                stack.enter_context(run_folder.owning(folder))
-                found = folder, run_folder.find_start(folder, resume)
-            except (OSError, ValueError) as error:
-                found = error
-        found = self._world.gather(found)[0]
-        if isinstance(found, Exception):
-            raise found
-        self.output_dir, start = found
-        if resume and not start:
-            logger.warning("%s has no checkpoint yet: starting from step 0.", self.output_dir)
-        return found
-
     def _resume(self, checkpoint: Path) -> None:
         stored = checkpoints.read_state(checkpoint)
-        for name, value in self._identity.items():
-            if stored.identity.get(name, value) != value:
-                raise ValueError(
-                    f"cannot resume from {checkpoint}: its {name} was {stored.identity[name]!r}, "
-                    f"and is now {value!r}. Restore that, or start a new run from its adapter"
-                )
-        if stored.step > self.state.max_steps:
-            raise ValueError(f"{checkpoint} is already past the last step, {self.state.max_steps}")
-        if any(stored.postponed) and len(stored.postponed) != self._world.size:
-            raise ValueError(
-                f"{checkpoint} has unfinished groups of {len(stored.postponed)} processes: resume "
-                "it with as many"
-            )
-        # Through JSON, as the stored ones went: a tuple is then a list, and a date is text.
-        for name, value in json.loads(json.dumps(self._settings, default=str)).items():
-            if name in _CHANGE_NO_RESULT or (was := stored.settings.get(name, value)) == value:
-                continue
-            if name != "training_tokens":
-                logger.warning("Resuming with %s changed from %r to %r.", name, was, value)
-            elif "training_rows" in stored.identity:
-                logger.warning(
-                    "The same rows now give other tokens, as when a template has a date."
-                )
-            else:
-                logger.warning(
-                    "The training tokens differ from the checkpoint's, whose format version "
-                    "cannot tell if the rows changed or only how they are written out."
-                )
+        check_resumable(checkpoint, stored, self._identity, self.state.max_steps, self._world.size)
+        warn_of_changes(stored, self._settings)
         self._load_tensors(checkpoint, stored.step)
         self._set_step(stored.step)
         self._postponed = stored.postponed
