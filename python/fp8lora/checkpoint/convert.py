@@ -131,7 +131,9 @@ def _selected(
             )
     for stored, *_ in sources.values():
         if not stored.endswith((".weight", "_proj")):
-            raise CheckpointError(f"no FP8 format has a name for the scale of {stored}: skip it")
+            raise CheckpointError(
+                f"no FP8 format has a name for the scale of {stored}: add --skip experts"
+            )
     return {stored: (name, weights[name]) for name in sources for stored in sources[name]}
 
 

@@ -72,7 +72,7 @@ def _why_not_model(model: PeftModel) -> str | None:
 
 def _why_not_tensors(model: PeftModel) -> str | None:
     embeddings = model.get_input_embeddings().weight
-    # Others keep routers in fp32, and run on transformers' layers, which expect that.
+    # An undeclared family may keep its routers in fp32. The start-up check judges those.
     has_one_dtype = model.config.get_text_config().model_type in FAMILIES
     for name, parameter in _of_text(model, model.named_parameters()):
         if isinstance(parameter, DTensor):

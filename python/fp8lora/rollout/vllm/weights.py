@@ -163,14 +163,13 @@ class SharedWeights:
         linears = {}
         for name, child in module.named_children():
             inner, wrappers = unwrap(child)
+            is_linear = isinstance(child, nn.Linear | BaseTunerLayer)
             if has_fp8_experts(inner):
                 shared = SharedExperts(inner, wrappers, self.adapters, self._activations)
                 self.experts[prefix + name] = shared
             elif wrappers:
                 self._collect_router(inner, wrappers, f"{prefix}{name}.")
-            elif isinstance(child, nn.Linear | BaseTunerLayer) and not is_linear_in_name_only(
-                child
-            ):
+            elif is_linear and not is_linear_in_name_only(child):
                 linears[name] = child
             else:
                 self._collect(child, f"{prefix}{name}.")
