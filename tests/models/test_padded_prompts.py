@@ -32,6 +32,10 @@ def test_a_model_that_takes_no_mask_is_not_padded(checkpoint, ours, caplog):
     assert "takes no attention mask" in caplog.text
 
 
+def test_a_model_that_takes_no_cache_shares_no_prompt(checkpoint, stock):
+    assert_samples_its_policy(stock(checkpoint("openai-gpt")))
+
+
 def test_a_shared_prompt_has_the_positions_that_generate_gives(checkpoint, ours):
     """Ovis and HyperCLOVA X drop them like this, so that their padding counts."""
     model = ours(checkpoint("llama"))

@@ -41,14 +41,14 @@ class TransformersRollout:
         self._model = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._max_num_seqs = max_num_seqs
         inputs = inspect.signature(self._model.forward).parameters
-        self._shares_prefill = "position_ids" in inputs
+        self._cache_name = "cache" if "cache" in inputs else "past_key_values"  # The older name.
+        self._shares_prefill = inputs.keys() >= {"position_ids", self._cache_name}
         self._pads = "attention_mask" in inputs  # Without one, padding would be read as text.
         if not self._pads:
             logger.warning(
                 "Sampling each prompt length apart, which is slower: %s takes no attention mask.",
                 type(self._model).__name__,
             )
-        self._cache_name = "cache" if "cache" in inputs else "past_key_values"  # The older name.
         # transformers 5.17 would compute a balancing loss at each step, and fail with a cache.
         balances = getattr(self._model.config.get_text_config(), "output_router_logits", False)
         self._options = {"output_router_logits": False} if balances else {}
