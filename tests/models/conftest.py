@@ -84,6 +84,7 @@ MULTIMODAL = {
     "gemma3": (WINDOW, LAYERS | {"image_size": 8}),
     "gemma4": (GEMMA4, LAYERS | {"num_key_value_heads": 2, "position_embedding_size": 8}),
     "gemma4_unified": (GEMMA4_UNIFIED, EMBEDDER),
+    "inkling_mm_model": ({}, LAYERS | {"patch_size": 4, "num_hidden_layers": 2}),
     "llama4": (EXPERTS, LAYERS | {"image_size": 8, "projector_input_dim": 32}),
     "mistral3": (MINISTRAL | {"model_type": "ministral3"}, LAYERS | {"image_size": 8}),
     "qwen2_5_vl": (mrope(8, 12, 12), BLOCKS),

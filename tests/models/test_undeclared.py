@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING
 
 import fp8lora
-from fp8lora.checkpoint import quantize_checkpoint
+from fp8lora.checkpoint import CheckpointError, quantize_checkpoint
 from fp8lora.models.targets import linear_layers
 
 pytestmark = [
@@ -32,6 +32,9 @@ KINDS = {
         "vocab_size_per_layer_input": 64,
         "hidden_size_per_layer_input": 16,
     },
+    "inkling_mm_model": ROUTED
+    | {"n_routed_experts": 2, "moe_intermediate_size": 128, "rel_extent": 32}
+    | {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_head_dim": 64},
     "kimi_linear": EXPERTS
     | LATENT
     | {"num_experts_per_token": 2, "linear_head_dim": 32, "linear_num_heads": 4}
@@ -158,6 +161,34 @@ def test_readers_are_told_of_every_layer_that_is_not_fp8(folder, ours, tmp_path)
     layers = ours(tmp_path / "out").named_modules()
     plain = {name for name, layer in layers if type(layer) is torch.nn.Linear}
     assert plain and plain <= set(config["quantization_config"]["ignore"])
+
+
+@pytest.mark.filterwarnings("ignore:.*experts", "ignore:only .* become FP8")
+@pytest.mark.parametrize("kind", ["llama4_text", "zamba2"])
+@pytest.mark.parametrize("way", ["quantize", "merge"])
+def test_row_scales_that_stock_would_misread_come_with_a_warning(
+    folder, way, ours, stock, logits, error, recwarn, tmp_path
+):
+    for scaling in ("block", "row"):
+        model, out = ours(folder, scaling), tmp_path / scaling
+        if way == "quantize":
+            quantize_checkpoint(folder, out, scaling, device="cpu")
+        else:
+            fp8lora.save_merged(stock(folder), out, "fp8", scaling=scaling)
+        is_warned = any("write it with block scaling" in str(w.message) for w in recwarn)
+        assert is_warned == (scaling == "row")
+        assert error(logits(ours(out)), logits(model)) < 0.02
+    assert error(logits(stock(tmp_path / "block")), logits(ours(tmp_path / "block"))) < 0.02
+
+
+@pytest.mark.filterwarnings("ignore:.*experts", "ignore:only .* become FP8")
+@pytest.mark.parametrize("kind", ["inkling_mm_model"])
+def test_experts_whose_scales_would_have_no_name_are_refused(folder, ours, logits, error, tmp_path):
+    with pytest.raises(CheckpointError, match=r"scale of .*w\d+_weight: add --skip experts"):
+        quantize_checkpoint(folder, tmp_path / "out", device="cpu")
+    assert not (tmp_path / "out").exists()
+    quantize_checkpoint(folder, tmp_path / "out", skip=["experts"], device="cpu")
+    assert error(logits(ours(tmp_path / "out")), logits(ours(folder, skip=["experts"]))) < 0.1
 
 
 def test_a_multimodal_config_may_hold_infinity(checkpoint, ours, tmp_path):

@@ -64,13 +64,16 @@ class ExportFormat:
         has_experts = any(weight.dim() == 3 for _, weight, _ in weights)
         self._matrix_names = expert_matrix_names(model) if has_experts else {}
         self._activations = activations
-        plain = ((name, merge.without_adapters(layer)) for name, layer in merge.layers(model))
+        plain = {name: merge.without_adapters(layer) for name, layer in merge.layers(model)}
+        linears = {f"{n}.weight": m.weight for n, m in plain.items() if isinstance(m, nn.Linear)}
         chosen = {weight for _, weight, _ in weights}
-        self._unquantized = {  # by the model's names; `flatten` adds the stored ones
-            f"{name}.weight"
-            for name, layer in plain
-            if isinstance(layer, nn.Linear) and layer.weight not in chosen
-        }
+        # By the model's names; `flatten` adds the stored ones.
+        self._unquantized = {name for name, weight in linears.items() if weight not in chosen}
+        uses = [weight for weight in linears.values() if weight in chosen]
+        self._shares_weights = len(set(uses)) < len(uses)
+        self._has_llama4_experts = any(
+            type(layer).__name__ == "Llama4TextExperts" for layer in plain.values()
+        )
         self._coarse = max(blocks) if len({bk for _, bk in blocks}) == 1 else None
         # Per-tensor scales become row scales, since vLLM would requantize Q, K and V to one scale.
         self._block: Shape | None = None
@@ -115,6 +118,19 @@ class ExportFormat:
                 layers.add(name.partition(".experts.")[0] + ".experts")
         return sorted(layers)
 
+    def _warn_if_rows_are_misread(self, config: dict[str, Any]) -> None:
+        if self._has_llama4_experts:
+            fault = "looks for its experts one by one"
+        elif self._shares_weights and config.get("tie_word_embeddings", True):
+            fault = "makes up scales for the layers that share a weight"
+        else:
+            return
+        warnings.warn(
+            f"with row or tensor scaling, stock transformers cannot load this model: it {fault}. "
+            "Load the result with fp8lora, or write it with block scaling",
+            stacklevel=4,
+        )
+
     def quantization_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """The entry for this `config.json`, once every tensor has been through `flatten`."""
         skipped = self._skipped_layers(config)
@@ -128,6 +144,7 @@ class ExportFormat:
                 "modules_to_not_convert": skipped,
                 **({COARSE_BLOCK_FIELD: self._coarse} if refined else {}),
             }
+        self._warn_if_rows_are_misread(config)
         fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
         per_token = fp8 | {"strategy": "token", "dynamic": True}
         group = {
