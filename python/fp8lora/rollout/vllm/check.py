@@ -64,8 +64,9 @@ def check_sampler(
     if not gap < WRONG_POLICY_GAP:
         raise CannotServe(
             f"vLLM does not compute the trainer's policy: their log-probs differ by {gap:.2f} a "
-            "token, far above rounding. Look for hooks or replaced modules on the model, which "
-            f"vLLM does not run, and for NaN in the weights. {advice}"
+            "token. Look for hooks or replaced modules on the model, which vLLM does not run, and "
+            "for NaN in the weights. A few models, such as Pythia, magnify rounding this much: "
+            f"load those with activations='bf16'. {advice}"
         )
 
     # A new adapter is zero, so the agreement above says nothing about its path.
