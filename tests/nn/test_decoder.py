@@ -86,6 +86,14 @@ def test_recomputation_skips_the_last_gemm():
     )
 
 
+@pytest.mark.parametrize("attention", ["ours"], indirect=True)
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_recomputation_repeats_only_the_adapters_that_read_a_norm(attention, family):
+    fused, _ = build("cpu", family)
+    fused.gradient_checkpointing_enable({"use_reentrant": False})
+    assert calls(projection.Adapter, "down", lambda: step(fused, tokens("cpu"))) == 2 * (4 + 2)
+
+
 @pytest.mark.usefixtures("attention")
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_backward_twice_with_retain_graph(device, checkpointed):

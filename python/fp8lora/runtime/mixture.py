@@ -22,6 +22,11 @@ class _Saved(NamedTuple):
     normed: Tensor | None  # only from a replay, whose backward follows at once
 
 
+class _Lows(NamedTuple):
+    gate_up: Tensor | None
+    down: Tensor | None
+
+
 class _Shared(NamedTuple):
     gates: Tensor
     y: Tensor
@@ -85,8 +90,7 @@ class Mixture:
             own = self.shared.mlp.gate_up.input_quantization
             shared = self.shared.forward(normed if own == wanted else own.apply(normed.value), tape)
         if tape.is_replay:
-            gate_up_low, low, *route = tape.kept
-            choice, routing = Choice(*route[:4]), Routing(*route[4:])
+            choice, routing, (gate_up_low, low) = map(tape.recall, (Choice, Routing, _Lows))
             gates, branch = experts.gate(normed, routing, gate_up_low)[0], None
         else:
             choice = self.router.forward(normed.value, tape)
@@ -94,11 +98,11 @@ class Mixture:
             gates, gate_up_low = experts.gate(normed, routing)
             activated, low = experts.activate(gates, routing)
             routed = partial(experts.combine, activated, low, routing, choice.weights)
-            kept = gate_up_low, low, *choice, *routing
+            tape.keep(choice, routing, _Lows(gate_up_low, low))
             branch = (
-                Branch(stream, kept, routed)
+                Branch(stream, routed)
                 if shared is None
-                else Branch.of(stream, lambda: routed().add_(shared), kept)
+                else Branch.of(stream, lambda: routed().add_(shared))
             )
         saved = _Saved(stream, normed.value if tape.is_replay else None)
         for record in (choice, routing, Kept(gates, gate_up_low, low), saved):

@@ -51,13 +51,16 @@ class Linear:
     def branch(self, stream: Tensor, x: Operand, tape: Tape) -> Branch:
         """Saves all that the backward needs, and leaves the GEMM for later."""
         projection, adapter = self.projection, tape.adapters[self.index]
-        low = adapter.down(x.value) if adapter else None
-        tape.save(_Saved(low))
-        return Branch(stream, (low,), lambda onto: projection.forward(x, adapter, low, onto)[0])
+        if tape.is_replay:
+            saved = tape.recall(_Saved)
+        else:
+            tape.keep(saved := _Saved(adapter.down(x.value) if adapter else None))
+        tape.save(saved)
+        return Branch(stream, lambda onto: projection.forward(x, adapter, saved.low, onto)[0])
 
     def replay_branch(self, tape: Tape) -> None:
         """Stands for a run's final `branch`, with no need of its input."""
-        tape.save(_Saved(*tape.kept))
+        tape.save(tape.recall(_Saved))
 
     def adapter_backward(
         self, dy: Operand, tape: Tape, x: Callable[[], Tensor], gated_by: Activation | None = None

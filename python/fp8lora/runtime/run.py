@@ -77,7 +77,7 @@ class _Function(torch.autograd.Function):
             matrices = run.adapters.matrices_of(adapters)
             ctx.save_for_backward(*(t for saved in tape.records for t in saved), *matrices)
         elif has_backward:
-            ctx.save_for_backward(*inputs, *value.kept)
+            ctx.save_for_backward(*inputs, *tape.kept)
         ctx.ends_in_branch = isinstance(value, Branch)
         if not ctx.ends_in_branch:
             return value
@@ -116,6 +116,6 @@ def _replay(ctx: Any, run: Run) -> Tape:
     saved = ctx.saved_tensors
     inputs = saved[: ctx.input_count]
     tape = Tape(run.adapters.pack(inputs[0].dtype, ctx.seeds), saves=True)
-    tape.is_replay, tape.kept = True, saved[ctx.input_count :]
+    tape.is_replay, tape.kept = True, list(saved[ctx.input_count :])
     run.forward(inputs, tape)
     return tape

@@ -5,7 +5,7 @@ that the next GEMM reads. It calls the ops' implementations directly: with the d
 each of a layer's dozens of calls, the host would fall behind the GPU.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
@@ -30,7 +30,7 @@ class Tape:
         self.adapters, self.saves = adapters, saves
         self.records: list[Any] = []
         self.is_replay = False  # if so, the run's final `Branch` will not be finished
-        self.kept: Sequence[Any] = ()  # and this is its `kept`, from the forward
+        self.kept: list[Tensor | None] = []  # from a forward to its replay
         self.needs_input_gradient = True
         self.gradients: list[AdapterGradients | None] = [None] * len(adapters)
         self.aside: Aside | None = None
@@ -47,27 +47,26 @@ class Tape:
         assert isinstance(record, kind)
         return record
 
+    def keep(self, *records: tuple[Tensor | None, ...]) -> None:
+        """For small results that would cost a replay a pass over something large."""
+        for record in records:
+            self.kept += record
+
+    def recall(self, kind: Any) -> Any:
+        """In a replay, the next record that the forward kept."""
+        return kind(*(self.kept.pop(0) for _ in kind._fields))
+
 
 class Branch:
-    """The residual stream, and an update to it whose last GEMM has yet to run.
+    """The residual stream, and an update to it whose last GEMM has yet to run."""
 
-    `kept` are a few small tensors, such as that GEMM's adapter's `low`, that spare a replay work.
-    """
-
-    def __init__(
-        self,
-        stream: Tensor,
-        kept: Sequence[Tensor | None],
-        update: Callable[[Tensor | None], Tensor],
-    ) -> None:
-        self.stream, self.kept, self._update = stream, kept, [update]
+    def __init__(self, stream: Tensor, update: Callable[[Tensor | None], Tensor]) -> None:
+        self.stream, self._update = stream, [update]
 
     @classmethod
-    def of(
-        cls, stream: Tensor, update: Callable[[], Tensor], kept: Sequence[Tensor | None] = ()
-    ) -> "Branch":
+    def of(cls, stream: Tensor, update: Callable[[], Tensor]) -> "Branch":
         """For an update that does not end in a GEMM."""
-        return cls(stream, kept, lambda onto: update() if onto is None else onto.add_(update()))
+        return cls(stream, lambda onto: update() if onto is None else onto.add_(update()))
 
     def finish(self, onto: Tensor | None = None) -> Tensor:
         """Returns the update, or adds it to `onto` in place. It lets go of its operands."""

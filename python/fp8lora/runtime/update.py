@@ -41,7 +41,7 @@ class ScaledUpdate:
         """A replay has no final branch."""
         if inputs is None:
             return None
-        return Branch.of(inputs.stream, lambda: inputs.finish() * self.multiplier, inputs.kept)
+        return Branch.of(inputs.stream, lambda: inputs.finish() * self.multiplier)
 
     def backward(
         self, gradient: BranchGradient, tape: Tape, quantization: Quantization
