@@ -196,14 +196,31 @@ void rms_norm_backward_op(Tensor dy, Tensor x, OptionalTensor d_total, Tensor we
       rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
 }
 
-void choose_op(Tensor logits, bool is_normalized, Tensor chosen, Tensor weights) {
-  const Call call(logits);
+#define CHOICE Tensor logits, bool is_normalized, Tensor chosen, Tensor weights
+
+Choice choice_of(const Call& call, CHOICE) {
   STD_TORCH_CHECK(logits.stride(1) == 1, "logits must be row-major");
+  return {Call::size(logits, 0),
+          Call::size(logits, 1),
+          Call::size(chosen, 1),
+          logits.stride(0),
+          is_normalized,
+          call.contiguous<int64_t>(chosen, "chosen"),
+          call.contiguous<float>(weights, "weights")};
+}
+
+void choose_op(CHOICE) {
+  const Call call(logits);
   choose(fp32_or_bf16(call, logits, "logits"),
-         {Call::size(logits, 0), Call::size(logits, 1), Call::size(chosen, 1), logits.stride(0),
-          is_normalized, call.contiguous<int64_t>(chosen, "chosen"),
-          call.contiguous<float>(weights, "weights")},
-         call.stream());
+         choice_of(call, logits, is_normalized, chosen, weights), call.stream());
+}
+
+void choose_backward_op(Tensor d_weights, CHOICE, Tensor d_logits) {
+  const Call call(logits);
+  choose_backward(fp32_or_bf16(call, logits, "logits"),
+                  choice_of(call, logits, is_normalized, chosen, weights),
+                  call.contiguous<float>(d_weights, "d_weights"),
+                  call.contiguous<float>(d_logits, "d_logits"), call.stream());
 }
 
 void sort_choices_op(Tensor chosen, Tensor choices, Tensor tokens, Tensor experts, Tensor places,
@@ -263,13 +280,15 @@ void swiglu_backward_op(Tensor dy, Tensor gate_up, ACTIVATION, Tensor dx, QUANTI
 }
 
 void routed_swiglu_backward_op(Tensor dy, Tensor gate_up, ACTIVATION, Tensor choices,
-                               Tensor experts, Tensor weights, Tensor d_weights, Tensor weighted_y,
-                               Tensor dx, QUANTIZATION) {
+                               Tensor experts, Tensor weights, OptionalTensor low, Tensor d_weights,
+                               Tensor weighted_y, OptionalTensor weighted_low, Tensor dx,
+                               QUANTIZATION) {
   const Call call(dy);
   const Routed routed{
       call.contiguous<int64_t>(choices, "choices"), call.contiguous<int64_t>(experts, "experts"),
-      call.contiguous<float>(weights, "weights"), call.contiguous<float>(d_weights, "d_weights"),
-      call.contiguous(weighted_y, "weighted_y")};
+      call.contiguous<float>(weights, "weights"),   call.contiguous<float>(d_weights, "d_weights"),
+      call.contiguous(weighted_y, "weighted_y"),    call.optional(low, "low"),
+      call.optional(weighted_low, "weighted_low"),  low ? Call::size(weighted_low.value(), 1) : 0};
   routed_swiglu_backward(call.contiguous(dy, "dy"), call.contiguous(gate_up, "gate_up"),
                          {float(linear), float(cubic)}, routed, call.contiguous(dx, "dx"),
                          rows_of(call, dx, q, scale, column_scale, amax_bound), call.stream());
@@ -556,6 +575,9 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
       "float offset, Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
   m.def("choose(Tensor logits, bool is_normalized, Tensor(a!) chosen, Tensor(b!) weights) -> ()");
   m.def(
+      "choose_backward(Tensor d_weights, Tensor logits, bool is_normalized, Tensor chosen, Tensor "
+      "weights, Tensor(a!) d_logits) -> ()");
+  m.def(
       "sort_choices(Tensor chosen, Tensor(a!) choices, Tensor(b!) tokens, Tensor(c!) experts, "
       "Tensor(d!) places, Tensor(e!) ends) -> ()");
   m.def(
@@ -565,8 +587,9 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def("swiglu(Tensor gate_up, " ACTIVATION_SCHEMA ", Tensor(a!) y, " QUANTIZATION_SCHEMA
         ") -> ()");
   m.def("routed_swiglu_backward(Tensor dy, Tensor gate_up, " ACTIVATION_SCHEMA
-        ", Tensor choices, Tensor experts, Tensor weights, Tensor(a!) d_weights, "
-        "Tensor(b!) weighted_y, Tensor(c!) dx, " QUANTIZATION_SCHEMA ") -> ()");
+        ", Tensor choices, Tensor experts, Tensor weights, Tensor? low, Tensor(a!) d_weights, "
+        "Tensor(b!) weighted_y, Tensor(d!)? weighted_low, Tensor(c!) dx, " QUANTIZATION_SCHEMA
+        ") -> ()");
   m.def("swiglu_backward(Tensor dy, Tensor gate_up, " ACTIVATION_SCHEMA
         ", Tensor(a!) dx, " QUANTIZATION_SCHEMA ") -> ()");
   m.def("norm_rotary(" ROTARY_SCHEMA ", Tensor(a!) q, Tensor(b!) k) -> ()");
@@ -621,6 +644,7 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("rms_norm", TORCH_BOX(&rms_norm_op));
   m.impl("rms_norm_backward", TORCH_BOX(&rms_norm_backward_op));
   m.impl("choose", TORCH_BOX(&choose_op));
+  m.impl("choose_backward", TORCH_BOX(&choose_backward_op));
   m.impl("sort_choices", TORCH_BOX(&sort_choices_op));
   m.impl("spread", TORCH_BOX(&spread_op));
   m.impl("gather", TORCH_BOX(&gather_op));

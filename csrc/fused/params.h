@@ -34,6 +34,9 @@ struct Choice {
 };
 
 void choose(Floats logits, const Choice& choice, cudaStream_t stream);
+// `d_logits` is [tokens, experts].
+void choose_backward(Floats logits, const Choice& choice, const float* d_weights, float* d_logits,
+                     cudaStream_t stream);
 
 // From `chosen` to the fields of `Routing` in `ops/routing.py`.
 struct Sort {
@@ -53,6 +56,9 @@ struct Routed {
   const float* weights;
   float* d_weights;
   bf16* weighted_y;  // the activation again, times the weight
+  const bf16* low;   // [rows, ranks]: what the next adapter made of the activation
+  bf16* weighted_low;
+  int ranks;  // 0 if there is no such adapter
 };
 
 // `dy` is the gradient of `weighted_y`.

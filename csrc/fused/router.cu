@@ -58,6 +58,28 @@ __global__ void __launch_bounds__(32 * kTokensPerBlock) fp8lora_choose(Floats lo
   with_type(logits, [&](auto* rows) { choose_for(token, rows + token * c.logit_stride, c); });
 }
 
+__global__ void __launch_bounds__(32 * kTokensPerBlock)
+    fp8lora_choose_backward(Floats logits, Choice c, const float* d_weights, float* d_logits) {
+  await_inputs();
+  const int64_t token = blockIdx.x * kTokensPerBlock + threadIdx.x / 32, first = token * c.choices;
+  if (token >= c.tokens) return;
+  const int lane = threadIdx.x % 32, choice = min(lane, c.choices - 1);
+  const int own = c.chosen[first + choice];
+  const float weight = c.weights[first + choice], d_weight = d_weights[first + choice];
+  const float total = reduce_lanes(lane == choice ? weight * d_weight : 0.f, 32, Sum());
+  float* out = d_logits + token * c.experts;
+  with_type(logits, [&](auto* rows) {
+    // The first choice has the largest logit, and the other experts' shares follow from its own.
+    const auto* row = rows + token * c.logit_stride;
+    const float largest = row[c.chosen[first]], factor = -total * c.weights[first];
+    for (int expert = lane; expert < c.experts; expert += 32) {
+      out[expert] = c.is_normalized ? 0.f : factor * expf(float(row[expert]) - largest);
+    }
+  });
+  __syncwarp();
+  if (lane == choice) out[own] = weight * (d_weight - total);
+}
+
 // A counting sort, in which no block waits for another. Each takes one expert and reads every
 // choice twice: to count the rows before each warp's, and to number its own.
 __global__ void __launch_bounds__(kMaxSortThreads) fp8lora_sort_choices(Sort s) {
@@ -114,6 +136,13 @@ void choose(Floats logits, const Choice& choice, cudaStream_t stream) {
   Grid grid{dim3(ceil_div(choice.tokens, kTokensPerBlock)), 32 * kTokensPerBlock};
   grid.has_few_tokens = choice.tokens <= kFewTokens;
   launch_early("launching the router", fp8lora_choose, grid, stream, logits, choice);
+}
+
+void choose_backward(Floats logits, const Choice& choice, const float* d_weights, float* d_logits,
+                     cudaStream_t stream) {
+  const Grid grid{dim3(ceil_div(choice.tokens, kTokensPerBlock)), 32 * kTokensPerBlock};
+  launch_early("launching the router's backward", fp8lora_choose_backward, grid, stream, logits,
+               choice, d_weights, d_logits);
 }
 
 void sort_choices(const Sort& sort, int experts, cudaStream_t stream) {

@@ -30,13 +30,16 @@ __global__ void __launch_bounds__(kMaxRowThreads, is_routed ? 3 : 4)
     fp8lora_swiglu_backward(Rows rows, const bf16* dy, const bf16* gate_up, Activation f, bf16* dx,
                             Routed routed) {
   await_inputs();
+  const int half = rows.width / 2;
+  const bf16* gate = row_of(gate_up, rows.width);
   float weight = 1.f, d_weight = 0.f;
   if constexpr (is_routed) {
+    prefetch_vector(gate, rows.width);  // they arrive while the row is looked up
+    prefetch_vector(row_of(dy, half), half);
+    prefetch_vector(row_of(routed.low, routed.ranks), routed.ranks);
     weight = routed.weights[routed.choices[own_token()]];
     if (rows.column_scale) rows.column_scale += routed.experts[own_token()] * rows.width;
   }
-  const int half = rows.width / 2;
-  const bf16* gate = row_of(gate_up, rows.width);
   RowQuantizer<> quantizer(rows);
   for_each_vector<2>(
       half,
@@ -62,6 +65,11 @@ __global__ void __launch_bounds__(kMaxRowThreads, is_routed ? 3 : 4)
       });
   quantizer.finish();
   if constexpr (is_routed) {
+    for (int rank = kVector * threadIdx.x; rank < routed.ranks; rank += kVector * blockDim.x) {
+      const Vector<bf16> low = load(row_of(routed.low, routed.ranks) + rank);
+      store(row_of(routed.weighted_low, routed.ranks) + rank,
+            generate<bf16>([&](int i) { return weight * low[i]; }));
+    }
     d_weight = reduce_block<0>(d_weight, Sum());
     if (threadIdx.x == 0) routed.d_weights[routed.choices[own_token()]] = d_weight;
   }

@@ -31,8 +31,8 @@ struct Config {
   static constexpr bool kTokensAreRows = mode == Mode::kFp8Block && !kBackward && !kNarrow;
   using Element = std::conditional_t<kFp8, cute::float_e4m3_t, cute::bfloat16_t>;
 
-  // An expert's tokens are shared evenly among its largest tiles, in whole boxes. A tile loads and
-  // multiplies only the boxes that it has.
+  // An expert's tokens are shared evenly among its largest tiles, in whole boxes. A tile loads only
+  // the boxes that it has, and multiplies only the halves of them that it has.
   static constexpr bool kShrinks = grouped && tokens == 256;
   static constexpr int kBoxTokens = kShrinks ? 64 : tokens;
 

@@ -1,3 +1,4 @@
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for tiles of 160 and 224 tokens
 #include "launch.cuh"
 
 namespace fp8lora::gemm {

@@ -30,8 +30,8 @@ template <class C, int tokens = C::kTokens>
 __device__ __forceinline__ void compute_tile(const Params& p, const TensorMaps& maps,
                                              const Work& work, Ring<C>& ring) {
   if constexpr (C::kShrinks && tokens > 128) {
-    if (tokens_in<C>(work) < tokens)
-      return compute_tile<C, tokens - C::kBoxTokens>(p, maps, work, ring);
+    constexpr int kFewer = tokens - C::kBoxTokens / 2;
+    if (work.end - work.token <= kFewer) return compute_tile<C, kFewer>(p, maps, work, ring);
   }
   ScalesAndBias<C, tokens> scales_and_bias(p, work);
   Accumulator<tokens> sums = {};

@@ -9,7 +9,7 @@ import torch
 
 from fp8lora.ops import backend, gemm, grouped, grouped_low_rank, paged, stages
 from fp8lora.ops.attention import Attention, padded_dim
-from fp8lora.ops.choose import choose
+from fp8lora.ops.choose import choose, choose_backward
 from fp8lora.ops.convolution import convolve, convolve_backward
 from fp8lora.ops.draw import draw
 from fp8lora.ops.dropout import Dropout
@@ -64,7 +64,8 @@ def experts():
         x = routing.gather(random(TOKENS, depth), how if fp8 else Quantization())
         if backward:
             dy, weights = random(2 * TOKENS, n // 2), random(TOKENS, 2)
-            routing.swiglu_backward(dy, random(2 * TOKENS, n), weights, how, GELU_TANH)
+            low = random(2 * TOKENS, 24) if fp8 else None
+            routing.swiglu_backward(dy, random(2 * TOKENS, n), weights, low, how, GELU_TANH)
         arguments = Stored(qdata, scale, block), routing.ends
         adapter = random(2 * TOKENS, 8), random(5, features, 8)
         sizes = built.wide_tiles + (() if backward else built.narrow_tiles)
@@ -75,8 +76,9 @@ def experts():
         x = random(2 * TOKENS, k)
         low = grouped_low_rank.to_ranks(x, tokens, random(5, k, rank), routing.ends)
         grouped_low_rank.over_tokens(x, tokens, low, routing.ends)
-    choose(random(TOKENS, 50), 3, True)
-    choose(random(TOKENS, 50).float(), 3, False)
+    for logits, is_normalized in ((random(TOKENS, 50), True), (random(TOKENS, 50).float(), False)):
+        chosen, weights = choose(logits, 3, is_normalized)
+        choose_backward(weights, logits, chosen, weights, is_normalized)
     packing = StackPacking([Factors(random(15, 72), random(40, 15).float(), 2.0, 0)], 3)
     packing.unpack(packing.pack(torch.bfloat16))
 

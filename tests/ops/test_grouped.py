@@ -16,7 +16,7 @@ COUNTS = {
     "ragged": [130, 1, 0, 257, 17],
     "empty at both ends": [0, 0, 128, 64, 0],
     "one takes all": [0, 300, 0, 0, 0],
-    "tiles of every width": [530, 64, 65, 192, 193, 700],
+    "tiles of every width": [530, 64, 65, 160, 161, 192, 193, 224, 225, 700],
     "decode": [1, 0, 2, 0, 1],
     "none": [0] * 5,
 }

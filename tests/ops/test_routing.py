@@ -105,7 +105,8 @@ def test_the_gates_backward_with_the_routers_weights(random, assert_accurate, wi
     route, dy, gates = Routing.of(chosen, 5), random(27, width), random(27, 2 * width)
     scales = random(5, 2 * width).float().exp()
     how = {"none": (), "blocks": (128,), "by expert": (2 * width, scales)}[copy]
-    found = route.swiglu_backward(dy, gates, weights, Quantization(*how), SILU)
+    low = {"none": None, "blocks": random(27, 8), "by expert": random(27, 264)}[copy]
+    found = route.swiglu_backward(dy, gates, weights, low, Quantization(*how), SILU)
 
     gates, weights = gates.float().requires_grad_(), weights.float().requires_grad_()
     weighted = route.by_row(weights) * F.silu(gates[:, :width]) * gates[:, width:]
@@ -114,6 +115,7 @@ def test_the_gates_backward_with_the_routers_weights(random, assert_accurate, wi
     assert_accurate(found.d_gates.value, d_gates)
     torch.testing.assert_close(found.d_weights, d_weights, atol=1e-3, rtol=1e-4)
     if how:
+        assert torch.equal(found.weighted_low, (route.by_row(weights) * low).to(low.dtype))
         own = scales[route.experts] if how[1:] else None
         q, scale = reference.quantize_activations(found.d_gates.value, how[0], own)
         assert torch.equal(found.d_gates.q.view(torch.uint8), q.view(torch.uint8))

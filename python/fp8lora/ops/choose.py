@@ -3,9 +3,14 @@
 import torch
 from torch import Tensor
 
-from .backend import use_kernel
+from .backend import packed, use_kernel
 
 _MAX_KERNEL_CHOICES = 32  # a lane for each
+
+
+def _use_kernel(logits: Tensor, choices: int) -> bool:
+    tuned = choices <= _MAX_KERNEL_CHOICES and logits.dtype in (torch.bfloat16, torch.float32)
+    return len(logits) > 0 and use_kernel(logits.device, tuned, "a router of this dtype or top-k")
 
 
 def reference(logits: Tensor, choices: int, is_normalized: bool) -> tuple[Tensor, Tensor]:
@@ -23,8 +28,7 @@ def choose(logits: Tensor, choices: int, is_normalized: bool) -> tuple[Tensor, T
     tokens, experts = logits.shape
     if choices > experts:
         raise ValueError(f"a router cannot choose {choices} of {experts} experts")
-    tuned = choices <= _MAX_KERNEL_CHOICES and logits.dtype in (torch.bfloat16, torch.float32)
-    if tokens == 0 or not use_kernel(logits.device, tuned, "a router of this dtype or top-k"):
+    if not _use_kernel(logits, choices):
         return reference(logits, choices, is_normalized)
     chosen = logits.new_empty(tokens, choices, dtype=torch.int64)
     weights = logits.new_empty(tokens, choices, dtype=torch.float32)
@@ -36,6 +40,11 @@ def choose_backward(
     d_weights: Tensor, logits: Tensor, chosen: Tensor, weights: Tensor, is_normalized: bool
 ) -> Tensor:
     """The logits' gradient, in fp32."""
+    if _use_kernel(logits, chosen.shape[1]):
+        d_logits = weights.new_empty(logits.shape)
+        inputs = packed(d_weights), logits, is_normalized, packed(chosen), packed(weights)
+        torch.ops._fp8lora.choose_backward.default(*inputs, d_logits)
+        return d_logits
     d_logits, terms = weights.new_zeros(logits.shape), d_weights * weights
     total = terms.sum(1, keepdim=True)
     if is_normalized:

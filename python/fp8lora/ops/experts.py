@@ -163,8 +163,8 @@ class Experts:
         dy, d_down = routing.gather(d_out, self.down.gradient_quantization), None
         d_weighted, d_low = self.down.backward(dy, routing.ends)
         wanted = self.gate_up.gradient_quantization
-        found = routing.swiglu_backward(d_weighted, kept.gates, weights, wanted, self._activation)
-        if kept.down_low is not None and d_low is not None:
-            low = torch.mul(kept.down_low, routing.by_row(weights), out=torch.empty_like(d_low))
+        inputs = d_weighted, kept.gates, weights, kept.down_low
+        found = routing.swiglu_backward(*inputs, wanted, self._activation)
+        if (low := found.weighted_low) is not None and d_low is not None:
             d_down = _adapter_gradients(found.weighted, None, low, dy, d_low, routing.ends)
         return Rows.of(found.d_gates), found.d_weights, d_down

@@ -13,7 +13,7 @@ from .backend import cast, has_kernels, packed
 from .fused_reference import Activation
 from .general import write
 from .quantize import Operand, Quantization, allocate_scales
-from .stages import use_row_kernel
+from .stages import packed_if_any, use_row_kernel
 
 _MAX_GATHERED_WIDTH = 8192  # a thread for each vector
 
@@ -24,6 +24,7 @@ class ThroughGates(NamedTuple):
     d_gates: Operand
     d_weights: Tensor  # [tokens, choices], in fp32
     weighted: Tensor  # its forward again
+    weighted_low: Tensor | None  # and the next adapter's `low` of that
 
 
 class Rows(NamedTuple):
@@ -84,11 +85,18 @@ class Routing(NamedTuple):
         return run(self, rows, weights, onto)
 
     def swiglu_backward(
-        self, dy: Tensor, gates: Tensor, weights: Tensor, how: Quantization, activation: Activation
+        self,
+        dy: Tensor,
+        gates: Tensor,
+        weights: Tensor,
+        low: Tensor | None,
+        how: Quantization,
+        activation: Activation,
     ) -> ThroughGates:
+        """`low [rows, R]` is of the activation with no weights. Ranks come in multiples of 8."""
         has_kernel = use_row_kernel(gates, how, dy.shape[1] % 8 == 0)
         run = _launch_swiglu_backward if has_kernel else _swiglu_backward
-        return run(self, dy, gates, weights, how, activation)
+        return run(self, dy, gates, weights, low, how, activation)
 
 
 def _sort(chosen: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -169,6 +177,7 @@ def _swiglu_backward(
     dy: Tensor,
     gates: Tensor,
     weights: Tensor,
+    low: Tensor | None,
     quantization: Quantization,
     activation: Activation,
 ) -> ThroughGates:
@@ -176,9 +185,8 @@ def _swiglu_backward(
     d_gates = gates.new_empty(gates.shape)
     write(d_gates, fused_reference.swiglu_backward, dy * own, gates, activation)
     d_weights = (dy * y).sum(1)[routing.places]
-    return ThroughGates(
-        _quantize(routing, d_gates, quantization), d_weights, (y * own).to(gates.dtype)
-    )
+    weighted = (y * own).to(gates.dtype), None if low is None else (low * own).to(low.dtype)
+    return ThroughGates(_quantize(routing, d_gates, quantization), d_weights, *weighted)
 
 
 def _launch_swiglu_backward(
@@ -186,13 +194,15 @@ def _launch_swiglu_backward(
     dy: Tensor,
     gates: Tensor,
     weights: Tensor,
+    low: Tensor | None,
     quantization: Quantization,
     activation: Activation,
 ) -> ThroughGates:
     weights = packed(weights.float())
     d_gates = quantization.allocate(gates.new_empty(gates.shape))
-    d_weights, weighted = weights.new_empty(weights.shape), dy.new_empty(dy.shape)
+    d_weights = weights.new_empty(weights.shape)
+    weighted = dy.new_empty(dy.shape), None if low is None else low.new_empty(low.shape)
     inputs = packed(dy), packed(gates), *activation, routing.choices, routing.experts, weights
-    outputs = d_weights, weighted, d_gates.value, *quantization.launch_arguments(d_gates)
-    torch.ops._fp8lora.routed_swiglu_backward.default(*inputs, *outputs)
-    return ThroughGates(d_gates, d_weights, weighted)
+    outputs = d_weights, *weighted, d_gates.value, *quantization.launch_arguments(d_gates)
+    torch.ops._fp8lora.routed_swiglu_backward.default(*inputs, packed_if_any(low), *outputs)
+    return ThroughGates(d_gates, d_weights, *weighted)
