@@ -4,6 +4,7 @@ import gc
 import io
 import weakref
 from contextlib import redirect_stdout
+from unittest import mock
 
 import pytest
 import torch
@@ -92,3 +93,33 @@ def test_close_frees_the_kv_cache_and_keeps_the_weights(lab, model):
         from vllm.device_allocator.cumem import CuMemAllocator
 
         assert CuMemAllocator.get_instance().get_current_usage() == 0
+
+
+def assert_starts_again(lab, model):
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    assert CuMemAllocator.get_instance().get_current_usage() == 0
+    rollout = lab.start(model, enforce_eager=True)
+    rollout.release()
+    lab.assert_follows_updates(model, rollout)
+    rollout.close()
+
+
+@pytest.mark.gpu
+def test_a_cache_that_cannot_fit_is_refused_and_a_smaller_one_starts(lab, model):
+    with pytest.raises(torch.OutOfMemoryError, match=r"KV cache would take 512\.0 GiB"):
+        lab.start(model, kv_cache_memory_bytes=2**39)
+    assert_starts_again(lab, model)
+
+
+@pytest.mark.gpu
+def test_an_interrupted_start_frees_its_cache_and_the_next_one_works(lab, model):
+    warm_up = "fp8lora.rollout.vllm.worker.GuestWorker.compile_or_warm_up_model"
+    # A notebook, too, keeps the last error and its traceback.
+    with (
+        mock.patch(warm_up, side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt) as kept,
+    ):
+        lab.start(model)
+    assert_starts_again(lab, model)
+    assert kept.traceback

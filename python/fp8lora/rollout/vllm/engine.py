@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, ClassVar
@@ -34,7 +35,8 @@ class Engine:
             # vLLM needs stdout's descriptor, which a notebook's stand-in for it may lack.
             with redirect_stdout(sys.__stdout__):
                 self._llm = LLM(**arguments)
-        except BaseException:
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the KV cache
             self.close()
             raise
 
@@ -99,6 +101,8 @@ class Engine:
             self._wake()  # vLLM's allocator can free only what is mapped
             _shut_down_worker(self._llm.llm_engine)
             self._llm = None
+        elif self._device.type == "cuda":
+            _shut_down_stray_worker()
         destroy_model_parallel()
         if self._owns_process_group:
             destroy_distributed_environment()
@@ -116,3 +120,10 @@ def _shut_down_worker(engine: Any) -> None:
     if finalizer := getattr(engine.engine_core, "_finalizer", None):  # later releases have one
         finalizer.detach()
     engine.model_executor.shutdown()
+
+
+def _shut_down_stray_worker() -> None:
+    from fp8lora.rollout.vllm.worker import GuestWorker  # needs vLLM's CUDA build
+
+    if worker := GuestWorker.with_open_pool:
+        worker.shutdown()

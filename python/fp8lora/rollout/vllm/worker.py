@@ -1,15 +1,37 @@
 """vLLM's GPU worker, for an engine that is a guest in its process and on its device."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import ClassVar
 
+import torch
 from vllm.v1.worker.gpu_worker import Worker
 
 
 class GuestWorker(Worker):
+    # A start that fails returns no engine, but its worker must still be shut down: on a pool that
+    # was left open, vLLM 0.26's next start aborts the process.
+    with_open_pool: ClassVar["GuestWorker | None"] = None
+
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager:
         # Only the KV cache should sleep. Other pools travel to the host and back at every step, and
         # one of weights would keep a second engine from starting in this process.
-        return super()._maybe_get_memory_pool_context(tag) if tag == "kv_cache" else nullcontext()
+        if tag != "kv_cache":
+            return nullcontext()
+        self._check_room_for_cache()
+        GuestWorker.with_open_pool = self
+        return super()._maybe_get_memory_pool_context(tag)
+
+    def _check_room_for_cache(self) -> None:
+        """The pool's allocator does not recover from running out of memory."""
+        cache = self.cache_config
+        needed = None if cache.num_gpu_blocks_override else cache.kv_cache_memory_bytes
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info(self.device)
+        if needed and needed > free:
+            raise torch.OutOfMemoryError(
+                f"vLLM's KV cache would take {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB "
+                "are free. Lower gpu_memory_utilization or kv_cache_memory_bytes, or set neither."
+            )
 
     def sleep(self, level: int = 1) -> None:
         try:
@@ -19,3 +41,11 @@ class GuestWorker(Worker):
             # other process that allocates in the meantime trips that.
             if "increased after sleeping" not in str(error):
                 raise
+
+    def shutdown(self) -> None:
+        GuestWorker.with_open_pool = None
+        # The layers can outlive the engine, and vLLM 0.26 leaves each its part of the cache.
+        for layer in self.compilation_config.static_forward_context.values():
+            if hasattr(layer, "kv_cache"):
+                layer.kv_cache = torch.tensor([])
+        super().shutdown()
