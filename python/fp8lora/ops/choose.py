@@ -20,6 +20,17 @@ def reference(logits: Tensor, choices: int, is_normalized: bool) -> tuple[Tensor
     return order[:, :choices].contiguous(), weights[:, :choices].contiguous()
 
 
+def reference_backward(
+    d_weights: Tensor, logits: Tensor, chosen: Tensor, weights: Tensor, is_normalized: bool
+) -> Tensor:
+    d_logits, terms = weights.new_zeros(logits.shape), d_weights * weights
+    total = terms.sum(1, keepdim=True)
+    if is_normalized:
+        return d_logits.scatter_(1, chosen, terms.addcmul_(weights, total, value=-1))
+    shares = logits.softmax(1, dtype=torch.float32)
+    return d_logits.scatter_(1, chosen, terms).addcmul_(shares, total, value=-1)
+
+
 def choose(logits: Tensor, choices: int, is_normalized: bool) -> tuple[Tensor, Tensor]:
     """The experts with the largest logits, and their softmax in fp32, each `[tokens, choices]`.
 
@@ -40,14 +51,9 @@ def choose_backward(
     d_weights: Tensor, logits: Tensor, chosen: Tensor, weights: Tensor, is_normalized: bool
 ) -> Tensor:
     """The logits' gradient, in fp32."""
-    if _use_kernel(logits, chosen.shape[1]):
-        d_logits = weights.new_empty(logits.shape)
-        inputs = packed(d_weights), logits, is_normalized, packed(chosen), packed(weights)
-        torch.ops._fp8lora.choose_backward.default(*inputs, d_logits)
-        return d_logits
-    d_logits, terms = weights.new_zeros(logits.shape), d_weights * weights
-    total = terms.sum(1, keepdim=True)
-    if is_normalized:
-        return d_logits.scatter_(1, chosen, terms.addcmul_(weights, total, value=-1))
-    shares = logits.softmax(1, dtype=torch.float32)
-    return d_logits.scatter_(1, chosen, terms).addcmul_(shares, total, value=-1)
+    if not _use_kernel(logits, chosen.shape[1]):
+        return reference_backward(d_weights, logits, chosen, weights, is_normalized)
+    d_logits = weights.new_empty(logits.shape)
+    inputs = packed(d_weights), logits, is_normalized, packed(chosen), packed(weights)
+    torch.ops._fp8lora.choose_backward.default(*inputs, d_logits)
+    return d_logits

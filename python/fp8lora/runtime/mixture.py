@@ -90,7 +90,8 @@ class Mixture:
             own = self.shared.mlp.gate_up.input_quantization
             shared = self.shared.forward(normed if own == wanted else own.apply(normed.value), tape)
         if tape.is_replay:
-            choice, routing, (gate_up_low, low) = map(tape.recall, (Choice, Routing, _Lows))
+            choice, routing = tape.recall(Choice), tape.recall(Routing)
+            gate_up_low, low = tape.recall(_Lows)
             gates, branch = experts.gate(normed, routing, gate_up_low)[0], None
         else:
             choice = self.router.forward(normed.value, tape)

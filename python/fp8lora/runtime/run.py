@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -73,11 +73,9 @@ class _Function(torch.autograd.Function):
         tape = Tape(adapters, saves=has_backward and not run.recomputes)
         value = run.forward(inputs, tape)
         if tape.saves:
-            ctx.kinds = [type(record) for record in tape.records]
-            matrices = run.adapters.matrices_of(adapters)
-            ctx.save_for_backward(*(t for saved in tape.records for t in saved), *matrices)
+            _save(ctx, tape.records, run.adapters.matrices_of(adapters))
         elif has_backward:
-            ctx.save_for_backward(*inputs, *tape.kept)
+            _save(ctx, tape.kept, inputs)
         ctx.ends_in_branch = isinstance(value, Branch)
         if not ctx.ends_in_branch:
             return value
@@ -102,20 +100,29 @@ class _Function(torch.autograd.Function):
         return None, None, *run.adapters.unpack(tape.gradients), *d_inputs
 
 
-def _rewind(ctx: Any, run: Run) -> Tape:
-    """The tape as the forward left it. From here on it alone holds the saved tensors."""
+def _save(ctx: Any, records: Sequence[tuple[Any, ...]], others: Sequence[Tensor]) -> None:
+    ctx.kinds = [type(record) for record in records]
+    ctx.save_for_backward(*chain(*records), *others)
+
+
+def _restore(ctx: Any) -> tuple[list[Any], tuple[Tensor, ...]]:
+    """What `_save` was given. From here on the caller alone holds it."""
     saved = iter(ctx.saved_tensors)
     ctx.maybe_clear_saved_tensors()
-    records = [kind(*islice(saved, len(kind._fields))) for kind in ctx.kinds]
-    tape = Tape(run.adapters.of(list(saved), ctx.seeds), saves=True)
+    return [kind(*islice(saved, len(kind._fields))) for kind in ctx.kinds], tuple(saved)
+
+
+def _rewind(ctx: Any, run: Run) -> Tape:
+    """The tape as the forward left it."""
+    records, matrices = _restore(ctx)
+    tape = Tape(run.adapters.of(matrices, ctx.seeds), saves=True)
     tape.records = records
     return tape
 
 
 def _replay(ctx: Any, run: Run) -> Tape:
-    saved = ctx.saved_tensors
-    inputs = saved[: ctx.input_count]
+    kept, inputs = _restore(ctx)
     tape = Tape(run.adapters.pack(inputs[0].dtype, ctx.seeds), saves=True)
-    tape.is_replay, tape.kept = True, list(saved[ctx.input_count :])
+    tape.is_replay, tape.kept = True, kept
     run.forward(inputs, tape)
     return tape

@@ -30,7 +30,7 @@ class Tape:
         self.adapters, self.saves = adapters, saves
         self.records: list[Any] = []
         self.is_replay = False  # if so, the run's final `Branch` will not be finished
-        self.kept: list[Tensor | None] = []  # from a forward to its replay
+        self.kept: list[Any] = []  # records, from a forward to its replay
         self.needs_input_gradient = True
         self.gradients: list[AdapterGradients | None] = [None] * len(adapters)
         self.aside: Aside | None = None
@@ -49,12 +49,13 @@ class Tape:
 
     def keep(self, *records: tuple[Tensor | None, ...]) -> None:
         """For small results that would cost a replay a pass over something large."""
-        for record in records:
-            self.kept += record
+        self.kept += records
 
-    def recall(self, kind: Any) -> Any:
+    def recall(self, kind: type[Record]) -> Record:
         """In a replay, the next record that the forward kept."""
-        return kind(*(self.kept.pop(0) for _ in kind._fields))
+        record = self.kept.pop(0)
+        assert isinstance(record, kind)
+        return record
 
 
 class Branch:
