@@ -7,9 +7,10 @@ from twins import build, calls, distance, fused_layers, step, tokens
 
 import fp8lora
 from fp8lora import cli
-from fp8lora.ops import backend, general, portable_gemm, reference
+from fp8lora.ops import backend, fused_reference, general, portable_gemm, reference, stages
 from fp8lora.ops.checks import FP8
 from fp8lora.ops.projection import backward_quantization
+from fp8lora.ops.quantize import Quantization
 
 ops = torch.ops.fp8lora
 pytestmark = pytest.mark.filterwarnings("ignore:bf16 and fp16 are mixed")  # the C++ backend's
@@ -59,6 +60,18 @@ def test_the_quantizer_follows_its_reference(random, group, is_folded):
     torch.testing.assert_close(q.float(), expected[0].float(), rtol=2**-3, atol=2**-9)
     assert (q.float() != expected[0].float()).float().mean() < 0.02
     assert not q[3].float().any()
+
+
+@pytest.mark.parametrize("is_folded", [False, True])
+def test_a_stage_quantizes_its_rounded_result_in_the_same_call(random, is_folded):
+    how = Quantization(320, random(320, dtype=torch.float32).exp() if is_folded else None)
+    gates, found = random(40, 640), []
+    assert calls(general, "_compiled", lambda: found.append(stages.swiglu(gates, how))) == 1
+    [(y, q, scale)] = found
+    torch.testing.assert_close(y, fused_reference.swiglu(gates).to(y.dtype))
+    _, expected_q, expected_scale = how.apply(y)
+    torch.testing.assert_close(scale, expected_scale, rtol=1e-6, atol=0)
+    assert (q.float() != expected_q.float()).float().mean() < 0.002
 
 
 @pytest.mark.parametrize("mode", ["fp8", "fp8 before SM89", "bf16"])

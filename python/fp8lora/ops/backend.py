@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import logging
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 
 import torch
@@ -88,6 +89,12 @@ def autocast(x: torch.Tensor) -> torch.Tensor:
     """`x` in the dtype that autocast would give a matmul, which it does not do for our ops."""
     device = x.device.type
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager:
+    """torch's own context takes microseconds even where there is nothing to turn off."""
+    is_on = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import reference
-from .backend import is_portable, say_once
+from .backend import is_portable, say_once, without_autocast
 
 _serials = itertools.count()
 
@@ -23,11 +23,21 @@ def write(out: Tensor, function: Callable[..., Tensor], *arguments: Any) -> None
     _run(_write, out, function, *arguments)
 
 
-def write_quantized(q: Tensor, scale: Tensor, x: Tensor, group: int, *options: Any) -> None:
-    if is_portable(x.device) and _has_whole_blocks(x, (1, group)):
-        _run(_write_quantized, q.view(torch.int8), scale, x, group, *options, encode_e4m3)
+def quantize(q: Tensor, scale: Tensor, x: Tensor, *how: Any) -> None:
+    """Writes `reference.quantize_activations(x, *how)`."""
+    if _is_compiled(x, how[0]):
+        _run(_quantize, q.view(torch.int8), scale, x, *how, encode_e4m3)
     else:
-        _write_quantized(q, scale, x, group, *options)
+        _quantize(q, scale, x, *how)
+
+
+def write_quantized(q: Tensor, scale: Tensor, out: Tensor, how: Sequence[Any], *call: Any) -> None:
+    """`write(out, *call)`, and then `quantize`, as one call: each costs the host a lot."""
+    if _is_compiled(out, how[0]):
+        _run(_write_quantized, q.view(torch.int8), scale, out, *how, *call)
+    else:
+        write(out, *call)
+        _quantize(q, scale, out, *how)
 
 
 def dequantized(qdata: Tensor, scale: Tensor, block_size: Sequence[int]) -> Tensor:
@@ -49,6 +59,10 @@ def encode_e4m3(values: Tensor) -> Tensor:
     return torch.where(bits < 0, code - 0x80, code).to(torch.int8)
 
 
+def _is_compiled(x: Tensor, group: int) -> bool:
+    return is_portable(x.device) and _has_whole_blocks(x, (1, group))
+
+
 def _has_whole_blocks(matrix: Tensor, block_size: Sequence[int]) -> bool:
     """torch 2.14 compiles a loop over blocks into C++ that leaves a ragged one unwritten."""
     sides = zip(matrix.shape, block_size, strict=True)
@@ -62,23 +76,40 @@ def _write(out: Tensor, function: Callable[..., Tensor], *arguments: Any) -> Non
     out.copy_(function(*arguments))
 
 
-def _write_quantized(
+def _quantize(
     q: Tensor, scale: Tensor, x: Tensor, group: int, column_scale: Tensor | None, *options: Any
 ) -> None:
     if column_scale is not None:
-        # Through the bits: torch 2.11 compiles a cast to bf16 and back into nothing.
-        rounded = (x.float() * column_scale).bfloat16().view(torch.int16)
-        x = (rounded.int() << 16).view(torch.float32)
+        x = _rounded(x.float() * column_scale)
     found_q, found_scale = reference.quantize_activations(x, group, None, *options)
     q.copy_(found_q)
     scale.copy_(found_scale)
 
 
+def _write_quantized(
+    q: Tensor,
+    scale: Tensor,
+    out: Tensor,
+    group: int,
+    column_scale: Tensor | None,
+    amax_bound: float | None,
+    *call: Any,
+) -> None:
+    _write(out, *call)
+    x = _rounded(out) if out.dtype == torch.bfloat16 else out
+    _quantize(q, scale, x, group, column_scale, amax_bound, encode_e4m3)
+
+
+def _rounded(x: Tensor) -> Tensor:
+    """To bf16 and back, through the bits: torch 2.11 compiles the two casts into nothing."""
+    return (x.bfloat16().view(torch.int16).int() << 16).view(torch.float32)
+
+
 def _run(writer: Callable[..., None], out: Tensor, *arguments: Any) -> None:
     if torch.compiler.is_compiling() or not is_portable(out.device) or out.numel() == 0:
         return writer(out, *arguments)
-    arguments = tuple(a.detach() if isinstance(a, Tensor) else a for a in (out, *arguments))
-    with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
+    arguments = tuple([a.detach() if isinstance(a, Tensor) else a for a in (out, *arguments)])
+    with torch.no_grad(), without_autocast(out.device):
         _compiled(writer, tuple(map(_constants, arguments)))(*arguments)
 
 

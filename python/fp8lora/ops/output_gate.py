@@ -29,8 +29,7 @@ class OutputGate(NamedTuple):
             outputs = y.value, *quantization.launch_arguments(y)
             torch.ops._fp8lora.gate_heads.default(*self._launch_arguments(x, gates), *outputs)
         else:
-            write(y.value, reference.gate_heads, x, gates, *self)
-            quantization.fill(y)
+            quantization.write(y, reference.gate_heads, x, gates, *self)
         return y
 
     def backward(self, dy: Tensor, x: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:

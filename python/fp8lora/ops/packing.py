@@ -102,10 +102,13 @@ class Packing(Layout):
                 self._views.append((shape, strides, self._size))
                 self._size += shape[0] * shape[1]
 
-    def _launch(self, dtype: torch.dtype) -> Sequence[Tensor]:
-        whole = self.parts[0].new_zeros(self._size, dtype=dtype)
-        matrices = [whole.as_strided(*view) for view in self._views]
-        self._copy(matrices, self.parts, unpack=False)
+    def pack(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        if not self._is_plain or torch.compiler.is_compiling() or self._fits_kernel(dtype):
+            return super().pack(dtype)
+        # The reference takes three times as many launches.
+        matrices = self._zeros(dtype)
+        for i, part in enumerate(self.parts):
+            torch.mul(part, self._multipliers[i], out=self._block(matrices, i))
         return matrices
 
     def unpack(self, gradients: Sequence[Tensor]) -> list[Tensor]:
@@ -115,13 +118,26 @@ class Packing(Layout):
             self._copy(matrices, results, unpack=True)
             return results
         for i, result in enumerate(results):
-            (row, column), (rows, columns) = self._corners[2 * i : 2 * i + 2], result.shape
-            block = gradients[self._owners[i]][row : row + rows, column : column + columns]
-            result.copy_(block).mul_(self._multipliers[i])
+            result.copy_(self._block(gradients, i))
+            if self._multipliers[i] != 1:
+                result.mul_(self._multipliers[i])
         return results
 
     def reference(self, dtype: torch.dtype) -> list[Tensor]:
         return [matrix for group in self._groups for matrix in reference(group, dtype)]
+
+    def _launch(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        matrices = self._zeros(dtype)
+        self._copy(matrices, self.parts, unpack=False)
+        return matrices
+
+    def _zeros(self, dtype: torch.dtype) -> list[Tensor]:
+        whole = self.parts[0].new_zeros(self._size, dtype=dtype)
+        return [whole.as_strided(*view) for view in self._views]
+
+    def _block(self, matrices: Sequence[Tensor], part: int) -> Tensor:
+        (row, column), (rows, columns) = self._corners[2 * part :][:2], self.parts[part].shape
+        return matrices[self._owners[part]][row : row + rows, column : column + columns]
 
     def _copy(self, matrices: Sequence[Tensor], parts: Sequence[Tensor], *, unpack: bool) -> None:
         places = self._owners, self._corners, self._multipliers

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backend import cast, packed, say_once
+from .backend import cast, packed, say_once, without_autocast
 from .checks import FP8
 from .general import dequantized, write
 from .reference import row_scales
@@ -27,13 +27,13 @@ def gemm(
     up: Tensor | None = None,
 ) -> Tensor:
     bias = None if bias is None else packed(cast(bias, torch.bfloat16))
-    with torch.autocast(x.device.type, enabled=False):
-        if x_scale is not None and _multiplies_in_fp8(x, qdata, scale):
-            y = _scaled_product(x, x_scale, qdata, row_scales(scale, block_size, len(qdata)), bias)
-        else:
-            x = _to_bf16(x, x_scale, block_size[1])
+    if x_scale is not None and _multiplies_in_fp8(x, qdata, scale):
+        y = _scaled_product(x, x_scale, qdata, row_scales(scale, block_size, len(qdata)), bias)
+    else:
+        x = _to_bf16(x, x_scale, block_size[1])
+        with without_autocast(x.device):
             y = F.linear(x, dequantized(qdata, scale, block_size), bias)
-        return _add_adapter(y, low, up)
+    return _add_adapter(y, low, up)
 
 
 def gemm_backward(
@@ -45,17 +45,18 @@ def gemm_backward(
     low: Tensor | None = None,
     up: Tensor | None = None,
 ) -> Tensor:
-    if dy_scale is not None and scale.shape[1] == 1:  # dy holds the weight's row scales
-        scale = torch.ones_like(scale)
-    with torch.autocast(dy.device.type, enabled=False):
-        if dy_scale is not None and _multiplies_in_fp8(dy, qdata, scale):
-            # FP8 tensor cores want the reduction contiguous. The copy lives for this call only.
-            transposed = qdata.new_empty(qdata.t().shape)
-            write(transposed.view(torch.int8), torch.t, qdata.view(torch.int8))
-            dx = _scaled_product(dy, dy_scale, transposed, scale.new_ones(len(transposed)))
-        else:
+    if dy_scale is not None and _multiplies_in_fp8(dy, qdata, scale):
+        # FP8 tensor cores want the reduction contiguous. The copy lives for this call only.
+        n, k = qdata.shape
+        transposed = qdata.new_empty(k, n, dtype=torch.int8)
+        write(transposed, torch.t, qdata.view(torch.int8))
+        dx = _scaled_product(dy, dy_scale, transposed.view(FP8), scale.new_ones(k))
+    else:
+        if dy_scale is not None and scale.shape[1] == 1:  # dy holds the weight's row scales
+            scale = torch.ones_like(scale)
+        with without_autocast(dy.device):
             dx = _to_bf16(dy, dy_scale, len(qdata)) @ dequantized(qdata, scale, block_size)
-        return _add_adapter(dx, low, up)
+    return _add_adapter(dx, low, up)
 
 
 @functools.cache

@@ -1,15 +1,14 @@
 """The weight and activation quantizers."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from . import reference
+from . import general, reference
 from .backend import packed, use_kernel
 from .checks import FLOATS, FP8, ceil_div, check_tensor, scale_grid
-from .general import write_quantized
 from .registry import op
 
 KERNEL_GROUP = 128
@@ -68,20 +67,22 @@ class Quantization(NamedTuple):
 
     def apply(self, x: Tensor) -> Operand:
         operand = self.allocate(x)
-        if not self.group:
+        if operand.q is None or operand.scale is None:
             return operand
         tuned = self.has_kernel(x.shape[1], x.dtype)
         if use_kernel(x.device, tuned, "quantizing rows of this width or group"):
             torch.ops._fp8lora.quantize_rows.default(packed(x), *self.launch_arguments(operand))
         else:
-            self.fill(operand)
+            general.quantize(operand.q, operand.scale, x, *self)
         return operand
 
-    def fill(self, operand: Operand) -> None:
-        """Quantizes the operand's value into its copy, with no kernel of ours."""
+    def write(self, operand: Operand, function: Callable[..., Tensor], *arguments: Any) -> None:
+        """Fills `operand` with `function(*arguments)`, with no kernel of ours."""
         value, q, scale = operand
-        if q is not None and scale is not None:
-            write_quantized(q, scale, value, *self)
+        if q is None or scale is None:
+            general.write(value, function, *arguments)
+        else:
+            general.write_quantized(q, scale, value, self, function, *arguments)
 
     def has_kernel(self, width: int, dtype: torch.dtype = torch.bfloat16) -> bool:
         row_bytes = width * (2 if dtype == torch.bfloat16 else 4)

@@ -84,8 +84,7 @@ class Rotary(NamedTuple):
             launch = torch.ops._fp8lora.norm_rotary_backward.default
             launch(*inputs, *self._launch_arguments(qkv), *outputs)
         else:
-            write(dx.value, _qkv_gradient, *self._raw(qkv), *self[1:-1], *gradients)
-            quantization.fill(dx)
+            quantization.write(dx, _qkv_gradient, *self._raw(qkv), *self[1:-1], *gradients)
         return dx
 
     def _raw(self, qkv: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,6 @@ from . import fused_reference as reference
 from .backend import is_portable, packed, use_kernel
 from .checks import FP8
 from .fused_reference import SILU, Activation
-from .general import write
 from .quantize import Operand, Quantization
 
 
@@ -42,8 +41,7 @@ def rms_norm(
     else:
         if residual is not None:
             torch.add(x, residual, out=total)
-        write(y.value, reference.rms_norm, total, weight, eps, offset)
-        quantization.fill(y)
+        quantization.write(y, reference.rms_norm, total, weight, eps, offset)
     return total, y
 
 
@@ -69,8 +67,7 @@ def rms_norm_backward(
         outputs = dx.value, *quantization.launch_arguments(dx)
         torch.ops._fp8lora.rms_norm_backward.default(*inputs, *outputs)
     else:
-        write(dx.value, _residual_gradient, dy, x, d_total, weight, eps, offset)
-        quantization.fill(dx)
+        quantization.write(dx, _residual_gradient, dy, x, d_total, weight, eps, offset)
     return dx
 
 
@@ -81,8 +78,7 @@ def swiglu(gate_up: Tensor, quantization: Quantization, activation: Activation =
         outputs = y.value, *quantization.launch_arguments(y)
         torch.ops._fp8lora.swiglu.default(packed(gate_up), *activation, *outputs)
     else:
-        write(y.value, reference.swiglu, gate_up, activation)
-        quantization.fill(y)
+        quantization.write(y, reference.swiglu, gate_up, activation)
     return y
 
 
@@ -108,6 +104,5 @@ def swiglu_backward(
             packed(dy), packed(gate_up), *activation, *outputs
         )
     else:
-        write(dx.value, reference.swiglu_backward, dy, gate_up, activation)
-        quantization.fill(dx)
+        quantization.write(dx, reference.swiglu_backward, dy, gate_up, activation)
     return dx
