@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import inspect
 import json
 import statistics
 import time
@@ -68,11 +69,20 @@ def build(contender: str, shape: Model, rank: int, device: str) -> Any:
             torch.nn.init.normal_(parameter, std=0.01)
     if contender == "peft-compiled-liger":
         with_grouped_adapters(base)
-        # Layers of each kind compile apart, and past the limit would run uncompiled.
-        torch._dynamo.config.recompile_limit = 4 * len(base.model.layers)
-        for layer in base.model.layers:
-            layer.forward = torch.compile(layer.forward, dynamic=False)
+        compile_layers(base)
     return model.train()
+
+
+def compile_layers(base: Any) -> None:
+    # torch 2.11's compiler claims to be exporting, at which transformers would drop
+    # flash-linear-attention for its slow reference.
+    modeling: Any = inspect.getmodule(base)
+    if rule := getattr(modeling, "torch_chunk_gated_delta_rule", None):
+        modeling.torch_chunk_gated_delta_rule = torch.compiler.disable(rule)
+    # Layers of each kind compile apart, and past the limit would run uncompiled.
+    torch._dynamo.config.recompile_limit = 4 * len(base.model.layers)
+    for layer in base.model.layers:
+        layer.forward = torch.compile(layer.forward, dynamic=False)
 
 
 def with_liger(model: Any) -> Any:
