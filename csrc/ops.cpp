@@ -387,14 +387,16 @@ void gate_heads_backward_op(Tensor dy, OUTPUT_GATE, Tensor dx, Tensor d_gates) {
 
 Convolution convolution_of(const Call& call, CONVOLUTION) {
   STD_TORCH_CHECK(weight.size(1) == Convolution::kTaps, "weight has the wrong number of taps");
-  return {call.contiguous(x, "x"), call.contiguous(weight, "weight"),
-          call.contiguous<int>(sources, "sources"), Call::size(x, 1), Call::size(weight, 0)};
+  const Matrix input = call.matrix(x, "x");
+  return {static_cast<const bf16*>(input.data),     call.contiguous(weight, "weight"),
+          call.contiguous<int>(sources, "sources"), input.columns,
+          int(input.pitch / sizeof(bf16)),          Call::size(weight, 0)};
 }
 
 void convolve_op(CONVOLUTION, OptionalTensor dy, Tensor y) {
   const Call call(x);
-  convolve(convolution_of(call, x, weight, sources), Call::size(x, 0), call.optional(dy, "dy"),
-           call.contiguous(y, "y"), call.stream());
+  convolve(convolution_of(call, x, weight, sources), call.optional(dy, "dy"), call.matrix(y, "y"),
+           call.stream());
 }
 
 void convolve_backward_op(CONVOLUTION, Tensor readers, Tensor offsets, Tensor d_sums, Tensor d_rest,

@@ -29,7 +29,7 @@ struct Window {
 
 // With `dy`, it writes the gradient of the sums before SiLU instead.
 __global__ void __launch_bounds__(kMaxRowThreads, 3)
-    fp8lora_convolve(Rows rows, Convolution c, const bf16* dy, bf16* y) {
+    fp8lora_convolve(Rows rows, Convolution c, const bf16* dy, bf16* y, int y_pitch) {
   await_inputs();
   const int4 found = reinterpret_cast<const int4*>(c.sources)[own_token()];
   const int sources[kTaps] = {found.x, found.y, found.z, found.w};
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 3)
     Window window = {};
     CUTE_UNROLL
     for (int tap = 0; tap < kTaps; ++tap) {
-      if (sources[tap] >= 0) window.x[tap] = load(c.x + int64_t(sources[tap]) * c.width + column);
+      if (sources[tap] >= 0) window.x[tap] = load(c.x + int64_t(sources[tap]) * c.pitch + column);
     }
     if (dy) window.dy = load(row_of(dy, c.channels) + column);
     return window;
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 3)
       for (int tap = 0; tap < kTaps; ++tap) sum += taps.at(i, tap) * window.x[tap][i];
       return dy ? window.dy[i] * slope(Activation{}, sum, sigmoid(sum)) : sum * sigmoid(sum);
     });
-    store(row_of(y, c.channels) + column, result);
+    store(row_of(y, y_pitch) + column, result);
   });
 }
 
@@ -94,8 +94,9 @@ __global__ void __launch_bounds__(kMaxRowThreads, 3)
 
 }  // namespace
 
-void convolve(const Convolution& c, int tokens, const bf16* dy, bf16* y, cudaStream_t stream) {
-  launch_rows(fp8lora_convolve, Rows{tokens, c.channels}, stream, c, dy, y);
+void convolve(const Convolution& c, const bf16* dy, const Matrix& y, cudaStream_t stream) {
+  launch_rows(fp8lora_convolve, Rows{y.rows, c.channels}, stream, c, dy, static_cast<bf16*>(y.data),
+              int(y.pitch / sizeof(bf16)));
 }
 
 void convolve_backward(const Convolution& c, Readers readers, const bf16* d_sums,

@@ -152,10 +152,10 @@ void gate_heads_backward(const OutputGate& gate, int tokens, const bf16* dy, bf1
 struct Convolution {
   static constexpr int kTaps = 4;
 
-  const bf16* x;       // [tokens, width]
+  const bf16* x;       // [tokens, width], with rows `pitch` elements apart
   const bf16* weight;  // [channels, kTaps]
   const int* sources;  // [tokens, kTaps]: the token that each tap reads, or -1
-  int width, channels;
+  int width, pitch, channels;
 };
 
 // `sources` inverted. Those who read token t through tap j start at offsets[t * kTaps + j].
@@ -164,7 +164,7 @@ struct Readers {
 };
 
 // The result; or with its gradient `dy`, the `d_sums` that the backward needs.
-void convolve(const Convolution& c, int tokens, const bf16* dy, bf16* y, cudaStream_t stream);
+void convolve(const Convolution& c, const bf16* dy, const Matrix& y, cudaStream_t stream);
 // `d_rest` is the gradient of x's other columns.
 void convolve_backward(const Convolution& c, Readers readers, const bf16* d_sums,
                        const bf16* d_rest, bf16* dx, const Rows& rows, cudaStream_t stream);

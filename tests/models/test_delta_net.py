@@ -14,6 +14,7 @@ import fp8lora
 from fp8lora.interop import delta_rule
 from fp8lora.interop.attention import SEGMENTS
 from fp8lora.interop.delta_net import packed_delta_nets
+from fp8lora.ops.backend import say_once
 from fp8lora.ops.segments import Segments
 
 CPU = torch.device("cpu")
@@ -82,7 +83,8 @@ def test_a_row_costs_about_its_tokens(net, monkeypatch, lengths, parents, batche
 
 
 @pytest.mark.gpu
-def test_flash_linear_attention_is_as_accurate_as_transformers_rule(monkeypatch):
+@pytest.mark.parametrize("saves_states", [False, True])
+def test_flash_linear_attention_is_as_accurate_as_transformers_rule(monkeypatch, saves_states):
     pytest.importorskip("fla")
     config = Qwen3_5TextConfig(hidden_size=64, linear_num_key_heads=16, linear_num_value_heads=48)
     net = modeling.Qwen3_5GatedDeltaNet(config, layer_idx=0).cuda()
@@ -92,7 +94,10 @@ def test_flash_linear_attention_is_as_accurate_as_transformers_rule(monkeypatch)
 
     def run(dtype):
         inputs = [tensor.to(dtype).detach().requires_grad_() for tensor in (qkv, x)]
-        mixed = delta_rule.mix(copy.deepcopy(net).to(dtype), *inputs, segments)
+        own = copy.deepcopy(net).to(dtype)
+        pieces = inputs[0].split(delta_rule.qkv_widths(own), dim=1)
+        logits = delta_rule.logits_of(own, inputs[1])
+        mixed = delta_rule.mix(own, pieces, logits, segments, saves_states=saves_states)
         return mixed, *torch.autograd.grad(mixed, inputs, gradient.to(dtype))
 
     found = run(torch.bfloat16)
@@ -102,6 +107,37 @@ def test_flash_linear_attention_is_as_accurate_as_transformers_rule(monkeypatch)
     # transformers' rule rounds only its inputs and its result, and these kernels each product too.
     for ours, theirs, exact in zip(found, run(torch.bfloat16), run(torch.float32), strict=True):
         assert (ours - exact).norm() < 4 * (theirs - exact).norm()
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_fused"),
+    [
+        ({"target_modules": ["in_proj_a", "in_proj_b"]}, True),
+        ({"target_modules": ["in_proj_b", "in_proj_z"]}, True),
+        ({"target_modules": ["in_proj_qkv"]}, True),
+        ({"target_modules": ["in_proj_b"], "use_dora": True}, False),
+        ({"target_modules": ["in_proj_a"], "modules_to_save": ["in_proj_b"]}, False),
+    ],
+    ids=["both adapted", "one adapted", "neither", "DoRA", "trained"],
+)
+def test_small_gates_join_the_plan_or_say_why_not(
+    checkpoint, ours, stock, adapt, caplog, settings, is_fused
+):
+    folder, ids = checkpoint("qwen3_5_text"), torch.randint(11, 64, (2, 9))
+    model = adapt(ours(folder), fp8lora.get_peft_model, **settings)
+    twin, weights = adapt(stock(folder), **settings), model.state_dict().items()
+    twin.load_state_dict(
+        {name: w.dequantize() if isinstance(w, fp8lora.FP8Tensor) else w for name, w in weights}
+    )
+
+    def gradients(model):
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        return {name: w.grad for name, w in model.named_parameters() if w.requires_grad}
+
+    say_once.cache_clear()
+    torch.testing.assert_close(gradients(model), gradients(twin), atol=1e-6, rtol=1e-3)
+    assert fp8lora.explain(model).fused
+    assert ("small gates run unfused" not in caplog.text) == is_fused
 
 
 def test_a_delta_net_of_someone_elses_is_not_packed(checkpoint, ours):

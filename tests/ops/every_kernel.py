@@ -146,7 +146,9 @@ def heads():
 def convolutions():
     segments = Segments([100, 1, 40], [None, 0, 0], torch.device("cuda"))
     inputs = random(TOKENS, 576), random(408, 4), segments
-    convolve_backward(convolve(*inputs), random(TOKENS, 168), *inputs, Quantization(576))
+    convolve_backward(
+        convolve(*inputs, [72, 72, 264]), random(TOKENS, 168), *inputs, Quantization(576)
+    )
 
 
 if __name__ == "__main__":

@@ -251,8 +251,9 @@ def test_an_output_gate(random, assert_accurate, heads, dim, is_normed, kind):
 
 
 @pytest.mark.parametrize("kind", ["folded", "grouped"])
-@pytest.mark.parametrize(("channels", "rest"), [(8192, 4096), (200, 72)])
-def test_a_convolution_sees_its_own_sequence(random, assert_accurate, channels, rest, kind, device):
+@pytest.mark.parametrize(("widths", "rest"), [((2048, 2048, 4096), 4096), ((8, 72, 120), 72)])
+def test_a_convolution_sees_its_own_sequence(random, assert_accurate, widths, rest, kind, device):
+    channels = sum(widths)
     segments = Segments([2, 9, 1, 5, 6, 3], [None, None, 1, 1, 2, 0], torch.device(device))
     x, weight = random(26, channels + rest), random(channels, 4)
     dy, d_rest = random(26, channels), random(26, rest)
@@ -264,8 +265,11 @@ def test_a_convolution_sees_its_own_sequence(random, assert_accurate, channels, 
         return F.silu((torch.cat(own) * weight).sum(-1)), x[:, channels:]
 
     (y, _), dx = in_fp32(stock, x, dy, d_rest)
-    assert_accurate(convolve(x, weight, segments), y)
+    pieces = convolve(x, weight, segments, widths)
+    assert all(piece.is_contiguous() for piece in pieces)
+    assert_accurate(torch.cat(pieces, dim=1), y)
     how = quantization(kind, random, channels + rest)
-    gradient = convolve_backward(dy, d_rest, x, weight, segments, Quantization(*how))
+    dys = dy.split(widths, dim=1)
+    gradient = convolve_backward(dys, d_rest, x, weight, segments, Quantization(*how))
     assert_accurate(gradient.value, dx)
     assert_copy_is_right(*gradient, how)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..ops import convolution
 from .attention import SEGMENTS
-from .delta_rule import mix
+from .delta_rule import logits_of, mix, qkv_widths
 
 
 @contextmanager
@@ -49,6 +49,7 @@ def _forward(net: Any, /, hidden_states: Tensor, **kwargs: Any) -> Tensor:
     """For a layer that has no plan. `[1, row, hidden]` in and out."""
     segments, x = kwargs[SEGMENTS], hidden_states[0]
     qkv = convolution.reference(net.in_proj_qkv(x), net.conv1d.weight.squeeze(1), segments)
-    mixed, gates = mix(net, qkv, x, segments), net.in_proj_z(x)
+    mixed = mix(net, qkv.split(qkv_widths(net), dim=1), logits_of(net, x), segments)
+    gates = net.in_proj_z(x)
     normed = net.norm(mixed.reshape(-1, net.head_v_dim), gates.reshape(-1, net.head_v_dim))
     return net.out_proj(normed.reshape(1, *gates.shape))

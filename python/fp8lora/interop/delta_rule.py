@@ -21,6 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..ops.segments import Segments
 from ..ops.transfer import to_device
 
+SMALL_GATES = "in_proj_a", "in_proj_b"  # of the decay, and of the strength
 _CHUNK = 64  # The rule pads to this many tokens itself.
 _OLDEST_FLA = Version("0.6")
 
@@ -34,20 +35,37 @@ class _Generation(NamedTuple):
     starts_on_host: Tensor
 
 
-def mix(net: Any, qkv: Tensor, x: Tensor, segments: Segments) -> Tensor:
-    """The rule on the convolved `qkv`. The net's input `x` sets its decay and its strength.
+def qkv_widths(net: Any) -> tuple[int, int, int]:
+    return net.key_dim, net.key_dim, net.value_dim
 
-    All have a row for each token.
+
+def logits_of(net: Any, x: Tensor) -> Tensor:
+    return torch.cat([getattr(net, name)(x) for name in SMALL_GATES], dim=1)
+
+
+def mix(
+    net: Any,
+    qkv: Sequence[Tensor],
+    logits: Tensor,
+    segments: Segments,
+    *,
+    saves_states: bool = False,
+) -> Tensor:
+    """The rule on the convolved `qkv` and the small gates' `logits`, all with a row a token.
+
+    With `saves_states`, the backward is handed each chunk's state, and need not compute it again.
     """
-    q, k, v = qkv.split([net.key_dim, net.key_dim, net.value_dim], dim=1)
+    (q, k, v), (decay, strength) = qkv, logits.chunk(2, dim=1)
     inputs = (
         q.unflatten(1, (-1, net.head_k_dim)),
         k.unflatten(1, (-1, net.head_k_dim)),
         v.unflatten(1, (-1, net.head_v_dim)),
-        -net.A_log.float().exp() * F.softplus(net.in_proj_a(x).float() + net.dt_bias),
-        net.in_proj_b(x).sigmoid(),
+        -net.A_log.float().exp() * F.softplus(decay.float() + net.dt_bias),
+        strength.sigmoid(),
     )
-    rule = _ragged if qkv.is_cuda and fla_rule() else functools.partial(_padded, net)
+    rule = functools.partial(_padded, net)
+    if q.is_cuda and fla_rule():
+        rule = functools.partial(_ragged, saves_states)
     generations = _generations(segments)
     if len(generations) == 1:
         return rule(inputs, generations[0], None, False)[0].flatten(1)
@@ -75,7 +93,11 @@ def fla_rule() -> Callable[..., Any] | None:
 
 
 def _ragged(
-    inputs: Sequence[Tensor], generation: _Generation, start: Tensor | None, with_end: bool
+    saves_states: bool,
+    inputs: Sequence[Tensor],
+    generation: _Generation,
+    start: Tensor | None,
+    with_end: bool,
 ) -> tuple[Tensor, Any]:
     """As a batch of one, which also spares it a compilation for each size of batch."""
     rule = fla_rule()
@@ -87,6 +109,7 @@ def _ragged(
         use_qk_l2norm_in_kernel=True,
         cu_seqlens=generation.starts,
         cu_seqlens_cpu=generation.starts_on_host,
+        disable_recompute=saves_states,
     )
     return result.squeeze(0), end
 

@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..interop.delta_rule import SMALL_GATES, qkv_widths
 from ..interop.experts import ACTIVATIONS
 from ..interop.modules import recorder
 from ..models import family as declared
+from ..ops.backend import say_once
 from ..ops.fused_reference import Activation
 from ..ops.output_gate import OutputGate
 from .adapters import PackedAdapters
 from .attention import AttentionInput
 from .bypass import Bypass, Unfusable
-from .delta_net import DeltaNetInput
+from .delta_net import DeltaNetInput, SmallGates
 from .mixer import MixerOutput, StockInput, StockOutput
 from .mixture import Mixture, SharedExpert, Stacks
 from .mlp import Gated, GatedMLP
@@ -88,9 +90,8 @@ class _Binder:
             raise Unfusable(f"its {part.attribute}.conv1d is not a plain convolution with a SiLU")
         taps = self._bypass.keep_frozen(f"{part.attribute}.conv1d", convolution.weight)
         norm, rest = self._norm_before(self._parts.mixer), self._after_mixer()
-        entry = DeltaNetInput(
-            norm, self._bypass.linear(part.attribute, part.qkv_gates), taps, net.head_v_dim
-        )
+        linears = self._bypass.linear(part.attribute, part.qkv_gates), self._small_gates(part)
+        entry = DeltaNetInput(norm, *linears, taps, qkv_widths(net), net.head_v_dim)
         weight, eps, _ = self._bypass.norm(part.gated_norm, f"{part.attribute}.")
         output = MixerOutput(
             self._bypass.linear(part.attribute, [part.output]),
@@ -102,6 +103,13 @@ class _Binder:
         return DeltaNetPlan(
             net, before, after, self._like(), entry, before_rule.adapters, after_rule
         )
+
+    def _small_gates(self, part: declared.DeltaNet) -> SmallGates | None:
+        try:
+            return self._bypass.small_gates(part.attribute, SMALL_GATES)
+        except Unfusable as reason:
+            say_once(f"a delta net's small gates run unfused, and slower, because {reason}.")
+            return None
 
     def _after_mixer(self) -> list[Sublayer]:
         for name in self._parts.dropouts:
@@ -167,7 +175,7 @@ class _Binder:
 
 def _places(part: Any) -> Iterator[int]:
     """On a tape, of all that a sublayer is made of."""
-    if isinstance(part, Linear | NarrowLinear):
+    if isinstance(part, Linear | NarrowLinear | SmallGates):
         yield part.index
     elif isinstance(part, Stacks):
         yield from part.indices

@@ -14,6 +14,7 @@ from ..interop.lora import active_adapters, why_not_packable
 from ..interop.modules import is_observed
 from ..models import family as declared
 from ..tensor import FP8Tensor
+from .delta_net import SmallGates
 from .mixture import Stacks
 from .parts import Linear, Norm
 from .router import NarrowLinear
@@ -81,15 +82,13 @@ class Bypass:
         return Linear(self._place(layers), weights, biases)
 
     def narrow_linear(self, path: str, kind: Any = nn.Linear) -> NarrowLinear:
-        layer = self.module(path, with_children=True)
-        base = self._base(path, layer)
-        has_bias = getattr(base, "bias", None) is not None
-        if type(base) is not kind or isinstance(base.weight, FP8Tensor) or has_bias:
-            raise Unfusable(f"its {path} is not a plain {kind.__name__} with no bias")
-        if layer is not base and layer.merged and layer.disable_adapters:
-            raise Unfusable(f"the adapter of its {path} is merged, and has to be taken out")
-        weight = self.keep_frozen(path, base.weight)
-        return NarrowLinear(self._place([] if layer is base else [layer]), weight)
+        layer, weight = self._narrow(path, kind)
+        return NarrowLinear(self._place([layer] if isinstance(layer, LoraLayer) else []), weight)
+
+    def small_gates(self, parent: str, names: Sequence[str]) -> SmallGates:
+        found = [self._narrow(f"{parent}.{name}", nn.Linear) for name in names]
+        layers, weights = zip(*found, strict=True)
+        return SmallGates(self._place(list(layers)), weights)
 
     def stacks(self, path: str) -> Stacks:
         module, wrappers = experts.unwrap(self.module(path, with_children=True))
@@ -101,6 +100,17 @@ class Bypass:
             self._base(path, wrapper)
         gate_up, down = map(self._place, experts.stack_gemms(wrappers))
         return Stacks((gate_up, down), experts.stored_tensors(module), experts.settings_of(module))
+
+    def _narrow(self, path: str, kind: Any) -> tuple[Any, Tensor]:
+        """The layer, with any adapters, and its frozen weight."""
+        layer = self.module(path, with_children=True)
+        base = self._base(path, layer)
+        has_bias = getattr(base, "bias", None) is not None
+        if type(base) is not kind or isinstance(base.weight, FP8Tensor) or has_bias:
+            raise Unfusable(f"its {path} is not a plain {kind.__name__} with no bias")
+        if layer is not base and layer.merged and layer.disable_adapters:
+            raise Unfusable(f"the adapter of its {path} is merged, and has to be taken out")
+        return layer, self.keep_frozen(path, base.weight)
 
     def _place(self, layers: list[Any]) -> int:
         self.gemms.append(layers)

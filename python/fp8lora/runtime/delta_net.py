@@ -1,13 +1,17 @@
 """A gated delta net, up to its delta rule."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from ..ops.backend import cast
 from ..ops.convolution import convolve, convolve_backward
 from ..ops.quantize import Quantization
 from .parts import Linear, NoNorm, Norm
+from .router import NarrowLinear
 from .sublayer import Tape
 
 
@@ -15,15 +19,33 @@ class _Saved(NamedTuple):
     stream: Tensor
     normed: Tensor
     projected: Tensor
+    low: Tensor | None  # of the small gates' adapters
+
+
+@dataclass(frozen=True)
+class SmallGates:
+    """The layers that set the rule's decay and its strength."""
+
+    index: int
+    weights: tuple[Tensor, ...]
+
+    def joined(self) -> NarrowLinear:
+        """Copying their few rows costs less than a second pass over the tokens."""
+        return NarrowLinear(self.index, torch.cat(self.weights))
 
 
 @dataclass(frozen=True)
 class DeltaNetInput:
-    """Norm, projection and convolution: from `(stream,)` to `(qkv, normed, stream, gates)`."""
+    """Norm, projections and convolution: from `(stream,)` to `(q, k, v, small, stream, gates)`.
+
+    `small` is the logits of the `small_gates`, or without those, their input.
+    """
 
     norm: Norm | NoNorm
     qkv_gates: Linear
+    small_gates: SmallGates | None
     taps: Tensor  # [channels, 1, taps]
+    widths: Sequence[int]  # of q, k and v
     head_dim: int  # of the gates
     segments: Any = None  # each call's own
     gradient_quantization = Quantization()
@@ -32,21 +54,27 @@ class DeltaNetInput:
         (stream,) = inputs
         normed = self.norm.forward(stream, self.qkv_gates.input_quantization)
         projected = self.qkv_gates.forward(normed, tape)
-        tape.save(_Saved(stream, normed.value, projected))
+        small, low = normed.value, None
+        if self.small_gates:
+            small, low = self.small_gates.joined().forward(normed.value, tape)
+        tape.save(_Saved(stream, normed.value, projected, low))
+        qkv = convolve(projected, self.taps[:, 0], self.segments, self.widths)
         gates = projected[:, len(self.taps) :].unflatten(1, (-1, self.head_dim))
-        return convolve(projected, self.taps[:, 0], self.segments), normed.value, stream, gates
+        return *qkv, cast(small, stream.dtype), stream, gates
 
     def backward(
         self, gradient: tuple[Tensor, ...], tape: Tape, quantization: Quantization
-    ) -> tuple[Tensor | None]:
-        d_qkv, d_normed, d_stream, d_gates = gradient
-        stream, normed, projected = tape.take(_Saved)
+    ) -> tuple[Tensor]:
+        *d_qkv, d_small, d_stream, d_gates = gradient
+        stream, normed, projected, low = tape.take(_Saved)
         wanted = self.qkv_gates.projection.gradient_quantization
         d_projected = convolve_backward(
             d_qkv, d_gates.flatten(1), projected, self.taps[:, 0], self.segments, wanted
         )
         self.qkv_gates.adapter_backward(d_projected, tape, lambda: normed)
-        if not tape.needs_input_gradient:
-            return (None,)
-        d_normed = self.qkv_gates.input_backward(d_projected, tape).add_(d_normed)
+        d_normed = self.qkv_gates.input_backward(d_projected, tape)
+        if self.small_gates:
+            self.small_gates.joined().backward(d_small, normed, low, d_normed, tape)
+        else:
+            d_normed += d_small
         return (self.norm.backward(d_normed, stream, d_stream, quantization).value,)

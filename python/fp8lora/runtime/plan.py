@@ -139,11 +139,14 @@ class DeltaNetPlan(Plan):
         ):
             return super().forward(x, options, checkpoint)
         entry = replace(self.entry, segments=segments or rows_of(x))
-        return (checkpoint or call)(partial(self._around_rule, entry), x.flatten(0, 1)).view_as(x)
+        around_rule = partial(self._around_rule, entry, checkpoint is not None)
+        return (checkpoint or call)(around_rule, x.flatten(0, 1)).view_as(x)
 
-    def _around_rule(self, entry: DeltaNetInput, stream: Tensor) -> Tensor:
-        qkv, normed, stream, gates = Run([entry], self.entry_adapters)(stream)
-        mixed = delta_rule.mix(self.mixer, qkv, normed, entry.segments)
+    def _around_rule(self, entry: DeltaNetInput, recomputes: bool, stream: Tensor) -> Tensor:
+        *qkv, small, stream, gates = Run([entry], self.entry_adapters)(stream)
+        logits = small if entry.small_gates else delta_rule.logits_of(self.mixer, small)
+        # What a replay saves is held for one layer's backward alone.
+        mixed = delta_rule.mix(self.mixer, qkv, logits, entry.segments, saves_states=recomputes)
         return self.after_rule(mixed, stream, gates)[0]
 
     def _call_mixer(self, x: Tensor, options: Options) -> Tensor:
