@@ -82,6 +82,7 @@ def test_only_an_untested_version_warns():
         support.warn_if_untested("0.26.0+cpu")
 
 
+@torch.no_grad()
 def test_the_sampler_gets_the_trainers_matrices_bit_for_bit(cpu_lab, base):
     model = cpu_lab.policy(base, r=3, lora_alpha=7, target_modules=["q_proj", "v_proj"])
     model.add_adapter("second", peft.LoraConfig(r=5, use_rslora=True, target_modules=["v_proj"]))
