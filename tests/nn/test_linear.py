@@ -141,7 +141,6 @@ def test_packing_matches_its_reference(device, stored):
     upstream = [torch.randn_like(matrix) for matrix in found]
     gradients = [torch.autograd.grad(matrices, parts, upstream) for matrices in (found, expected)]
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
-    with torch.no_grad():
-        by_hand = packing.Packing(groups)
-        torch.testing.assert_close(by_hand.pack(torch.bfloat16), expected, rtol=0, atol=0)
-        torch.testing.assert_close(by_hand.unpack(upstream), gradients[1], rtol=0, atol=0)
+    by_hand = packing.Packing(groups)
+    torch.testing.assert_close(by_hand.pack(torch.bfloat16), expected, rtol=0, atol=0)
+    torch.testing.assert_close(by_hand.unpack(upstream), gradients[1], rtol=0, atol=0)

@@ -57,7 +57,7 @@ class Layout(ABC):
 
     def pack(self, dtype: torch.dtype) -> Sequence[Tensor]:
         """Call it without autograd."""
-        return self._launch(dtype) if self._fits_kernel(dtype) else self.reference(dtype)
+        return self._write(dtype) if self._is_writable() else self.reference(dtype)
 
     def pack_differentiably(self, dtype: torch.dtype) -> Sequence[Tensor]:
         if self._fits_kernel(dtype):
@@ -72,11 +72,14 @@ class Layout(ABC):
     def reference(self, dtype: torch.dtype) -> Sequence[Tensor]: ...
 
     @abstractmethod
-    def _launch(self, dtype: torch.dtype) -> Sequence[Tensor]: ...
+    def _write(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        """The reference's matrices, with each part copied straight to its place."""
+
+    def _is_writable(self) -> bool:
+        return self._is_plain and not torch.compiler.is_compiling()
 
     def _fits_kernel(self, dtype: torch.dtype) -> bool:
-        is_eager_bf16 = not torch.compiler.is_compiling() and dtype == torch.bfloat16
-        return self._is_plain and is_eager_bf16 and has_kernels(self.parts[0].device)
+        return self._is_writable() and dtype == torch.bfloat16 and has_kernels(self.parts[0].device)
 
 
 class Packing(Layout):
@@ -102,15 +105,6 @@ class Packing(Layout):
                 self._views.append((shape, strides, self._size))
                 self._size += shape[0] * shape[1]
 
-    def pack(self, dtype: torch.dtype) -> Sequence[Tensor]:
-        if not self._is_plain or torch.compiler.is_compiling() or self._fits_kernel(dtype):
-            return super().pack(dtype)
-        # The reference takes three times as many launches.
-        matrices = self._zeros(dtype)
-        for i, part in enumerate(self.parts):
-            torch.mul(part, self._multipliers[i], out=self._block(matrices, i))
-        return matrices
-
     def unpack(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         results = [torch.empty_like(part) for part in self.parts]
         if gradients and self._fits_kernel(gradients[0].dtype):
@@ -126,14 +120,16 @@ class Packing(Layout):
     def reference(self, dtype: torch.dtype) -> list[Tensor]:
         return [matrix for group in self._groups for matrix in reference(group, dtype)]
 
-    def _launch(self, dtype: torch.dtype) -> Sequence[Tensor]:
-        matrices = self._zeros(dtype)
-        self._copy(matrices, self.parts, unpack=False)
-        return matrices
-
-    def _zeros(self, dtype: torch.dtype) -> list[Tensor]:
+    def _write(self, dtype: torch.dtype) -> Sequence[Tensor]:
         whole = self.parts[0].new_zeros(self._size, dtype=dtype)
-        return [whole.as_strided(*view) for view in self._views]
+        matrices = [whole.as_strided(*view) for view in self._views]
+        if self._fits_kernel(dtype):
+            self._copy(matrices, self.parts, unpack=False)
+            return matrices
+        with torch.no_grad():
+            for i, part in enumerate(self.parts):
+                torch.mul(part, self._multipliers[i], out=self._block(matrices, i))
+        return matrices
 
     def _block(self, matrices: Sequence[Tensor], part: int) -> Tensor:
         (row, column), (rows, columns) = self._corners[2 * part :][:2], self.parts[part].shape

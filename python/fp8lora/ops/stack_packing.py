@@ -25,7 +25,9 @@ class StackPacking(Layout):
         self._ranks = [f.a.shape[0] // count for f in factors]
         self._firsts = [0, *accumulate(map(padded, self._ranks))]
 
-    def _launch(self, dtype: torch.dtype) -> Sequence[Tensor]:
+    def _write(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        if not self._fits_kernel(dtype):
+            return self.reference(dtype)
         a, b = self.parts[:2]
         a_transposed = a.new_empty(self._count, a.shape[1], self._firsts[-1], dtype=dtype)
         b = b.new_empty(self._count, b.shape[0], self._firsts[-1], dtype=dtype)
