@@ -15,7 +15,7 @@ from .nn.decoder import FusedLayer
 from .ops import attention, backend, flash, gemm
 from .rollout.vllm import why_unusable
 from .rollout.vllm.exactness import why_inexact
-from .runtime.plan import Plan
+from .runtime.plan import DeltaNetPlan, Plan
 from .tensor import FP8Stack, FP8Tensor
 from .training.model import language_model
 from .training.packing import why_not_packable
@@ -85,17 +85,21 @@ def _why_unfused(model: Any, *, has_fp8: bool) -> list[str]:
     if model.config.output_attentions:
         return ["The decoder layers run unfused because the config sets output_attentions."]
     layers = [m for m in model.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
-    obstacles = Counter(filter(None, (_obstacle(layer, model) for layer in layers)))
-    return [
-        f"In {count} of {len(layers)} decoder layers, the layer runs unfused because {obstacle}."
-        for obstacle, count in obstacles.items()
-    ]
+    shortfalls = Counter(filter(None, (_shortfall(layer, model) for layer in layers)))
+    return [f"In {n} of {len(layers)} decoder layers, {what}." for what, n in shortfalls.items()]
 
 
 def _why_experts_are_unfused(model: Any) -> list[str]:
     changes = {why_not_fused(module) for module in model.modules() if has_fp8_experts(module)}
     reasons = [f"Experts are dequantized at every call, because {c}." for c in changes if c]
     return [*sorted(reasons), *filter(None, [unquantized_experts(model)])]
+
+
+def _shortfall(layer: Any, model: Any) -> str | None:
+    if obstacle := _obstacle(layer, model):
+        return f"the layer runs unfused because {obstacle}"
+    plan = layer.plan()
+    return plan.shortfall if isinstance(plan, DeltaNetPlan) else None
 
 
 def _obstacle(layer: Any, model: Any) -> str | None:

@@ -9,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import Qwen3_5TextConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
+from twins import calls
 
 import fp8lora
 from fp8lora.interop import delta_rule
 from fp8lora.interop.attention import SEGMENTS
 from fp8lora.interop.delta_net import packed_delta_nets
 from fp8lora.ops.backend import say_once
+from fp8lora.ops.projection import Projection
 from fp8lora.ops.segments import Segments
 
 CPU = torch.device("cpu")
@@ -136,8 +138,25 @@ def test_small_gates_join_the_plan_or_say_why_not(
 
     say_once.cache_clear()
     torch.testing.assert_close(gradients(model), gradients(twin), atol=1e-6, rtol=1e-3)
-    assert fp8lora.explain(model).fused
     assert ("small gates run unfused" not in caplog.text) == is_fused
+    report = fp8lora.explain(model)
+    assert report.fused == ("small gates run unfused" not in str(report)) == is_fused
+    assert "the layer runs unfused" not in str(report)
+
+
+def test_a_first_layer_spares_the_gradient_of_frozen_embeddings(checkpoint, ours, adapt):
+    model = adapt(ours(checkpoint("qwen3_5_text")), fp8lora.get_peft_model)
+    embedded, adapters = model.get_input_embeddings()(torch.randint(11, 64, (2, 9))), []
+
+    def step():
+        logits = model(inputs_embeds=embedded, use_cache=False).logits
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        adapters.append(torch.autograd.grad(logits.square().mean(), trained))
+
+    frozen = calls(Projection, "backward", step)
+    embedded.requires_grad_()
+    assert calls(Projection, "backward", step) == frozen + 1
+    torch.testing.assert_close(*adapters, rtol=0, atol=0)
 
 
 def test_a_delta_net_of_someone_elses_is_not_packed(checkpoint, ours):

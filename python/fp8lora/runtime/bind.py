@@ -18,13 +18,13 @@ from ..ops.output_gate import OutputGate
 from .adapters import PackedAdapters
 from .attention import AttentionInput
 from .bypass import Bypass, Unfusable
-from .delta_net import DeltaNetInput, SmallGates
+from .delta_net import DeltaNetInput
 from .mixer import MixerOutput, StockInput, StockOutput
 from .mixture import Mixture, SharedExpert, Stacks
 from .mlp import Gated, GatedMLP
-from .parts import Linear, NoNorm, Norm
+from .parts import Linear, NarrowLinear, NoNorm, Norm
 from .plan import AttentionPlan, DeltaNetPlan, Plan, Stretch
-from .router import NarrowLinear, Router
+from .router import Router
 from .sublayer import Sublayer
 from .update import NormedUpdate, ScaledUpdate
 
@@ -90,8 +90,13 @@ class _Binder:
             raise Unfusable(f"its {part.attribute}.conv1d is not a plain convolution with a SiLU")
         taps = self._bypass.keep_frozen(f"{part.attribute}.conv1d", convolution.weight)
         norm, rest = self._norm_before(self._parts.mixer), self._after_mixer()
-        linears = self._bypass.linear(part.attribute, part.qkv_gates), self._small_gates(part)
-        entry = DeltaNetInput(norm, *linears, taps, qkv_widths(net), net.head_v_dim)
+        qkv_gates = self._bypass.linear(part.attribute, part.qkv_gates)
+        try:
+            small_gates, shortfall = self._bypass.narrow_linear(part.attribute, SMALL_GATES), None
+        except Unfusable as reason:
+            small_gates, shortfall = None, f"the small gates run unfused because {reason}"
+            say_once(f"a delta net is slower: {shortfall}.")
+        entry = DeltaNetInput(norm, qkv_gates, small_gates, taps, qkv_widths(net), net.head_v_dim)
         weight, eps, _ = self._bypass.norm(part.gated_norm, f"{part.attribute}.")
         output = MixerOutput(
             self._bypass.linear(part.attribute, [part.output]),
@@ -101,15 +106,8 @@ class _Binder:
             [StockInput(norm)], [StockOutput(), *rest], [entry], [output, *rest]
         )
         return DeltaNetPlan(
-            net, before, after, self._like(), entry, before_rule.adapters, after_rule
+            net, before, after, self._like(), entry, before_rule.adapters, after_rule, shortfall
         )
-
-    def _small_gates(self, part: declared.DeltaNet) -> SmallGates | None:
-        try:
-            return self._bypass.small_gates(part.attribute, SMALL_GATES)
-        except Unfusable as reason:
-            say_once(f"a delta net's small gates run unfused, and slower, because {reason}.")
-            return None
 
     def _after_mixer(self) -> list[Sublayer]:
         for name in self._parts.dropouts:
@@ -140,11 +138,11 @@ class _Binder:
         bypass, block, shared = self._bypass, part.attribute, None
         bypass.stock(block, part.class_name)
         module = bypass.stock(f"{block}.{part.router}", part.router_class, unwraps=True)
-        linear = bypass.narrow_linear(f"{block}.{part.router}", type(module))
+        linear = bypass.narrow_linear(block, [part.router], type(module))
         router = Router(linear, module.top_k, part.is_normalized(module), recorder(module))
         if own := part.shared:
             mlp = declared.GatedMLP(own.class_name, None, attribute=f"{block}.{own.attribute}")
-            gate = bypass.narrow_linear(f"{block}.{own.gate}")
+            gate = bypass.narrow_linear(block, [own.gate])
             shared = SharedExpert(Gated(*self._gated(mlp)), gate)
         stacks = bypass.stacks(f"{block}.{part.experts}")
         return Mixture(bypass.norm(part.norm), router, stacks, shared)
@@ -175,7 +173,7 @@ class _Binder:
 
 def _places(part: Any) -> Iterator[int]:
     """On a tape, of all that a sublayer is made of."""
-    if isinstance(part, Linear | NarrowLinear | SmallGates):
+    if isinstance(part, Linear | NarrowLinear):
         yield part.index
     elif isinstance(part, Stacks):
         yield from part.indices

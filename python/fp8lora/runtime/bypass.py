@@ -14,10 +14,8 @@ from ..interop.lora import active_adapters, why_not_packable
 from ..interop.modules import is_observed
 from ..models import family as declared
 from ..tensor import FP8Tensor
-from .delta_net import SmallGates
 from .mixture import Stacks
-from .parts import Linear, Norm
-from .router import NarrowLinear
+from .parts import Linear, NarrowLinear, Norm
 from .storage import share_quantized_input
 
 
@@ -81,14 +79,13 @@ class Bypass:
             raise Unfusable(f"its {', '.join(names)} differ in quantization or bias")
         return Linear(self._place(layers), weights, biases)
 
-    def narrow_linear(self, path: str, kind: Any = nn.Linear) -> NarrowLinear:
-        layer, weight = self._narrow(path, kind)
-        return NarrowLinear(self._place([layer] if isinstance(layer, LoraLayer) else []), weight)
-
-    def small_gates(self, parent: str, names: Sequence[str]) -> SmallGates:
-        found = [self._narrow(f"{parent}.{name}", nn.Linear) for name in names]
+    def narrow_linear(
+        self, parent: str, names: Sequence[str], kind: Any = nn.Linear
+    ) -> NarrowLinear:
+        found = [self._narrow(f"{parent}.{name}", kind) for name in names]
         layers, weights = zip(*found, strict=True)
-        return SmallGates(self._place(list(layers)), weights)
+        is_adapted = any(isinstance(layer, LoraLayer) for layer in layers)
+        return NarrowLinear(self._place(list(layers) if is_adapted else []), weights)
 
     def stacks(self, path: str) -> Stacks:
         module, wrappers = experts.unwrap(self.module(path, with_children=True))

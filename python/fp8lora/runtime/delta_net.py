@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..ops.backend import cast
 from ..ops.convolution import convolve, convolve_backward
 from ..ops.quantize import Quantization
-from .parts import Linear, NoNorm, Norm
-from .router import NarrowLinear
+from .parts import Linear, NarrowLinear, NoNorm, Norm
 from .sublayer import Tape
 
 
@@ -23,18 +21,6 @@ class _Saved(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SmallGates:
-    """The layers that set the rule's decay and its strength."""
-
-    index: int
-    weights: tuple[Tensor, ...]
-
-    def joined(self) -> NarrowLinear:
-        """Copying their few rows costs less than a second pass over the tokens."""
-        return NarrowLinear(self.index, torch.cat(self.weights))
-
-
-@dataclass(frozen=True)
 class DeltaNetInput:
     """Norm, projections and convolution: from `(stream,)` to `(q, k, v, small, stream, gates)`.
 
@@ -43,7 +29,7 @@ class DeltaNetInput:
 
     norm: Norm | NoNorm
     qkv_gates: Linear
-    small_gates: SmallGates | None
+    small_gates: NarrowLinear | None  # they set the rule's decay and its strength
     taps: Tensor  # [channels, 1, taps]
     widths: Sequence[int]  # of q, k and v
     head_dim: int  # of the gates
@@ -56,7 +42,7 @@ class DeltaNetInput:
         projected = self.qkv_gates.forward(normed, tape)
         small, low = normed.value, None
         if self.small_gates:
-            small, low = self.small_gates.joined().forward(normed.value, tape)
+            small, low = self.small_gates.forward(normed.value, tape)
         tape.save(_Saved(stream, normed.value, projected, low))
         qkv = convolve(projected, self.taps[:, 0], self.segments, self.widths)
         gates = projected[:, len(self.taps) :].unflatten(1, (-1, self.head_dim))
@@ -64,7 +50,7 @@ class DeltaNetInput:
 
     def backward(
         self, gradient: tuple[Tensor, ...], tape: Tape, quantization: Quantization
-    ) -> tuple[Tensor]:
+    ) -> tuple[Tensor | None]:
         *d_qkv, d_small, d_stream, d_gates = gradient
         stream, normed, projected, low = tape.take(_Saved)
         wanted = self.qkv_gates.projection.gradient_quantization
@@ -72,9 +58,13 @@ class DeltaNetInput:
             d_qkv, d_gates.flatten(1), projected, self.taps[:, 0], self.segments, wanted
         )
         self.qkv_gates.adapter_backward(d_projected, tape, lambda: normed)
-        d_normed = self.qkv_gates.input_backward(d_projected, tape)
+        d_normed = None
+        if tape.needs_input_gradient:
+            d_normed = self.qkv_gates.input_backward(d_projected, tape)
         if self.small_gates:
-            self.small_gates.joined().backward(d_small, normed, low, d_normed, tape)
-        else:
+            self.small_gates.backward(d_small, normed, low, d_normed, tape)
+        if d_normed is None:
+            return (None,)
+        if not self.small_gates:
             d_normed += d_small
         return (self.norm.backward(d_normed, stream, d_stream, quantization).value,)

@@ -12,8 +12,8 @@ from ..ops.experts import Experts, Kept, Settings
 from ..ops.quantize import Operand, Quantization
 from ..ops.routing import Routing
 from .mlp import Gated
-from .parts import Norm
-from .router import Choice, NarrowLinear, Router
+from .parts import NarrowLinear, Norm
+from .router import Choice, Router
 from .sublayer import Branch, BranchGradient, Tape
 
 

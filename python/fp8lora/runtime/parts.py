@@ -1,6 +1,7 @@
 """What sublayers are made of: linear layers that share an input, and norms."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ..ops import stages
 from ..ops.fused_reference import Activation
+from ..ops.low_rank import narrow_linear
 from ..ops.projection import Projection, Stored
 from ..ops.quantize import Operand, Quantization
 from ..tensor import FP8Tensor
@@ -73,6 +75,41 @@ class Linear:
     def input_backward(self, dy: Operand, tape: Tape) -> Tensor:
         found = tape.gradients[self.index]
         return self.projection.backward(dy, tape.adapters[self.index], found.low if found else None)
+
+
+@dataclass(frozen=True)
+class NarrowLinear:
+    """The same for frozen layers with few outputs, which are not FP8."""
+
+    index: int
+    weights: tuple[Tensor, ...]
+
+    @property
+    def weight(self) -> Tensor:
+        """Copying their few rows costs less than a second pass over the tokens."""
+        return torch.cat(self.weights) if len(self.weights) > 1 else self.weights[0]
+
+    def forward(self, x: Tensor, tape: Tape) -> tuple[Tensor, Tensor | None]:
+        """The output, and any adapter's `low`. fp32 keeps a small adapter's part in their sum."""
+        y, low = narrow_linear(x, self.weight), None
+        if adapter := tape.adapters[self.index]:
+            low = adapter.down(x)
+            y = y.float() + narrow_linear(low, adapter.b)
+        return y, low
+
+    def backward(
+        self, dy: Tensor, x: Tensor, low: Tensor | None, dx: Tensor | None, tape: Tape
+    ) -> None:
+        """Adds the input's gradient to `dx`, if it needs one."""
+        dy = dy.to(x.dtype)
+        if dx is not None:
+            dx.addmm_(dy, self.weight)
+        if adapter := tape.adapters[self.index]:
+            found = tape.gradients[self.index] = adapter.gradients(dy, x, low)
+            if dx is not None and adapter.dropout:
+                adapter.dropout.add_x_gradient(dx, found.low, adapter.a.t())
+            elif dx is not None:
+                dx.addmm_(found.low, adapter.a)
 
 
 class Norm(NamedTuple):

@@ -129,6 +129,7 @@ class DeltaNetPlan(Plan):
     entry: DeltaNetInput
     entry_adapters: PackedAdapters
     after_rule: Stretch
+    shortfall: str | None  # what else runs itself, and why
 
     def forward(self, x: Tensor, options: Options, checkpoint: Checkpoint | None = None) -> Tensor:
         segments = options.get(SEGMENTS)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..ops.choose import choose, choose_backward
-from ..ops.low_rank import narrow_linear
+from .parts import NarrowLinear
 from .sublayer import Aside, Tape
 
 
@@ -16,33 +16,6 @@ class Choice(NamedTuple):
     logits: Tensor
     chosen: Tensor  # [tokens, choices]
     weights: Tensor  # the same
-
-
-@dataclass(frozen=True)
-class NarrowLinear:
-    """A frozen layer with few outputs, which is not FP8. `index` finds its adapter on the tape."""
-
-    index: int
-    weight: Tensor
-
-    def forward(self, x: Tensor, tape: Tape) -> tuple[Tensor, Tensor | None]:
-        """The output, and any adapter's `low`. fp32 keeps a small adapter's part in their sum."""
-        y, low = narrow_linear(x, self.weight), None
-        if adapter := tape.adapters[self.index]:
-            low = adapter.down(x)
-            y = y.float() + narrow_linear(low, adapter.b)
-        return y, low
-
-    def backward(self, dy: Tensor, x: Tensor, low: Tensor | None, dx: Tensor, tape: Tape) -> None:
-        """Adds the input's gradient to `dx`."""
-        dy = dy.to(x.dtype)
-        dx.addmm_(dy, self.weight)
-        if adapter := tape.adapters[self.index]:
-            found = tape.gradients[self.index] = adapter.gradients(dy, x, low)
-            if adapter.dropout:
-                adapter.dropout.add_x_gradient(dx, found.low, adapter.a.t())
-            else:
-                dx.addmm_(found.low, adapter.a)
 
 
 @dataclass(frozen=True)

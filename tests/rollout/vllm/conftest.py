@@ -19,8 +19,7 @@ from fp8lora.rollout.vllm import VLLMRollout
 from fp8lora.rollout.vllm.process import REQUIRED_ENVIRONMENT, isolated
 from fp8lora.rollout.vllm.support import installed_version
 from fp8lora.runtime.mixture import Stacks
-from fp8lora.runtime.parts import Linear, Norm
-from fp8lora.runtime.router import NarrowLinear
+from fp8lora.runtime.parts import Linear, NarrowLinear, Norm
 
 
 def planned_weights(inference):
