@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 4)
 }
 
 template <bool is_routed>
-__global__ void __launch_bounds__(kMaxRowThreads, is_routed ? 3 : 4)
+__global__ void __launch_bounds__(kMaxRowThreads, 4)
     fp8lora_swiglu_backward(Rows rows, const bf16* dy, const bf16* gate_up, Activation f, bf16* dx,
                             Routed routed) {
   await_inputs();
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, is_routed ? 3 : 4)
     if (rows.column_scale) rows.column_scale += routed.experts[own_token()] * rows.width;
   }
   RowQuantizer<> quantizer(rows);
-  for_each_vector<2>(
+  for_each_vector<is_routed ? 1 : 2>(  // routed, a second fetch would spill
       half,
       [&](int column) {
         return Inputs{load(gate + column), load(gate + half + column),
