@@ -93,25 +93,28 @@ void narrow_linear_op(Tensor x, Tensor weight, Tensor out) {
                          call.matrix(weight, "weight"), call.stream());
 }
 
-#define GROUPS Tensor ends, OptionalTensor tokens
-#define GROUPS_SCHEMA "Tensor ends, Tensor? tokens"
-
-adapter::Groups groups_of(const Call& call, GROUPS) {
-  return {call.contiguous<int>(ends, "ends"), Call::size(ends, 0),
-          call.optional<int64_t>(tokens, "tokens")};
+adapter::Groups groups_of(const Call& call, const Tensor& ends) {
+  return {call.contiguous<int>(ends, "ends"), Call::size(ends, 0)};
 }
 
-void grouped_to_ranks_op(Tensor x, Tensor factors, GROUPS, Tensor out) {
+void grouped_to_ranks_op(Tensor x, OptionalTensor tokens, Tensor factors, Tensor ends, Tensor out) {
   const Call call(x);
-  adapter::grouped_to_ranks(call.matrix(out, "out"), call.matrix(x, "x"),
-                            call.stack(factors, "factors"), groups_of(call, ends, tokens),
-                            call.stream());
+  adapter::grouped_to_ranks(
+      {call.matrix(out, "out"), call.matrix(x, "x"), call.stack(factors, "factors"),
+       call.optional<int64_t>(tokens, "tokens")},
+      groups_of(call, ends), call.stream());
 }
 
-void grouped_over_tokens_op(Tensor x, Tensor low, GROUPS, Tensor out) {
+void grouped_over_tokens_op(Tensor x, OptionalTensor x_tokens, Tensor d_low, Tensor dy,
+                            OptionalTensor dy_tokens, Tensor low, Tensor ends, Tensor da,
+                            Tensor db) {
   const Call call(x);
-  adapter::grouped_over_tokens(call.stack(out, "out"), call.matrix(x, "x"), call.matrix(low, "low"),
-                               groups_of(call, ends, tokens), call.stream());
+  adapter::grouped_over_tokens(
+      {call.stack(da, "da"), call.matrix(x, "x"), call.matrix(d_low, "d_low"),
+       call.optional<int64_t>(x_tokens, "x_tokens")},
+      {call.stack(db, "db"), call.matrix(dy, "dy"), call.matrix(low, "low"),
+       call.optional<int64_t>(dy_tokens, "dy_tokens")},
+      groups_of(call, ends), call.stream());
 }
 
 #define ACTIVATION double linear, double cubic
@@ -563,8 +566,12 @@ STABLE_TORCH_LIBRARY(_fp8lora, m) {
   m.def("narrow_linear(Tensor x, Tensor weight, Tensor(a!) out) -> ()");
   m.def("over_tokens(Tensor x, Tensor low, bool is_gated, " ACTIVATION_SCHEMA
         ", Tensor(a!) out) -> ()");
-  m.def("grouped_to_ranks(Tensor x, Tensor factors, " GROUPS_SCHEMA ", Tensor(a!) out) -> ()");
-  m.def("grouped_over_tokens(Tensor x, Tensor low, " GROUPS_SCHEMA ", Tensor(a!) out) -> ()");
+  m.def(
+      "grouped_to_ranks(Tensor x, Tensor? tokens, Tensor factors, Tensor ends, Tensor(a!) out) -> "
+      "()");
+  m.def(
+      "grouped_over_tokens(Tensor x, Tensor? x_tokens, Tensor d_low, Tensor dy, Tensor? dy_tokens, "
+      "Tensor low, Tensor ends, Tensor(a!) da, Tensor(b!) db) -> ()");
   m.def("quantize_rows(Tensor x, " QUANTIZATION_SCHEMA ") -> ()");
   m.def(
       "quantize_blocks(Tensor x, Tensor(a!) q, Tensor(b!) scale, int block_rows, "

@@ -19,6 +19,30 @@ struct SharedStorage {
   cutlass::arch::ClusterTransactionBarrier full[C::kStages];
 };
 
+struct Product : GroupedProduct {
+  CUtensorMap narrow_map;
+};
+
+template <class C>
+struct Products {
+  Product each[C::kOverTokens ? 2 : 1];
+};
+
+struct Turn {
+  int product, feature;
+};
+
+// Sums over tokens come in pairs. A gathered x is bound by L2 and a sorted one by device memory, so
+// blockIdx.y deals the two products' tiles of features out evenly. Blocks that run together share
+// their part of x, which stays in L2.
+template <class C>
+__device__ __forceinline__ Turn own_turn(const Products<C>& products) {
+  if constexpr (!C::kOverTokens) return {0, 0};
+  const uint32_t tiles = ceil_div(products.each[0].x.columns, kRows);
+  const int before = blockIdx.y * tiles / gridDim.y, after = (blockIdx.y + 1) * tiles / gridDim.y;
+  return after > before ? Turn{0, before * kRows} : Turn{1, int(blockIdx.y - before) * kRows};
+}
+
 struct Share {
   int expert, first, end;  // and the sorted rows of it that this block reads
 };
@@ -44,12 +68,12 @@ __device__ __forceinline__ Share tile_of_expert(const Groups& groups) {
 template <class C>
 class WideLoader {
  public:
-  __device__ WideLoader(const Matrix& x, const Groups& groups, const Share& share, int feature)
-      : tokens_(groups.tokens), pitch_(x.pitch), end_(share.end) {
+  __device__ WideLoader(const Product& p, const Share& share, int feature)
+      : tokens_(p.tokens), pitch_(p.x.pitch), end_(share.end) {
     const int row = threadIdx.x / kLanes, chunk = threadIdx.x % kLanes;
     row_ = share.first + row;
-    from_ = reinterpret_cast<const uint8_t*>(vector_at(x, 0, feature + 8 * chunk));
-    columns_left_ = x.columns - feature - 8 * chunk;
+    from_ = reinterpret_cast<const uint8_t*>(vector_at(p.x, 0, feature + 8 * chunk));
+    columns_left_ = p.x.columns - feature - 8 * chunk;
     to_ = keep_in_register(chunk / 8 * 64 * kRowBytes + swizzled<kRowBytes>(row, chunk % 8));
     look_up_rows();
   }
@@ -102,34 +126,33 @@ __device__ __forceinline__ void store(const Accumulator<C::kRanks>& sums, const 
   }
 }
 
-// Over tokens, blockIdx.y is the tile of features. Blocks that run together then share their part
-// of x, which stays in L2.
 template <class C>
-__global__ void __launch_bounds__(kThreads, 2)
-    fp8lora_grouped_adapter_product(Matrix x, Matrix out, Matrix narrow, Groups groups,
-                                    const __grid_constant__ CUtensorMap narrow_map) {
+__global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
+    fp8lora_grouped_adapter_product(const __grid_constant__ Products<C> products, Groups groups) {
+  const Turn turn = own_turn(products);
+  const Product& p = products.each[turn.product];
   auto& smem = shared_storage<SharedStorage<C>>();
   const bool is_loader = keep_in_register(threadIdx.x) == kThreads - 1;
   if (is_loader) {
-    cute::prefetch_tma_descriptor(&narrow_map);
+    cute::prefetch_tma_descriptor(&p.narrow_map);
     for (auto& full : smem.full) full.init(1);
     cutlass::arch::fence_barrier_init();
   }
   await_inputs();
   const Share share = C::kOverTokens ? whole_expert(groups, blockIdx.x) : tile_of_expert(groups);
   if (!C::kOverTokens && share.first >= share.end) return;
-  const int feature = blockIdx.y * kRows, rank = blockIdx.z * C::kRanks;
-  const int steps = ceil_div(C::kOverTokens ? share.end - share.first : x.columns, Depth::kStep);
-  const int first_term = C::kOverTokens ? share.first : share.expert * x.columns;
+  const int rank = blockIdx.z * C::kRanks;
+  const int steps = ceil_div(C::kOverTokens ? share.end - share.first : p.x.columns, Depth::kStep);
+  const int first_term = C::kOverTokens ? share.first : share.expert * p.x.columns;
 
-  WideLoader<C> wide(x, groups, share, feature);
+  WideLoader<C> wide(p, share, turn.feature);
   Cursor<C> filling;
   auto load = [&](int step) {
     const int stage = filling.stage;
     filling.advance();
     if (step < steps && is_loader) {
       smem.full[stage].arrive_and_expect_tx(sizeof(smem.stages[0].narrow));
-      load_narrow<C>(smem.stages[stage], smem.full[stage], narrow_map, rank,
+      load_narrow<C>(smem.stages[stage], smem.full[stage], p.narrow_map, rank,
                      first_term + step * Depth::kStep);
     }
     if (step < steps) wide.load_next(smem.stages[stage]);
@@ -139,8 +162,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int step = 0; step < C::kStages - 1; ++step) load(step);
   // With few rows the factor is all that there is to read, and the ring holds too little of it.
   if (!C::kOverTokens && share.end - share.first < 64) {
-    for (int term = 2 * threadIdx.x; term < x.columns; term += 2 * kThreads) {
-      prefetch(vector_at(narrow, first_term + term, rank));
+    for (int term = 2 * threadIdx.x; term < p.x.columns; term += 2 * kThreads) {
+      prefetch(vector_at(p.narrow, first_term + term, rank));
     }
   }
 
@@ -157,41 +180,45 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (has_rows) multiply_stage<C>(sums, smem.stages[at.stage], Activation{});
   }
   if constexpr (C::kOverTokens) {
-    const int first = share.expert * x.columns;
-    store<C>(sums, out, first + feature, first + x.columns, rank);
+    const int first = share.expert * p.x.columns;
+    store<C>(sums, p.out, first + turn.feature, first + p.x.columns, rank);
   } else {
-    store<C>(sums, out, share.first, share.end, rank);
+    store<C>(sums, p.out, share.first, share.end, rank);
   }
 }
 
-template <class C>
-void launch_config(const Matrix& out, const Matrix& x, const Matrix& narrow, const Groups& groups,
-                   cudaStream_t stream) {
+template <class C, class... Each>
+void launch_config(const Groups& groups, cudaStream_t stream, const Each&... each) {
   reserve_shared_memory(fp8lora_grouped_adapter_product<C>, sizeof(SharedStorage<C>));
-  dim3 blocks = C::kOverTokens ? dim3(groups.count, ceil_div(x.columns, kRows))
+  const Products<C> products{{{each, tensor_map(each.narrow, 2, Depth::kStep, kBoxRowBytes)}...}};
+  const Matrix& out = products.each[0].out;
+  dim3 blocks = C::kOverTokens ? dim3(groups.count, (ceil_div(each.x.columns, kRows) + ...))
                                : dim3(out.rows / kRows + groups.count);
   blocks.z = ceil_div(out.columns, C::kRanks);
   launch_early("launching the experts' adapters' product", fp8lora_grouped_adapter_product<C>,
-               {blocks, kThreads, sizeof(SharedStorage<C>)}, stream, x, out, narrow, groups,
-               tensor_map(narrow, 2, Depth::kStep, kBoxRowBytes));
+               {blocks, kThreads, sizeof(SharedStorage<C>)}, stream, products, groups);
 }
 
-template <Over over, class... Inputs>
-void launch(const Matrix& out, const Inputs&... inputs) {
-  if (out.columns <= 32) return launch_config<Config<over, 32>>(out, inputs...);
-  launch_config<Config<over, 64>>(out, inputs...);
+template <Over over, int blocks_per_multiprocessor, class... Inputs>
+void launch(int ranks, const Inputs&... inputs) {
+  if (ranks <= 32) return launch_config<Config<over, 32, blocks_per_multiprocessor>>(inputs...);
+  launch_config<Config<over, 64, blocks_per_multiprocessor>>(inputs...);
 }
 
 }  // namespace
 
-void grouped_to_ranks(const Matrix& out, const Matrix& x, const Matrix& factors,
-                      const Groups& groups, cudaStream_t stream) {
-  launch<Over::kFeatures>(out, x, factors, groups, stream);
+// A third block on a multiprocessor hides the others' first loads and last stores. A sampler has
+// too few blocks for that, and is better off with their deeper ring.
+void grouped_to_ranks(const GroupedProduct& product, const Groups& groups, cudaStream_t stream) {
+  const int ranks = product.out.columns;
+  const bool has_few_rows = product.out.rows <= kRows * groups.count;
+  if (has_few_rows) return launch<Over::kFeatures, 2>(ranks, groups, stream, product);
+  launch<Over::kFeatures, 3>(ranks, groups, stream, product);
 }
 
-void grouped_over_tokens(const Matrix& out, const Matrix& x, const Matrix& low,
+void grouped_over_tokens(const GroupedProduct& first, const GroupedProduct& second,
                          const Groups& groups, cudaStream_t stream) {
-  launch<Over::kTokens>(out, x, low, groups, stream);
+  launch<Over::kTokens, 3>(first.out.columns, groups, stream, first, second);
 }
 
 }  // namespace fp8lora::adapter

@@ -23,18 +23,22 @@ void narrow_linear(const Matrix& out, const Matrix& x, const Matrix& weight, cud
 void over_tokens(const Matrix& out, const Matrix& x, const Matrix& up, Activation f,
                  const Matrix& low, cudaStream_t stream);
 
-// Rows that are sorted by expert. Both arrays are on the device.
+// Rows that are sorted by expert.
 struct Groups {
-  const int* ends;  // one past each expert's last row
+  const int* ends;  // on the device: one past each expert's last row
   int count;
+};
+
+struct GroupedProduct {
+  Matrix out, x, narrow;
   const int64_t* tokens;  // each row's in x; null if x is sorted already
 };
 
 // The same two for experts, whose factors or results lie one below another. A row's sum runs in
 // the order of its features, so it does not depend on the batch either.
-void grouped_to_ranks(const Matrix& out, const Matrix& x, const Matrix& factors,
-                      const Groups& groups, cudaStream_t stream);
-void grouped_over_tokens(const Matrix& out, const Matrix& x, const Matrix& low,
+void grouped_to_ranks(const GroupedProduct& product, const Groups& groups, cudaStream_t stream);
+// An adapter's two gradients, which have the same ranks, share a launch.
+void grouped_over_tokens(const GroupedProduct& first, const GroupedProduct& second,
                          const Groups& groups, cudaStream_t stream);
 
 // The order of a sum. Tensor cores add up each piece from zero, 16 terms at a time. A thread block

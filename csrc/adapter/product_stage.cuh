@@ -15,17 +15,17 @@ constexpr int kBoxRanks = 32, kBoxRowBytes = 2 * kBoxRanks;
 
 enum class Over { kFeatures, kTokens, kGatedTokens };
 
-template <Over over, int ranks>
+template <Over over, int ranks, int blocks_per_multiprocessor = 2>
 struct Config {
   static constexpr bool kOverTokens = over != Over::kFeatures;
   static constexpr int kInputs = over == Over::kGatedTokens ? 2 : 1;
-  static constexpr int kRanks = ranks;
+  static constexpr int kRanks = ranks, kBlocksPerMultiprocessor = blocks_per_multiprocessor;
 
   struct Stage {
     uint8_t wide[kInputs][2][64 * kRowBytes];  // 64 tokens x 64 features for each warpgroup
     uint8_t narrow[ranks / kBoxRanks][Depth::kStep * kBoxRowBytes];
   };
-  static constexpr int kStages = 108 * 1024 / sizeof(Stage);  // two blocks to a multiprocessor
+  static constexpr int kStages = 216 * 1024 / kBlocksPerMultiprocessor / sizeof(Stage);
 };
 
 __device__ __forceinline__ void load_box(const CUtensorMap& map,

@@ -75,7 +75,8 @@ def experts():
     for tokens, rank in ((routing.tokens, 24), (None, 72)):
         x = random(2 * TOKENS, k)
         low = grouped_low_rank.to_ranks(x, tokens, random(5, k, rank), routing.ends)
-        grouped_low_rank.over_tokens(x, tokens, low, routing.ends)
+        terms = (x, tokens, low), (random(2 * TOKENS, n), None, low)
+        grouped_low_rank.over_tokens(*map(grouped_low_rank.Term._make, terms), routing.ends)
     for logits, is_normalized in ((random(TOKENS, 50), True), (random(TOKENS, 50).float(), False)):
         chosen, weights = choose(logits, 3, is_normalized)
         choose_backward(weights, logits, chosen, weights, is_normalized)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fp8lora.ops.grouped_low_rank import over_tokens, to_ranks
+from fp8lora.ops.grouped_low_rank import Term, over_tokens, to_ranks
 from fp8lora.ops.packing import Factors
 from fp8lora.ops.stack_packing import StackPacking
 
@@ -28,8 +28,16 @@ def test_each_expert_gets_its_own_products(
     ends, own = torch.tensor(counts, device=x.device).cumsum(0).int(), rows.float().split(counts)
     wanted = torch.cat(list(map(torch.mm, own, factors.float())))
     assert_accurate(to_ranks(x, tokens, factors, ends), wanted)
-    sums = [mine.t() @ its for mine, its in zip(own, low.float().split(counts), strict=True)]
-    assert_accurate(over_tokens(x, tokens, low, ends), torch.stack(sums))
+
+    def by_expert(rows, low):
+        pairs = zip(rows.float().split(counts), low.float().split(counts), strict=True)
+        return torch.stack([wide.t() @ narrow for wide, narrow in pairs])
+
+    term, other = Term(x, tokens, low), Term(random(len(rows), 392), None, random(*low.shape))
+    for order in (slice(None), slice(None, None, -1)):
+        sums, other_sums = over_tokens(*(term, other)[order], ends)[order]
+        assert_accurate(sums, by_expert(rows, low))
+        assert_accurate(other_sums, by_expert(other.x, other.low))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

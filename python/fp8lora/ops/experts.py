@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import grouped, stages
 from .fused_reference import Activation
-from .grouped_low_rank import over_tokens, to_ranks
+from .grouped_low_rank import Term, over_tokens, to_ranks
 from .projection import Adapter, AdapterGradients, Stored
 from .quantize import Operand, Quantization
 from .routing import Routing, Rows
@@ -90,8 +90,8 @@ class GroupedProjection(NamedTuple):
 def _adapter_gradients(
     x: Tensor, tokens: Tensor | None, low: Tensor, dy: Rows, d_low: Tensor, ends: Tensor
 ) -> AdapterGradients:
-    da, db = over_tokens(x, tokens, d_low, ends).mT, over_tokens(dy.source, dy.tokens, low, ends)
-    return AdapterGradients(d_low, da, db)
+    da, db = over_tokens(Term(x, tokens, d_low), Term(dy.source, dy.tokens, low), ends)
+    return AdapterGradients(d_low, da.mT, db)
 
 
 def waits_for_device(stored: Sequence[Tensor], settings: Settings, dtype: torch.dtype) -> bool:

@@ -4,6 +4,8 @@ With `tokens [rows]`, the rows are `x[tokens]`, which the kernels never write ou
 multiples of 8.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +13,14 @@ from torch import Tensor
 from .backend import aligned, packed
 from .gemm import RANK_MULTIPLE
 from .low_rank import fits_kernel
+
+
+class Term(NamedTuple):
+    """Stands for each expert's `rows.T @ low [rows, R]`."""
+
+    x: Tensor
+    tokens: Tensor | None
+    low: Tensor
 
 
 def _rows(x: Tensor, tokens: Tensor | None) -> Tensor:
@@ -28,16 +38,22 @@ def to_ranks(x: Tensor, tokens: Tensor | None, factors: Tensor, ends: Tensor) ->
             factors = F.pad(factors, (0, 0, 0, padding)).contiguous()
         return torch._grouped_mm(rows, factors, ends)
     out = x.new_empty((x if tokens is None else tokens).shape[0], factors.shape[2])
-    torch.ops._fp8lora.grouped_to_ranks.default(aligned(x), packed(factors), ends, tokens, out)
+    torch.ops._fp8lora.grouped_to_ranks.default(aligned(x), tokens, packed(factors), ends, out)
     return out
 
 
-def over_tokens(x: Tensor, tokens: Tensor | None, low: Tensor, ends: Tensor) -> Tensor:
-    """`[E, K, R]`: each expert's `rows.T @ low [rows, R]`."""
-    if not fits_kernel(x, low):
-        sums = torch._grouped_mm(_rows(x, tokens).t(), low, ends)[:, : x.shape[1]]
-        # An empty sum is zero, whether or not torch's kernel for this device writes it.
-        return sums.masked_fill_((ends == F.pad(ends[:-1], (1, 0)))[:, None, None], 0)
-    out = x.new_empty(ends.shape[0], x.shape[1], low.shape[1])
-    torch.ops._fp8lora.grouped_over_tokens.default(aligned(x), aligned(low), ends, tokens, out)
-    return out
+def over_tokens(first: Term, second: Term, ends: Tensor) -> list[Tensor]:
+    """`[E, K, R]` for each. An adapter's two gradients are faster in one launch."""
+    terms = first, second
+    if not all(fits_kernel(term.x, term.low) for term in terms):
+        return [_over_tokens(*term, ends) for term in terms]
+    sums = [x.new_empty(ends.shape[0], x.shape[1], low.shape[1]) for x, _, low in terms]
+    inputs = [own for x, tokens, low in terms for own in (aligned(x), tokens, aligned(low))]
+    torch.ops._fp8lora.grouped_over_tokens.default(*inputs, ends, *sums)
+    return sums
+
+
+def _over_tokens(x: Tensor, tokens: Tensor | None, low: Tensor, ends: Tensor) -> Tensor:
+    sums = torch._grouped_mm(_rows(x, tokens).t(), low, ends)[:, : x.shape[1]]
+    # An empty sum is zero, whether or not torch's kernel for this device writes it.
+    return sums.masked_fill_((ends == F.pad(ends[:-1], (1, 0)))[:, None, None], 0)

@@ -11,6 +11,7 @@ from . import draw, fused_reference, grouped_low_rank, reference
 from .attention import Attention
 from .choose import choose
 from .dropout import LEVELS, Dropout
+from .grouped_low_rank import Term
 from .low_rank import over_tokens, to_ranks
 from .projection import backward_quantization
 from .quantize import Quantization
@@ -37,8 +38,10 @@ def _route(logits: Tensor, x: Tensor, factors: Tensor) -> tuple[Tensor, ...]:
     routing = Routing.of(chosen, len(factors))
     rows = routing.gather(x, Quantization()).values
     low = grouped_low_rank.to_ranks(x, routing.tokens, factors, routing.ends)
-    sums = grouped_low_rank.over_tokens(x, routing.tokens, rows[:, :8].contiguous(), routing.ends)
-    return weights, routing.combine(rows, weights.square()), low, sums
+    narrow = rows[:, :8].contiguous()
+    terms = Term(x, routing.tokens, narrow), Term(rows, None, narrow)
+    sums = grouped_low_rank.over_tokens(*terms, routing.ends)
+    return weights, routing.combine(rows, weights.square()), low, *sums
 
 
 def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
