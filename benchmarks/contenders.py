@@ -99,6 +99,9 @@ def random_policy(work: Workload, scaling: str | None, activations: str = "fp8")
                 weight.normal_(std=1.0 if isinstance(block, nn.Embedding) else std)
             if name == "mlp.gate.weight":
                 make_uneven(weight)
+        for module in block.modules():
+            if type(module).__name__.endswith("RMSNorm"):
+                model._init_weights(module)  # Gemma's and Qwen3.5's multiply by 1 + weight
         if scaling and hasattr(block, "mlp"):
             fp8lora.quantize_model(block, scaling, activations=activations, backward="fp8")
     decoder.rotary_emb = type(decoder.rotary_emb)(model.config).to(work.device)
