@@ -81,7 +81,7 @@ __device__ __forceinline__ void add_slabs_and_store(const Accumulator<C::kRanks>
 }
 
 template <class C>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
     fp8lora_adapter_product(Matrix out, Depth depth, Activation f, int* signal,
                             const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
@@ -133,7 +133,7 @@ void launch_config(const Matrix& out, const Matrix& x, const Matrix& up, Activat
   if (up.data) maps.wide[1] = tensor_map(up, 2, 64, kRowBytes);
   const int tiles = ceil_div(out.rows, kRows) * ceil_div(out.columns, C::kRanks);
   // A sum over tokens may take any order, so it takes one wave. Clusters leave a few slots empty.
-  const int slots = 2 * multiprocessors() * 7 / 8;
+  const int slots = C::kBlocksPerMultiprocessor * multiprocessors() * 7 / 8;
   const Depth depth(narrow.rows, C::kOverTokens ? std::clamp(slots / tiles, 1, Depth::kMaxSlabs)
                                                 : Depth::kMaxSlabs);
   const Grid grid{dim3(tiles * depth.slabs), kThreads, sizeof(SharedStorage<C>), dim3(depth.slabs)};

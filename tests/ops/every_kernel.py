@@ -77,6 +77,9 @@ def experts():
         low = grouped_low_rank.to_ranks(x, tokens, random(5, k, rank), routing.ends)
         terms = (x, tokens, low), (random(2 * TOKENS, n), None, low)
         grouped_low_rank.over_tokens(*map(grouped_low_rank.Term._make, terms), routing.ends)
+    ends = torch.tensor([100, 2 * TOKENS], dtype=torch.int32)  # over a tile of rows for each
+    for rank in (24, 72):
+        grouped_low_rank.to_ranks(x, routing.tokens, random(2, k, rank), ends)
     for logits, is_normalized in ((random(TOKENS, 50), True), (random(TOKENS, 50).float(), False)):
         chosen, weights = choose(logits, 3, is_normalized)
         choose_backward(weights, logits, chosen, weights, is_normalized)
