@@ -106,6 +106,18 @@ def test_the_backward_repeats_its_bits(random):
         assert all(map(torch.equal, run, runs[0]))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("dim", [64, 96, 256])
+def test_shared_keys_take_our_kernel_at_every_head_size(random, dim):
+    segments = Segments(*ROWS["long prompt"], torch.device("cuda"))
+    inputs = random(853, 4, dim), (2, 1, 1), random(853, 2, dim)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with_gradients(lambda *x: attention(*x, segments, 0.1), *inputs)
+    # Keys and values: gathered in each direction, and their gradients added up.
+    assert [event.name for event in profile.events()].count("_fp8lora::sum_rows") == 6
+
+
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.lists(st.tuples(st.integers(1, 300), st.integers(0, 9)), min_size=1, max_size=6))
 def test_the_kernels_tables_cover_every_row_once(drawn):

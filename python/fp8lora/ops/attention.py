@@ -91,7 +91,7 @@ class Attention:
         """All that it returns has padded heads."""
         q, k, v = padded(q), padded(k), padded(v)
         arguments = q, *self._gathered(k, v), self._segments, self._scale, self._window
-        if _use_kernel(q) or is_batch_invariant(q, q.shape[2]):
+        if is_batch_invariant(q, q.shape[2]) or _use_kernel(q):
             return Attended(q, k, v, *flash.fastest_forward(*arguments))
         if _torch_has_flash(q):
             return Attended(q, k, v, *flash.torch_forward(*arguments))
@@ -171,7 +171,7 @@ def _torch_has_flash(q: Tensor) -> bool:
 def _sum_rows(x: Tensor, gather: Gather) -> Tensor:
     rows, offsets = gather
     shape = (len(rows) if offsets is None else len(offsets) - 1, *x.shape[1:])
-    if _use_kernel(x):
+    if has_kernel(x, x.shape[2]):
         out = x.new_empty(shape)
         torch.ops._fp8lora.sum_rows.default(aligned(x.flatten(1)), rows, offsets, out.flatten(1))
         return out
