@@ -114,21 +114,26 @@ def build(kind, **changes):
 
 
 @pytest.fixture(autouse=True)
-def delta_rules_that_run_on_a_cpu(monkeypatch):
-    """Where flash-linear-attention is installed, transformers 5.17 gives it CPU tensors too."""
-    if importlib.util.find_spec("fla") is None:
-        return
+def delta_nets_that_run_on_a_cpu(monkeypatch):
+    """Where these packages are installed, transformers 5.17 gives their kernels CPU tensors too."""
+    kernels = {
+        "fla": ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"),
+        "causal_conv1d": ("causal_conv1d_fn", "causal_conv1d_update"),
+    }
+    names = [
+        name for package in filter(importlib.util.find_spec, kernels) for name in kernels[package]
+    ]
 
-    def by_device(rule):
-        @functools.wraps(rule)
-        def run(query, *args, **kwargs):
-            return (rule if query.is_cuda else inspect.unwrap(rule))(query, *args, **kwargs)
+    def by_device(kernel):
+        @functools.wraps(kernel)
+        def run(x, *args, **kwargs):
+            return (kernel if x.is_cuda else inspect.unwrap(kernel))(x, *args, **kwargs)
 
         return run
 
-    for family in ("qwen3_5", "qwen3_5_moe"):
-        modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-        for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+    for name in names:
+        for family in ("qwen3_5", "qwen3_5_moe"):
+            modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
             monkeypatch.setattr(modeling, name, by_device(getattr(modeling, name)))
 
 
