@@ -75,10 +75,11 @@ def build(contender: str, shape: Model, rank: int, device: str) -> Any:
 
 def compile_layers(base: Any) -> None:
     # torch 2.11's compiler claims to be exporting, at which transformers would drop
-    # flash-linear-attention for its slow reference.
+    # flash-linear-attention and causal-conv1d for its slow references.
     modeling: Any = inspect.getmodule(base)
-    if rule := getattr(modeling, "torch_chunk_gated_delta_rule", None):
-        modeling.torch_chunk_gated_delta_rule = torch.compiler.disable(rule)
+    for name in ("torch_chunk_gated_delta_rule", "causal_conv1d_fn"):
+        if kernel := getattr(modeling, name, None):
+            setattr(modeling, name, torch.compiler.disable(kernel))
     # Layers of each kind compile apart, and past the limit would run uncompiled.
     torch._dynamo.config.recompile_limit = 4 * len(base.model.layers)
     for layer in base.model.layers:
