@@ -11,8 +11,8 @@ from shapes import MODELS, Model
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from train_step import kernel_ms
 
-from fp8lora.ops import attention, flash
-from fp8lora.ops.segments import Segments
+from fp8lora.ops.attention import causal, flash
+from fp8lora.ops.attention.segments import Segments
 
 CALLS = 10
 # Each segment's length, and its parent.
@@ -49,7 +49,7 @@ def measure(shape: Model, segments: Segments) -> dict[str, float]:
         for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
     ]
     times = {}
-    for name, attend in (("ours", attention.attention), ("torch", torch_flash), ("cuDNN", cudnn)):
+    for name, attend in (("ours", causal.attention), ("torch", torch_flash), ("cuDNN", cudnn)):
         if attend is cudnn and len({*segments.query_counts, *segments.key_counts}) > 1:
             times |= {f"{name} forward": torch.nan, f"{name} backward": torch.nan}
             continue

@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 import fp8lora
 from fp8lora.rollout import Completion, Sampling
 from fp8lora.rollout.vllm import VLLMRollout
-from fp8lora.rollout.vllm.process import isolated
+from fp8lora.rollout.vllm.engine.process import isolated
 from fp8lora.runtime.router import Router
 
 
@@ -139,9 +139,9 @@ def stock_engine(work: Workload, folder: str, options: dict[str, Any]) -> Any:
     model = {"model": folder, "dtype": "bfloat16", "load_format": "dummy"}
     arguments = work.engine | model | options | {"gpu_memory_utilization": 0.001}
     with isolated(work.device):
-        from fp8lora.rollout.vllm import engine, settings
+        from fp8lora.rollout.vllm.engine import lifecycle, settings
 
-        return engine.Engine(work.device, settings.FIXED | arguments)
+        return lifecycle.Engine(work.device, settings.FIXED | arguments)
 
 
 @torch.no_grad()

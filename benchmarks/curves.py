@@ -111,7 +111,7 @@ def run(args, extra):
 
 def load_runs(folder):
     """Each variant's runs, as lists of records. Those that ended early are returned apart."""
-    from fp8lora.training.reports import read_records
+    from fp8lora.training.run.reports import read_records
 
     seeds = sorted(folder.glob("*/seed-*"))
     files = {seed: seed / "metrics.jsonl" for seed in seeds}
@@ -128,7 +128,7 @@ def load_runs(folder):
 
 
 def by_step(runs, name):
-    from fp8lora.training.reports import series
+    from fp8lora.training.run.reports import series
 
     values = defaultdict(list)
     for records in runs:

@@ -8,8 +8,8 @@ from kernel_timing import microseconds, print_table
 from routing import make_uneven
 from shapes import MODELS
 
-from fp8lora.ops.quantize import Quantization
-from fp8lora.ops.routing import Routing
+from fp8lora.ops.experts.routing import Routing
+from fp8lora.ops.gemm.quantize import Quantization
 from fp8lora.tensor import quantize_stack
 
 ops = torch.ops.fp8lora

@@ -3,8 +3,8 @@ import sys
 
 import torch
 
-from fp8lora.cli import main
-from fp8lora.ops import self_check
+from fp8lora.commands.cli import main
+from fp8lora.diagnostics import self_check
 
 
 def test_doctor_checks_every_op(device, capsys):

@@ -7,7 +7,7 @@ import torch
 from twins import bf16_or_fp32_base, build, fused_layers, lora_config
 
 import fp8lora
-from fp8lora.cli import main
+from fp8lora.commands.cli import main
 from fp8lora.rollout.vllm import support
 
 

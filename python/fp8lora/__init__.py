@@ -3,15 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import ops, rollout
-from .ops.backend import set_kernels
-from .tensor import FP8Tensor, quantize
+from fp8lora import ops, rollout
+from fp8lora.ops.backend import set_kernels
+from fp8lora.tensor import FP8Tensor, quantize
 
 if TYPE_CHECKING:
-    from .checkpoint import from_adapter, from_pretrained, save_merged
-    from .explanation import explain
-    from .float8 import FP8Config, apply_fp8_to_model, verify_fp8_conversion
-    from .nn import FP8Linear, FP8LoRALinear, get_peft_model, quantize_model
+    from fp8lora.checkpoint import from_adapter, from_pretrained, save_merged
+    from fp8lora.diagnostics.explanation import explain
+    from fp8lora.float8 import FP8Config, apply_fp8_to_model, verify_fp8_conversion
+    from fp8lora.nn import FP8Linear, FP8LoRALinear, get_peft_model, quantize_model
 
 __version__ = "0.1.0"
 
@@ -37,7 +37,7 @@ __all__ = [
 # Loaded on first use: they import transformers and PEFT, which `torch.ops` users can do without.
 _LAZY = {
     "checkpoint": ("from_adapter", "from_pretrained", "save_merged"),
-    "explanation": ("explain",),
+    "diagnostics.explanation": ("explain",),
     "float8": ("FP8Config", "apply_fp8_to_model", "verify_fp8_conversion"),
     "nn": ("FP8Linear", "FP8LoRALinear", "get_peft_model", "quantize_model"),
 }

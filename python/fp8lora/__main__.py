@@ -1,3 +1,3 @@
-from fp8lora.cli import main
+from fp8lora.commands.cli import main
 
 raise SystemExit(main())

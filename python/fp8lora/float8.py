@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from .tensor import FP8Tensor
+from fp8lora.tensor import FP8Tensor
 
 __all__ = ["FP8Config", "apply_fp8_to_model", "precompute_fsdp_scales", "verify_fp8_conversion"]
 

@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8lora.data import DataError, files, read_rows
+from fp8lora.data import DataError, read_rows
+from fp8lora.data.files import reader
 
 ROWS = [{"prompt": "Café, 1 + 1?", "answer": "2"}, {"prompt": 'Say "007"\nnow', "answer": "007"}]
 CSV = 'prompt,answer\n"Café, 1 + 1?",2\n"Say ""007""\nnow",007\n'
@@ -144,7 +145,7 @@ def test_a_bad_file_is_named_with_its_cause(read, name):
 
 def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.jsonl").open("wb") as file:
-        file.truncate(files.MAX_BYTES + 1)  # Sparse.
+        file.truncate(reader.MAX_BYTES + 1)  # Sparse.
     with pytest.raises(DataError, match="the limit is 4096 MiB"):
         read_rows(tmp_path / "huge.jsonl")
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fp8lora.commands.inputs import DataOptions
 from fp8lora.data import DataError, read_rows
-from fp8lora.data.hub import hub_name
+from fp8lora.data.files.hub import hub_name
 from fp8lora.data.rows import rows_in_memory
 
 TURNS = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]

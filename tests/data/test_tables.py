@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp8lora.data import DataError, read_rows
-from fp8lora.data.files import load_rows
+from fp8lora.data.files.reader import load_rows
 
 datasets = pytest.importorskip("datasets")
 pandas = pytest.importorskip("pandas")

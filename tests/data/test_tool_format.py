@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8lora.tools.calls import Call, Result
-from fp8lora.tools.format import ToolFormat
+from fp8lora.episodes.calls import Call, Result
+from fp8lora.episodes.format import ToolFormat
 
 TEMPLATES = [
     *("qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_5_think"),

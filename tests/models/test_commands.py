@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import fp8lora
-from fp8lora.cli import main
+from fp8lora.commands.cli import main
 from fp8lora.sft import SFTConfig, SFTTrainer
 
 ROWS = [{"text": "a b c d"}, {"text": "one two three"}]

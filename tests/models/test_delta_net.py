@@ -15,9 +15,9 @@ import fp8lora
 from fp8lora.interop import delta_rule
 from fp8lora.interop.attention import SEGMENTS
 from fp8lora.interop.delta_net import packed_delta_nets
+from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.backend import say_once
 from fp8lora.ops.projection import Projection
-from fp8lora.ops.segments import Segments
 
 CPU = torch.device("cpu")
 

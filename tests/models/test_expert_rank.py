@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 import fp8lora
-from fp8lora.cli import main
+from fp8lora.commands.cli import main
 
 ROWS = [{"text": "a b c d"}, {"text": "one two three"}]
 

@@ -12,7 +12,7 @@ from twins import calls
 import fp8lora
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
 from fp8lora.nn import decoder
-from fp8lora.ops import grouped
+from fp8lora.ops.gemm import grouped
 from fp8lora.runtime.batch import Sample
 from fp8lora.sft import SFTConfig, SFTTrainer
 from fp8lora.training.scorer import Scorer

@@ -7,7 +7,7 @@ from twins import calls
 import fp8lora
 from fp8lora.models import FAMILIES
 from fp8lora.nn.logits import is_pending
-from fp8lora.ops import stages
+from fp8lora.ops.elementwise import stages
 from fp8lora.runtime.batch import Sample
 from fp8lora.training.scorer import Scorer
 

@@ -8,7 +8,7 @@ import pytest
 import fp8lora
 from fp8lora.models import FAMILIES
 from fp8lora.rollout.vllm import support
-from fp8lora.rollout.vllm.exactness import why_not_planned
+from fp8lora.rollout.vllm.planned.exactness import why_not_planned
 
 PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()
 COLUMNS = ["FP8", "Fused", "Packed", "vLLM", "Exact"]

@@ -11,8 +11,9 @@ from twins import FAMILIES, assert_same_step, build, calls, distance, fused_laye
 
 from fp8lora.interop import attention as interop
 from fp8lora.nn.logits import LazyLogits
-from fp8lora.ops import projection, stages
-from fp8lora.ops.attention import Attention
+from fp8lora.ops import projection
+from fp8lora.ops.attention.causal import Attention
+from fp8lora.ops.elementwise import stages
 
 
 @pytest.mark.parametrize("scaling", ["row", "block", "tensor"])

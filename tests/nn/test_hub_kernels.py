@@ -6,7 +6,7 @@ import transformers
 from twins import bf16_or_fp32_base, fused_layers, lora_config
 
 import fp8lora
-from fp8lora.rollout.vllm.exactness import why_not_planned
+from fp8lora.rollout.vllm.planned.exactness import why_not_planned
 
 
 @pytest.fixture

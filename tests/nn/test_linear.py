@@ -7,7 +7,7 @@ from torch import nn
 
 import fp8lora
 from fp8lora import FP8Linear, FP8LoRALinear
-from fp8lora.ops import packing
+from fp8lora.ops.adapter import packing
 from fp8lora.runtime.head import token_logprobs
 from fp8lora.runtime.storage import join_weights, pack_projections
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from twins import assert_same_step, build, distance, fused_layers, step, tokens
 
-from fp8lora.ops import dropout
+from fp8lora.ops.adapter import dropout
 from fp8lora.runtime.adapters import PackedAdapters
 
 P = 0.25

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 import fp8lora
-from fp8lora.ops import stages
+from fp8lora.ops.elementwise import stages
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]  # tests/models compares every family
 

@@ -7,23 +7,27 @@ import itertools
 
 import torch
 
-from fp8lora.ops import backend, gemm, grouped, grouped_low_rank, paged, stages
-from fp8lora.ops.attention import Attention, padded_dim
-from fp8lora.ops.choose import choose, choose_backward
-from fp8lora.ops.convolution import convolve, convolve_backward
-from fp8lora.ops.draw import draw
-from fp8lora.ops.dropout import Dropout
-from fp8lora.ops.fused_reference import GELU_TANH
-from fp8lora.ops.low_rank import narrow_linear, over_tokens, to_ranks
-from fp8lora.ops.output_gate import OutputGate
-from fp8lora.ops.packing import Factors, Group, Packing
+from fp8lora.ops import backend
+from fp8lora.ops.adapter import grouped_low_rank
+from fp8lora.ops.adapter.dropout import Dropout
+from fp8lora.ops.adapter.low_rank import narrow_linear, over_tokens, to_ranks
+from fp8lora.ops.adapter.packing import Factors, Group, Packing
+from fp8lora.ops.adapter.stack_packing import StackPacking
+from fp8lora.ops.attention import paged
+from fp8lora.ops.attention.causal import Attention, padded_dim
+from fp8lora.ops.attention.segments import Segments
+from fp8lora.ops.delta.convolution import convolve, convolve_backward
+from fp8lora.ops.elementwise import stages
+from fp8lora.ops.elementwise.draw import draw
+from fp8lora.ops.elementwise.fused_reference import GELU_TANH
+from fp8lora.ops.elementwise.output_gate import OutputGate
+from fp8lora.ops.elementwise.rotary import Rotary
+from fp8lora.ops.experts.choose import choose, choose_backward
+from fp8lora.ops.experts.routing import Routing
+from fp8lora.ops.gemm import dense, grouped
+from fp8lora.ops.gemm.quantize import Quantization
+from fp8lora.ops.gemm.tiles import Tile
 from fp8lora.ops.projection import Stored, backward_quantization
-from fp8lora.ops.quantize import Quantization
-from fp8lora.ops.rotary import Rotary
-from fp8lora.ops.routing import Routing
-from fp8lora.ops.segments import Segments
-from fp8lora.ops.stack_packing import StackPacking
-from fp8lora.ops.tiles import Tile
 
 ops = torch.ops.fp8lora
 TOKENS = 141
@@ -49,7 +53,7 @@ def gemms():
             low = to_ranks(x, random(depth, 72), signal.zero_())
             options = {"backward": backward, "tile": Tile(size, multicast, 4)}
             options["onto"] = random(TOKENS, features) if multicast == 2 else None
-            gemm.launch(
+            dense.launch(
                 *operand, *w, bias, low, up, signal=signal if multicast == 1 else None, **options
             )
 

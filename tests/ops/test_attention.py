@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8lora.ops import flash
-from fp8lora.ops.attention import attention
-from fp8lora.ops.segments import Segments
+from fp8lora.ops.attention import flash
+from fp8lora.ops.attention.causal import attention
+from fp8lora.ops.attention.segments import Segments
 
 ROWS = {
     "ragged": ([130, 1, 63, 200, 65, 5], [None, 0, 0, None, 3, 4]),

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fp8lora.ops import draw
+from fp8lora.ops.elementwise import draw
 
 
 def numbers(count, device):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fp8lora.ops.dropout import LEVELS, SEEDS, Dropout, keeps
+from fp8lora.ops.adapter.dropout import LEVELS, SEEDS, Dropout, keeps
 
 SHAPES = {
     "ragged": (77, 200, [8, 48, 120]),

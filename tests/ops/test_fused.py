@@ -5,14 +5,15 @@ import torch
 import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from fp8lora.ops import reference, stages
-from fp8lora.ops.attention import padded_dim
-from fp8lora.ops.convolution import convolve, convolve_backward
-from fp8lora.ops.fused_reference import GELU_TANH
-from fp8lora.ops.output_gate import OutputGate
-from fp8lora.ops.quantize import Quantization
-from fp8lora.ops.rotary import Rotary
-from fp8lora.ops.segments import Segments
+from fp8lora.ops.attention.causal import padded_dim
+from fp8lora.ops.attention.segments import Segments
+from fp8lora.ops.delta.convolution import convolve, convolve_backward
+from fp8lora.ops.elementwise import stages
+from fp8lora.ops.elementwise.fused_reference import GELU_TANH
+from fp8lora.ops.elementwise.output_gate import OutputGate
+from fp8lora.ops.elementwise.rotary import Rotary
+from fp8lora.ops.gemm import reference
+from fp8lora.ops.gemm.quantize import Quantization
 
 ops = torch.ops.fp8lora
 EPS = 1e-6

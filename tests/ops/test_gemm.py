@@ -2,9 +2,11 @@ import pytest
 import torch
 from shapes import MODELS
 
-from fp8lora.ops import backend, gemm, reference, stages
+from fp8lora.ops import backend
+from fp8lora.ops.elementwise import stages
+from fp8lora.ops.gemm import dense, reference
+from fp8lora.ops.gemm.tiles import NARROW_TOKENS, Tile, choose_tile
 from fp8lora.ops.projection import Adapter, Projection, Stored, backward_quantization
-from fp8lora.ops.tiles import NARROW_TOKENS, Tile, choose_tile
 
 ops = torch.ops.fp8lora
 gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -34,7 +36,7 @@ class Case:
 
     def launch(self, tile, onto=None):
         operands = (*self.operand, *self.w, self.bias, *self.adapter)
-        return gemm.launch(*operands, backward=self.backward, tile=tile, onto=onto)
+        return dense.launch(*operands, backward=self.backward, tile=tile, onto=onto)
 
     def expected(self):
         exact = self.run(reference)

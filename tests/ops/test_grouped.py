@@ -4,12 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fp8lora.ops import backend, grouped, reference
-from fp8lora.ops.experts import Settings
-from fp8lora.ops.experts_op import experts
-from fp8lora.ops.fused_reference import GELU_TANH, SILU
+from fp8lora.ops import backend
+from fp8lora.ops.elementwise.fused_reference import GELU_TANH, SILU
+from fp8lora.ops.experts.layer import Settings
+from fp8lora.ops.experts.op import experts
+from fp8lora.ops.gemm import grouped, reference
+from fp8lora.ops.gemm.tiles import Tile
 from fp8lora.ops.projection import Stored, backward_quantization
-from fp8lora.ops.tiles import Tile
 
 ops = torch.ops.fp8lora
 COUNTS = {

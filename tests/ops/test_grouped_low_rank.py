@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from fp8lora.ops.grouped_low_rank import Term, over_tokens, to_ranks
-from fp8lora.ops.packing import Factors
-from fp8lora.ops.stack_packing import StackPacking
+from fp8lora.ops.adapter.grouped_low_rank import Term, over_tokens, to_ranks
+from fp8lora.ops.adapter.packing import Factors
+from fp8lora.ops.adapter.stack_packing import StackPacking
 
 COUNTS = {
     "ragged": [130, 1, 0, 700, 17],

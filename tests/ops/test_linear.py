@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fp8lora.ops import reference
+from fp8lora.ops.gemm import reference
 
 ops = torch.ops.fp8lora
 row_and_block = pytest.mark.parametrize("block_size", ["row", (128, 128)], ids=["row", "block"])

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from fp8lora.ops import fused_reference
-from fp8lora.ops.low_rank import narrow_linear, over_tokens, to_ranks
+from fp8lora.ops.adapter.low_rank import narrow_linear, over_tokens, to_ranks
+from fp8lora.ops.elementwise import fused_reference
 
 SHAPES = {
     "ragged-one": (1, 48, 8),

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from fp8lora.ops import flash, paged
-from fp8lora.ops.segments import Segments
+from fp8lora.ops.attention import flash, paged
+from fp8lora.ops.attention.segments import Segments
 
 pytestmark = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 COUNTS = [1, 15, 16, 17, 127, 128, 129, 257, 700, 2500, 0]

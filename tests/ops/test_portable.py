@@ -6,11 +6,13 @@ from torch._dynamo.utils import counters
 from twins import build, calls, distance, fused_layers, step, tokens
 
 import fp8lora
-from fp8lora import cli
-from fp8lora.ops import backend, fused_reference, general, portable_gemm, reference, stages
+from fp8lora.commands import cli
+from fp8lora.ops import backend, general
 from fp8lora.ops.checks import FP8
+from fp8lora.ops.elementwise import fused_reference, stages
+from fp8lora.ops.gemm import portable_gemm, reference
+from fp8lora.ops.gemm.quantize import Quantization
 from fp8lora.ops.projection import backward_quantization
-from fp8lora.ops.quantize import Quantization
 
 ops = torch.ops.fp8lora
 pytestmark = pytest.mark.filterwarnings("ignore:bf16 and fp16 are mixed")  # the C++ backend's

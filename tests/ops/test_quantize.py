@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8lora.ops import reference
+from fp8lora.ops.gemm import reference
 
 ops = torch.ops.fp8lora
 

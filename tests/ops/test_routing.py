@@ -6,10 +6,11 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8lora.ops import choose, reference, routing
-from fp8lora.ops.fused_reference import SILU
-from fp8lora.ops.quantize import Quantization
-from fp8lora.ops.routing import Routing
+from fp8lora.ops.elementwise.fused_reference import SILU
+from fp8lora.ops.experts import choose, routing
+from fp8lora.ops.experts.routing import Routing
+from fp8lora.ops.gemm import reference
+from fp8lora.ops.gemm.quantize import Quantization
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -9,10 +9,10 @@ import transformers
 
 import fp8lora
 from fp8lora.interop.experts import TARGET_PARAMETERS
-from fp8lora.ops.attention import Attention, unpadded
-from fp8lora.ops.segments import Segments
-from fp8lora.rollout.vllm.exactness import why_not_planned
-from fp8lora.rollout.vllm.planned import PlannedWeights
+from fp8lora.ops.attention.causal import Attention, unpadded
+from fp8lora.ops.attention.segments import Segments
+from fp8lora.rollout.vllm.planned.exactness import why_not_planned
+from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 from fp8lora.runtime import head
 from fp8lora.runtime.batch import Sample
 from fp8lora.runtime.mixture import Mixture

@@ -15,7 +15,7 @@ from twins import calls
 
 import fp8lora
 from fp8lora.checkpoint import quantize_checkpoint
-from fp8lora.ops import stages
+from fp8lora.ops.elementwise import stages
 
 EXAMPLES = Path(__file__).parents[2] / "examples/trainers"
 IDS = torch.arange(2, 14).view(2, 6)

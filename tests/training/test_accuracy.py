@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from fp8lora.data import DataError
 from fp8lora.grpo import GRPOConfig, GRPOTrainer, accuracy
-from fp8lora.grpo.math_judge import MathJudge
+from fp8lora.rewards.math_judge import MathJudge
 from fp8lora.rollout import Completion
 
 

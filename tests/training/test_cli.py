@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from fp8lora.cli import main
+from fp8lora.commands.cli import main
 from fp8lora.grpo import GRPOConfig
 from fp8lora.sft import SFTConfig
 

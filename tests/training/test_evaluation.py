@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fp8lora
-from fp8lora.cli import main
+from fp8lora.commands.cli import main
 from fp8lora.grpo import TextSampler
 from fp8lora.grpo.evaluation import mean_interval, scores
 

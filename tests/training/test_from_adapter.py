@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fp8lora
-from fp8lora.cli import main
+from fp8lora.commands.cli import main
 from fp8lora.sft import SFTConfig, SFTTrainer
 
 ROWS = [{"messages": [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c"}]}]

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from fp8lora.data import DataError
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
-from fp8lora.training.plot import figure_of
+from fp8lora.training.run.plot import figure_of
 from fp8lora.training.schedule import SCHEDULES
 
 
@@ -79,7 +79,7 @@ def test_a_step_logs_entropy_spreads_and_lengths(kit, tmp_path):
 
 
 def test_the_plot_is_drawn_during_the_run(kit, tmp_path, monkeypatch):
-    monkeypatch.setattr("fp8lora.training.plot._LEAST_SECONDS", 0)
+    monkeypatch.setattr("fp8lora.training.run.plot._LEAST_SECONDS", 0)
     was_there = []
 
     def reward(completion_ids):
@@ -101,7 +101,7 @@ def test_the_bar_starts_after_the_sampler_and_the_first_evaluation(kit, tmp_path
         calls_before.extend(trainer.rollout.calls)
         return tqdm(**options)
 
-    monkeypatch.setattr("fp8lora.training.reports.tqdm", bar)
+    monkeypatch.setattr("fp8lora.training.run.reports.tqdm", bar)
     trainer.train()
     assert calls_before == ["publish", "generate", "release"]
 

@@ -12,7 +12,7 @@ import torch
 from tokenizers import Regex, decoders
 
 import fp8lora
-from fp8lora.cli import main
+from fp8lora.commands.cli import main
 from fp8lora.sft import SFTConfig, SFTTrainer
 
 ROWS = [{"text": "a b c d"}, {"text": "one two three"}]

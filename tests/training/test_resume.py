@@ -19,10 +19,10 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 import fp8lora
-from fp8lora.cli import main
+from fp8lora.commands.cli import main
 from fp8lora.sft import SFTConfig, SFTTrainer
-from fp8lora.training import checkpoints
 from fp8lora.training.order import batch_indices
+from fp8lora.training.run import checkpoints
 
 SETTINGS = {
     "max_steps": 6,

@@ -17,7 +17,7 @@ import torch
 
 from fp8lora.data import demo
 from fp8lora.grpo import RewardError, accuracy
-from fp8lora.grpo.rewards import RewardFunctions
+from fp8lora.rewards.functions import RewardFunctions
 
 CHAT = [{"role": "user", "content": "what is 2?"}]
 ROWS = [{"prompt": CHAT, "answer": "2"}, {"prompt": "say 3", "level": 7}]
@@ -156,7 +156,7 @@ def test_a_slow_reward_is_named_while_it_runs(kit, tmp_path, caplog, monkeypatch
                 return [1] * len(completions)
             time.sleep(0.01)
 
-    monkeypatch.setattr("fp8lora.grpo.rewards.SLOW_SECONDS", 0.01)
+    monkeypatch.setattr("fp8lora.rewards.functions.SLOW_SECONDS", 0.01)
     assert score(kit, tmp_path, dawdle).rewards.total == [1] * 4
 
 

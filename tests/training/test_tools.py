@@ -14,7 +14,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from fp8lora.cli import main
+from fp8lora.commands.cli import main
 from fp8lora.data import DataError
 from fp8lora.grpo import GRPOConfig, GRPOTrainer, accuracy
 from fp8lora.rollout import Completion

@@ -159,7 +159,7 @@ def test_a_reward_model_pays_what_it_does_in_trl(kit, grpo, model_folder, tmp_pa
     judge = transformers.AutoModelForSequenceClassification.from_config(config)
     for part in (judge, kit.tokenizer()):
         part.save_pretrained(folder := str(tmp_path / "judge"))
-    monkeypatch.setattr("fp8lora.grpo.reward_model._TOKENS_PER_PASS", 200)
+    monkeypatch.setattr("fp8lora.rewards.classifier._TOKENS_PER_PASS", 200)
     args = trl.GRPOConfig(tmp_path, num_generations=2, max_completion_length=9, bf16=False, **QUIET)
     ours = grpo(args, reward=[folder, judge], reward_processing_classes=[None, kit.tokenizer()])
     ours.score(batch := ours.generate())

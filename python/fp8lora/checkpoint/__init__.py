@@ -1,11 +1,11 @@
 """Reads bf16 and FP8 checkpoints, and writes merged or quantized ones."""
 
-from .adapter import from_adapter
-from .convert import export_checkpoint, quantize_checkpoint
-from .load import from_pretrained
-from .report import ExportReport
-from .save import save_merged
-from .source import CheckpointError
+from fp8lora.checkpoint.adapter import from_adapter
+from fp8lora.checkpoint.convert import export_checkpoint, quantize_checkpoint
+from fp8lora.checkpoint.load import from_pretrained
+from fp8lora.checkpoint.report import ExportReport
+from fp8lora.checkpoint.save import save_merged
+from fp8lora.checkpoint.source import CheckpointError
 
 __all__ = [
     "CheckpointError",

@@ -13,18 +13,18 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from ..checksums import CHECKSUM_FILE, verify_checksums
-from ..lora_checks import check_lora_config
-from ..models import adapter_names
-from ..models.published_adapters import save_with_published_names
-from ..nn.convert import fuse
-from ..terminal import printable
-from .embeddings import make_room_for_embeddings
-from .load import from_pretrained
-from .origin import location, origin_of
-from .record import RECORD_FILE, add_end_tokens, left_out, read_record
-from .shards import diagnose
-from .source import CheckpointError, Source
+from fp8lora.checkpoint.embeddings import make_room_for_embeddings
+from fp8lora.checkpoint.load import from_pretrained
+from fp8lora.checkpoint.origin import location, origin_of
+from fp8lora.checkpoint.record import RECORD_FILE, add_end_tokens, left_out, read_record
+from fp8lora.checkpoint.shards import diagnose
+from fp8lora.checkpoint.source import CheckpointError, Source
+from fp8lora.guards.checksums import CHECKSUM_FILE, verify_checksums
+from fp8lora.guards.terminal import printable
+from fp8lora.interop.lora_checks import check_lora_config
+from fp8lora.models import adapter_names
+from fp8lora.models.published_adapters import save_with_published_names
+from fp8lora.nn.convert import fuse
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILE = "adapter_model.safetensors"

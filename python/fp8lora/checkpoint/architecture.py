@@ -21,10 +21,10 @@ from transformers import (
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
-from ..interop.experts import STACKS
-from ..interop.modules import attribute_set
-from .reader import Checkpoint
-from .source import CheckpointError
+from fp8lora.checkpoint.reader import Checkpoint
+from fp8lora.checkpoint.source import CheckpointError
+from fp8lora.interop.experts import STACKS
+from fp8lora.interop.modules import attribute_set
 
 
 def read_config(checkpoint: Checkpoint, **options: Any) -> tuple[Any, dict[str, Any]]:

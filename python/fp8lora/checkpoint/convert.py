@@ -9,18 +9,26 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..models.selection import frozen_weights, select_layers, warn_of_unquantized_experts
-from ..tensor import resolve_block_size
-from .adapter import Adapter
-from .architecture import build_skeleton, expert_matrix_names, model_names, read_config
-from .export_format import ExportFormat, matrix_shape, quantize_matrices, without_rearranged
-from .load import from_pretrained, resolve_device
-from .origin import origin_of
-from .reader import Checkpoint
-from .report import ErrorMeter, ExportReport
-from .save import save_merged
-from .source import CheckpointError, Source
-from .writer import (
+from fp8lora.checkpoint.adapter import Adapter
+from fp8lora.checkpoint.architecture import (
+    build_skeleton,
+    expert_matrix_names,
+    model_names,
+    read_config,
+)
+from fp8lora.checkpoint.export_format import (
+    ExportFormat,
+    matrix_shape,
+    quantize_matrices,
+    without_rearranged,
+)
+from fp8lora.checkpoint.load import from_pretrained, resolve_device
+from fp8lora.checkpoint.origin import origin_of
+from fp8lora.checkpoint.reader import Checkpoint
+from fp8lora.checkpoint.report import ErrorMeter, ExportReport
+from fp8lora.checkpoint.save import save_merged
+from fp8lora.checkpoint.source import CheckpointError, Source
+from fp8lora.checkpoint.writer import (
     PROCESSOR_FILES,
     SHARD_BYTES,
     TOKENIZER_FILES,
@@ -31,6 +39,8 @@ from .writer import (
     write_report,
     write_shards,
 )
+from fp8lora.models.selection import frozen_weights, select_layers, warn_of_unquantized_experts
+from fp8lora.tensor import resolve_block_size
 
 
 def quantize_checkpoint(

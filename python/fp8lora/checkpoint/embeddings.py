@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .origin import origin_of, vocab_size
-from .source import CheckpointError
+from fp8lora.checkpoint.origin import origin_of, vocab_size
+from fp8lora.checkpoint.source import CheckpointError
 
 
 def own_embeddings(model: Any) -> list[str]:

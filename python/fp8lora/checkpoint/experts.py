@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..interop.experts import STACKS
-from ..nn.experts import install_stacks, quantize_experts
-from ..tensor import FP8Stack, FP8Tensor
-from .reader import check_bytes
-from .source import CheckpointError
+from fp8lora.checkpoint.reader import check_bytes
+from fp8lora.checkpoint.source import CheckpointError
+from fp8lora.interop.experts import STACKS
+from fp8lora.nn.experts import install_stacks, quantize_experts
+from fp8lora.tensor import FP8Stack, FP8Tensor
 
 aten = torch.ops.aten
 

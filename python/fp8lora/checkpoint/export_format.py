@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..interop.experts import STACKS
-from ..nn.experts import matrices_of
-from ..tensor import FP8Stack, FP8Tensor, quantize, quantize_stack
-from . import merge
-from .architecture import expert_matrix_names, loaded_names, rearranged_matrices
-from .formats.finegrained import COARSE_BLOCK_FIELD
+from fp8lora.checkpoint import merge
+from fp8lora.checkpoint.architecture import expert_matrix_names, loaded_names, rearranged_matrices
+from fp8lora.checkpoint.formats.finegrained import COARSE_BLOCK_FIELD
+from fp8lora.interop.experts import STACKS
+from fp8lora.nn.experts import matrices_of
+from fp8lora.tensor import FP8Stack, FP8Tensor, quantize, quantize_stack
 
 Shape = tuple[int, int]
 

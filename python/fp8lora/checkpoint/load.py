@@ -11,15 +11,8 @@ import torch
 from torch import nn
 from transformers import GenerationConfig
 
-from ..interop.experts import has_fp8_experts
-from ..models.adapter_names import accept_either_names
-from ..models.selection import select_layers, skipped_layers, warn_of_unquantized_experts
-from ..nn import FP8Linear
-from ..nn.convert import fuse, model_modes
-from ..save_guard import guard_save_pretrained
-from ..tensor import FP8Tensor, quantize, resolve_block_size
-from .architecture import build_skeleton, read_config
-from .experts import (
+from fp8lora.checkpoint.architecture import build_skeleton, read_config
+from fp8lora.checkpoint.experts import (
     adopt_experts,
     check_experts,
     quantize_stored_experts,
@@ -27,9 +20,16 @@ from .experts import (
     stand_in,
     stored_matrices,
 )
-from .origin import Origin, location, multimodal_folder, vocab_size
-from .reader import Checkpoint, check_bytes
-from .source import HUB_OPTIONS, CheckpointError, Source
+from fp8lora.checkpoint.origin import Origin, location, multimodal_folder, vocab_size
+from fp8lora.checkpoint.reader import Checkpoint, check_bytes
+from fp8lora.checkpoint.source import HUB_OPTIONS, CheckpointError, Source
+from fp8lora.interop.experts import has_fp8_experts
+from fp8lora.interop.save_guard import guard_save_pretrained
+from fp8lora.models.adapter_names import accept_either_names
+from fp8lora.models.selection import select_layers, skipped_layers, warn_of_unquantized_experts
+from fp8lora.nn import FP8Linear
+from fp8lora.nn.convert import fuse, model_modes
+from fp8lora.tensor import FP8Tensor, quantize, resolve_block_size
 
 _CONFLICTING_OPTIONS = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from ..tensor import FP8Tensor
+from fp8lora.tensor import FP8Tensor
 
 
 def base_model(model: Any) -> Any:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from .source import CheckpointError, Source
+from fp8lora.checkpoint.source import CheckpointError, Source
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tensor import FP8Tensor
-from .architecture import stored_names
-from .origin import origin_of
-from .reader import Checkpoint
-from .source import CheckpointError, Source
+from fp8lora.checkpoint.architecture import stored_names
+from fp8lora.checkpoint.origin import origin_of
+from fp8lora.checkpoint.reader import Checkpoint
+from fp8lora.checkpoint.source import CheckpointError, Source
+from fp8lora.tensor import FP8Tensor
 
 
 class Published:

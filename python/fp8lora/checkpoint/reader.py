@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ..ops.checks import FP8, scale_grid
-from ..tensor import FP8Stack, FP8Tensor
-from .formats import Describe, Layout, read_format
-from .shards import Shards
-from .source import CheckpointError, Source
+from fp8lora.checkpoint.formats import Describe, Layout, read_format
+from fp8lora.checkpoint.shards import Shards
+from fp8lora.checkpoint.source import CheckpointError, Source
+from fp8lora.ops.checks import FP8, scale_grid
+from fp8lora.tensor import FP8Stack, FP8Tensor
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _EXPONENTS = ("F8_E8M0", "U8")  # ue8m0: the scale is 2^(byte - 127)

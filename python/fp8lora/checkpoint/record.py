@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from ..models.selection import is_fp8, select_layers
-from ..tensor import FP8Tensor, resolve_block_size
-from . import merge
-from .origin import origin_of
-from .source import CheckpointError, Source
-from .writer import write_json
+from fp8lora.checkpoint import merge
+from fp8lora.checkpoint.origin import origin_of
+from fp8lora.checkpoint.source import CheckpointError, Source
+from fp8lora.checkpoint.writer import write_json
+from fp8lora.models.selection import is_fp8, select_layers
+from fp8lora.tensor import FP8Tensor, resolve_block_size
 
 RECORD_FILE = "fp8lora_policy.json"
 FORMAT_VERSION = 1

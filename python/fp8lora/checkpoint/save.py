@@ -13,16 +13,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.selection import frozen_weights, select_layers
-from ..tensor import FP8Tensor, resolve_block_size
-from . import merge
-from .architecture import expert_matrix_names, with_stored_names
-from .export_format import ExportFormat, Shape, matrix_shape, quantize_matrices, without_rearranged
-from .origin import origin_of
-from .published import Published
-from .report import ErrorMeter, ExportReport
-from .source import CheckpointError, Source
-from .writer import SHARD_BYTES, copy_companions, staged, write_json, write_report, write_shards
+from fp8lora.checkpoint import merge
+from fp8lora.checkpoint.architecture import expert_matrix_names, with_stored_names
+from fp8lora.checkpoint.export_format import (
+    ExportFormat,
+    Shape,
+    matrix_shape,
+    quantize_matrices,
+    without_rearranged,
+)
+from fp8lora.checkpoint.origin import origin_of
+from fp8lora.checkpoint.published import Published
+from fp8lora.checkpoint.report import ErrorMeter, ExportReport
+from fp8lora.checkpoint.source import CheckpointError, Source
+from fp8lora.checkpoint.writer import (
+    SHARD_BYTES,
+    copy_companions,
+    staged,
+    write_json,
+    write_report,
+    write_shards,
+)
+from fp8lora.models.selection import frozen_weights, select_layers
+from fp8lora.tensor import FP8Tensor, resolve_block_size
 
 
 def save_merged(

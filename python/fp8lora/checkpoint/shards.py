@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from .source import MAX_JSON_BYTES, CheckpointError, Source, parse_json
+from fp8lora.checkpoint.source import MAX_JSON_BYTES, CheckpointError, Source, parse_json
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
-from ..nesting import nests_deeper_than
-from ..terminal import printable
+from fp8lora.guards.nesting import nests_deeper_than
+from fp8lora.guards.terminal import printable
 
 MAX_JSON_BYTES = 128 * 2**20  # the largest published shard indexes are about a tenth of this
 MAX_JSON_DEPTH = 64

@@ -13,9 +13,9 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..disk import flush, flush_tree, move_files, writing
-from .report import ExportReport
-from .source import Source
+from fp8lora.checkpoint.report import ExportReport
+from fp8lora.checkpoint.source import Source
+from fp8lora.guards.disk import flush, flush_tree, move_files, writing
 
 SHARD_BYTES = 2**30  # one shard is held in memory at a time
 

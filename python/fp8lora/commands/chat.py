@@ -12,12 +12,12 @@ from fp8lora.commands.functions import ToolOptions
 from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions
 from fp8lora.commands.settings import add_settings, build, given_settings, only
 from fp8lora.data import DataError
-from fp8lora.data.messages import Messages
+from fp8lora.data.chat.messages import Messages
 from fp8lora.grpo.actor import Actor, tokenizer_for
 from fp8lora.grpo.config import SAMPLER_FIELDS, GRPOConfig, sampler_config
 from fp8lora.grpo.text import replies
+from fp8lora.guards.terminal import printable
 from fp8lora.rollout.protocol import PROMPT_ROOM
-from fp8lora.terminal import printable
 from fp8lora.training.config import check_limits, option
 
 _CONFIG_FIELDS = ("seed", *SAMPLER_FIELDS)

@@ -29,8 +29,8 @@ def _explain(name: str, device: object) -> None:
     """As `fp8lora grpo --model` would load it."""
     import peft
 
-    from .. import explain, from_pretrained, get_peft_model
-    from ..terminal import printable
+    from fp8lora import explain, from_pretrained, get_peft_model
+    from fp8lora.guards.terminal import printable
 
     base = from_pretrained(name, device_map=device, dtype="bfloat16")
     model = get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
@@ -41,8 +41,9 @@ def _explain(name: str, device: object) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from .. import __version__
-    from ..ops import backend, self_check
+    from fp8lora import __version__
+    from fp8lora.diagnostics import self_check
+    from fp8lora.ops import backend
 
     try:
         device = torch.empty(

@@ -14,16 +14,16 @@ from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions, RowOptions
 from fp8lora.commands.settings import add_settings, build, given_settings, only
 from fp8lora.data import demo
 from fp8lora.data.rows import Row, rows_in_memory
-from fp8lora.disk import writing
+from fp8lora.episodes.toolbox import EMPTY_PROMPT
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
 from fp8lora.grpo.batch import Outcome
 from fp8lora.grpo.config import SAMPLER_FIELDS, GRPOConfig, sampler_config
 from fp8lora.grpo.evaluation import CONFIDENCE, Judge, mean_interval, prompt_means, scores
 from fp8lora.grpo.prompts import within_limit
-from fp8lora.terminal import printable
-from fp8lora.tools.toolbox import EMPTY_PROMPT
+from fp8lora.guards.disk import writing
+from fp8lora.guards.terminal import printable
 from fp8lora.training.config import check_limits, option
-from fp8lora.training.reports import append_records, json_line
+from fp8lora.training.run.reports import append_records, json_line
 
 REPORT_FILE, COMPLETIONS_FILE = "eval.json", "eval_completions.jsonl"
 FORMAT_VERSION = 1

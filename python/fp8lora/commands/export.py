@@ -2,8 +2,8 @@
 
 import argparse
 
-from ..terminal import printable
-from .quantize import add_output_arguments
+from fp8lora.commands.quantize import add_output_arguments
+from fp8lora.guards.terminal import printable
 
 _SCALINGS = ("block", "row", "tensor")
 
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..checkpoint import export_checkpoint
+    from fp8lora.checkpoint import export_checkpoint
 
     report = export_checkpoint(
         args.model,

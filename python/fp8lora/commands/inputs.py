@@ -18,19 +18,19 @@ import fp8lora
 from fp8lora.checkpoint.adapter import WEIGHT_FILE, Adapter
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data import demo
-from fp8lora.data.files import read_rows
-from fp8lora.data.hub import hub_name, hub_rows
-from fp8lora.data.messages import add_system_prompt, as_chat
+from fp8lora.data.chat.messages import add_system_prompt, as_chat
+from fp8lora.data.files.hub import hub_name, hub_rows
+from fp8lora.data.files.reader import read_rows
 from fp8lora.data.rows import Row, RowWarnings
+from fp8lora.guards.terminal import printable
 from fp8lora.models.adapter_names import PEFT_PREFIX
 from fp8lora.models.multimodal import towers
 from fp8lora.models.targets import with_expert_rank
 from fp8lora.sft import SFTConfig
-from fp8lora.terminal import printable
 from fp8lora.training.config import TrainingConfig, check_limits, option
 from fp8lora.training.model import load_tokenizer
-from fp8lora.training.reports import Metrics, series
-from fp8lora.training.run_folder import default_folder, possible_starts
+from fp8lora.training.run.reports import Metrics, series
+from fp8lora.training.run.run_folder import default_folder, possible_starts
 from fp8lora.training.world import World
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..terminal import printable
+from fp8lora.guards.terminal import printable
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..checkpoint import quantize_checkpoint
+    from fp8lora.checkpoint import quantize_checkpoint
 
     report = quantize_checkpoint(
         args.model,

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 
-from fp8lora.data.files import read_text
+from fp8lora.data.files.reader import read_text
 
 MAX_CONFIG_BYTES = 1 << 18
 MAX_CONFIG_NESTING = 16

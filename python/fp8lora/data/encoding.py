@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from fp8lora.data.chat import Chat, render_chat
-from fp8lora.data.messages import (
+from fp8lora.data.chat.conversation import Chat, render_chat
+from fp8lora.data.chat.messages import (
     Messages,
     check_text_only,
     continued,
     read_messages,
     read_variables,
 )
+from fp8lora.data.chat.template import ChatTemplate
 from fp8lora.data.prefix import common_length
 from fp8lora.data.rows import Row, RowWarnings, is_token_ids
-from fp8lora.data.template import ChatTemplate
 
 
 @dataclass(frozen=True)

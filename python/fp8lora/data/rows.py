@@ -5,9 +5,10 @@ import math
 from collections.abc import Hashable, Iterable, Mapping, Sized
 from typing import Any
 
-from fp8lora.data import arrow, sharegpt
-from fp8lora.data.literals import parse_objects
-from fp8lora.nesting import nests_deeper_than
+from fp8lora.data.chat import sharegpt
+from fp8lora.data.files import arrow
+from fp8lora.data.files.literals import parse_objects
+from fp8lora.guards.nesting import nests_deeper_than
 
 logger = logging.getLogger(__name__)
 

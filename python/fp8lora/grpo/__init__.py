@@ -3,10 +3,10 @@
 from fp8lora.grpo.advantages import group_advantages
 from fp8lora.grpo.config import GRPOConfig
 from fp8lora.grpo.gap import PolicyMismatchError
-from fp8lora.grpo.rewards import RewardError
 from fp8lora.grpo.text import TextSampler
 from fp8lora.grpo.trainer import GRPOTrainer
-from fp8lora.grpo.verifiers import accuracy
+from fp8lora.rewards.functions import RewardError
+from fp8lora.rewards.verifiers import accuracy
 
 __all__ = [
     "GRPOConfig",

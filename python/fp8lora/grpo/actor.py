@@ -19,7 +19,7 @@ from fp8lora.grpo.sampler import start_rollout
 from fp8lora.grpo.tool_use import ToolUse
 from fp8lora.rollout.protocol import PROMPT_ROOM, Rollout, Sampling, checked_completions
 from fp8lora.rollout.stops import stop_strings_of
-from fp8lora.rollout.vllm.limits import temperature_obstacle
+from fp8lora.rollout.vllm.engine.limits import temperature_obstacle
 from fp8lora.training.model import (
     context_length,
     default_tokenizer,

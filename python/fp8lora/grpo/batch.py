@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from fp8lora.data.rows import Row
-from fp8lora.grpo.rewards import Rewards
+from fp8lora.episodes.episode import Episode
+from fp8lora.rewards.functions import Rewards
 from fp8lora.rollout.protocol import Completion
-from fp8lora.tools.episode import Episode
-from fp8lora.training.reports import Metrics
+from fp8lora.training.run.reports import Metrics
 
 
 @dataclass

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from fp8lora.grpo.actor import Actor
-from fp8lora.grpo.answers import is_still_thinking
 from fp8lora.grpo.batch import Batch
 from fp8lora.grpo.prompts import Prompt
-from fp8lora.grpo.rewards import RewardFunctions, with_reward_models
+from fp8lora.rewards.answers import is_still_thinking
+from fp8lora.rewards.functions import RewardFunctions, with_reward_models
 from fp8lora.rollout.protocol import Sampling
 from fp8lora.training.model import language_model
-from fp8lora.training.reports import Metrics
+from fp8lora.training.run.reports import Metrics
 
 CONFIDENCE = 0.95
 _RESAMPLES = 2000

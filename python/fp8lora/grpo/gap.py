@@ -2,7 +2,7 @@
 
 import math
 
-from fp8lora.rollout.vllm.limits import EXACT_GAP
+from fp8lora.rollout.vllm.engine.limits import EXACT_GAP
 
 # Known by identity, so that the same number from a user counts as the user's choice.
 DEFAULT_LIMIT = float("0.5")

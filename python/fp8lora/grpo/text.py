@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from fp8lora.data.messages import as_chat
+from fp8lora.data.chat.messages import as_chat
 from fp8lora.data.rows import is_chat, rows_in_memory
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
 from fp8lora.grpo.config import SAMPLER_FIELDS, sampler_config

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from fp8lora.data.chat.messages import read_variables
 from fp8lora.data.encoding import Encoder
-from fp8lora.data.messages import read_variables
 from fp8lora.data.rows import Row, RowWarnings
+from fp8lora.episodes.episode import Episode, Rules
+from fp8lora.episodes.format import ToolFormat
+from fp8lora.episodes.play import play
+from fp8lora.episodes.toolbox import Toolbox
 from fp8lora.grpo.batch import Batch
 from fp8lora.grpo.config import GRPOConfig
+from fp8lora.guards.terminal import printable
 from fp8lora.rollout.protocol import Rollout, Sampling, checked_completions
-from fp8lora.terminal import printable
-from fp8lora.tools.episode import Episode, Rules
-from fp8lora.tools.format import ToolFormat
-from fp8lora.tools.play import play
-from fp8lora.tools.toolbox import Toolbox
 
 
 class ToolUse:

@@ -11,9 +11,12 @@ from typing import Any
 
 import torch
 
-from fp8lora.data.files import load_rows
+from fp8lora.compat.arguments import refuse_arguments
+from fp8lora.compat.grpo_fields import GRPO
+from fp8lora.data.files.reader import load_rows
 from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import Row, rows_in_memory
+from fp8lora.episodes.toolbox import EMPTY_PROMPT, ROUTE_COLUMN
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
 from fp8lora.grpo.advantages import group_advantages
 from fp8lora.grpo.backlog import Backlog, postponed_after, upcoming_places
@@ -24,14 +27,11 @@ from fp8lora.grpo.gap import check_gap
 from fp8lora.grpo.gradient import PolicyGradient, Sums
 from fp8lora.grpo.prompts import Prompt, within_limit
 from fp8lora.grpo.text import complete
-from fp8lora.grpo.trl_fields import GRPO
 from fp8lora.rollout.protocol import Rollout
-from fp8lora.tools.toolbox import EMPTY_PROMPT, ROUTE_COLUMN
 from fp8lora.training.loading import trainable_model
 from fp8lora.training.loop import Trainer
 from fp8lora.training.order import fingerprint
-from fp8lora.training.reports import Metrics
-from fp8lora.training.trl_arguments import refuse_arguments
+from fp8lora.training.run.reports import Metrics
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from ..ops.attention import attention, has_kernel
-from ..ops.segments import Segments
+from fp8lora.ops.attention.causal import attention, has_kernel
+from fp8lora.ops.attention.segments import Segments
 
 SEGMENTS = "fp8lora_segments"  # the keyword under which a model hands them down to its layers
 _NAME = "fp8lora_packed"

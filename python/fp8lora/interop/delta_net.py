@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..ops import convolution
-from .attention import SEGMENTS
-from .delta_rule import logits_of, mix, qkv_widths
+from fp8lora.interop.attention import SEGMENTS
+from fp8lora.interop.delta_rule import logits_of, mix, qkv_widths
+from fp8lora.ops.delta import convolution
 
 
 @contextmanager

@@ -18,8 +18,8 @@ from packaging.version import Version
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..ops.segments import Segments
-from ..ops.transfer import to_device
+from fp8lora.ops.attention.segments import Segments
+from fp8lora.ops.transfer import to_device
 
 SMALL_GATES = "in_proj_a", "in_proj_b"  # of the decay, and of the strength
 _CHUNK = 64  # The rule pads to this many tokens itself.

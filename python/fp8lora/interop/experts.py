@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations import moe
 
-from ..ops.experts import Settings
-from ..ops.fused_reference import GELU_TANH, SILU, Activation
-from .lora import active_adapters
-from .modules import is_observed
+from fp8lora.interop.lora import active_adapters
+from fp8lora.interop.modules import is_observed
+from fp8lora.ops.elementwise.fused_reference import GELU_TANH, SILU, Activation
+from fp8lora.ops.experts.layer import Settings
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 # Each stack, and the matrices that lie one below another in an expert of it.

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from typing import Any
 
-from .family import Family
+from fp8lora.models.family import Family
 
 _modules = [importlib.import_module(f".{m.name}", __name__) for m in pkgutil.iter_modules(__path__)]
 

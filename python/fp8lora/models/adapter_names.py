@@ -13,7 +13,7 @@ from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-from .multimodal import text_model_name
+from fp8lora.models.multimodal import text_model_name
 
 PEFT_PREFIX = "base_model.model."
 _TEXT, _PUBLISHED = "model.", "model.language_model."

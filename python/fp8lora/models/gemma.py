@@ -1,6 +1,6 @@
 """The first Gemma: its norms' weights are stored less one, and its embeddings are scaled."""
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 FAMILY = Family(
     "gemma",

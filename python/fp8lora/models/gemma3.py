@@ -1,5 +1,5 @@
 """Gemma 3 with its vision tower."""
 
-from .family import Family
+from fp8lora.models.family import Family
 
 FAMILY = Family("gemma3")

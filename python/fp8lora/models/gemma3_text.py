@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 _norm = partial(Norm, class_name="Gemma3RMSNorm", offset=1.0)
 

@@ -1,5 +1,5 @@
 """Gemma 4 with its towers."""
 
-from .family import Family
+from fp8lora.models.family import Family
 
 FAMILY = Family("gemma4")

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 _norm = partial(Norm, class_name="Gemma4RMSNorm")
 

@@ -1,5 +1,5 @@
 """The Gemma 4 that embeds images and sound with no encoder."""
 
-from .family import Family
+from fp8lora.models.family import Family
 
 FAMILY = Family("gemma4_unified")

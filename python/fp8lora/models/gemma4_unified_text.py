@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from . import gemma4_text
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models import gemma4_text
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 _norm = partial(Norm, class_name="Gemma4UnifiedRMSNorm")
 

@@ -1,6 +1,6 @@
 """Granite: Llama, with multipliers on its embeddings, its updates and its logits."""
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 FAMILY = Family(
     "granite",

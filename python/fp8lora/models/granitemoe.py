@@ -1,6 +1,6 @@
 """Granite with experts."""
 
-from .family import Attention, Family, Layer, Mixture, Norm
+from fp8lora.models.family import Attention, Family, Layer, Mixture, Norm
 
 FAMILY = Family(
     "granitemoe",

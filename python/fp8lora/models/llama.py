@@ -1,6 +1,6 @@
 """Llama, and the models that reuse its class, such as SmolLM2."""
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 FAMILY = Family(
     "llama",

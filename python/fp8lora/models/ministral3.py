@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 
 def _query_scale(attention: Any, positions: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Mistral: one sliding window, if any, for every layer."""
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 FAMILY = Family(
     "mistral",

@@ -1,6 +1,6 @@
 """OLMo 2: norms follow each sublayer, and one takes all the queries or all the keys."""
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 _NORM = "Olmo2RMSNorm"
 

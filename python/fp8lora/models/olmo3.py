@@ -1,6 +1,6 @@
 """OLMo 3: OLMo 2, with a sliding window in most layers."""
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 _NORM = "Olmo3RMSNorm"
 

@@ -1,6 +1,6 @@
 """Phi-3 and Phi-4: their projections are stored joined."""
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 FAMILY = Family(
     "phi3",

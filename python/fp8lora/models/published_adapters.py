@@ -11,7 +11,12 @@ from peft import PeftModel
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 
-from .adapter_names import key_mapping, settings_to_save, was_loaded_as_text, with_both_names
+from fp8lora.models.adapter_names import (
+    key_mapping,
+    settings_to_save,
+    was_loaded_as_text,
+    with_both_names,
+)
 
 
 class _PublishedNames:

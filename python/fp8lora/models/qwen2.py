@@ -1,6 +1,6 @@
 """Qwen2 and Qwen2.5: each layer may have a sliding window."""
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 FAMILY = Family(
     "qwen2",

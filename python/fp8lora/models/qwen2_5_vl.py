@@ -1,6 +1,6 @@
 """Qwen2.5-VL, with its vision tower."""
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 FAMILY = Family(
     "qwen2_5_vl",

@@ -1,6 +1,6 @@
 """Qwen3: each query and key head has a norm."""
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 FAMILY = Family(
     "qwen3",

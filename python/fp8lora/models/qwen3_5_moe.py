@@ -1,5 +1,5 @@
 """Qwen3.5 with experts, and with its vision tower."""
 
-from .family import Family
+from fp8lora.models.family import Family
 
 FAMILY = Family("qwen3_5_moe")

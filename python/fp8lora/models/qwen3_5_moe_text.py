@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from .family import Attention, DeltaNet, Family, Layer, Mixture, Norm, SharedExpert
+from fp8lora.models.family import Attention, DeltaNet, Family, Layer, Mixture, Norm, SharedExpert
 
 _norm = partial(Norm, class_name="Qwen3_5MoeRMSNorm", offset=1.0)
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from .family import Attention, DeltaNet, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, DeltaNet, Family, GatedMLP, Layer, Norm
 
 _norm = partial(Norm, class_name="Qwen3_5RMSNorm", offset=1.0)
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from .family import Attention, Family, Layer, Mixture, Norm
+from fp8lora.models.family import Attention, Family, Layer, Mixture, Norm
 
 _norm = partial(Norm, class_name="Qwen3MoeRMSNorm")
 

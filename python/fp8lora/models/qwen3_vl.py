@@ -1,6 +1,6 @@
 """Qwen3-VL, with its vision tower."""
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 _NORM = "Qwen3VLTextRMSNorm"
 

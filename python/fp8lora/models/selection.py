@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..interop.experts import DOWN, STACKS, holds_experts, why_not_plain
-from ..tensor import FP8Tensor
-from ..tensor.core import LOGICAL_DTYPES
-from .multimodal import towers
+from fp8lora.interop.experts import DOWN, STACKS, holds_experts, why_not_plain
+from fp8lora.models.multimodal import towers
+from fp8lora.tensor import FP8Tensor
+from fp8lora.tensor.core import LOGICAL_DTYPES
 
 Layers = Iterable[tuple[str, nn.Module]]
 

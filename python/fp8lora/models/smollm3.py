@@ -1,6 +1,6 @@
 """SmolLM3: some of its layers have no rotary."""
 
-from .family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
 
 FAMILY = Family(
     "smollm3",

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from ..interop.experts import STACKS, TARGET_PARAMETERS, expert_wrappers, holds_experts
-from ..interop.lora import is_refused
-from .multimodal import towers
-from .selection import is_linear_in_name_only
+from fp8lora.interop.experts import STACKS, TARGET_PARAMETERS, expert_wrappers, holds_experts
+from fp8lora.interop.lora import is_refused
+from fp8lora.models.multimodal import towers
+from fp8lora.models.selection import is_linear_in_name_only
 
 
 def expert_layers(model: nn.Module) -> list[nn.Module]:

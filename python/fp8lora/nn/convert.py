@@ -10,24 +10,24 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..interop.experts import has_fp8_experts
-from ..interop.hub_kernels import remove_hub_kernels
-from ..interop.modules import ReplacedForward, hooks
-from ..lora_checks import check_lora_config
-from ..models import FAMILIES, text_family
-from ..models.adapter_names import accept_either_names
-from ..models.published_adapters import save_with_published_names
-from ..models.selection import is_fp8, select_layers, warn_of_unquantized_experts
-from ..models.targets import exclude_unadaptable, warn_if_experts_are_left_out
-from ..ops.checks import check_modes
-from ..runtime.storage import pack_projections
-from ..save_guard import guard_save_pretrained
-from ..tensor import FP8Tensor
-from .decoder import FusedLayer, fused_class
-from .experts import adopt_while_compiling, quantize_experts
-from .linear import FP8Linear, FP8LoRALinear, adopt
-from .loss import chunked_loss_forward, is_stock_language_model
-from .norm import final_norm_forward
+from fp8lora.interop.experts import has_fp8_experts
+from fp8lora.interop.hub_kernels import remove_hub_kernels
+from fp8lora.interop.lora_checks import check_lora_config
+from fp8lora.interop.modules import ReplacedForward, hooks
+from fp8lora.interop.save_guard import guard_save_pretrained
+from fp8lora.models import FAMILIES, text_family
+from fp8lora.models.adapter_names import accept_either_names
+from fp8lora.models.published_adapters import save_with_published_names
+from fp8lora.models.selection import is_fp8, select_layers, warn_of_unquantized_experts
+from fp8lora.models.targets import exclude_unadaptable, warn_if_experts_are_left_out
+from fp8lora.nn.decoder import FusedLayer, fused_class
+from fp8lora.nn.experts import adopt_while_compiling, quantize_experts
+from fp8lora.nn.linear import FP8Linear, FP8LoRALinear, adopt
+from fp8lora.nn.loss import chunked_loss_forward, is_stock_language_model
+from fp8lora.nn.norm import final_norm_forward
+from fp8lora.ops.checks import check_modes
+from fp8lora.runtime.storage import pack_projections
+from fp8lora.tensor import FP8Tensor
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -9,15 +9,15 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from ..interop.checkpointing import CHECKPOINT, DefersCheckpointing
-from ..interop.modules import Snapshot
-from ..models import FAMILIES, Family
-from ..ops.backend import say_once
-from ..runtime.bind import bind
-from ..runtime.bypass import Unfusable
-from ..runtime.plan import Options, Plan
-from .experts import ParamWrapper
-from .linear import FP8Linear, FP8LoRALinear, adopt
+from fp8lora.interop.checkpointing import CHECKPOINT, DefersCheckpointing
+from fp8lora.interop.modules import Snapshot
+from fp8lora.models import FAMILIES, Family
+from fp8lora.nn.experts import ParamWrapper
+from fp8lora.nn.linear import FP8Linear, FP8LoRALinear, adopt
+from fp8lora.ops.backend import say_once
+from fp8lora.runtime.bind import bind
+from fp8lora.runtime.bypass import Unfusable
+from fp8lora.runtime.plan import Options, Plan
 
 _BYPASSED = FP8Linear, FP8LoRALinear, lora.Linear, ParamWrapper, lora.ParamWrapper
 

@@ -8,12 +8,12 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from ..interop import experts as stock
-from ..interop.modules import attribute_set
-from ..ops.backend import autocast, say_once
-from ..ops.experts_op import experts, matrices_for
-from ..runtime.adapters import PackedAdapters
-from ..tensor import FP8Stack, quantize_stack
+from fp8lora.interop import experts as stock
+from fp8lora.interop.modules import attribute_set
+from fp8lora.ops.backend import autocast, say_once
+from fp8lora.ops.experts.op import experts, matrices_for
+from fp8lora.runtime.adapters import PackedAdapters
+from fp8lora.tensor import FP8Stack, quantize_stack
 
 
 def install_stacks(module: Any, stacks: Mapping[str, FP8Stack]) -> None:

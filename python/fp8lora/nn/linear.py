@@ -8,12 +8,12 @@ from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from ..interop.lora import Lora, active_adapters, why_not_packable
-from ..interop.modules import is_observed
-from ..ops.backend import autocast, say_once
-from ..runtime.adapters import PackedAdapters
-from ..tensor import FP8Tensor, quantize
-from .experts import adopt_wrapper
+from fp8lora.interop.lora import Lora, active_adapters, why_not_packable
+from fp8lora.interop.modules import is_observed
+from fp8lora.nn.experts import adopt_wrapper
+from fp8lora.ops.backend import autocast, say_once
+from fp8lora.runtime.adapters import PackedAdapters
+from fp8lora.tensor import FP8Tensor, quantize
 
 
 class FP8Linear(nn.Linear):

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from transformers import GenerationMixin
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ..interop.modules import attribute_set
-from ..runtime.head import is_plain_frozen
-from .logits import is_pending, lazy_head
+from fp8lora.interop.modules import attribute_set
+from fp8lora.nn.logits import is_pending, lazy_head
+from fp8lora.runtime.head import is_plain_frozen
 
 IGNORED_LABEL = -100
 

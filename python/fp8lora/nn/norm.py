@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from ..ops.quantize import Quantization
-from ..runtime.parts import Norm
+from fp8lora.ops.gemm.quantize import Quantization
+from fp8lora.runtime.parts import Norm
 
 
 class _Function(torch.autograd.Function):

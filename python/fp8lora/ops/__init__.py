@@ -1,5 +1,8 @@
 """Importing this package registers `torch.ops.fp8lora.*`, which `docs/kernels.md` lists."""
 
-from . import experts_op, fused, gemm, grouped, linear, quantize  # noqa: F401
+from fp8lora.ops import linear  # noqa: F401
+from fp8lora.ops.elementwise import fused  # noqa: F401
+from fp8lora.ops.experts import op  # noqa: F401
+from fp8lora.ops.gemm import dense, grouped, quantize  # noqa: F401
 
 __all__: list[str] = []

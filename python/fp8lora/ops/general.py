@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import reference
-from .backend import is_portable, say_once, without_autocast
+from fp8lora.ops.backend import is_portable, say_once, without_autocast
+from fp8lora.ops.gemm import reference
 
 _serials = itertools.count()
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import FLOATS, check_modes, check_pair, check_tensor, check_weight
-from .projection import Adapter, Projection, Stored
-from .registry import library, op
+from fp8lora.ops.checks import FLOATS, check_modes, check_pair, check_tensor, check_weight
+from fp8lora.ops.projection import Adapter, Projection, Stored
+from fp8lora.ops.registry import library, op
 
 
 def _check_linear(

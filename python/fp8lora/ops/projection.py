@@ -11,13 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import gemm, stages
-from .backend import cast
-from .dropout import Dropout
-from .fused_reference import Activation
-from .low_rank import over_tokens, to_ranks
-from .quantize import Operand, Quantization
-from .reference import row_scales
+from fp8lora.ops.adapter.dropout import Dropout
+from fp8lora.ops.adapter.low_rank import over_tokens, to_ranks
+from fp8lora.ops.backend import cast
+from fp8lora.ops.elementwise import stages
+from fp8lora.ops.elementwise.fused_reference import Activation
+from fp8lora.ops.gemm import dense
+from fp8lora.ops.gemm.quantize import Operand, Quantization
+from fp8lora.ops.gemm.reference import row_scales
 
 
 class Stored(NamedTuple):
@@ -113,12 +114,12 @@ class Projection:
             low = adapter.down(x.value)
         up, signal = (adapter.b, adapter.signal) if adapter else (None, None)
         if not self.parts[1:]:
-            y = gemm.multiply(
+            y = dense.multiply(
                 values, scales, *self.parts[0], self.bias, low, up, signal=signal, onto=onto
             )
             return cast(y, dtype), low
         pieces = zip(self.parts, self._by_part(self.bias), self._by_part(up), strict=True)
-        outputs = [gemm.multiply(values, scales, *part, bias, low, b) for part, bias, b in pieces]
+        outputs = [dense.multiply(values, scales, *part, bias, low, b) for part, bias, b in pieces]
         y = torch.cat([cast(output, dtype) for output in outputs], 1)
         return y if onto is None else onto.add_(y), low
 
@@ -140,7 +141,7 @@ class Projection:
     ) -> Tensor:
         def multiply(dy: Operand, part: Stored, low: Tensor | None, up: Tensor | None) -> Tensor:
             values, scales = dy.for_gemm()
-            return gemm.multiply(values, scales, *part, None, low, up, backward=True)
+            return dense.multiply(values, scales, *part, None, low, up, backward=True)
 
         first, *others = [dy]
         if self.parts[1:]:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..interop.experts import adapts_stack
-from ..interop.lora import active_adapters
-from ..ops.dropout import LEVELS, SEEDS, Dropout
-from ..ops.packing import Factors, Group, Layout, Packing
-from ..ops.projection import Adapter, AdapterGradients
-from ..ops.stack_packing import StackPacking
+from fp8lora.interop.experts import adapts_stack
+from fp8lora.interop.lora import active_adapters
+from fp8lora.ops.adapter.dropout import LEVELS, SEEDS, Dropout
+from fp8lora.ops.adapter.packing import Factors, Group, Layout, Packing
+from fp8lora.ops.adapter.stack_packing import StackPacking
+from fp8lora.ops.projection import Adapter, AdapterGradients
 
 
 class _Adapted(NamedTuple):

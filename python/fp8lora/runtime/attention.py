@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..ops.attention import Attended, Attention, unpadded
-from ..ops.quantize import Operand, Quantization
-from ..ops.rotary import Rotary
-from .parts import Linear, NoNorm, Norm
-from .sublayer import Tape
+from fp8lora.ops.attention.causal import Attended, Attention, unpadded
+from fp8lora.ops.elementwise.rotary import Rotary
+from fp8lora.ops.gemm.quantize import Operand, Quantization
+from fp8lora.runtime.parts import Linear, NoNorm, Norm
+from fp8lora.runtime.sublayer import Tape
 
 
 class _Saved(NamedTuple):

@@ -19,8 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops.segments import Segments
-from ..ops.transfer import to_device
+from fp8lora.ops.attention.segments import Segments
+from fp8lora.ops.transfer import to_device
 
 
 @dataclass(frozen=True)

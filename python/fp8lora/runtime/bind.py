@@ -8,25 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..interop.delta_rule import SMALL_GATES, qkv_widths
-from ..interop.experts import ACTIVATIONS
-from ..interop.modules import recorder
-from ..models import family as declared
-from ..ops.backend import say_once
-from ..ops.fused_reference import Activation
-from ..ops.output_gate import OutputGate
-from .adapters import PackedAdapters
-from .attention import AttentionInput
-from .bypass import Bypass, Unfusable
-from .delta_net import DeltaNetInput
-from .mixer import MixerOutput, StockInput, StockOutput
-from .mixture import Mixture, SharedExpert, Stacks
-from .mlp import Gated, GatedMLP
-from .parts import Linear, NarrowLinear, NoNorm, Norm
-from .plan import AttentionPlan, DeltaNetPlan, Plan, Stretch
-from .router import Router
-from .sublayer import Sublayer
-from .update import NormedUpdate, ScaledUpdate
+from fp8lora.interop.delta_rule import SMALL_GATES, qkv_widths
+from fp8lora.interop.experts import ACTIVATIONS
+from fp8lora.interop.modules import recorder
+from fp8lora.models import family as declared
+from fp8lora.ops.backend import say_once
+from fp8lora.ops.elementwise.fused_reference import Activation
+from fp8lora.ops.elementwise.output_gate import OutputGate
+from fp8lora.runtime.adapters import PackedAdapters
+from fp8lora.runtime.attention import AttentionInput
+from fp8lora.runtime.bypass import Bypass, Unfusable
+from fp8lora.runtime.delta_net import DeltaNetInput
+from fp8lora.runtime.mixer import MixerOutput, StockInput, StockOutput
+from fp8lora.runtime.mixture import Mixture, SharedExpert, Stacks
+from fp8lora.runtime.mlp import Gated, GatedMLP
+from fp8lora.runtime.parts import Linear, NarrowLinear, NoNorm, Norm
+from fp8lora.runtime.plan import AttentionPlan, DeltaNetPlan, Plan, Stretch
+from fp8lora.runtime.router import Router
+from fp8lora.runtime.sublayer import Sublayer
+from fp8lora.runtime.update import NormedUpdate, ScaledUpdate
 
 
 def bind(layer: nn.Module, family: declared.Family, linear_classes: Sequence[type]) -> Plan:

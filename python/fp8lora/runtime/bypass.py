@@ -9,14 +9,14 @@ from typing import Any
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from ..interop import delta_net, experts
-from ..interop.lora import active_adapters, why_not_packable
-from ..interop.modules import is_observed
-from ..models import family as declared
-from ..tensor import FP8Tensor
-from .mixture import Stacks
-from .parts import Linear, NarrowLinear, Norm
-from .storage import share_quantized_input
+from fp8lora.interop import delta_net, experts
+from fp8lora.interop.lora import active_adapters, why_not_packable
+from fp8lora.interop.modules import is_observed
+from fp8lora.models import family as declared
+from fp8lora.runtime.mixture import Stacks
+from fp8lora.runtime.parts import Linear, NarrowLinear, Norm
+from fp8lora.runtime.storage import share_quantized_input
+from fp8lora.tensor import FP8Tensor
 
 
 class Unfusable(Exception):

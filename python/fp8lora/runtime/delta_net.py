@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..ops.backend import cast
-from ..ops.convolution import convolve, convolve_backward
-from ..ops.quantize import Quantization
-from .parts import Linear, NarrowLinear, NoNorm, Norm
-from .sublayer import Tape
+from fp8lora.ops.backend import cast
+from fp8lora.ops.delta.convolution import convolve, convolve_backward
+from fp8lora.ops.gemm.quantize import Quantization
+from fp8lora.runtime.parts import Linear, NarrowLinear, NoNorm, Norm
+from fp8lora.runtime.sublayer import Tape
 
 
 class _Saved(NamedTuple):

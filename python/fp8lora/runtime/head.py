@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from ..interop.modules import is_observed
-from ..ops import fused_reference
-from ..ops.backend import autocast, empty_aligned
-from ..ops.low_rank import narrow_linear
+from fp8lora.interop.modules import is_observed
+from fp8lora.ops.adapter.low_rank import narrow_linear
+from fp8lora.ops.backend import autocast, empty_aligned
+from fp8lora.ops.elementwise import fused_reference
 
 CHUNK_LOGITS = 2**27  # 256 MiB in bf16, and as much again for their gradient
 _FEWEST_ROWS = _VECTOR = 8

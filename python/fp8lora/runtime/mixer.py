@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..ops.output_gate import OutputGate
-from ..ops.quantize import Operand, Quantization
-from .parts import Linear, NoNorm, Norm
-from .sublayer import Branch, BranchGradient, Tape
+from fp8lora.ops.elementwise.output_gate import OutputGate
+from fp8lora.ops.gemm.quantize import Operand, Quantization
+from fp8lora.runtime.parts import Linear, NoNorm, Norm
+from fp8lora.runtime.sublayer import Branch, BranchGradient, Tape
 
 
 class _Saved(NamedTuple):

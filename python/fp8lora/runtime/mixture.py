@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops.experts import Experts, Kept, Settings
-from ..ops.quantize import Operand, Quantization
-from ..ops.routing import Routing
-from .mlp import Gated
-from .parts import NarrowLinear, Norm
-from .router import Choice, Router
-from .sublayer import Branch, BranchGradient, Tape
+from fp8lora.ops.experts.layer import Experts, Kept, Settings
+from fp8lora.ops.experts.routing import Routing
+from fp8lora.ops.gemm.quantize import Operand, Quantization
+from fp8lora.runtime.mlp import Gated
+from fp8lora.runtime.parts import NarrowLinear, Norm
+from fp8lora.runtime.router import Choice, Router
+from fp8lora.runtime.sublayer import Branch, BranchGradient, Tape
 
 
 class _Saved(NamedTuple):

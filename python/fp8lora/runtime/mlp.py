@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..interop.modules import keeps_graph
-from ..ops import stages
-from ..ops.fused_reference import Activation
-from ..ops.quantize import Operand, Quantization
-from .parts import Linear, NoNorm, Norm
-from .sublayer import Branch, BranchGradient, Tape
+from fp8lora.interop.modules import keeps_graph
+from fp8lora.ops.elementwise import stages
+from fp8lora.ops.elementwise.fused_reference import Activation
+from fp8lora.ops.gemm.quantize import Operand, Quantization
+from fp8lora.runtime.parts import Linear, NoNorm, Norm
+from fp8lora.runtime.sublayer import Branch, BranchGradient, Tape
 
 
 class _Saved(NamedTuple):

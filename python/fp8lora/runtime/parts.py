@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops import stages
-from ..ops.fused_reference import Activation
-from ..ops.low_rank import narrow_linear
-from ..ops.projection import Projection, Stored
-from ..ops.quantize import Operand, Quantization
-from ..tensor import FP8Tensor
-from .storage import join_stored
-from .sublayer import Branch, Tape
+from fp8lora.ops.adapter.low_rank import narrow_linear
+from fp8lora.ops.elementwise import stages
+from fp8lora.ops.elementwise.fused_reference import Activation
+from fp8lora.ops.gemm.quantize import Operand, Quantization
+from fp8lora.ops.projection import Projection, Stored
+from fp8lora.runtime.storage import join_stored
+from fp8lora.runtime.sublayer import Branch, Tape
+from fp8lora.tensor import FP8Tensor
 
 
 class _Saved(NamedTuple):

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..interop import delta_net, delta_rule
-from ..interop.attention import SEGMENTS, attend, has_cache, rows_of, segments_of
-from ..interop.checkpointing import Checkpoint
-from ..ops.attention import Attention
-from ..ops.backend import cast
-from .adapters import PackedAdapters
-from .attention import AttentionInput, SegmentAttention
-from .delta_net import DeltaNetInput
-from .run import Run
-from .sublayer import Sublayer
+from fp8lora.interop import delta_net, delta_rule
+from fp8lora.interop.attention import SEGMENTS, attend, has_cache, rows_of, segments_of
+from fp8lora.interop.checkpointing import Checkpoint
+from fp8lora.ops.attention.causal import Attention
+from fp8lora.ops.backend import cast
+from fp8lora.runtime.adapters import PackedAdapters
+from fp8lora.runtime.attention import AttentionInput, SegmentAttention
+from fp8lora.runtime.delta_net import DeltaNetInput
+from fp8lora.runtime.run import Run
+from fp8lora.runtime.sublayer import Sublayer
 
 Options = dict[str, Any]  # the stock layer's keywords
 

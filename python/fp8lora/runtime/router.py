@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..ops.choose import choose, choose_backward
-from .parts import NarrowLinear
-from .sublayer import Aside, Tape
+from fp8lora.ops.experts.choose import choose, choose_backward
+from fp8lora.runtime.parts import NarrowLinear
+from fp8lora.runtime.sublayer import Aside, Tape
 
 
 class Choice(NamedTuple):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..ops.quantize import Quantization
-from .adapters import PackedAdapters
-from .sublayer import Branch, BranchGradient, Sublayer, Tape
+from fp8lora.ops.gemm.quantize import Quantization
+from fp8lora.runtime.adapters import PackedAdapters
+from fp8lora.runtime.sublayer import Branch, BranchGradient, Sublayer, Tape
 
 
 @dataclass

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..models import SHARED_INPUTS
-from ..ops.projection import Stored
-from ..tensor import FP8Tensor
+from fp8lora.models import SHARED_INPUTS
+from fp8lora.ops.projection import Stored
+from fp8lora.tensor import FP8Tensor
 
 
 def _stacked_view(matrices: Sequence[Tensor]) -> Tensor | None:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from ..ops.projection import Adapter, AdapterGradients
-from ..ops.quantize import Operand, Quantization
+from fp8lora.ops.gemm.quantize import Operand, Quantization
+from fp8lora.ops.projection import Adapter, AdapterGradients
 
 Record = TypeVar("Record", bound=tuple)
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..ops.quantize import Quantization
-from .parts import Norm
-from .sublayer import Branch, BranchGradient, Tape
+from fp8lora.ops.gemm.quantize import Quantization
+from fp8lora.runtime.parts import Norm
+from fp8lora.runtime.sublayer import Branch, BranchGradient, Tape
 
 
 class _Saved(NamedTuple):

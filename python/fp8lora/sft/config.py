@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fp8lora.sft.trl_fields import SFT
+from fp8lora.compat.sft_fields import SFT
 from fp8lora.training.config import TrainingConfig, option
 
 

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8lora.compat.arguments import refuse_arguments
+from fp8lora.compat.sft_fields import SFT
 from fp8lora.data.encoding import Encoder, Example
-from fp8lora.data.files import load_rows
+from fp8lora.data.files.reader import load_rows
 from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import DataError, Row, is_token_ids
 from fp8lora.runtime.batch import Sample
 from fp8lora.sft.config import SFTConfig
-from fp8lora.sft.trl_fields import SFT
 from fp8lora.training.loading import trainable_model
 from fp8lora.training.loop import Trainer
 from fp8lora.training.model import context_length, default_tokenizer, language_model, make_encoder
 from fp8lora.training.order import fingerprint
 from fp8lora.training.passes import plan_passes
-from fp8lora.training.reports import Metrics
-from fp8lora.training.trl_arguments import refuse_arguments
+from fp8lora.training.run.reports import Metrics
 
 logger = logging.getLogger(__name__)
 

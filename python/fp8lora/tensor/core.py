@@ -8,7 +8,8 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from ..ops import checks, reference
+from fp8lora.ops import checks
+from fp8lora.ops.gemm import reference
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 

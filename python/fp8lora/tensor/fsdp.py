@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from ..ops.checks import FP8, ceil_div
-from .core import FP8Tensor, handles
+from fp8lora.ops.checks import FP8, ceil_div
+from fp8lora.tensor.core import FP8Tensor, handles
 
 aten = torch.ops.aten
 

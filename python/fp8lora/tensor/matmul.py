@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.backend import autocast
-from .core import FP8Tensor, handles, unsupported
+from fp8lora.ops.backend import autocast
+from fp8lora.tensor.core import FP8Tensor, handles, unsupported
 
 aten = torch.ops.aten
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .core import LOGICAL_DTYPES, FP8Tensor, handles, unsupported
+from fp8lora.tensor.core import LOGICAL_DTYPES, FP8Tensor, handles, unsupported
 
 aten = torch.ops.aten
 

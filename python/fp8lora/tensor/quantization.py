@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .core import LOGICAL_DTYPES, FP8Tensor
+from fp8lora.tensor.core import LOGICAL_DTYPES, FP8Tensor
 
 
 def resolve_block_size(

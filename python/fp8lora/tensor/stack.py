@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops import checks
-from .core import FP8Tensor, unsupported
-from .quantization import quantize
+from fp8lora.ops import checks
+from fp8lora.tensor.core import FP8Tensor, unsupported
+from fp8lora.tensor.quantization import quantize
 
 aten = torch.ops.aten
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .core import FP8Tensor, handles, unsupported
+from fp8lora.tensor.core import FP8Tensor, handles, unsupported
 
 aten = torch.ops.aten
 

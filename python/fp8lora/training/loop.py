@@ -18,10 +18,8 @@ from transformers import TrainerControl, TrainerState, set_seed
 
 from fp8lora.checkpoint.record import add_end_tokens
 from fp8lora.data.encoding import Encoder
-from fp8lora.lora_checks import check_trainable
-from fp8lora.terminal import printable
-from fp8lora.training import checkpoints, run_folder
-from fp8lora.training.best import Best
+from fp8lora.guards.terminal import printable
+from fp8lora.interop.lora_checks import check_trainable
 from fp8lora.training.callbacks import Callbacks
 from fp8lora.training.config import TrainingConfig, in_steps
 from fp8lora.training.experts import announce_expert_adapters, balancing_weight
@@ -33,11 +31,13 @@ from fp8lora.training.model import (
 )
 from fp8lora.training.optimizer import Optimizer
 from fp8lora.training.order import batch_indices, derive_seed
-from fp8lora.training.plot import Plot
-from fp8lora.training.policy import PolicyFiles
-from fp8lora.training.reports import INITIAL, Metrics, Reporter, check_installed
-from fp8lora.training.resuming import check_resumable, open_run, warn_of_changes
-from fp8lora.training.run_folder import Resume
+from fp8lora.training.run import checkpoints, run_folder
+from fp8lora.training.run.best import Best
+from fp8lora.training.run.plot import Plot
+from fp8lora.training.run.policy import PolicyFiles
+from fp8lora.training.run.reports import INITIAL, Metrics, Reporter, check_installed
+from fp8lora.training.run.resuming import check_resumable, open_run, warn_of_changes
+from fp8lora.training.run.run_folder import Resume
 from fp8lora.training.scorer import Scorer
 from fp8lora.training.sharding import shard
 from fp8lora.training.world import World

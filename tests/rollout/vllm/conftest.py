@@ -16,7 +16,7 @@ import transformers
 import fp8lora
 from fp8lora.rollout import Sampling
 from fp8lora.rollout.vllm import VLLMRollout
-from fp8lora.rollout.vllm.process import REQUIRED_ENVIRONMENT, isolated
+from fp8lora.rollout.vllm.engine.process import REQUIRED_ENVIRONMENT, isolated
 from fp8lora.rollout.vllm.support import installed_version
 from fp8lora.runtime.mixture import Stacks
 from fp8lora.runtime.parts import Linear, NarrowLinear, Norm
@@ -85,10 +85,10 @@ class Lab:
         device = torch.empty(0, device=self.device).device
         # DeepGEMM would compile for minutes.
         with mock.patch.dict(os.environ, VLLM_USE_DEEP_GEMM="0"), isolated(device):
-            from fp8lora.rollout.vllm import engine, settings
+            from fp8lora.rollout.vllm.engine import lifecycle, settings
 
             options = settings.FIXED | self.stock_options | options | {"model": str(folder)}
-            stock = engine.Engine(device, options)
+            stock = lifecycle.Engine(device, options)
             try:
                 return stock.generate([prompt], 4, Sampling(12), seed=0, lora_request=lora_request)
             finally:

@@ -3,8 +3,8 @@
 import pytest
 
 import fp8lora
-from fp8lora.rollout.vllm.exactness import why_not_planned
-from fp8lora.rollout.vllm.process import isolated
+from fp8lora.rollout.vllm.engine.process import isolated
+from fp8lora.rollout.vllm.planned.exactness import why_not_planned
 
 
 def policy(lab, scaling="row", block_size=(128, 128), **lora):
@@ -16,7 +16,8 @@ def policy(lab, scaling="row", block_size=(128, 128), **lora):
 def test_the_key_follows_what_a_graph_bakes_in(lab):
     def key(model, activations="bf16"):
         with isolated(model.device):
-            from fp8lora.rollout.vllm import architecture, settings
+            from fp8lora.rollout.vllm.engine import settings
+            from fp8lora.rollout.vllm.mirror import architecture
 
             weights = architecture.share(model, activations)
         config = settings.sampler_config(model.get_base_model(), weights)

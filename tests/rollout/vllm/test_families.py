@@ -11,7 +11,7 @@ from fp8lora.grpo.sampler import start_rollout
 from fp8lora.models import FAMILIES
 from fp8lora.rollout.transformers import TransformersRollout
 from fp8lora.rollout.vllm import CannotServe, VLLMRollout
-from fp8lora.rollout.vllm.mirror import MirroredWeights
+from fp8lora.rollout.vllm.mirror.decoder import MirroredWeights
 
 TEXT = {
     "vocab_size": 300,

@@ -114,7 +114,7 @@ def test_a_cache_that_cannot_fit_is_refused_and_a_smaller_one_starts(lab, model)
 
 @pytest.mark.gpu
 def test_an_interrupted_start_frees_its_cache_and_the_next_one_works(lab, model):
-    warm_up = "fp8lora.rollout.vllm.worker.GuestWorker.compile_or_warm_up_model"
+    warm_up = "fp8lora.rollout.vllm.engine.worker.GuestWorker.compile_or_warm_up_model"
     # A notebook, too, keeps the last error and its traceback.
     with (
         mock.patch(warm_up, side_effect=KeyboardInterrupt),

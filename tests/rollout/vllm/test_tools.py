@@ -9,7 +9,7 @@ import transformers
 import fp8lora
 from fp8lora.grpo import GRPOConfig, GRPOTrainer, TextSampler
 from fp8lora.rollout.vllm import VLLMRollout
-from fp8lora.rollout.vllm.limits import EXACT_GAP
+from fp8lora.rollout.vllm.engine.limits import EXACT_GAP
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.content }} "

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..source import CheckpointError
-from . import compressed_tensors, fbgemm, finegrained, modelopt, torchao
-from .layout import Describe, Layout
+from fp8lora.checkpoint.formats import compressed_tensors, fbgemm, finegrained, modelopt, torchao
+from fp8lora.checkpoint.formats.layout import Describe, Layout
+from fp8lora.checkpoint.source import CheckpointError
 
 __all__ = ["Describe", "Layout", "read_format"]
 

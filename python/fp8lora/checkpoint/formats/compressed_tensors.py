@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ..source import CheckpointError
-from .layout import (
+from fp8lora.checkpoint.formats.layout import (
     PER_ROW,
     PER_TENSOR,
     Block,
@@ -14,6 +13,7 @@ from .layout import (
     refuse,
     section,
 )
+from fp8lora.checkpoint.source import CheckpointError
 
 _UNPACKED = ("float-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision", "dense")
 

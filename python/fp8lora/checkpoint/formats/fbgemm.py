@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .layout import PER_ROW, Describe, Layout, bound
+from fp8lora.checkpoint.formats.layout import PER_ROW, Describe, Layout, bound
 
 DEFAULT_BOUND = 1200.0  # transformers' `FbgemmFp8Config`
 

@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from .layout import PER_TENSOR, Block, Describe, Layout, block_size, one_of
+from fp8lora.checkpoint.formats.layout import (
+    PER_TENSOR,
+    Block,
+    Describe,
+    Layout,
+    block_size,
+    one_of,
+)
 
 # Ours: see `export_format.py`. Other readers ignore it.
 COARSE_BLOCK_FIELD = "coarse_block_size"

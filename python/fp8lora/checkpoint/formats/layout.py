@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..source import CheckpointError
+from fp8lora.checkpoint.source import CheckpointError
 
 # A block's extent along each axis; None spans the whole axis.
 Block = tuple[int | None, int | None]

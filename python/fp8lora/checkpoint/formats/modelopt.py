@@ -2,8 +2,16 @@
 
 from typing import Any
 
-from .compressed_tensors import read_groups
-from .layout import PER_ROW, PER_TENSOR, Block, Describe, Layout, block_size, one_of
+from fp8lora.checkpoint.formats.compressed_tensors import read_groups
+from fp8lora.checkpoint.formats.layout import (
+    PER_ROW,
+    PER_TENSOR,
+    Block,
+    Describe,
+    Layout,
+    block_size,
+    one_of,
+)
 
 _BLOCKS: dict[str, Block] = {
     "FP8": PER_TENSOR,

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..source import CheckpointError, parse_json
-from .layout import Describe, Layout, block_size, bound, one_of, section
+from fp8lora.checkpoint.formats.layout import Describe, Layout, block_size, bound, one_of, section
+from fp8lora.checkpoint.source import CheckpointError, parse_json
 
 
 def _describe(name: str, metadata: Mapping[str, str]) -> Layout:

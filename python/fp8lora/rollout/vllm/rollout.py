@@ -11,17 +11,17 @@ from peft import PeftModel
 from fp8lora.ops.checks import check_modes
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.vllm.check import check_sampler, confirm_exact
-from fp8lora.rollout.vllm.exactness import activations_of, why_inexact, why_not_planned
-from fp8lora.rollout.vllm.limits import check_engine_arguments, temperature_obstacle
-from fp8lora.rollout.vllm.planned import PlannedWeights
-from fp8lora.rollout.vllm.process import isolated
+from fp8lora.rollout.vllm.engine.limits import check_engine_arguments, temperature_obstacle
+from fp8lora.rollout.vllm.engine.process import isolated
+from fp8lora.rollout.vllm.mirror.weights import SharedWeights
+from fp8lora.rollout.vllm.planned.exactness import activations_of, why_inexact, why_not_planned
+from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 from fp8lora.rollout.vllm.support import (
     CannotServe,
     installed_version,
     warn_if_untested,
     why_unusable,
 )
-from fp8lora.rollout.vllm.weights import SharedWeights
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def _share(
     model: PeftModel, activations: str | None, max_model_len: int
 ) -> tuple[PlannedWeights | SharedWeights, str | None]:
     """The weights for the class that vLLM will run, and why they would not be exact."""
-    from fp8lora.rollout.vllm import architecture  # with vLLM
+    from fp8lora.rollout.vllm.mirror import architecture  # with vLLM
 
     base = model.get_base_model()
     obstacle, own = why_inexact(base), activations_of(base)
@@ -115,7 +115,7 @@ class VLLMRollout:
         check_engine_arguments(engine_kwargs)
 
         with isolated(model.get_input_embeddings().weight.device):
-            from fp8lora.rollout.vllm import engine, plugin, settings  # with vLLM
+            from fp8lora.rollout.vllm.engine import lifecycle, plugin, settings  # with vLLM
 
             with torch.no_grad():
                 weights, obstacle = _share(model, activations, max_model_len)
@@ -127,7 +127,7 @@ class VLLMRollout:
                 )
             self._adapters.publish()
 
-            engine.Engine.close_running()  # before free memory is measured
+            lifecycle.Engine.close_running()  # before free memory is measured
             arguments = settings.engine_arguments(
                 model.get_base_model(),
                 weights,
@@ -140,7 +140,7 @@ class VLLMRollout:
             blames_model = isinstance(weights, SharedWeights) and not engine_kwargs
             refusing = _as_refusal if blames_model else nullcontext
             with plugin.sharing(weights) as sharing, refusing():
-                self._engine = engine.Engine(weights.device, arguments | sharing)
+                self._engine = lifecycle.Engine(weights.device, arguments | sharing)
             try:
                 with refusing():  # Some of vLLM's kernels first run here.
                     gap = check_sampler(model, self._engine, self._adapters, max_model_len)

@@ -1,0 +1,1 @@
+"""TRL's fields and arguments: which mean the same here, and which we lack."""

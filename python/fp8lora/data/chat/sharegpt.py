@@ -1,0 +1,48 @@
+"""ShareGPT's layout of a conversation: `conversations`, of turns with `from` and `value`."""
+
+from typing import Any
+
+from fp8lora.data.files.literals import parse_literal
+
+_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("observation", "tool", "function", "function_response"), "tool"),
+    "system": "system",
+}
+
+
+def is_sharegpt(value: Any) -> bool:
+    has_turns = isinstance(value, list) and bool(value)
+    return has_turns and all(isinstance(t, dict) and "from" in t and "role" not in t for t in value)
+
+
+def as_messages(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Raises a `ValueError` that names the turn."""
+    messages = []
+    for number, turn in enumerate(turns, start=1):
+        speaker, value = str(turn["from"]).strip().lower(), turn.get("value")
+        if value is None:
+            raise ValueError(f"turn {number} has no 'value'")
+        if speaker == "function_call":
+            messages.append(
+                {"role": "assistant", "content": "", "tool_calls": _calls(value, number)}
+            )
+        elif speaker in _ROLES:
+            messages.append({"role": _ROLES[speaker], "content": value})
+        else:
+            known = [*_ROLES, "function_call"]
+            raise ValueError(f"turn {number} is from {speaker!r:.40}, which is none of {known}")
+        if messages[-1]["role"] == "assistant" and turn.get("weight") == 0:
+            raise ValueError(
+                f"turn {number} has a weight of 0, and single replies cannot be masked"
+            )
+    return messages
+
+
+def _calls(value: Any, number: int) -> list[dict[str, Any]]:
+    parsed = parse_literal(value) if isinstance(value, str) else value
+    calls = parsed if isinstance(parsed, list) else [parsed]
+    if not (calls and all(isinstance(call, dict) and "name" in call for call in calls)):
+        raise ValueError(f"turn {number} is a function_call, but names no function: {value!r:.60}")
+    return [{"type": "function", "function": call} for call in calls]

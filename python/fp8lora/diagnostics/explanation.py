@@ -1,0 +1,152 @@
+"""`explain`: whether a model is on the fast path, and why not."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import GradientCheckpointingLayer
+
+from fp8lora.interop.delta_rule import fla_rule
+from fp8lora.interop.experts import has_fp8_experts, why_not_fused
+from fp8lora.models import text_family
+from fp8lora.models.selection import unquantized_experts
+from fp8lora.nn.decoder import FusedLayer
+from fp8lora.ops import backend
+from fp8lora.ops.attention import causal, flash
+from fp8lora.ops.gemm import dense
+from fp8lora.rollout.vllm import why_unusable
+from fp8lora.rollout.vllm.planned.exactness import why_inexact
+from fp8lora.runtime.plan import DeltaNetPlan, Plan
+from fp8lora.tensor import FP8Stack, FP8Tensor
+from fp8lora.training.model import language_model
+from fp8lora.training.packing import why_not_packable
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `explain` found.
+
+    Attributes:
+        fp8_share: of the parameters, from 0 to 1.
+        fused: whether every decoder layer runs fused, in the model's present mode.
+        packed: whether fp8lora's trainers put its sequences in one row, with no padding.
+        exact: whether the sampler's log-probs are the trainer's, bit for bit.
+        sampler: what `GRPOTrainer` would choose, "vllm" or "transformers".
+        reasons: why anything is slower or less exact than it could be.
+    """
+
+    fp8_share: float
+    fused: bool
+    packed: bool
+    exact: bool
+    sampler: str
+    reasons: list[str]
+
+    def __str__(self) -> str:
+        flags = {"fused": self.fused, "packed": self.packed, "exact": self.exact}
+        answers = ", ".join(f"{name}: {'yes' if flag else 'no'}" for name, flag in flags.items())
+        summary = f"FP8: {self.fp8_share:.0%} of the parameters, {answers}, sampler: {self.sampler}"
+        return "\n".join([summary, *(f"- {reason}" for reason in self.reasons)])
+
+
+def explain(model: Any) -> Report:
+    """Inspects a transformers model, with or without adapters. It runs nothing."""
+    inner = language_model(model)
+    if not hasattr(getattr(inner, "config", None), "model_type"):
+        raise TypeError(f"explain takes a transformers or PEFT model, got {type(model).__name__}")
+    weights = [weight for weight in inner.parameters() if isinstance(weight, FP8Tensor)]
+    share = sum(w.numel() for w in weights) / sum(p.numel() for p in inner.parameters())
+    unfused = _why_unfused(inner, has_fp8=bool(weights))
+    if weights:
+        unfused += _why_experts_are_unfused(inner)
+    unpacked, no_vllm = why_not_packable(inner), _why_not_vllm(model)
+
+    reasons = [*_why_slow_kernels(inner, weights), *unfused]
+    if unpacked:
+        reasons.append(f"Training pads its batches: {unpacked}.")
+    if no_vllm:
+        reasons.append(f"GRPO samples with transformers, which is slower than vLLM: {no_vllm}.")
+    inexact = "only vLLM can be" if no_vllm else why_inexact(inner)
+    if inexact:
+        reasons.append(
+            f"The sampler is not exact: {inexact}. GRPO measures the gap and corrects for it; "
+            "activations='bf16' narrows it."
+        )
+    sampler = "transformers" if no_vllm else "vllm"
+    return Report(share, not unfused, not unpacked, not inexact, sampler, reasons)
+
+
+def _why_unfused(model: Any, *, has_fp8: bool) -> list[str]:
+    family = text_family(model)
+    if not has_fp8:
+        return ["No layer is FP8, so none is fused: load the model with fp8lora.from_pretrained."]
+    if family is None or family.layer is None:
+        kind = model.config.get_text_config().model_type
+        return [f"Decoder layers are fused for the families in docs/models.md, and not for {kind}."]
+    if model.config.output_attentions:
+        return ["The decoder layers run unfused because the config sets output_attentions."]
+    layers = [m for m in model.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
+    shortfalls = Counter(filter(None, (_shortfall(layer, model) for layer in layers)))
+    return [f"In {n} of {len(layers)} decoder layers, {what}." for what, n in shortfalls.items()]
+
+
+def _why_experts_are_unfused(model: Any) -> list[str]:
+    changes = {why_not_fused(module) for module in model.modules() if has_fp8_experts(module)}
+    reasons = [f"Experts are dequantized at every call, because {c}." for c in changes if c]
+    return [*sorted(reasons), *filter(None, [unquantized_experts(model)])]
+
+
+def _shortfall(layer: Any, model: Any) -> str | None:
+    if obstacle := _obstacle(layer, model):
+        return f"the layer runs unfused because {obstacle}"
+    plan = layer.plan()
+    return plan.shortfall if isinstance(plan, DeltaNetPlan) else None
+
+
+def _obstacle(layer: Any, model: Any) -> str | None:
+    if not isinstance(layer, FusedLayer):
+        return (
+            f"it is not transformers' own {type(layer).__name__}, or did not go through "
+            "fp8lora.from_pretrained or quantize_model"
+        )
+    if "forward" in vars(layer):
+        return "its forward has been replaced"
+    plan = layer.plan()
+    if isinstance(plan, str):
+        return plan
+    embeddings = model.get_input_embeddings().weight
+    return Plan.why_not(plan, embeddings.new_empty(1, 1, embeddings.shape[1]), {})
+
+
+def _why_slow_kernels(model: Any, weights: list[FP8Tensor]) -> list[str]:
+    if backend.is_portable(model.device):
+        return ["The portable path runs torch's kernels, which are slower than ours for Hopper."]
+    if not backend.has_kernels(model.device):
+        return [f"The kernels need a Hopper GPU, so on {model.device} plain PyTorch runs instead."]
+    reasons = []
+    matrices = [w.expert(0) if isinstance(w, FP8Stack) else w for w in weights]
+    general = {
+        f"{w.shape[0]} x {w.shape[1]} in blocks of {w.block_size[0]} x {w.block_size[1]}"
+        for w in matrices
+        if not dense.has_kernel(w.qdata, w.block_size, w.activations == "fp8", backward=False)
+        or not dense.has_kernel(w.qdata, w.block_size, w.backward == "fp8", backward=True)
+    }
+    if general:
+        reasons.append(f"No kernel takes these weights: {', '.join(sorted(general))}.")
+    family = text_family(model)
+    if family and family.delta_nets(model) and fla_rule() is None:
+        reasons.append("Delta nets are far faster with their kernels: pip install 'fp8lora[fla]'.")
+    layers = model.get_decoder().modules()
+    sizes = {causal.padded_dim(m.head_dim) for m in layers if hasattr(m, "head_dim")}
+    if model.dtype != torch.bfloat16 or sizes.difference(causal.KERNEL_HEAD_DIMS):
+        reasons.append("Attention takes torch's slower backward: ours needs bf16 heads up to 128.")
+    elif flash.flash3() is None:
+        reasons.append("Attention's forward is faster with vLLM's: pip install 'fp8lora[vllm]'.")
+    return reasons
+
+
+def _why_not_vllm(model: Any) -> str | None:
+    if (getattr(model, "fp8lora_rollout_options", None) or {}).get("fast_inference") is False:
+        return "the model was loaded with fast_inference=False"
+    return why_unusable(model)

@@ -1,0 +1,199 @@
+"""The user's tools and environments, with TRL's conventions."""
+
+import inspect
+import logging
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from fp8lora.data.chat.messages import read_messages, text_of
+from fp8lora.data.rows import Row, is_token_ids
+from fp8lora.user_code.copies import own_copy
+from fp8lora.user_code.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+Tool = Callable[..., Any]
+
+ROUTE_COLUMN = "environment"
+EMPTY_PROMPT = [{"role": "user", "content": ""}]
+
+
+@dataclass(eq=False)
+class Seat:
+    """What one rollout at a time may call."""
+
+    worker: Worker
+    environment: Any
+    tools: dict[str, Tool] = field(default_factory=dict)
+    is_spoiled: bool = False  # A call timed out, and may still be changing the environment.
+
+
+class Toolbox:
+    """`factory` makes an environment, or maps the names in the rows' `environment` column to such.
+
+    An environment is made once and reset for each rollout that it serves.
+    """
+
+    def __init__(self, tools: Sequence[Tool] | None, factory: Any, *, is_threaded: bool) -> None:
+        self._tools, self._is_threaded = list(tools or ()), is_threaded
+        self._is_routed, self.has_environments = isinstance(factory, Mapping), factory is not None
+        self._factories = dict(factory) if self._is_routed else {None: factory}
+        if self.has_environments and not all(map(callable, self._factories.values() or [None])):
+            raise TypeError(
+                "environment_factory must be a class, a function that makes an environment, or a "
+                f"dict of these, not {factory!r:.60}"
+            )
+        self._pools: dict[Any, list[Seat]] = {name: [] for name in self._factories}
+        self.environments: list[Any] = []  # Of the latest seats.
+        weakref.finalize(self, _stop, self._pools)
+        self._schemas: dict[Any, list[dict[str, Any]]] = {}
+        self._classes: dict[Any, type] = {}
+        for name, pool in self._pools.items():
+            pool.append(seat := self._new_seat(name))
+            self._schemas[name] = [_schema(tool) for tool in seat.tools.values()]
+            self._classes[name] = type(seat.environment)
+
+    @property
+    def schemas(self) -> list[dict[str, Any]]:
+        """Of all that any rollout may call."""
+        return [schema for schemas in self._schemas.values() for schema in schemas]
+
+    def reward_functions(self, timeout: float | None) -> list[Tool]:
+        """One for each class of environment that has `get_reward`, under the class's name."""
+        classes = dict.fromkeys(self._classes.values())
+        return [
+            _OwnReward(kind, self._pools, timeout)
+            for kind in classes
+            if hasattr(kind, "get_reward")
+        ]
+
+    def shown(self, row: Row, observation: str = "") -> Row:
+        """The row as the model sees it: with its tools' schemas, and what `reset` returned."""
+        schemas = self._schemas[self._route(row)]
+        shown = Row(row | ({"tools": schemas} if schemas else {}), row.origin)
+        if self.has_environments and row.get("prompt") is None:
+            shown["prompt"] = EMPTY_PROMPT
+        prompt = shown.require("prompt")
+        if is_token_ids(prompt) or (schemas and isinstance(prompt, str)):
+            raise row.error(
+                "tools and environments need a prompt of chat messages. --chat makes one of text"
+            )
+        if isinstance(prompt, str):
+            shown["prompt"] = prompt + observation
+        elif observation:
+            *earlier, last = read_messages(shown, "prompt")
+            shown["prompt"] = [*earlier, last | {"content": last.get("content", "") + observation}]
+        return shown
+
+    def seats(self, rows: Sequence[Row]) -> list[Seat]:
+        """One for each row. They are the rows' until the next call."""
+        for pool in self._pools.values():
+            _stop({None: [seat for seat in pool if seat.is_spoiled]})
+            pool[:] = [seat for seat in pool if not seat.is_spoiled]
+        seats, taken = [], Counter[Any]()
+        for name in map(self._route, rows):
+            if taken[name] == len(pool := self._pools[name]):
+                pool.append(self._new_seat(name))
+            seats.append(pool[taken[name]])
+            taken[name] += 1
+        self.environments = [seat.environment for seat in seats if self.has_environments]
+        return seats
+
+    def reset(self, seat: Seat, row: Row) -> Row:
+        """Starts the seat's environment on the row, and returns the row as the model sees it."""
+        if not self.has_environments:
+            return self.shown(row)
+        columns = own_copy(dict(row))
+        if self._is_routed:
+            del columns[ROUTE_COLUMN]
+        name = f"{type(seat.environment).__name__}.reset"
+        try:
+            observation = seat.worker.submit(partial(seat.environment.reset, **columns)).result()
+        except Exception as error:
+            problem = f"{name}, given {list(columns)}, raised {type(error).__name__}: {error}"
+            raise row.error(problem) from error
+        if not isinstance(observation, str | list | None):
+            raise row.error(f"{name} must return text or None, not {observation!r:.60}")
+        try:
+            text = text_of(observation or "")
+        except ValueError as error:
+            raise row.error(f"what {name} returned {error}") from None
+        return self.shown(row, text)
+
+    def close(self) -> None:
+        _stop(self._pools)
+
+    def _route(self, row: Row) -> Any:
+        if not self._is_routed:
+            return None
+        if not isinstance(name := row.require(ROUTE_COLUMN), str) or name not in self._factories:
+            raise row.error(f"the environment {name!r:.60} is none of {list(self._factories)}")
+        return name
+
+    def _new_seat(self, name: Any) -> Seat:
+        worker, factory = Worker(is_threaded=self._is_threaded), self._factories[name]
+        seat = Seat(worker, worker.submit(factory).result() if factory else None)
+        for tool in [*self._tools, *(_methods(seat.environment) if factory else ())]:
+            if not (callable(tool) and hasattr(tool, "__name__")):
+                raise TypeError(f"a tool must be a named function, not {tool!r:.60}")
+            if seat.tools.setdefault(tool.__name__, tool) is not tool:
+                raise ValueError(f"two tools are both named {tool.__name__}")
+        return seat
+
+
+class _OwnReward:
+    def __init__(self, kind: Any, pools: Mapping[Any, list[Seat]], timeout: float | None) -> None:
+        self.__name__, self._kind = kind.__name__, kind
+        self._pools, self._timeout = pools, timeout
+
+    def __call__(self, environments: list[Any]) -> list[Any]:
+        seats = {id(seat.environment): seat for pool in self._pools.values() for seat in pool}
+        own = [seats[id(each)] for each in environments if type(each) is self._kind]
+        started = {seat: seat.worker.submit(seat.environment.get_reward) for seat in own}
+        rewards = {id(seat.environment): self._result(seat, f) for seat, f in started.items()}
+        return [rewards.get(id(each)) for each in environments]
+
+    def _result(self, seat: Seat, future: Future[Any]) -> Any:
+        if not seat.is_spoiled:
+            return future.result()
+        try:
+            return future.result(self._timeout)
+        except Exception as error:  # The call that hung may still hold a lock or a connection.
+            logger.warning(
+                "A rollout gets no reward from %s: after a tool timed out, get_reward gave %r.",
+                *(self.__name__, error),
+            )
+            return None
+
+
+def _methods(environment: Any) -> list[Tool]:
+    """Looked up on the class, which runs no property."""
+    kind = type(environment)
+    names = [name for name, _ in inspect.getmembers(kind, inspect.isfunction)]
+    if "reset" not in names:
+        raise TypeError(f"an environment needs a reset(**row) method, and {kind.__name__} has none")
+    public = (name for name in names if name[0] != "_" and name not in ("reset", "get_reward"))
+    return [getattr(environment, name) for name in public]
+
+
+def _schema(tool: Tool) -> dict[str, Any]:
+    try:
+        return get_json_schema(tool)
+    except Exception as error:  # It has a class of its own for each part that is missing.
+        raise ValueError(
+            f"the tool {tool.__name__} needs type hints and a docstring with an Args: section, "
+            f"from which the model learns of it. A method that starts with _ is no tool. {error}"
+        ) from error
+
+
+def _stop(pools: Mapping[Any, list[Seat]]) -> None:
+    for pool in pools.values():
+        for seat in pool:
+            seat.worker.stop()

@@ -1,0 +1,1 @@
+"""What keeps a crash, a deep nesting or a control character from doing harm."""

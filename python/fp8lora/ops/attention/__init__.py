@@ -1,0 +1,1 @@
+"""Causal attention over a row's segments, and over a sampler's pages."""

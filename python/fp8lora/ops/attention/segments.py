@@ -1,0 +1,132 @@
+"""How a row of tokens divides into sequences that may share their beginnings."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp8lora.ops.transfer import to_device
+
+TILE_ROWS = 128  # of the backward kernel
+
+
+class Gather(NamedTuple):
+    """For `sum_rows`: result i is the sum of `rows[offsets[i] : offsets[i + 1]]`, or `rows[i]`."""
+
+    rows: Tensor
+    offsets: Tensor | None = None
+
+
+class Taps(NamedTuple):
+    """Which tokens a causal convolution joins, and the same inverted."""
+
+    sources: Tensor  # [tokens, taps]: the token that each tap reads, or -1; the last is itself
+    readers: Tensor
+    offsets: Tensor  # those who read token t through tap j start at `offsets[t * taps + j]`
+
+
+class Segments:
+    """Runs of tokens, one after another. Each continues its parent, an earlier one, if it has one.
+
+    A segment's queries are its own tokens. Its keys are its ancestors' tokens, then its own. With
+    the keys gathered so, this is ordinary causal attention with fewer queries than keys.
+    """
+
+    def __init__(
+        self, lengths: Sequence[int], parents: Sequence[int | None], device: torch.device
+    ) -> None:
+        self.device, self.is_rows = device, False
+        self.query_counts, self.parents = list(lengths), list(parents)
+        self._query_starts = np.cumsum([0, *lengths])
+        self._keys: list[np.ndarray] = []
+        self._taps: dict[int, Taps] = {}
+        for index, (length, parent) in enumerate(zip(lengths, parents, strict=True)):
+            if length < 1 or not (parent is None or 0 <= parent < index):
+                raise ValueError(
+                    f"segment {index} has {length} tokens and parent {parent}: it needs at least "
+                    "one token, and a parent must come before it"
+                )
+            own = np.arange(*self._query_starts[index : index + 2])
+            self._keys.append(own if parent is None else np.concatenate([self._keys[parent], own]))
+        self.key_counts = [len(keys) for keys in self._keys]
+        self._key_starts = np.cumsum([0, *self.key_counts])
+        self.shares_keys = self.key_counts != self.query_counts
+        self.most_queries, self.most_keys = max(self.query_counts), max(self.key_counts)
+
+    @classmethod
+    def rows(cls, batch: int, length: int, device: torch.device) -> Self:
+        """A `[batch, length]` input, flattened."""
+        segments = cls([length] * batch, [None] * batch, device)
+        segments.is_rows = True
+        return segments
+
+    def positions(self) -> np.ndarray:
+        """Each token's place in its own sequence."""
+        counts = zip(self.query_counts, self.key_counts, strict=True)
+        return np.concatenate([np.arange(keys - queries, keys) for queries, keys in counts])
+
+    def _table(self, values: np.ndarray) -> Tensor:
+        with torch.inference_mode(False):  # it is kept, and may be saved for a backward later
+            return to_device(values, self.device, torch.int32)
+
+    @cached_property
+    def query_starts(self) -> Tensor:
+        return self._table(self._query_starts)
+
+    @cached_property
+    def key_starts(self) -> Tensor:
+        return self._table(self._key_starts)
+
+    @cached_property
+    def keys_from_tokens(self) -> Gather:
+        return Gather(self._table(np.concatenate(self._keys)))
+
+    @cached_property
+    def tokens_from_keys(self) -> Gather:
+        tokens = np.concatenate(self._keys)
+        offsets = np.cumsum(np.r_[0, np.bincount(tokens)])
+        return Gather(self._table(np.argsort(tokens, kind="stable")), self._table(offsets))
+
+    def taps(self, count: int) -> Taps:
+        """For a causal convolution over `count` tokens."""
+        if count not in self._taps:
+            tokens = self._query_starts[-1]
+            previous = np.r_[np.arange(tokens) - 1, -1]  # nothing comes before -1 either
+            firsts = [-1 if p is None else self._query_starts[p + 1] - 1 for p in self.parents]
+            previous[self._query_starts[:-1]] = firsts
+            columns = [np.arange(tokens)]
+            while len(columns) < count:
+                columns.insert(0, previous[columns[0]])
+            sources = np.stack(columns, axis=1)
+            readers, taps = np.nonzero(sources >= 0)
+            places = sources[readers, taps] * count + taps
+            offsets = np.cumsum(np.r_[0, np.bincount(places, minlength=sources.size)])
+            tables = sources, readers[np.argsort(places, kind="stable")], offsets
+            self._taps[count] = Taps(*map(self._table, tables))
+        return self._taps[count]
+
+    @cached_property
+    def query_tiles(self) -> Tensor:
+        first, end, key_first, key_end = tiles = _tiles(self._query_starts, self._key_starts)
+        later_queries = np.maximum(end - first - TILE_ROWS, 0)
+        return self._largest_first(tiles, key_end - key_first - later_queries)
+
+    @cached_property
+    def key_tiles(self) -> Tensor:
+        first, end, query_first, query_end = tiles = _tiles(self._key_starts, self._query_starts)
+        return self._largest_first(tiles, np.minimum(end - first, query_end - query_first))
+
+    def _largest_first(self, tiles: np.ndarray, rows_met: np.ndarray) -> Tensor:
+        return self._table(np.ascontiguousarray(tiles.T[np.argsort(-rows_met, kind="stable")]))
+
+
+def _tiles(starts: np.ndarray, other_starts: np.ndarray) -> np.ndarray:
+    """`[4, tiles]`: the fields of `Tile` in `csrc/attention/params.h`."""
+    firsts = [np.arange(start, end, TILE_ROWS) for start, end in pairwise(starts)]
+    owners = np.repeat(np.arange(len(firsts)), [len(first) for first in firsts])
+    ranges = starts[owners + 1], other_starts[owners], other_starts[owners + 1]
+    return np.stack([np.concatenate(firsts), *ranges])

@@ -1,0 +1,1 @@
+"""A gated delta net's own ops."""

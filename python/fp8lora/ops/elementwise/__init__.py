@@ -1,0 +1,1 @@
+"""The stages between GEMMs, each one pass over the activations."""

@@ -1,0 +1,1 @@
+"""A mixture's routing, and its experts in both directions."""

@@ -1,0 +1,1 @@
+"""Reward functions: calling them, the built-in `accuracy`, and reward models."""

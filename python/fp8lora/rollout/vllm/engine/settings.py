@@ -1,0 +1,164 @@
+"""The arguments of vLLM's engine."""
+
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from transformers import PreTrainedModel
+from vllm import envs
+
+import fp8lora.ops
+from fp8lora.rollout.vllm.engine.cache import LARGEST_BLOCK
+from fp8lora.rollout.vllm.engine.limits import FIXED
+from fp8lora.rollout.vllm.engine.plugin import FIT_CACHE, vllms_class
+from fp8lora.rollout.vllm.mirror import mirrored_model
+from fp8lora.rollout.vllm.mirror.decoder import MirroredWeights
+from fp8lora.rollout.vllm.mirror.mixture import MixtureWeights
+from fp8lora.rollout.vllm.mirror.weights import SharedWeights
+from fp8lora.rollout.vllm.planned.model import ARCHITECTURE
+from fp8lora.rollout.vllm.planned.weights import PlannedWeights
+
+FREE_MEMORY_SHARE = 0.6
+PREFILL_TOKENS = 8192
+WIDEST_FLASH_HEAD = 256
+
+
+def engine_arguments(
+    model: PreTrainedModel,
+    weights: SharedWeights | PlannedWeights,
+    max_model_len: int,
+    max_num_seqs: int,
+    gpu_memory_utilization: float | None,
+    overrides: dict[str, Any],
+) -> dict[str, Any]:
+    tokens = max_model_len * max_num_seqs
+    defaults: dict[str, Any] = {
+        "max_model_len": max_model_len,
+        "max_num_seqs": max_num_seqs,
+        "max_num_batched_tokens": max(max_num_seqs, min(tokens, PREFILL_TOKENS)),
+        "enable_prefix_caching": True,
+        "kv_cache_memory_bytes": memory_budget(weights.device, gpu_memory_utilization),
+        "model_loader_extra_config": {FIT_CACHE: "kv_cache_memory_bytes" not in overrides},
+        # With the cache's size given, vLLM only checks that this share of the device is free.
+        "gpu_memory_utilization": 0.001,
+    }
+    if weights.device.type == "cuda":
+        defaults["enable_sleep_mode"] = True
+        defaults["worker_cls"] = "fp8lora.rollout.vllm.engine.worker.GuestWorker"
+    else:
+        # vLLM's rotary kernel for CPUs misreads queries that are already split into heads.
+        kernels = {"custom_ops": ["all", "-rotary_embedding"]}
+        defaults |= {"enforce_eager": True, "compilation_config": kernels}
+    if weights.waits_for_device:
+        defaults["enforce_eager"] = True
+    arguments = defaults | _for_layers(model, weights, max_model_len) | overrides | FIXED
+    if isinstance(weights, PlannedWeights):
+        arguments |= _uncompiled(overrides)
+
+    # vLLM keys its compile cache on its own configuration, and reuses a graph without checking it.
+    config = sampler_config(model, weights)
+    key = fingerprint(config, weights)
+    arguments["additional_config"] = {**overrides.get("additional_config", {}), "fp8lora": key}
+    folder = Path(envs.VLLM_CACHE_ROOT, "fp8lora", key)
+    write_atomically(folder / "config.json", config)
+    return arguments | {"model": str(folder), "dtype": weights.dtype}
+
+
+def _uncompiled(overrides: dict[str, Any]) -> dict[str, Any]:
+    """Our own model class leaves the compiler nothing to fuse. Each decode step is one graph."""
+    given = overrides.get("compilation_config") or {}
+    if not isinstance(given, dict):  # a `CompilationConfig` is its owner's whole choice
+        return {}
+    graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    return {"compilation_config": graphs | given}
+
+
+def _for_layers(
+    model: PreTrainedModel, weights: SharedWeights | PlannedWeights, max_model_len: int
+) -> dict[str, Any]:
+    """Triton's kernels are chosen where vLLM's own choice could need a CUDA compiler."""
+    if any(getattr(vllms_class(weights), f"is_{k}", False) for k in ("hybrid", "attention_free")):
+        state = getattr(model.config.get_text_config(), "mamba_ssm_dtype", None)
+        return {
+            # Only prompts longer than a page, of many hundred tokens, could share their states.
+            "enable_prefix_caching": False,
+            "mamba_ssm_cache_dtype": state or "auto",
+            "gdn_prefill_backend": "triton",
+            # Below this, vLLM pads its table of states, and its CPU kernel refuses the table.
+            "max_model_len": max(max_model_len, LARGEST_BLOCK),
+        }
+    calls = weights.attentions if isinstance(weights, MirroredWeights) else []
+    if weights.device.type == "cuda" and any(call.head_dim > WIDEST_FLASH_HEAD for call in calls):
+        return {"attention_backend": "TRITON_ATTN"}
+    return {}
+
+
+def memory_budget(device: torch.device, share_of_total: float | None) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+    else:
+        memory = psutil.virtual_memory()
+        free, total = memory.available, memory.total
+    return int(FREE_MEMORY_SHARE * free if share_of_total is None else share_of_total * total)
+
+
+def sampler_config(model: PreTrainedModel, weights: SharedWeights | PlannedWeights) -> str:
+    source = weights.config if isinstance(weights, PlannedWeights) else model.config
+    config = json.loads(source.get_text_config().to_json_string(use_diff=False))
+    for name in ("quantization_config", "compression_config", "auto_map", "_name_or_path"):
+        config.pop(name, None)
+    if isinstance(weights, PlannedWeights):
+        config |= {"architectures": [ARCHITECTURE], "tie_word_embeddings": False}
+    elif isinstance(weights, MirroredWeights):
+        config = _outline(weights) | {"mirrored": config}
+    else:
+        config["architectures"] = [weights.model_class.__name__]
+    if isinstance(weights, MixtureWeights):
+        config = weights.dense_config(config) | {"mixture": config}
+    if "mrope_section" in (rope := config.get("rope_parameters") or {}):
+        # On text, the axes of a multimodal rotary embedding all have the same position.
+        config["rope_parameters"] = {k: v for k, v in rope.items() if "mrope" not in k}
+    return json.dumps(config, indent=2, sort_keys=True)
+
+
+def _outline(weights: MirroredWeights) -> dict[str, Any]:
+    """The sizes that the engine needs, in a config that it takes as it is."""
+    widest = max(weights.attentions, key=lambda call: call.head_dim)
+    vocab_size, hidden_size = weights.head.shape
+    return {
+        "model_type": "mistral",
+        "architectures": [mirrored_model.ARCHITECTURE],
+        "vocab_size": vocab_size,
+        "hidden_size": hidden_size,
+        "num_hidden_layers": len(weights.attentions),
+        "num_attention_heads": widest.heads,
+        "num_key_value_heads": widest.kv_heads,
+        "head_dim": widest.head_dim,
+        "sliding_window": None,
+        "max_position_embeddings": 2**24,  # transformers computes its angles for any position
+    }
+
+
+def fingerprint(config: str, weights: SharedWeights | PlannedWeights) -> str:
+    """Changes with the ranks, the scaling, the activations and the code of the op itself."""
+    baked_in = (
+        (weights.projections, weights.experts) if isinstance(weights, SharedWeights) else None
+    )
+    blocks = weights.blocks if isinstance(weights, MixtureWeights) else None
+    digest = hashlib.sha256(f"{config} {baked_in} {blocks}".encode())
+    for source in sorted(Path(fp8lora.ops.__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def write_atomically(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        file.write(text)
+    os.replace(file.name, path)

@@ -1,0 +1,1 @@
+"""Our own model class for vLLM, which runs the trainer's plans."""

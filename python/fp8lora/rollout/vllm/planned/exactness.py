@@ -1,0 +1,104 @@
+"""When the sampler can be the trainer's own forward. Nothing here imports vLLM."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8lora.interop.lora import active_adapters
+from fp8lora.interop.modules import ReplacedForward, hooks, is_observed
+from fp8lora.models import text_family
+from fp8lora.nn.decoder import FusedLayer
+from fp8lora.nn.norm import is_frozen_norm
+from fp8lora.ops import backend
+from fp8lora.ops.attention import causal, flash
+from fp8lora.ops.gemm import dense
+from fp8lora.runtime.head import is_plain_frozen
+from fp8lora.runtime.plan import AttentionPlan
+from fp8lora.tensor import FP8Stack, FP8Tensor
+
+# These change every position's angles once a sequence passes some length.
+_ROPE_BY_LENGTH = ("dynamic", "longrope")
+
+
+def plans_of(model: Any) -> list[Any]:
+    """Of a transformers model: each layer's plan, or why it has none."""
+    return [
+        layer.plan()
+        if isinstance(layer, FusedLayer) and not is_observed(layer)
+        else "it is not FP8, or has a hook"
+        for layer in model.get_decoder().layers
+    ]
+
+
+def activations_of(model: nn.Module) -> set[str]:
+    return {weight.activations for weight in model.parameters() if isinstance(weight, FP8Tensor)}
+
+
+def why_not_planned(model: Any) -> str | None:
+    """Why vLLM has to run its own model class. `model` is one that it can sample from."""
+    family, decoder = text_family(model), model.get_decoder()
+    if family is None or not family.defines(type(decoder), family.decoder):
+        return f"the layers of a {type(decoder).__name__} are not fused"
+    if reason := family.obstacle(decoder.config):
+        return reason
+    plans = plans_of(model)
+    if reason := next((plan for plan in plans if isinstance(plan, str)), None):
+        return f"a decoder layer is unfused, because {reason}"
+    if other := next((plan for plan in plans if not isinstance(plan, AttentionPlan)), None):
+        return f"its {type(other.mixer).__name__} runs on other libraries' kernels"
+    if any(plan.window and plan.window(plan.mixer) for plan in plans):
+        return "it has a sliding window, whose result depends on how a sequence is cut into steps"
+    if any(plan.entry.has_gates for plan in plans):
+        return "its attention has output gates, which only the trainer's kernels apply"
+    if not isinstance(rope := decoder.rotary_emb.rope_type, str):
+        return "each type of its layers has a rotary embedding of its own"
+    if rope in _ROPE_BY_LENGTH:
+        return f"its {rope} rotary embedding depends on the longest sequence in a batch"
+    embeddings = model.get_input_embeddings()
+    is_stock = type(embeddings) is nn.Embedding or family.defines(
+        type(embeddings), family.embedding
+    )
+    is_plain = {
+        "embedding": is_stock and not is_observed(embeddings),
+        "last norm": family.stock_final_norm(decoder) and _is_fused_norm(decoder.norm),
+        "head": is_plain_frozen(model.get_output_embeddings()),
+    }
+    if part := next((name for name, plain in is_plain.items() if not plain), None):
+        return f"its {part} has an adapter or a hook, or is not the stock module"
+    return None
+
+
+def why_inexact(model: Any) -> str | None:
+    """Why vLLM's logits cannot be the trainer's, bit for bit."""
+    return why_not_planned(model) or next(_batch_dependent_parts(model), None)
+
+
+def _is_fused_norm(norm: Any) -> bool:
+    return isinstance(norm.forward, ReplacedForward) and not hooks(norm) and is_frozen_norm(norm)
+
+
+def _batch_dependent_parts(model: Any) -> Iterator[str]:
+    plans = plans_of(model)
+    adapters = [
+        a for plan in plans for gemm in plan.gemms for layer in gemm for a in active_adapters(layer)
+    ]
+    dropouts = [a.dropout for a in adapters] + [*model.get_decoder().layers[0].children()]
+    if plans[0].mixer.attention_dropout or any(getattr(module, "p", 0) for module in dropouts):
+        yield "training uses dropout, and sampling does not"
+    if not backend.has_kernels(model.device):
+        yield "it needs the kernels for a Hopper GPU"
+    head_dim = plans[0].entry.head_dim
+    if causal.padded_dim(head_dim) not in flash.FLASH3_FEWEST_QUERIES:
+        yield f"its heads have {head_dim} dimensions, not a multiple of 8 up to 256"
+    if not causal.is_batch_invariant(
+        torch.empty(0, dtype=model.dtype, device=model.device), head_dim
+    ):
+        yield "vLLM's FlashAttention 3 does not load"
+    for weight in model.parameters():
+        w = weight.expert(0) if isinstance(weight, FP8Stack) else weight
+        if isinstance(w, FP8Tensor) and not dense.has_kernel(
+            w.qdata, w.block_size, w.activations == "fp8", backward=False
+        ):
+            yield f"no kernel takes its blocks of {w.block_size[0]} x {w.block_size[1]}"

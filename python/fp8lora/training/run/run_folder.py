@@ -1,0 +1,131 @@
+"""A run's folder. One run owns it, and what an earlier run left there is never replaced."""
+
+import itertools
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fp8lora.guards.disk import move_files
+from fp8lora.guards.terminal import printable
+from fp8lora.training.run.checkpoints import (
+    SCRATCH_PREFIX,
+    find_damage,
+    list_checkpoints,
+    scratch_folder,
+)
+from fp8lora.training.run.reports import METRICS_FILE
+
+logger = logging.getLogger(__name__)
+
+Resume = bool | str | os.PathLike[str] | None
+
+_MODELS = ("adapter_*.json", "adapter_model.*", "config.json", "*.safetensors")
+
+
+def default_folder(kind: str, *, resume: bool) -> Path:
+    """The first unused of outputs/KIND, outputs/KIND-2...; or the last used, to resume it."""
+    last = Path("outputs", kind)
+    for number in itertools.count(2):
+        following = Path("outputs", f"{kind}-{number}")
+        if not _results(last) or (resume and not _results(following)):
+            break
+        last = following
+    return last
+
+
+def find_start(folder: Path, resume: Resume) -> Path | None:
+    """The intact checkpoint to continue from, or None to start at step 0. Changes nothing."""
+    candidates, damage = possible_starts(folder, resume), []
+    for checkpoint in candidates:
+        if problem := find_damage(checkpoint):
+            damage.append(problem)
+            continue
+        if damage:
+            logger.warning("%s", printable(f"{'. '.join(damage)}. Resuming from {checkpoint}."))
+        return checkpoint
+    if not candidates:
+        return None
+    run = list_checkpoints(candidates[0].parent)
+    earlier = run[: run.index(candidates[-1])] if candidates[-1] in run else []
+    intact = next((path for path in reversed(earlier) if not find_damage(path)), None)
+    advice = f"Resume from {intact}, which is intact" if intact else "No earlier one is intact"
+    raise ValueError(f"{'. '.join(damage)}. {advice}")
+
+
+def set_aside_after(folder: Path, step: int) -> None:
+    """Frees the names of the damaged checkpoints that `find_start` passed over."""
+    for path in list_checkpoints(folder):
+        if int(path.name.removeprefix("checkpoint-")) > step:
+            path.rename(folder / f"damaged-{path.name}-{os.urandom(2).hex()}")
+
+
+def possible_starts(folder: Path, resume: Resume) -> list[Path]:
+    """The checkpoints to try, latest first. Refuses a folder that this run must not write to."""
+    if folder.exists() and not folder.is_dir():
+        raise FileExistsError(f"the output folder {folder} is a file")
+    results, checkpoints = _results(folder), list_checkpoints(folder)[::-1]
+    if resume is True and checkpoints:
+        return checkpoints
+    if resume is True and all(path.name == METRICS_FILE for path in results):
+        return []  # Stopped before its first checkpoint.
+    start = Path(resume) if isinstance(resume, str | os.PathLike) else None
+    if start and not start.is_dir():
+        raise FileNotFoundError(f"there is no checkpoint {start}")
+    starts = (list_checkpoints(start)[::-1] or [start]) if start else []
+    if not results:
+        return starts
+    for checkpoint in checkpoints if starts else []:
+        if starts[0].samefile(checkpoint):
+            return starts
+        if not find_damage(checkpoint):
+            break
+    if resume is True:
+        problem = f"has {results[0].name} but no checkpoint to resume from. Choose"
+    elif start:
+        problem = f"holds a run that does not end at {start}. To branch from there, choose"
+    else:
+        problem = (
+            f"already holds a run ({results[0].name}). Continue it with --resume "
+            "(resume_from_checkpoint=True), or choose"
+        )
+    raise FileExistsError(f"{folder} {problem} another output folder")
+
+
+@contextmanager
+def owning(folder: Path) -> Iterator[None]:
+    """Keeps other runs out, and clears away what a killed one was in the middle of writing."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".fp8lora-lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(f"another run is writing to {folder} right now") from None
+    try:
+        for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
+            shutil.rmtree(scratch)
+        yield
+    finally:
+        lock.release()
+
+
+def check_not_a_run(folder: Path) -> None:
+    if (folder / METRICS_FILE).exists():
+        raise FileExistsError(f"{folder} holds the result of another run: choose another folder")
+
+
+def write_result(folder: Path, write: Callable[[Path], None]) -> None:
+    with scratch_folder(folder) as scratch:
+        write(scratch)
+        if (folder / "README.md").exists():  # The user's own, perhaps.
+            (scratch / "README.md").unlink(missing_ok=True)
+        move_files(scratch, folder)
+
+
+def _results(folder: Path) -> list[Path]:
+    patterns = (METRICS_FILE, "checkpoint-*", *_MODELS)
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]

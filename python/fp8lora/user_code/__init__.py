@@ -1,0 +1,1 @@
+"""Runs the user's tools, environments and rewards, whatever they do."""
