@@ -27,7 +27,7 @@ def make_cache(random, kv_heads, dim, page_size):
 @layouts
 def test_decode_matches_fp32(random, assert_accurate, heads, kv_heads, dim, page_size):
     q, cache = 3 * random(len(COUNTS), heads, dim), make_cache(random, kv_heads, dim, page_size)
-    assert_accurate(paged.decode(q, cache, 0.1), paged.decode_reference(q.float(), cache, 0.1))
+    assert_accurate(paged.decode(q, cache, 0.1), paged.reference(q.float(), cache, 0.1))
 
 
 @layouts

@@ -55,19 +55,19 @@ def reference(
 ) -> Tensor:
     """One segment at a time, on gathered keys and values."""
     counts = segments.query_counts, segments.key_counts, segments.key_counts
-    pieces = [x.transpose(0, 1)[None].split(n, 2) for x, n in zip((q, k, v), counts, strict=True)]
-    outputs = []
-    for own_q, own_k, own_v in zip(*pieces, strict=True):
-        queries, keys = own_q.shape[2], own_k.shape[2]
-        sees = None
-        if window or queries < keys:
-            sees = q.new_ones((queries, keys), dtype=torch.bool).tril_(keys - queries)
-            sees.triu_(keys - queries - (window or keys) + 1)
-        output = F.scaled_dot_product_attention(
-            own_q, own_k, own_v, sees, is_causal=sees is None, scale=scale, enable_gqa=True
-        )
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)
+    pieces = zip(*map(Tensor.split, (q, k, v), counts), strict=True)
+    return torch.cat([sequence_reference(*own, scale, window) for own in pieces])
+
+
+def sequence_reference(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    """The queries are those of the last keys."""
+    queries, keys, sees = len(q), len(k), None
+    if window or queries < keys:
+        sees = q.new_ones((queries, keys), dtype=torch.bool).tril_(keys - queries)
+        sees.triu_(keys - queries - (window or keys) + 1)
+    heads = (x.transpose(0, 1)[None] for x in (q, k, v))
+    options = {"is_causal": sees is None, "scale": scale, "enable_gqa": True}
+    return F.scaled_dot_product_attention(*heads, sees, **options)[0].transpose(0, 1)
 
 
 class Attended(NamedTuple):

@@ -1,14 +1,14 @@
 """Attention over a sampler's paged cache, with the bits of the trainer's forward."""
 
 import functools
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fp8lora.ops.attention import flash
-from fp8lora.ops.attention.causal import KERNEL_HEAD_DIMS, padded, unpadded
+from fp8lora.ops.attention.causal import KERNEL_HEAD_DIMS, padded, sequence_reference, unpadded
 from fp8lora.ops.backend import has_kernels, packed, say_once
 
 
@@ -27,15 +27,24 @@ class Paged(NamedTuple):
     most_keys: int
 
 
-def attend(q: Tensor, cache: Paged, scale: float) -> Tensor:
-    """For `q [tokens, heads, dim]`, however sequences are batched and cut into steps."""
+def attend(q: Tensor, cache: Paged, scale: float, window: int | None = None) -> Tensor:
+    """For `q [tokens, heads, dim]`, however sequences are batched and cut into steps.
+
+    A query sees its last `window` keys, itself included.
+    """
+    if not has_kernels(q.device):
+        return reference(q, cache, scale, window)
+    if window is not None:
+        return unpadded(by_flash(padded(q), cache, scale, window), q.shape[2])
     is_decoding = cache.most_queries == 1 and len(q) == len(cache.key_counts)
     run = decode if is_decoding and has_decode_kernel(q.device, cache.keys.shape[3]) else by_flash
     return unpadded(run(padded(q), cache, scale), q.shape[2])
 
 
-def by_flash(q: Tensor, cache: Paged, scale: float) -> Tensor:
-    keys = {"k": cache.keys, "v": cache.values, "page_table": cache.page_table}
+def by_flash(q: Tensor, cache: Paged, scale: float, window: int | None = None) -> Tensor:
+    keys: dict[str, object] = {"k": cache.keys, "v": cache.values, "page_table": cache.page_table}
+    if window is not None:
+        keys |= {"window_size_left": window - 1, "window_size_right": 0}
     lengths = {"seqused_k": cache.key_counts, "max_seqlen_k": cache.most_keys}
     return flash.flash3_forward(q, cache.query_starts, cache.most_queries, scale, keys | lengths)[0]
 
@@ -43,7 +52,7 @@ def by_flash(q: Tensor, cache: Paged, scale: float) -> Tensor:
 def decode(q: Tensor, cache: Paged, scale: float) -> Tensor:
     """One query for each sequence. One with no keys, which is padding, gets zeros."""
     if not has_kernels(q.device):
-        return decode_reference(q, cache, scale)
+        return reference(q, cache, scale)
     out, tables = q.new_empty(q.shape), (cache.page_table, cache.key_counts)
     torch.ops._fp8lora.decode_attention.default(
         packed(q), cache.keys, cache.values, *tables, scale, out
@@ -51,16 +60,17 @@ def decode(q: Tensor, cache: Paged, scale: float) -> Tensor:
     return out
 
 
-def decode_reference(q: Tensor, cache: Paged, scale: float) -> Tensor:
-    outputs = torch.zeros_like(q)
-    for row, count in enumerate(cache.key_counts.tolist()):
-        if count:
-            pages = cache.page_table[row]
-            k, v = (x[pages].flatten(0, 1)[:count].transpose(0, 1).to(q.dtype) for x in cache[:2])
-            own = F.scaled_dot_product_attention(
-                q[row, :, None], k, v, scale=scale, enable_gqa=True
-            )
-            outputs[row] = own[:, 0]
+def reference(q: Tensor, cache: Paged, scale: float, window: int | None = None) -> Tensor:
+    """Rows of padding get zeros. No key before a window is read: its page may have been freed."""
+    outputs, page_size = torch.zeros_like(q), cache.keys.shape[1]
+    spans = pairwise(cache.query_starts.tolist())
+    for pages, count, (start, end) in zip(cache.page_table, cache.key_counts, spans, strict=False):
+        if count and end > start:
+            first = max(0, count - (end - start) - window + 1) if window else 0
+            places = torch.arange(first, count, device=q.device)
+            k, v = (x[pages[places // page_size], places % page_size] for x in cache[:2])
+            k, v = (x[..., : q.shape[2]].to(q.dtype) for x in (k, v))
+            outputs[start:end] = sequence_reference(q[start:end], k, v, scale, window)
     return outputs
 
 
