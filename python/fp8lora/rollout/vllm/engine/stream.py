@@ -31,9 +31,10 @@ class _ChosenLogprobs:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
 
-    def update_from_output(self, output: Any) -> None:
-        if output.new_logprobs is not None:
-            self.values += output.new_logprobs.logprobs[:, 0].tolist()
+    def update_from_output(self, output: Any, step: Any = None, index: int = 0) -> None:
+        """`step` has the log-probs of all of a step's outputs, of which this is number `index`."""
+        if step is not None:
+            self.values += step.slice_request(index).logprobs[:, 0].tolist()
 
 
 class _Request(NamedTuple):
