@@ -22,7 +22,7 @@ import fp8lora
 from fp8lora.rollout import Completion, Sampling
 from fp8lora.rollout.vllm import VLLMRollout
 from fp8lora.rollout.vllm.engine.process import isolated
-from fp8lora.runtime.router import Router
+from fp8lora.runtime.feed_forward.router import Router
 
 
 @dataclass(frozen=True)

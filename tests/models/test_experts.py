@@ -13,9 +13,9 @@ import fp8lora
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
 from fp8lora.nn import decoder
 from fp8lora.ops.gemm import grouped
-from fp8lora.runtime.batch import Sample
+from fp8lora.runtime.scoring.batch import Sample
+from fp8lora.runtime.scoring.scorer import Scorer
 from fp8lora.sft import SFTConfig, SFTTrainer
-from fp8lora.training.scorer import Scorer
 
 ROUTED = {"num_experts_per_tok": 2}
 DECLARED = ["qwen3_moe", "granitemoe", "qwen3_5_moe_text"]

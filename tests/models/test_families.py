@@ -6,10 +6,10 @@ from twins import calls
 
 import fp8lora
 from fp8lora.models import FAMILIES
-from fp8lora.nn.logits import is_pending
 from fp8lora.ops.elementwise import stages
-from fp8lora.runtime.batch import Sample
-from fp8lora.training.scorer import Scorer
+from fp8lora.runtime.scoring.batch import Sample
+from fp8lora.runtime.scoring.logits import is_pending
+from fp8lora.runtime.scoring.scorer import Scorer
 
 PROMPT = [15, 19, 11, 20, 31, 17, 18]  # Longer than any family's window here.
 SAMPLES = [

@@ -10,10 +10,10 @@ import torch
 from twins import FAMILIES, assert_same_step, build, calls, distance, fused_layers, step, tokens
 
 from fp8lora.interop import attention as interop
-from fp8lora.nn.logits import LazyLogits
 from fp8lora.ops import projection
 from fp8lora.ops.attention.causal import Attention
 from fp8lora.ops.elementwise import stages
+from fp8lora.runtime.scoring.logits import LazyLogits
 
 
 @pytest.mark.parametrize("scaling", ["row", "block", "tensor"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fp8lora.runtime.head import logits_of, token_logprobs
+from fp8lora.runtime.scoring.head import logits_of, token_logprobs
 
 pytestmark = pytest.mark.gpu
 

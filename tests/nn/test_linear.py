@@ -8,7 +8,7 @@ from torch import nn
 import fp8lora
 from fp8lora import FP8Linear, FP8LoRALinear
 from fp8lora.ops.adapter import packing
-from fp8lora.runtime.head import token_logprobs
+from fp8lora.runtime.scoring.head import token_logprobs
 from fp8lora.runtime.storage import join_weights, pack_projections
 
 
@@ -108,7 +108,7 @@ def test_siblings_join_without_a_copy_or_requantizing(scaling, q_rows):
 
 @pytest.mark.parametrize("trainable_head", [False, True])
 def test_token_logprobs_in_chunks(device, trainable_head, monkeypatch):
-    monkeypatch.setattr("fp8lora.runtime.head.CHUNK_LOGITS", 1)
+    monkeypatch.setattr("fp8lora.runtime.scoring.head.CHUNK_LOGITS", 1)
     head = nn.Linear(16, 40, bias=False, device=device).requires_grad_(trainable_head)
     hidden = torch.randn(300, 16, device=device, requires_grad=True)
     targets, weights = torch.randint(40, (300,), device=device), torch.randn(300, device=device)

@@ -10,7 +10,7 @@ import transformers
 from twins import bf16_or_fp32_base, lora_config, tokens
 
 import fp8lora
-from fp8lora.nn.logits import LazyLogits, is_pending
+from fp8lora.runtime.scoring.logits import LazyLogits, is_pending
 
 EXPERTS = {"num_local_experts": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
 MODELS = {

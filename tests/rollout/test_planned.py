@@ -13,11 +13,11 @@ from fp8lora.ops.attention.causal import Attention, unpadded
 from fp8lora.ops.attention.segments import Segments
 from fp8lora.rollout.vllm.planned.exactness import why_not_planned
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
-from fp8lora.runtime import head
-from fp8lora.runtime.batch import Sample
-from fp8lora.runtime.mixture import Mixture
+from fp8lora.runtime.feed_forward.mixture import Mixture
+from fp8lora.runtime.scoring import head
+from fp8lora.runtime.scoring.batch import Sample
+from fp8lora.runtime.scoring.scorer import Scorer
 from fp8lora.runtime.sublayer import Branch, Tape
-from fp8lora.training.scorer import Scorer
 
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 64}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "pad_token_id": 0}

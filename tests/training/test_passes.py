@@ -8,7 +8,7 @@ from workloads import WORKLOADS
 
 from fp8lora.rollout import Sampling
 from fp8lora.rollout.transformers import TransformersRollout
-from fp8lora.runtime.batch import Sample, TokenBatch
+from fp8lora.runtime.scoring.batch import Sample, TokenBatch
 from fp8lora.training.passes import plan_passes
 
 lengths = st.integers(1, 40)

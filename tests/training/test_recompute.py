@@ -12,8 +12,8 @@ import torch
 from twins import bf16_or_fp32_base, calls
 
 from fp8lora.ops.attention.causal import Attention
+from fp8lora.runtime.scoring import recompute
 from fp8lora.sft import SFTConfig, SFTTrainer
-from fp8lora.training import recompute
 
 LAYERS = 6
 

@@ -7,8 +7,8 @@ from transformers import CONFIG_MAPPING
 from fp8lora.models import FAMILIES
 from fp8lora.rollout import Sampling
 from fp8lora.rollout.distribution import log_kept_mass
-from fp8lora.runtime.batch import Sample, TokenBatch
-from fp8lora.training.scorer import Scorer
+from fp8lora.runtime.scoring.batch import Sample, TokenBatch
+from fp8lora.runtime.scoring.scorer import Scorer
 
 LONG, SHORT = [5, 9, 11, 20, 31, 7, 8], [17]
 SAMPLES = [

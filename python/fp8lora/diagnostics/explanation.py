@@ -18,9 +18,9 @@ from fp8lora.ops.gemm import dense
 from fp8lora.rollout.vllm import why_unusable
 from fp8lora.rollout.vllm.planned.exactness import why_inexact
 from fp8lora.runtime.plan import DeltaNetPlan, Plan
+from fp8lora.runtime.scoring.packing import why_not_packable
 from fp8lora.tensor import FP8Stack, FP8Tensor
 from fp8lora.training.model import language_model
-from fp8lora.training.packing import why_not_packable
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from fp8lora.grpo.config import GRPOConfig
 from fp8lora.grpo.losses import Completions, k3, policy_loss, token_weight
 from fp8lora.ops.transfer import to_device
 from fp8lora.rollout.protocol import Sampling
-from fp8lora.runtime.batch import Sample, per_token
+from fp8lora.runtime.scoring.batch import Sample, per_token
+from fp8lora.runtime.scoring.scorer import Scorer
 from fp8lora.training.model import swapped
 from fp8lora.training.passes import plan_passes
-from fp8lora.training.scorer import Scorer
 
 
 class Sums(NamedTuple):

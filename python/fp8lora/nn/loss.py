@@ -9,8 +9,8 @@ from transformers import GenerationMixin
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from fp8lora.interop.modules import attribute_set
-from fp8lora.nn.logits import is_pending, lazy_head
-from fp8lora.runtime.head import is_plain_frozen
+from fp8lora.runtime.scoring.head import is_plain_frozen
+from fp8lora.runtime.scoring.logits import is_pending, lazy_head
 
 IGNORED_LABEL = -100
 

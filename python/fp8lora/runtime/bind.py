@@ -16,15 +16,15 @@ from fp8lora.ops.backend import say_once
 from fp8lora.ops.elementwise.fused_reference import Activation
 from fp8lora.ops.elementwise.output_gate import OutputGate
 from fp8lora.runtime.adapters import PackedAdapters
-from fp8lora.runtime.attention import AttentionInput
 from fp8lora.runtime.bypass import Bypass, Unfusable
-from fp8lora.runtime.delta_net import DeltaNetInput
-from fp8lora.runtime.mixer import MixerOutput, StockInput, StockOutput
-from fp8lora.runtime.mixture import Mixture, SharedExpert, Stacks
-from fp8lora.runtime.mlp import Gated, GatedMLP
+from fp8lora.runtime.feed_forward.mixture import Mixture, SharedExpert, Stacks
+from fp8lora.runtime.feed_forward.mlp import Gated, GatedMLP
+from fp8lora.runtime.feed_forward.router import Router
+from fp8lora.runtime.mixers.attention import AttentionInput
+from fp8lora.runtime.mixers.delta_net import DeltaNetInput
+from fp8lora.runtime.mixers.ends import MixerOutput, StockInput, StockOutput
 from fp8lora.runtime.parts import Linear, NarrowLinear, NoNorm, Norm
 from fp8lora.runtime.plan import AttentionPlan, DeltaNetPlan, Plan, Stretch
-from fp8lora.runtime.router import Router
 from fp8lora.runtime.sublayer import Sublayer
 from fp8lora.runtime.update import NormedUpdate, ScaledUpdate
 

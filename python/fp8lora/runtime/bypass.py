@@ -13,7 +13,7 @@ from fp8lora.interop import delta_net, experts
 from fp8lora.interop.lora import active_adapters, why_not_packable
 from fp8lora.interop.modules import is_observed
 from fp8lora.models import family as declared
-from fp8lora.runtime.mixture import Stacks
+from fp8lora.runtime.feed_forward.mixture import Stacks
 from fp8lora.runtime.parts import Linear, NarrowLinear, Norm
 from fp8lora.runtime.storage import share_quantized_input
 from fp8lora.tensor import FP8Tensor

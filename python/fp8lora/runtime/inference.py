@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from fp8lora.ops.elementwise.rotary import Rotary
 from fp8lora.ops.gemm.quantize import Quantization
 from fp8lora.ops.projection import Adapter
-from fp8lora.runtime.head import logits_of
 from fp8lora.runtime.parts import Norm
 from fp8lora.runtime.plan import AttentionPlan
+from fp8lora.runtime.scoring.head import logits_of
 from fp8lora.runtime.sublayer import Tape
 
 # From a layer's index and its `qkv [1, tokens, heads, dim]`, to `[tokens, query heads * dim]`.

@@ -15,8 +15,8 @@ from fp8lora.interop.checkpointing import Checkpoint
 from fp8lora.ops.attention.causal import Attention
 from fp8lora.ops.backend import cast
 from fp8lora.runtime.adapters import PackedAdapters
-from fp8lora.runtime.attention import AttentionInput, SegmentAttention
-from fp8lora.runtime.delta_net import DeltaNetInput
+from fp8lora.runtime.mixers.attention import AttentionInput, SegmentAttention
+from fp8lora.runtime.mixers.delta_net import DeltaNetInput
 from fp8lora.runtime.run import Run
 from fp8lora.runtime.sublayer import Sublayer
 

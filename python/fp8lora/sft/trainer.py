@@ -14,7 +14,7 @@ from fp8lora.data.encoding import Encoder, Example
 from fp8lora.data.files.reader import load_rows
 from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import DataError, Row, is_token_ids
-from fp8lora.runtime.batch import Sample
+from fp8lora.runtime.scoring.batch import Sample
 from fp8lora.sft.config import SFTConfig
 from fp8lora.training.loading import trainable_model
 from fp8lora.training.loop import Trainer

@@ -20,6 +20,7 @@ from fp8lora.checkpoint.record import add_end_tokens
 from fp8lora.data.encoding import Encoder
 from fp8lora.guards.terminal import printable
 from fp8lora.interop.lora_checks import check_trainable
+from fp8lora.runtime.scoring.scorer import Scorer
 from fp8lora.training.callbacks import Callbacks
 from fp8lora.training.config import TrainingConfig, in_steps
 from fp8lora.training.experts import announce_expert_adapters, balancing_weight
@@ -38,7 +39,6 @@ from fp8lora.training.run.policy import PolicyFiles
 from fp8lora.training.run.reports import INITIAL, Metrics, Reporter, check_installed
 from fp8lora.training.run.resuming import check_resumable, open_run, warn_of_changes
 from fp8lora.training.run.run_folder import Resume
-from fp8lora.training.scorer import Scorer
 from fp8lora.training.sharding import shard
 from fp8lora.training.world import World
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from fp8lora.runtime.batch import Sample
+from fp8lora.runtime.scoring.batch import Sample
 
 # A group that fits in a pass is split only if that repeats less than this share of a pass.
 _CHEAP_PROMPT = 1 / 16

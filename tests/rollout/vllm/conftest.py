@@ -18,7 +18,7 @@ from fp8lora.rollout import Sampling
 from fp8lora.rollout.vllm import VLLMRollout
 from fp8lora.rollout.vllm.engine.process import REQUIRED_ENVIRONMENT, isolated
 from fp8lora.rollout.vllm.support import installed_version
-from fp8lora.runtime.mixture import Stacks
+from fp8lora.runtime.feed_forward.mixture import Stacks
 from fp8lora.runtime.parts import Linear, NarrowLinear, Norm
 
 

@@ -10,9 +10,10 @@ import fp8lora
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
 from fp8lora.grpo.gap import PolicyMismatchError
 from fp8lora.rollout import Sampling
-from fp8lora.runtime import head, inference
-from fp8lora.runtime.batch import Sample
-from fp8lora.training.scorer import Scorer
+from fp8lora.runtime import inference
+from fp8lora.runtime.scoring import head
+from fp8lora.runtime.scoring.batch import Sample
+from fp8lora.runtime.scoring.scorer import Scorer
 
 # Family, scaling, activations, head size, rank.
 MODELS = [

@@ -13,9 +13,9 @@ from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.engine.limits import EXACT_GAP
 from fp8lora.rollout.vllm.support import TESTED_VERSIONS, CannotServe, installed_version
-from fp8lora.runtime.batch import Sample
-from fp8lora.runtime.head import logits_of
-from fp8lora.training.scorer import Scorer
+from fp8lora.runtime.scoring.batch import Sample
+from fp8lora.runtime.scoring.head import logits_of
+from fp8lora.runtime.scoring.scorer import Scorer
 
 if TYPE_CHECKING:
     from fp8lora.rollout.vllm.engine.lifecycle import Engine

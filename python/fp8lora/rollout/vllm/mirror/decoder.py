@@ -17,9 +17,9 @@ from transformers import AttentionInterface
 
 from fp8lora.interop.experts import unwrap
 from fp8lora.models import SHARED_INPUTS
-from fp8lora.nn.logits import is_pending, lazy_head
 from fp8lora.rollout.vllm.mirror.weights import SharedLinear, SharedWeights, alias, text_parts
 from fp8lora.rollout.vllm.support import CannotServe
+from fp8lora.runtime.scoring.logits import is_pending, lazy_head
 
 _NAME = "fp8lora_paged"
 _STACKED = {"+".join(names): names for names in sorted(SHARED_INPUTS, reverse=True)}

@@ -14,8 +14,8 @@ from fp8lora.nn.norm import is_frozen_norm
 from fp8lora.ops import backend
 from fp8lora.ops.attention import causal, flash
 from fp8lora.ops.gemm import dense
-from fp8lora.runtime.head import is_plain_frozen
 from fp8lora.runtime.plan import AttentionPlan
+from fp8lora.runtime.scoring.head import is_plain_frozen
 from fp8lora.tensor import FP8Stack, FP8Tensor
 
 # These change every position's angles once a sequence passes some length.

@@ -10,8 +10,8 @@ from fp8lora.ops.attention import causal
 from fp8lora.ops.experts.layer import waits_for_device
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.planned.exactness import plans_of
+from fp8lora.runtime.feed_forward.mixture import Mixture
 from fp8lora.runtime.inference import Inference
-from fp8lora.runtime.mixture import Mixture
 from fp8lora.runtime.parts import Norm
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from fp8lora.ops.experts.layer import Experts, Kept, Settings
 from fp8lora.ops.experts.routing import Routing
 from fp8lora.ops.gemm.quantize import Operand, Quantization
-from fp8lora.runtime.mlp import Gated
+from fp8lora.runtime.feed_forward.mlp import Gated
+from fp8lora.runtime.feed_forward.router import Choice, Router
 from fp8lora.runtime.parts import NarrowLinear, Norm
-from fp8lora.runtime.router import Choice, Router
 from fp8lora.runtime.sublayer import Branch, BranchGradient, Tape
 
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from fp8lora.interop.attention import SEGMENTS
-from fp8lora.nn.logits import CHUNK_TOKENS, Head, is_pending, lazy_head
 from fp8lora.ops.ordered import take_rows
 from fp8lora.rollout.distribution import log_kept_mass, truncates
 from fp8lora.rollout.protocol import Sampling
-from fp8lora.runtime.batch import Sample, TokenBatch
-from fp8lora.training.packing import packed, why_not_packable
-from fp8lora.training.recompute import GPUMemory, Recomputation
+from fp8lora.runtime.scoring.batch import Sample, TokenBatch
+from fp8lora.runtime.scoring.logits import CHUNK_TOKENS, Head, is_pending, lazy_head
+from fp8lora.runtime.scoring.packing import packed, why_not_packable
+from fp8lora.runtime.scoring.recompute import GPUMemory, Recomputation
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,12 @@ from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_map_only
 
 from fp8lora.interop.modules import next_call_replaced
-from fp8lora.runtime.head import is_plain_frozen, logits_of, recomputed_logprobs, token_logprobs
+from fp8lora.runtime.scoring.head import (
+    is_plain_frozen,
+    logits_of,
+    recomputed_logprobs,
+    token_logprobs,
+)
 
 CHUNK_TOKENS = 256
 _ABOUT_SHAPE = (Tensor.size, Tensor.dim)

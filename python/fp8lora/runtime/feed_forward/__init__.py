@@ -1,0 +1,1 @@
+"""The part of a layer that takes each token alone: a gated MLP, or a mixture of experts."""

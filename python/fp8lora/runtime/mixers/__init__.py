@@ -1,0 +1,1 @@
+"""The part of a layer in which tokens meet. Each kind is one file."""
