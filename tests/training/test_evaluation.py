@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -81,17 +82,30 @@ def test_a_trainer_evaluates_any_rows(kit, tmp_path):
     seen = []
 
     def odd(completion_ids):
-        seen.append([ids[0] % 2 for ids in completion_ids])
-        return seen[-1]
+        seen.extend(ids[0] % 2 for ids in completion_ids)
+        return seen[-len(completion_ids) :]
 
     trainer = kit.grpo(tmp_path, reward=odd, eval_rows=PROMPTS[:2], num_generations_eval=2)
     found = trainer.evaluate(["a far longer prompt " * 5, *PROMPTS], num_generations=3)
-    groups = np.reshape(seen[-1], (7, 3))
+    groups = np.reshape(seen, (7, 3))
     assert found["eval_reward"] == pytest.approx(groups.mean()) == found["eval_avg_at_k"]
     assert found["eval_pass_at_k"] == pytest.approx(groups.max(1).mean())
     assert found["eval_avg_at_k"] < found["eval_pass_at_k"]
     trainer.evaluate()
-    assert len(seen[-1]) == 4
+    assert len(seen) == 21 + 4
+
+
+def test_a_reward_gets_no_more_held_out_completions_at_once_than_a_step_has(kit, tmp_path):
+    calls = []
+
+    def record(prompts):
+        calls.append(prompts)
+        return [0] * len(prompts)
+
+    trainer = kit.grpo(tmp_path, reward=record)
+    trainer.evaluate(PROMPTS * 3, num_generations=2)
+    assert max(map(len, calls)) == trainer.args.sequences_per_rank < 36
+    assert [p for call in calls for p in call] == [p for p in PROMPTS * 3 for _ in range(2)]
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +148,38 @@ def test_eval_compares_an_adapter_with_its_base(kit, run, model_folder, rows, ca
     assert main([*base, "--temperature", "0", "--num-generations", "2"]) == 1
     errors = capsys.readouterr().err
     assert "already holds a result" in errors and "greedy completions are all the same" in errors
+
+
+def test_eval_compares_two_adapters_whatever_folder_a_reward_moves_to(
+    kit, run, model_folder, rows, tmp_path, capsys
+):
+    model = kit.policy(fp8lora.from_pretrained(model_folder, load_in_fp8=False), r=2)
+    kit.grpo("first", model, max_steps=1, learning_rate=1e-9).train()
+    Path("adapter").symlink_to(run)
+    Path("high.py").write_text(
+        "import os\nos.chdir('first')\n"
+        "def high(completion_ids): os.chdir('/'); return [i[0] > 40 for i in completion_ids]"
+    )
+    assert main(["eval", "--adapter", "adapter", "--baseline", "first", *rows]) == 0
+    report = json.loads((tmp_path / "outputs/eval/eval.json").read_text())
+    gain = report["adapter"]["avg_at_k"] - report["baseline"]["avg_at_k"]
+    assert report["difference"]["avg_at_k"] == pytest.approx(gain) and gain > 0
+    assert "baseline: 100%" in capsys.readouterr().err
+    assert main(["eval", "--baseline", "first", *rows]) == 1
+    assert "needs an --adapter" in capsys.readouterr().err
+
+
+def test_eval_claims_its_folder_before_it_loads_a_model(model_folder, rows, capsys):
+    Path("outputs/eval").mkdir(parents=True)
+    absent = ["eval", "--model", "./absent", *rows, "--output-dir"]
+    with FileLock("outputs/eval/.fp8lora-eval-lock"):
+        assert main([*absent, "outputs/eval"]) == 1
+        assert "another eval is writing" in capsys.readouterr().err
+        assert main(["eval", "--model", str(model_folder), *rows]) == 0
+    assert Path("outputs/eval-2/eval.json").exists()
+    for folder in ("rows.csv", "rows.csv/inside"):
+        assert main([*absent, folder]) == 1
+        assert f"cannot write to {folder}" in capsys.readouterr().err
 
 
 def test_chat_keeps_the_conversation_and_switches_policies(run, monkeypatch, capsys):

@@ -1,14 +1,23 @@
 """`fp8lora eval`."""
 
 import argparse
+import gc
 import itertools
-from contextlib import closing
-from dataclasses import dataclass
+import math
+import os
+import tempfile
+from contextlib import ExitStack, chdir, closing
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+from tqdm.auto import tqdm
 from transformers import TrainerState, set_seed
 
+from fp8lora.checkpoint.adapter import Adapter
 from fp8lora.commands.functions import RewardOptions, ToolOptions
 from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions, RowOptions
 from fp8lora.commands.settings import add_settings, build, given_settings, only
@@ -18,7 +27,7 @@ from fp8lora.episodes.toolbox import EMPTY_PROMPT
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
 from fp8lora.grpo.batch import Outcome
 from fp8lora.grpo.config import SAMPLER_FIELDS, GRPOConfig, sampler_config
-from fp8lora.grpo.evaluation import CONFIDENCE, Judge, mean_interval, prompt_means, scores
+from fp8lora.grpo.evaluation import CONFIDENCE, Judge, by_reward, mean_interval, prompt_means
 from fp8lora.grpo.prompts import within_limit
 from fp8lora.guards.disk import writing
 from fp8lora.guards.terminal import printable
@@ -28,15 +37,19 @@ from fp8lora.training.run.reports import append_records, json_line
 REPORT_FILE, COMPLETIONS_FILE = "eval.json", "eval_completions.jsonl"
 FORMAT_VERSION = 1
 
+# A part moves the progress bar. vLLM idles while its longest completions end, so it is large.
+_BATCHES_IN_A_PART = 16
+
 _CONFIG_FIELDS = (
     *("seed", "max_prompt_length", "reward_weights", "reward_timeout", "pass_reward"),
-    *SAMPLER_FIELDS,
+    *("disable_tqdm", *SAMPLER_FIELDS),
 )
 
 
 @dataclass(kw_only=True)
 class EvalOptions:
     output_dir: str | None = option(None, "where the results go; by default under outputs/")
+    baseline: str | None = option(None, "an adapter to compare --adapter with, not its base")
     num_generations: int = option(4, "k: completions for each prompt", at_least=1)
     num_prompts: int | None = option(
         None, "use only the first rows; an environment with no --data makes this many", at_least=1
@@ -46,6 +59,16 @@ class EvalOptions:
 
     def __post_init__(self) -> None:
         check_limits(self)
+
+
+class Result(NamedTuple):
+    """Of one policy."""
+
+    metrics: dict[str, float]
+    means: dict[int, float]  # Each prompt's mean reward, by the `id` of its row.
+    samples: list[dict[str, Any]]
+    rewards: list[str]
+    deciding: list[str]
 
 
 _SECTIONS = {
@@ -74,24 +97,37 @@ def run(args: argparse.Namespace) -> int:
     config = sampler_config(
         chosen | {"temperature": options.temperature or 1.0}, options.max_num_seqs
     )
-    folder = _free_folder(options.output_dir)
+    if options.baseline and not source.adapter:
+        raise ValueError("--baseline needs an --adapter to compare it with")
+    # Two adapters may differ in rank, tokenizer and even base, so each is loaded on its own.
+    loads = [(source, ["base", "adapter"] if source.adapter else ["base"])]
+    if options.baseline and source.adapter:
+        Adapter(source.adapter)  # Checks its files before the baseline is sampled.
+        loads = [(replace(source, adapter=options.baseline), ["baseline"]), (source, ["adapter"])]
     rows = _rows(data, tools, options.num_prompts)
-    rewards = build(RewardOptions, settings).load(settings, {data.data: rows})
-    callables = tools.load()
-
-    model, tokenizer = source.load_policy(config, settings)
-    with closing(Actor(model, config, tokenizer_for(model, rows, tokenizer), **callables)) as actor:
-        judge = Judge(actor, rewards)
-        judge.functions.check(rows)
-        policies = ["base", "adapter"] if source.adapter else ["base"]
-        report, samples = _compare(actor, judge, rows, policies, options)
-
-    report = {"format_version": FORMAT_VERSION, "settings": settings, **report}
-    folder.mkdir(parents=True, exist_ok=True)
-    append_records(folder / COMPLETIONS_FILE, samples)
-    with writing(folder / REPORT_FILE):
-        (folder / REPORT_FILE).write_bytes(json_line(report))
-    _print(report, policies)
+    folder, lock = _claim_folder(options.output_dir)
+    with lock:
+        with chdir(os.curdir):  # The user's code may change folder, and paths may be relative.
+            rewards = build(RewardOptions, settings).load(settings, {data.data: rows})
+            callables = tools.load()
+        if is_demo:
+            print("No --data: this is the built-in task, to name the largest of three numbers.")
+        results: dict[str, Result] = {}
+        for loaded, policies in loads:
+            model, tokenizer = loaded.load_policy(config, settings)
+            actor = Actor(model, config, tokenizer_for(model, rows, tokenizer), **callables)
+            with closing(actor), chdir(os.curdir):
+                judge = Judge(actor, rewards)
+                judge.functions.check(rows)
+                results |= {name: _evaluate(actor, judge, rows, name, options) for name in policies}
+            del model, actor, judge  # The next model needs their memory.
+            gc.collect()
+            torch.cuda.empty_cache()
+        report = _report(results, options.num_generations, settings)
+        _print(report, results, config.pass_reward)
+        append_records(folder / COMPLETIONS_FILE, (s for r in results.values() for s in r.samples))
+        with writing(folder / REPORT_FILE):
+            (folder / REPORT_FILE).write_bytes(json_line(report))
     print(f"Saved to {printable(folder)}")
     return 0
 
@@ -104,58 +140,92 @@ def _rows(data: RowOptions, tools: ToolOptions, count: int | None) -> list[Row]:
     return rows_in_memory([{"prompt": EMPTY_PROMPT}] * count, "the environment")
 
 
-def _compare(
-    actor: Actor, judge: Judge, rows: list[Any], policies: list[str], options: EvalOptions
-) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def _claim_folder(given: str | None) -> tuple[Path, ExitStack]:
+    """An absolute folder that can take a result, and the lock that keeps other evaluations out."""
+    numbered = (f"outputs/eval-{number}" for number in itertools.count(2))
+    for name in itertools.chain(["outputs/eval"], numbered) if given is None else [given]:
+        folder = Path(name).absolute()
+        try:
+            with ExitStack() as stack:
+                folder.mkdir(parents=True, exist_ok=True)
+                # Not a run's own lock: the folder may be that of a run which is still training.
+                stack.enter_context(FileLock(folder / ".fp8lora-eval-lock", blocking=False))
+                if not any((folder / file).exists() for file in (REPORT_FILE, COMPLETIONS_FILE)):
+                    tempfile.TemporaryFile(dir=folder).close()
+                    return folder, stack.pop_all()
+            problem = f"{name} already holds a result"
+        except Timeout:
+            problem = f"another eval is writing to {name}"
+        except OSError as error:
+            problem = f"cannot write to {name} ({error.strerror})"
+            if not os.path.exists(folder / REPORT_FILE):  # A finished one may be read-only.
+                break
+    raise OSError(f"{problem}: choose another --output-dir")
+
+
+def _evaluate(
+    actor: Actor, judge: Judge, rows: list[Row], policy: str, options: EvalOptions
+) -> Result:
     """Every policy gets the same prompts and the same seeds."""
     config, k = actor.args, options.num_generations
     prompts = within_limit(actor.prompts(rows), config.max_prompt_length)
     sampling = at_temperature(actor.prepare(prompts), options.temperature)
-    report: dict[str, Any] = {"prompts": len(prompts), "k": k, "confidence": CONFIDENCE}
-    samples, means = [], {}
-    for policy in policies:
-        with actor.publishing(adapter=policy == "adapter"):
-            set_seed(config.seed)
-            batches = list(judge.evaluate(prompts, k, sampling, config.seed, TrainerState()))
-        outcome = Outcome.join(map(Outcome.of, batches))
-        report[policy] = scores(outcome.total, k, config.pass_reward) | outcome.metrics()
-        means[policy] = prompt_means(outcome.total, k)
-        for batch in batches:
-            pairs = zip(batch.rows, batch.samples(len(batch.rows)), strict=True)
-            samples += [{"policy": policy, "row": row.origin, **sample} for row, sample in pairs]
-    if "adapter" in means:
-        gain = mean_interval(means["adapter"] - means["base"])
+    # A timeout was chosen for some step, whose size is not known here: assume the default's.
+    per_call = min(options.max_num_seqs, GRPOConfig().sequences_per_rank)
+    per_call = per_call if config.reward_timeout else options.max_num_seqs
+    size = max(1, options.max_num_seqs // k)
+    size *= _BATCHES_IN_A_PART if hasattr(actor.rollout, "stream") else 1
+    outcomes, samples = [], []
+    with (
+        actor.publishing(adapter=policy != "base"),
+        tqdm(desc=policy, total=len(prompts), unit="prompt", disable=config.disable_tqdm) as bar,
+    ):
+        set_seed(config.seed)
+        for start in range(0, len(prompts), size):
+            part, seed = prompts[start : start + size], config.seed + start
+            for batch in judge.evaluate(part, k, sampling, seed, TrainerState(), per_call):
+                outcomes.append(Outcome.of(batch))
+                pairs = zip(batch.rows, batch.samples(len(batch.rows)), strict=True)
+                samples += [{"policy": policy, "row": row.origin, **rest} for row, rest in pairs]
+                bar.update(len(batch.rows) // k)
+    outcome = Outcome.join(outcomes)
+    means = zip((id(row) for row, _ in prompts), prompt_means(outcome.total, k), strict=True)
+    metrics = judge.scores(outcome, k) | outcome.metrics()
+    return Result(metrics, dict(means), samples, [*by_reward(outcome)], judge.deciding(outcome))
+
+
+def _report(results: dict[str, Result], k: int, settings: dict[str, Any]) -> dict[str, Any]:
+    first, *others = results.values()
+    report = {"format_version": FORMAT_VERSION, "settings": settings, "prompts": len(first.means)}
+    report |= {"k": k, "confidence": CONFIDENCE}
+    report |= {policy: result.metrics for policy, result in results.items()}
+    if others:
+        gains = [others[0].means.get(row, math.nan) - mean for row, mean in first.means.items()]
         names = "avg_at_k", "avg_at_k_low", "avg_at_k_high"
-        report["difference"] = dict(zip(names, gain, strict=True))
-    return report, samples
+        report["difference"] = dict(zip(names, mean_interval(np.array(gains)), strict=True))
+    return report
 
 
-def _free_folder(given: str | None) -> Path:
-    def is_used(folder: Path) -> bool:
-        return any((folder / name).exists() for name in (REPORT_FILE, COMPLETIONS_FILE))
-
-    if given is None:
-        names = itertools.chain(["eval"], (f"eval-{number}" for number in itertools.count(2)))
-        return next(path for name in names if not is_used(path := Path("outputs", name)))
-    if is_used(Path(given)) or Path(given).is_file():
-        raise FileExistsError(f"{given} already holds a result: choose another --output-dir")
-    return Path(given)
-
-
-def _print(report: dict[str, Any], policies: list[str]) -> None:
-    def cell(metrics: dict[str, float], name: str) -> str:
-        value, low, high = (metrics[name + end] for end in ("", "_low", "_high"))
-        return f"{value:.3f} ({low:.3f} to {high:.3f})"
+def _print(report: dict[str, Any], results: dict[str, Result], pass_reward: float | None) -> None:
+    def cells(metrics: dict[str, float], *names: str) -> list[str]:
+        ends = ([metrics[name + end] for end in ("", "_low", "_high")] for name in names)
+        return [f"{value:.3f} ({low:.3f} to {high:.3f})" for value, low, high in ends]
 
     k = report["k"]
     table = [["", f"avg@{k}", f"pass@{k}", "tokens", "truncated"]]
-    for policy in policies:
-        of = report[policy]
+    for policy, result in results.items():
+        of = result.metrics
         lengths = f"{of['completions/mean_length']:.1f}", f"{of['completions/clipped_ratio']:.0%}"
-        table.append([policy, cell(of, "avg_at_k"), cell(of, "pass_at_k"), *lengths])
+        table.append([policy, *cells(of, "avg_at_k", "pass_at_k"), *lengths])
+        for name in result.rewards if len(result.rewards) > 1 else ():
+            figures = cells(of, f"rewards/{name}/avg_at_k", f"rewards/{name}/pass_at_k")
+            table.append([f"  {printable(name)}", *figures, "", ""])
     if "difference" in report:
-        table.append(["difference", cell(report["difference"], "avg_at_k"), "", "", ""])
+        table.append(["difference", *cells(report["difference"], "avg_at_k"), "", "", ""])
     print(f"{report['prompts']} prompts, with {CONFIDENCE:.0%} confidence intervals")
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
+    rule = f"1 or more from {' and from '.join(result.deciding)}"
+    rule = rule if pass_reward is None else f"a reward of {pass_reward:g} or more in all"
+    print(f"A completion passes with {printable(rule)}.")

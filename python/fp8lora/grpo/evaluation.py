@@ -1,14 +1,16 @@
 """Rewards completions, and tells how good a policy is and how sure that is."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
 from fp8lora.grpo.actor import Actor
-from fp8lora.grpo.batch import Batch
+from fp8lora.grpo.batch import Batch, Outcome
 from fp8lora.grpo.prompts import Prompt
 from fp8lora.rewards.answers import is_still_thinking
 from fp8lora.rewards.functions import RewardFunctions, with_reward_models
@@ -50,16 +52,52 @@ class Judge:
         )
 
     def evaluate(
-        self, prompts: list[Prompt], copies: int, sampling: Sampling, seed: int, state: Any
+        self,
+        prompts: list[Prompt],
+        copies: int,
+        sampling: Sampling,
+        seed: int,
+        state: Any,
+        per_call: int | None = None,
     ) -> Iterator[Batch]:
-        """With tools, a step's worth at a time: each rollout holds a thread and an environment."""
-        size = max(1, len(prompts))
-        if self._actor.tool_use:
-            size = max(1, self._actor.args.sequences_per_rank // copies)
-        for start in range(0, len(prompts), size):
-            batch = self._actor.sample(prompts[start:][:size], copies, sampling, seed + start)
-            self.reward(batch, state)
-            yield batch
+        """Scored batches of whole groups, of `per_call` completions or else a step's worth.
+
+        So a `reward_timeout`, or a reward's memory, that suits a step suits any held-out set.
+        """
+        actor = self._actor
+        scored = copies * max(1, (per_call or actor.args.sequences_per_rank) // copies)
+        # With tools, each rollout holds a thread and an environment until it is scored.
+        sampled = scored // copies if actor.tool_use else max(1, len(prompts))
+        for start in range(0, len(prompts), sampled):
+            whole = actor.sample(prompts[start : start + sampled], copies, sampling, seed + start)
+            for first in range(0, len(whole.rows), scored):
+                part, batch = slice(first, first + scored), whole
+                if not actor.tool_use:
+                    batch = Batch(whole.rows[part], whole.prompts[part], whole.completions[part])
+                self.reward(batch, state)
+                yield batch
+
+    def deciding(self, outcome: Outcome) -> list[str]:
+        """The rewards that must each pay 1 for a completion to pass, with no `pass_reward`.
+
+        Their sum cannot decide: a wrong answer in the right format would pass.
+        """
+        names = list(by_reward(outcome))
+        weights = zip_longest(names, self._actor.args.reward_weights or (), fillvalue=1)
+        positive = [str(name) for name, weight in weights if float(weight) > 0]
+        return ["accuracy"] if "accuracy" in names else positive or names
+
+    def scores(self, outcome: Outcome, copies: int) -> Metrics:
+        """avg@k and pass@k of the whole reward and, if there are several, of each."""
+        rewards, pass_reward = by_reward(outcome), self._actor.args.pass_reward
+        if pass_reward is None:
+            lowest = np.fmin.reduce([rewards[name] for name in self.deciding(outcome)])
+            metrics = scores(outcome.total, copies, 1, deciding=lowest)
+        else:
+            metrics = scores(outcome.total, copies, pass_reward)
+        for name, values in rewards.items() if len(rewards) > 1 else ():
+            metrics |= {f"rewards/{name}/{k}": v for k, v in scores(values, copies, 1).items()}
+        return metrics
 
     def _still_thinking(self, batch: Batch) -> list[bool] | None:
         if (tokenizer := self._actor.encoder.tokenizer) is None:
@@ -77,16 +115,29 @@ class Judge:
         ]
 
 
+def by_reward(outcome: Outcome) -> dict[str, list[float]]:
+    """What each reward paid, before its weight."""
+    matches = (re.fullmatch("rewards/(.*)/mean", name) for name in outcome.named)
+    return {match[1]: outcome.named[match[0]] for match in matches if match}
+
+
 def prompt_means(rewards: Sequence[float], copies: int) -> np.ndarray:
     """Each prompt's mean reward, which is NaN if none of its completions has one."""
     return np.ma.masked_invalid(np.reshape(rewards, (-1, copies))).mean(1).filled(np.nan)
 
 
-def scores(rewards: Sequence[float], copies: int, pass_reward: float) -> Metrics:
-    """avg@k and pass@k over the prompts that have a reward, each with its interval."""
-    means = prompt_means(rewards, copies)
-    passed = (np.reshape(rewards, (-1, copies))[~np.isnan(means)] >= pass_reward).max(1)
-    estimates = {"avg_at_k": mean_interval(means), "pass_at_k": _share_interval(passed)}
+def scores(
+    rewards: Sequence[float], copies: int, pass_reward: float, deciding: np.ndarray | None = None
+) -> Metrics:
+    """avg@k and pass@k over the prompts that have a reward, each with its interval.
+
+    `deciding` takes the place of `rewards` for pass@k.
+    """
+    best = np.fmax.reduce(np.reshape(rewards if deciding is None else deciding, (-1, copies)), 1)
+    estimates = {
+        "avg_at_k": mean_interval(prompt_means(rewards, copies)),
+        "pass_at_k": _share_interval(best[~np.isnan(best)] >= pass_reward),
+    }
     return {
         name + end: value
         for name, values in estimates.items()
