@@ -1,5 +1,6 @@
 """What a trainer asks of its model: tokenizer, stop tokens, context length and settings."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, ProcessorMixin
 
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data.encoding import Encoder
@@ -35,14 +36,34 @@ def default_tokenizer(model: Any) -> Any:
     return load_tokenizer(origin.model, origin.revision)
 
 
+def text_tokenizer(processing_class: Any) -> Any:
+    """The tokenizer to use for what a user passed: a processor's own, and never Mistral's."""
+    tokenizer = processing_class
+    if isinstance(processing_class, ProcessorMixin):
+        tokenizer = processing_class.tokenizer
+    if type(tokenizer).__name__ == "MistralCommonBackend":
+        tokenizer = load_tokenizer(tokenizer.name_or_path or str(tokenizer._tokenizer_path.parent))
+    if isinstance(processing_class, ProcessorMixin) and not tokenizer.chat_template:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = processing_class.chat_template
+    return tokenizer
+
+
 def load_tokenizer(name_or_path: str, revision: str | None = None) -> Any:
     advice = "Name one with --tokenizer, or pass it as processing_class"
     if not name_or_path:
         raise ValueError(f"the model was made in memory, so it has no tokenizer. {advice}")
     try:
+        # Mistral's own tokenizer spells out the control tokens in a template's text.
         tokenizer = AutoTokenizer.from_pretrained(
-            name_or_path, revision=revision, trust_remote_code=False
+            name_or_path, revision=revision, trust_remote_code=False, mistral_format=False
         )
+        vocabulary = str(getattr(tokenizer, "vocab_file", None))
+        if vocabulary.endswith("tekken.json") and tokenizer.eos_token is None:
+            # With no other file beside it, this alone finds its special tokens and its template.
+            from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+            tokenizer = convert_tekken_tokenizer(vocabulary, tokenizer.chat_template)
     except (OSError, ValueError, TypeError, ImportError) as error:
         raise ValueError(
             f"cannot load a tokenizer from {name_or_path}. {advice}.\n{error}"

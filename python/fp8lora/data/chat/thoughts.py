@@ -1,0 +1,35 @@
+"""Each family of models marks its thoughts in its own way. Here they all become `<think>` tags."""
+
+import re
+
+THINK_TAGS = ("<think>", "</think>")
+
+_OPENING = re.compile(
+    r"<\w+:think>|\[THINK\]|\u25c1think\u25b7|<\|START_THINKING\|>|<\|channel>(?:thought\n?)?"
+)
+_CLOSING = re.compile(r"</\w+:think>|\[/THINK\]|\u25c1/think\u25b7|<\|END_THINKING\|>|<channel\|>")
+# For gpt-oss, Muse and Inkling, a thought is a message of its own, and ends as any other does.
+_MESSAGE = re.compile(
+    r"(?:<\|channel\|>analysis(?:<\|message\|>)?| ?to=self<\|message\|>|<\|content_thinking\|>)"
+    r"(.*?)(<\|(?:end|eom|end_message)\|>|(?=<\|channel\|>final)|\Z)",
+    re.DOTALL,
+)
+_HEADER = re.compile(
+    r"<\|start\|>assistant|<\|channel\|>final(?:<\|message\|>)?| ?to=user<\|message\|>"
+)
+
+
+def with_think_tags(text: str) -> str:
+    """`text` was decoded with its special tokens. A thought that never ends stays open."""
+
+    def tagged(thought: re.Match[str]) -> str:
+        is_closed = thought[2] or thought.end() < len(thought.string)
+        return f"<think>{thought[1]}{'</think>' if is_closed else ''}"
+
+    text = _HEADER.sub("", _MESSAGE.sub(tagged, text))
+    return _CLOSING.sub("</think>", _OPENING.sub("<think>", text))
+
+
+def without_thoughts(text: str) -> str:
+    """What follows the last thought. The prompt may have opened it."""
+    return with_think_tags(text).rpartition("</think>")[2].partition("<think>")[0]
