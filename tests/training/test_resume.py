@@ -131,7 +131,7 @@ def test_the_step_before_a_nan_gradient_is_saved(kit, tmp_path, unbroken):
 
 def during_update(trainer, step, action):
     """Acts when the weights have changed, and the step is not yet counted."""
-    trainer._optimizer._adamw.register_step_post_hook(
+    trainer._optimizer.adamw.register_step_post_hook(
         lambda *unused: action() if trainer.state.global_step + 1 == step else None
     )
     return trainer
@@ -139,10 +139,12 @@ def during_update(trainer, step, action):
 
 @pytest.mark.parametrize("step", [1, 3])
 def test_signals_wait_for_an_update_and_for_the_save(kit, tmp_path, unbroken, step, monkeypatch):
-    trainer = trainer_for(kit, tmp_path, save_steps=50)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    def twice():
         patch.setattr(checkpoints, "flush_tree", lambda folder: send(signal.SIGINT))
-        during_update(trainer, step, lambda: send(signal.SIGINT)).train()
+        send(signal.SIGINT)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        during_update(trainer_for(kit, tmp_path, save_steps=50), step, twice).train()
     assert saved(tmp_path) == [f"checkpoint-{step}"]
     trainer_for(kit, tmp_path).train(True)
     assert outcome(kit, tmp_path) == outcome(kit, unbroken)
@@ -290,7 +292,7 @@ def contents(folder):
         ({}, "checkpoint-4", "To branch from there"),
         ({}, "checkpoint-5", "no checkpoint"),
         ({"seed": 1}, True, "seed was 42"),
-        ({"rows": ["other", "prompts"]}, True, "training_rows was"),
+        ({"rows": ["other", "prompts"]}, True, "the rows differ"),
         ({"per_device_train_batch_size": 4}, True, "rows_per_batch was 2"),
         ({"max_steps": 3}, True, "already past"),
     ],
@@ -367,7 +369,7 @@ def test_other_answers_are_refused_and_another_dtype_is_pointed_out(kit, tmp_pat
         return kit.grpo(tmp_path, kit.policy().to(dtype), rows=rows, max_steps=1)
 
     trainer("2").train()
-    with pytest.raises(ValueError, match="training_rows was"):
+    with pytest.raises(ValueError, match="the rows differ"):
         trainer("3").train(True)
     trainer("2", torch.bfloat16).train(True)
     assert "dtype changed from 'float32' to 'bfloat16'" in caplog.text
@@ -412,7 +414,7 @@ def test_runs_with_no_folder_each_get_their_own(kit, tmp_path, monkeypatch):
         trainer = kit.grpo(None, max_steps=steps)
         assert len(trainer.train(resume)) == 1
         folders.append(trainer.output_dir)
-    assert folders == [Path("outputs/grpo"), Path("outputs/grpo-2"), Path("outputs/grpo-2")]
+    assert folders == [tmp_path / "outputs" / name for name in ("grpo", "grpo-2", "grpo-2")]
 
 
 @pytest.mark.gpu

@@ -83,6 +83,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"fp8lora {args.command}: error: {printable(error)}", file=sys.stderr)
         return 1
+    except SystemExit as error:
+        if error.code:
+            raise
+        print(f"fp8lora {args.command}: error: sys.exit() was called early", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print(f"fp8lora {args.command}: interrupted", file=sys.stderr)
         return 130

@@ -1,4 +1,5 @@
 """What `grpo` and `sft` are given on the command line besides their config: a model and data."""
+# ruff: noqa: RUF009, RUF100
 
 import logging
 import re
@@ -22,12 +23,13 @@ from fp8lora.data.chat.messages import add_system_prompt, as_chat
 from fp8lora.data.files.hub import hub_name, hub_rows
 from fp8lora.data.files.reader import read_rows
 from fp8lora.data.rows import Row, RowWarnings
+from fp8lora.guards.options import Options, option
 from fp8lora.guards.terminal import printable
 from fp8lora.models.adapter_names import PEFT_PREFIX
 from fp8lora.models.multimodal import towers
 from fp8lora.models.targets import with_expert_rank
 from fp8lora.sft import SFTConfig
-from fp8lora.training.config import TrainingConfig, check_limits, option
+from fp8lora.training.config import TrainingConfig
 from fp8lora.training.model import load_tokenizer
 from fp8lora.training.run.reports import Metrics, series
 from fp8lora.training.run.run_folder import default_folder, possible_starts
@@ -39,7 +41,7 @@ _LATEST = "latest"
 
 
 @dataclass(kw_only=True)
-class ModelOptions:
+class ModelOptions(Options):
     model: str = option(demo.MODEL, "a folder or a Hub name, in bf16 or FP8")
     tokenizer: str | None = option(None, "a folder or a Hub name, if not the model's")
     load_in_fp8: str = option(
@@ -70,9 +72,6 @@ class ModelOptions:
     )
     use_rslora: bool = option(False, "scale by lora_alpha / sqrt(lora_r)")
     adapter: str | None = option(None, "an adapter to start from; its folder supplies the base")
-
-    def __post_init__(self) -> None:
-        check_limits(self)
 
     def load_tokenizer(self) -> Any:
         """None leaves it to the trainer, which needs none for rows of token ids."""
@@ -171,7 +170,7 @@ def _text_handling(tokenizer: Any) -> tuple[Any, ...]:
 
 
 @dataclass(kw_only=True)
-class RowOptions:
+class RowOptions(Options):
     """How rows are read, for any command."""
 
     data: str | None = option(

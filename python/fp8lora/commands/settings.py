@@ -6,24 +6,25 @@ import difflib
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import MISSING, Field, fields, make_dataclass
 from pathlib import Path
-from types import NoneType, UnionType
+from types import NoneType
 from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 
 from fp8lora.data.files.reader import read_text
+from fp8lora.guards.options import SettingError, checked, kinds_of
 
 MAX_CONFIG_BYTES = 1 << 18
 MAX_CONFIG_NESTING = 16
 
 Settings = TypeVar("Settings")
 
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
-_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "one value"}
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
+_NONE = ("none", "null", "~", "")
 
 
 class _Loader(yaml.SafeLoader):
@@ -56,7 +57,7 @@ def given_settings(args: argparse.Namespace, sections: Mapping[str, type]) -> di
     settings = _read_config(Path(args.config), specs) if args.config else {}
     for name, spec in specs.items():
         if hasattr(args, name):
-            settings[name] = _convert(spec, getattr(args, name), _flag(name))
+            settings[name] = checked(spec, _parse(spec, getattr(args, name)))
     return settings
 
 
@@ -77,7 +78,7 @@ def _flag(name: str) -> str:
 
 
 def _add_flag(group: Any, spec: Field[Any]) -> None:
-    kind, choices = _kind(spec.type), spec.metadata.get("choices")
+    kind, choices = kinds_of(spec)[0], spec.metadata.get("choices")
     default = spec.default_factory() if spec.default_factory is not MISSING else spec.default
     shown = " ".join(default) if isinstance(default, list) else default
     help = spec.metadata["help"] + ("" if shown in (None, "") else f" (default: {shown})")
@@ -98,46 +99,28 @@ def _add_flag(group: Any, spec: Field[Any]) -> None:
         group.add_argument(f"--{spec.name}", **shape, **hidden)
 
 
-def _kind(annotation: Any) -> Any:
-    """`X`, from `X` or `X | None`."""
-    return get_args(annotation)[0] if isinstance(annotation, UnionType) else annotation
-
-
-def _convert(spec: Field[Any], value: Any, where: str) -> Any:
-    kind = _kind(spec.type)
-    is_none = isinstance(value, str) and value.strip().lower() in ("none", "null", "~", "")
-    if (is_none or value == ["none"]) and NoneType in get_args(spec.type):
+def _parse(spec: Field[Any], value: Any) -> Any:
+    """What a flag's text, or its list of them, spells. Text that spells nothing stays as it is."""
+    kinds, limits = kinds_of(spec), spec.metadata
+    if isinstance(value, list) and get_origin(kinds[0]) is list and value != ["none"]:
+        return [_parse(spec, item) for item in value if item != ""]
+    if not isinstance(text := "none" if value == ["none"] else value, str):
+        return value
+    kind = get_args(kinds[0])[0] if get_origin(kinds[0]) is list else kinds[0]
+    word = text.strip().lower()
+    switch = limits.get("switch", ())
+    if word in _NONE and (NoneType in kinds or None in switch):
         return None
-    if get_origin(kind) is dict:
-        return _mapping(value, where)
-    if get_origin(kind) is list:
-        items = value if isinstance(value, list) else [value]
-        return [_scalar(spec, get_args(kind)[0], item, where) for item in items if item != ""]
-    return _scalar(spec, kind, value, where)
-
-
-def _scalar(spec: Field[Any], kind: type, text: Any, where: str) -> Any:
-    if isinstance(text, str):
-        word = text.strip().lower()
-        if "choices" in spec.metadata:
-            return spec.metadata.get("switch", {}).get(_BOOLEANS.get(word), word)
-        try:
-            if kind is int and "e" in word and float(word).is_integer():
-                return int(float(word))
-            return _BOOLEANS[word] if kind is bool else kind(text)
-        except (KeyError, ValueError):
-            pass
-    raise ValueError(f"{where} must be {_EXPECTED[kind]}, not {text!r:.60}")
-
-
-def _mapping(value: Any, where: str) -> dict[str, Any]:
-    try:
-        mapping = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        mapping = None
-    if not isinstance(mapping, dict):
-        raise ValueError(f'{where} must be a mapping such as {{"name": 1}}, not {value!r:.60}')
-    return mapping
+    if word in _BOOLEANS and (bool in kinds or _BOOLEANS[word] in switch):
+        return _BOOLEANS[word]
+    with suppress(ValueError, RecursionError):
+        if kind in (int, float):
+            return int(word) if word.isdecimal() else float(word)
+        if get_origin(kind) is dict:
+            return json.loads(text)
+    if get_origin(kinds[0]) is list and not text:
+        return []
+    return word if "choices" in limits else text
 
 
 def _read_config(path: Path, specs: Mapping[str, Field[Any]]) -> dict[str, Any]:
@@ -151,13 +134,15 @@ def _read_config(path: Path, specs: Mapping[str, Field[Any]]) -> dict[str, Any]:
             raise ValueError(f"{path} must hold lines of the form `name: value`")
         for key, node in root.value:
             name = str(key.value).strip().lower().replace("-", "_")
-            where = f"{path}, line {key.start_mark.line + 1}: {name}"
+            line = f"{path}, line {key.start_mark.line + 1}"
             if name not in specs:
-                close = difflib.get_close_matches(name, specs, n=1)
-                raise ValueError(f"{where} is not a setting" + "".join(f". Try {c}" for c in close))
+                close = "".join(f". Try {c}" for c in difflib.get_close_matches(name, specs, n=1))
+                raise SettingError(f"{name} is not a setting{close}")
             if name in settings:
-                raise ValueError(f"{where} is set twice")
-            settings[name] = _convert(specs[name], _node_value(node), where)
+                raise SettingError(f"{name} is set twice")
+            settings[name] = checked(specs[name], _parse(specs[name], _node_value(node)))
+    except SettingError as error:
+        raise ValueError(f"{line}: {error}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
     return settings

@@ -1,4 +1,5 @@
 """`fp8lora sft`."""
+# ruff: noqa: RUF009, RUF100
 
 import argparse
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ import torch
 import fp8lora
 from fp8lora.commands.inputs import DataOptions, ModelOptions, print_summary, training_process
 from fp8lora.commands.settings import add_settings, build, given_settings
+from fp8lora.guards.options import Options, option
 from fp8lora.sft import SFTConfig, SFTTrainer
-from fp8lora.training.config import check_limits, option
 
 _FROZEN_BASE_ONLY = (
     "load_in_fp8",
@@ -25,7 +26,7 @@ _DEMO = {"max_steps": 20, "per_device_train_batch_size": 16, "eval_steps": 10}
 
 
 @dataclass(kw_only=True)
-class FullOptions:
+class FullOptions(Options):
     full_finetuning: bool = option(False, "train every weight, with no adapter")
     fp8_recipe: str = option(
         "tensorwise",
@@ -37,9 +38,6 @@ class FullOptions:
         ["lm_head"], "layers whose names hold these stay as they are"
     )
     fp8_emulate: bool = option(False, "emulate the FP8 matmuls, for a CPU or an older GPU")
-
-    def __post_init__(self) -> None:
-        check_limits(self)
 
 
 _SECTIONS = {

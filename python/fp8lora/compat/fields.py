@@ -7,7 +7,8 @@ from dataclasses import dataclass, fields
 from enum import Enum
 from typing import Any, TypeVar
 
-from fp8lora.training.config import TrainingConfig, broken_limits
+from fp8lora.guards.options import SettingError, check_fields
+from fp8lora.training.config import TrainingConfig
 
 Config = TypeVar("Config", bound=TrainingConfig)
 
@@ -44,11 +45,11 @@ _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "a
 _LACKING: dict[str, tuple[Any, ...]] = {
     "optim": (*_ADAMW, "paged_adamw_8bit", "paged_adamw_32bit"),
     "train_sampling_strategy": ("random",),
-    **dict.fromkeys(("optim_args", "optim_target_modules", "label_smoothing_factor"), ()),
-    **dict.fromkeys(("neftune_noise_alpha", "eval_delay"), ()),
-    **dict.fromkeys(("data_seed", "ignore_data_skip", "full_determinism", "push_to_hub"), ()),
-    **dict.fromkeys(("fsdp", "deepspeed", "parallelism_config"), ()),
-    "restore_callback_states_from_checkpoint": (),
+    **dict.fromkeys(("optim_args", "optim_target_modules", "neftune_noise_alpha"), ()),
+    **dict.fromkeys(("data_seed", "deepspeed", "parallelism_config"), ()),
+    **dict.fromkeys(("label_smoothing_factor", "eval_delay"), (0,)),
+    **dict.fromkeys(("ignore_data_skip", "full_determinism", "push_to_hub", "fsdp"), (False,)),
+    "restore_callback_states_from_checkpoint": (False,),
 }
 _FOR_LOADING = ("model_init_kwargs", "trust_remote_code", "use_cpu")
 
@@ -59,7 +60,7 @@ class Dialect:
 
     Attributes:
         harmless: fields that change nothing here, whatever their value.
-        lacking: for each field that we lack, its values that ask for nothing, besides empty ones.
+        lacking: for each field that we lack, its values that ask for nothing, besides unset ones.
         respell: rewrites settings that we have under another name, in place.
         translate: does the same for an instance of TRL's class, where a name may mean otherwise.
     """
@@ -78,14 +79,19 @@ class Dialect:
             loading = _loading_options(*(settings.pop(name, None) for name in _FOR_LOADING))
             initialize(own, output_dir=output_dir, **self._own_settings(config, settings))
             own.model_init_kwargs = loading
+            for name in settings.keys() & (_HARMLESS | self.harmless):  # A callback may read one.
+                vars(own).setdefault(name, settings[name])
 
         config.__init__ = with_trl_fields  # type: ignore[method-assign,assignment]
         return config
 
     def config(self, kind: type[Config], args: Any) -> Config:
         """Whatever a trainer was given as `args`, as one of `kind`."""
-        if args is None or isinstance(args, kind):
-            return args or kind()
+        if args is None:
+            return kind()
+        if isinstance(args, kind):
+            args.__post_init__()  # A field may have been set since.
+            return args
         if not (declared := _declared_by_trl(args)):
             raise TypeError(
                 f"args must be a {kind.__name__}, fp8lora's or TRL's, not a {type(args).__name__}"
@@ -96,7 +102,7 @@ class Dialect:
         for spec in declared:
             value = getattr(args, spec.name)
             # A later TRL's new field is let through for as long as nobody sets it.
-            if spec.name in known or (value and value != spec.default):
+            if spec.name in known or not (_is_unset(value) or value == spec.default):
                 settings[spec.name] = value.value if isinstance(value, Enum) else value
         del settings["gradient_checkpointing"]  # "auto" recomputes only what memory demands.
         if fsdp := settings.pop("fsdp"):
@@ -114,7 +120,7 @@ class Dialect:
             if name in names and not (name == "fsdp" and isinstance(value, str)):
                 own[name] = value
             elif name in lacking or "." in name:
-                if value and value not in lacking.get(name, ()):
+                if not (_is_unset(value) or value in lacking.get(name, ())):
                     problems.append(f"{name}={value!r:.60} is not supported")
             elif name not in _HARMLESS and name not in self.harmless:
                 close = difflib.get_close_matches(name, names, n=1)
@@ -122,9 +128,20 @@ class Dialect:
                 is_misspelled = True
         if not problems:
             return own
-        lines = "".join(f"\n- {problem}" for problem in problems + broken_limits(config, own))
+        lines = "".join(f"\n- {problem}" for problem in problems + check_fields(config, own)[1])
         error = TypeError if is_misspelled else ValueError
         raise error(f"fp8lora cannot train as this {config.__name__} asks:{lines}")
+
+
+def as_mapping(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise SettingError(f"{name} must be a mapping, not {value!r:.60}")
+    return dict(value or {})
+
+
+def _is_unset(value: Any) -> bool:
+    """0 and False are values like any other."""
+    return value is None or (isinstance(value, str | list | tuple | dict) and not value)
 
 
 def _declared_by_trl(args: Any) -> list[Any]:
@@ -137,5 +154,9 @@ def _declared_by_trl(args: Any) -> list[Any]:
 
 
 def _loading_options(given: Any, trust_remote_code: Any, use_cpu: Any) -> dict[str, Any]:
+    for name, value in (("trust_remote_code", trust_remote_code), ("use_cpu", use_cpu)):
+        if value not in (None, True, False):  # The text "false" must not allow remote code.
+            raise SettingError(f"{name} must be true or false, not {value!r:.60}")
     options: dict[str, Any] = {"trust_remote_code": True} if trust_remote_code else {}
-    return options | ({"device_map": "cpu"} if use_cpu else {}) | dict(given or {})
+    options |= {"device_map": "cpu"} if use_cpu else {}
+    return options | as_mapping("model_init_kwargs", given)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from fp8lora.compat.fields import Dialect
+from fp8lora.compat.fields import Dialect, as_mapping
+from fp8lora.guards.options import SettingError
 
 _HARMLESS = {
     # vLLM always runs in the trainer's process, on its weights, and is sized by the data.
@@ -21,8 +22,10 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "repetition_penalty": (1.0,),
     "top_entropy_quantile": (1.0,),
     "multi_objective_aggregation": ("sum_then_normalize",),
-    **dict.fromkeys(("disable_dropout", "cast_lm_head_to_fp32", "sync_ref_model", "delta"), ()),
-    **dict.fromkeys(("entropy_coef", "use_adaptive_entropy", "off_policy_mask_threshold"), ()),
+    "entropy_coef": (0,),
+    **dict.fromkeys(("disable_dropout", "cast_lm_head_to_fp32"), (False,)),
+    **dict.fromkeys(("sync_ref_model", "use_adaptive_entropy"), (False,)),
+    **dict.fromkeys(("delta", "off_policy_mask_threshold"), ()),
     **dict.fromkeys(("generation_batch_size", "steps_per_generation", "generation_kwargs"), ()),
     **dict.fromkeys(("vllm_structured_outputs_regex", "vllm_importance_sampling_cap"), ()),
     "log_completions_hub_repo": (),
@@ -41,11 +44,13 @@ def _respell(settings: dict[str, Any]) -> None:
     if isinstance(settings.get("scale_rewards"), bool):
         settings["scale_rewards"] = "group" if settings["scale_rewards"] else "none"
     if settings.get("steps_per_generation") == settings.get("gradient_accumulation_steps", 1):
-        del settings["steps_per_generation"]
+        settings.pop("steps_per_generation", None)
     if (cap := settings.pop("vllm_importance_sampling_cap", None)) is not None:
         settings["vllm_importance_sampling_clip_max"] = cap
     sources = {
-        "generation_kwargs": settings.pop("generation_kwargs", None) or {},
+        "generation_kwargs": as_mapping(
+            "generation_kwargs", settings.pop("generation_kwargs", None)
+        ),
         "vllm_sampling_params": _changed(settings.pop("vllm_sampling_params", None)),
     }
     for source, options in sources.items():
@@ -60,6 +65,8 @@ def _changed(parameters: Any) -> dict[str, Any]:
     """What was set in a `vllm.SamplingParams`."""
     if parameters is None:
         return {}
+    if not hasattr(parameters, "__struct_fields__"):
+        raise SettingError(f"vllm_sampling_params must be a SamplingParams, not {parameters!r:.60}")
     default = type(parameters)()
     values = {name: getattr(parameters, name) for name in parameters.__struct_fields__}
     return {n: v for n, v in values.items() if v != getattr(default, n) and not n.startswith("_")}
@@ -70,7 +77,8 @@ def _translate(settings: dict[str, Any]) -> None:
         raise TypeError("args must be a GRPOConfig, and this is the config of another trainer")
     del settings["generation_batch_size"]  # TRL derives either of the two from the other.
     # TRL corrects for the sampler only under vLLM.
-    settings["vllm_importance_sampling_correction"] &= settings["use_vllm"]
+    if not settings["use_vllm"]:
+        settings["vllm_importance_sampling_correction"] = False
 
 
 GRPO = Dialect(frozenset(_HARMLESS), _LACKING, _translate, _respell)

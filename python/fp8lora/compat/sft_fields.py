@@ -13,7 +13,8 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "dataset_text_field": ("text",),
     "truncation_mode": ("keep_start",),
     "loss_type": ("nll", "chunked_nll"),
-    **dict.fromkeys(("packing", "chat_template_path", "eos_token", "dataset_kwargs"), ()),
+    "packing": (False,),
+    **dict.fromkeys(("chat_template_path", "eos_token", "dataset_kwargs"), ()),
 }
 
 

@@ -1,1 +1,1 @@
-"""What keeps a crash, a deep nesting or a control character from doing harm."""
+"""What keeps a crash, a deep nesting, a control character or a bad setting from doing harm."""

@@ -80,7 +80,7 @@ class SFTTrainer(Trainer[SFTConfig]):
         self._start_callbacks(callbacks, given_args)
 
     def _step(self) -> tuple[Metrics, list[dict[str, Any]]]:
-        examples = [self._train[index] for index in self._next_indices()]
+        examples = [self._train[index] for index in self._indices_of(self.state.global_step)]
         targets = _count_targets(examples)
         # FSDP averages the ranks' gradients, where we want their sum.
         scale = (self._world.size if self.args.fsdp else 1) / targets

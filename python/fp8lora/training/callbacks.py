@@ -1,11 +1,18 @@
 """Calls transformers' `TrainerCallback`s from our loop."""
 
 import logging
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import MISSING, fields
+from numbers import Real
+from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from fp8lora.training.config import TrainingConfig
+from fp8lora.training.run.reports import Metrics
 from fp8lora.training.world import World
 
 logger = logging.getLogger(__name__)
@@ -30,6 +37,8 @@ class Callbacks:
             if not isinstance(callback, TrainerCallback):
                 raise TypeError(f"{callback!r:.60} is not a transformers.TrainerCallback")
             self._callbacks.append(callback)
+        if self._callbacks and isinstance(self.args, TrainingConfig):
+            vars(self.args).update(self._transformers_arguments() | vars(self.args))
 
     def __call__(self, event: str, **details: Any) -> None:
         if not self._callbacks:
@@ -51,6 +60,55 @@ class Callbacks:
             setattr(self.control, name, any(asked))
         return self.control
 
+    @contextmanager
+    def writing_to(self, folder: Path) -> Iterator[None]:
+        """Meanwhile `args.output_dir` is the run's folder, whatever the working folder is."""
+        given, self.args.output_dir = self.args.output_dir, str(folder)
+        try:
+            yield
+        finally:
+            self.args.output_dir = given
+
+    def begin_training(self) -> None:
+        self.control = TrainerControl()
+        self("on_train_begin")
+
     def begin_step(self) -> None:
         self.control.should_save = self.control.should_evaluate = self.control.should_log = False
         self("on_step_begin")
+
+    def log(self, logs: Metrics) -> None:
+        logs["epoch"] = self._state.epoch
+        self._state.log_history.append(logs | {"step": self._state.global_step})
+        self("on_log", logs=logs)
+
+    def evaluated(self, metrics: Metrics) -> Metrics:
+        """`metrics`, with the `eval_*` numbers that the main rank's callbacks added or changed."""
+        self.log(shown := dict(metrics))
+        self("on_evaluate", metrics=shown)
+        numbers = {
+            name: float(value)
+            for name, value in shown.items()
+            if name.startswith("eval_")
+            and (isinstance(value, Real) or getattr(value, "shape", None) in ((), (1,)))
+        }
+        return self._world.gather(metrics | numbers)[0]
+
+    def _transformers_arguments(self) -> dict[str, Any]:
+        """What a callback may read from `TrainingArguments`, whether or not we have it."""
+        world, device = self._world, self._context()["model"].device
+        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        return {
+            f.name: f.default for f in fields(TrainingArguments) if f.default is not MISSING
+        } | {
+            "world_size": world.size,
+            "process_index": world.rank,
+            "local_process_index": local_rank,
+            "local_rank": local_rank if world.size > 1 else -1,
+            "should_log": world.is_main,
+            "should_save": world.is_main,
+            "n_gpu": int(device.type == "cuda"),
+            "device": device,
+            "train_batch_size": self._state.train_batch_size,
+            "eval_batch_size": self._state.train_batch_size,
+        }

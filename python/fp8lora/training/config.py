@@ -1,58 +1,18 @@
 """Settings common to every trainer. Names and meanings are transformers' and TRL's."""
+# ruff: noqa: RUF009, RUF100
 
+import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch.optim.lr_scheduler import LambdaLR
 
-from fp8lora.training.schedule import SCHEDULES, scheduler_at
+from fp8lora.guards.options import Options, option
+from fp8lora.training.schedule import SCHEDULES, rate_factor
 
-
-def option(default: Any, help: str, **limits: Any) -> Any:
-    """A dataclass field that also describes its flag.
-
-    `limits` are `choices`, or any of `at_least`, `above`, `at_most` and `below`. On the command
-    line, `switch` maps true and false to choices, and `bare` is the value of a flag given alone.
-    """
-    metadata = {"help": help, **limits}
-    if isinstance(default, list | dict):
-        return field(default_factory=default.copy, metadata=metadata)
-    return field(default=default, metadata=metadata)
-
-
-_COMPARISONS = {
-    "at_least": lambda value, limit: value >= limit,
-    "above": lambda value, limit: value > limit,
-    "at_most": lambda value, limit: value <= limit,
-    "below": lambda value, limit: value < limit,
-}
-
-
-def check_limits(settings: Any) -> None:
-    if problems := broken_limits(type(settings), vars(settings)):
-        raise ValueError("; ".join(problems))
-
-
-def broken_limits(section: Any, values: Mapping[str, Any]) -> list[str]:
-    """What is wrong with `values`, as fields of the dataclass `section`."""
-    problems = []
-    for spec in fields(section):
-        value, limits = values.get(spec.name), spec.metadata
-        if value is None:
-            continue
-        for item in value if isinstance(value, list) else [value]:
-            if "choices" in limits and item not in limits["choices"]:
-                problems.append(f"{spec.name} must be one of {limits['choices']}, not {item!r}")
-        if isinstance(value, str) and not limits.keys().isdisjoint(_COMPARISONS):
-            raise TypeError(f"{spec.name} must be a number, not the text {value!r}")
-        for name, holds in _COMPARISONS.items():
-            if name in limits and not (math.isfinite(value) and holds(value, limits[name])):
-                wanted = f"{name.replace('_', ' ')} {limits[name]}"
-                problems.append(f"{spec.name} must be {wanted}, not {value}")
-                break
-    return problems
+check_limits = Options.__post_init__
 
 
 def in_steps(amount: float, total: int) -> int:
@@ -60,7 +20,7 @@ def in_steps(amount: float, total: int) -> int:
     return math.ceil(amount * total if amount < 1 else amount)
 
 
-class _LoadingOptions:
+class _LoadingOptions(Options):
     # For a model that is given by name. It may hold a token, and fields are stored and reported.
     model_init_kwargs: dict[str, Any] | None = None
 
@@ -86,7 +46,7 @@ class TrainingConfig(_LoadingOptions):
         "auto",
         "recompute every layer in the backward pass; auto: as many as memory demands",
         choices=("auto", True, False),
-        switch={True: True, False: False},
+        switch={None: "auto"},
     )
 
     learning_rate: float = option(1e-5, "AdamW's peak learning rate", at_least=0)
@@ -100,7 +60,9 @@ class TrainingConfig(_LoadingOptions):
     adam_beta1: float = option(0.9, "AdamW's first-moment decay", at_least=0, below=1)
     adam_beta2: float = option(0.999, "AdamW's second-moment decay", at_least=0, below=1)
     adam_epsilon: float = option(1e-8, "AdamW's epsilon", above=0)
-    max_grad_norm: float = option(1.0, "the gradient's norm is clipped to it; 0: never", at_least=0)
+    max_grad_norm: float = option(
+        1.0, "the gradient's norm is clipped to it; 0: never", at_least=0, switch={None: 0}
+    )
     router_aux_loss_coef: float | None = option(
         None, "the weight of the experts' balancing loss; none: as the model's config", at_least=0
     )
@@ -110,13 +72,19 @@ class TrainingConfig(_LoadingOptions):
         None, "evaluate before the first step; none: unless eval_strategy is no"
     )
     eval_steps: float = option(
-        50, "steps between evaluations, or a share of the run; 0: first and last only", at_least=0
+        50,
+        "steps between evaluations, or a share of the run; 0: first and last only",
+        at_least=0,
+        switch={None: 0},
     )
     save_strategy: str = option(
         "steps", "when to write a checkpoint", choices=("steps", "epoch", "best", "no")
     )
     save_steps: float = option(
-        50, "steps between checkpoints, or a share of the run; 0: none at all", at_least=0
+        50,
+        "steps between checkpoints, or a share of the run; 0: none at all",
+        at_least=0,
+        switch={None: 50},
     )
     save_total_limit: int | None = option(2, "checkpoints to keep; none: all", at_least=1)
     metric_for_best_model: str | None = option(
@@ -129,22 +97,19 @@ class TrainingConfig(_LoadingOptions):
     )
     logging_steps: float = option(1, "steps between reports to report_to, or a share", above=0)
     run_name: str | None = option(None, "the run's name in Weights & Biases")
-    disable_tqdm: bool = option(False, "hide the progress bar")
+    disable_tqdm: bool = option(False, "hide the progress bar", switch={None: False})
 
     def __post_init__(self) -> None:
-        if self.output_dir is not None:
-            self.output_dir = str(self.output_dir)
-        names = self.report_to
-        self.report_to = [names] if isinstance(names, str) else list(names or [])
-        check_limits(self)
+        super().__post_init__()
         for name in ("eval_steps", "save_steps", "logging_steps"):
-            steps = getattr(self, name) or 0
+            steps = getattr(self, name)
             if steps > 1 and steps % 1:
                 raise ValueError(f"{name} must be whole, or a share below 1, not {steps}")
             setattr(self, name, steps if steps % 1 else int(steps))
         if self.max_steps == 0:
             raise ValueError("max_steps must be at least 1, or -1 to use num_train_epochs, not 0")
-        self.scheduler(done=0, total=1000)  # Refuses its options before a model is loaded.
+        # Refuses the schedule's options before a model is loaded.
+        self.scheduler(torch.optim.SGD([torch.zeros(1)]), done=0, total=1000)
         if self.load_best_model_at_end or self.save_strategy == "best":
             self.metric_for_best_model = self.metric_for_best_model or self.headline
             if not self.saves_checkpoints or self.eval_strategy == "no":
@@ -152,12 +117,14 @@ class TrainingConfig(_LoadingOptions):
         if self.metric_for_best_model and self.greater_is_better is None:
             self.greater_is_better = not self.metric_for_best_model.endswith("loss")
 
-    def scheduler(self, *, done: int, total: int) -> LambdaLR:
+    def scheduler(self, optimizer: torch.optim.Optimizer, *, done: int, total: int) -> LambdaLR:
+        """One that drives `optimizer`, from after `done` of `total` steps."""
         warmup = in_steps(self.warmup_steps, total) or math.ceil((self.warmup_ratio or 0) * total)
-        name, options = self.lr_scheduler_type, self.lr_scheduler_kwargs
-        return scheduler_at(
-            name, options, self.learning_rate, warmup=warmup, done=done, total=total
-        )
+        name, options, peak = self.lr_scheduler_type, self.lr_scheduler_kwargs, self.learning_rate
+        for group in optimizer.param_groups:
+            group["initial_lr"] = peak
+        factor = rate_factor(name, options, peak, warmup=warmup, total=total)
+        return LambdaLR(optimizer, factor, last_epoch=done - 1)
 
     @property
     def saves_checkpoints(self) -> bool:
@@ -168,3 +135,14 @@ class TrainingConfig(_LoadingOptions):
     @property
     def sequences_per_rank(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps
+
+    # transformers' callbacks report a config through these.
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, default=str)
+
+    def to_sanitized_dict(self) -> dict[str, Any]:
+        return {k: v if isinstance(v, int | float) else str(v) for k, v in self.to_dict().items()}

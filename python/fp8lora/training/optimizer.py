@@ -1,4 +1,4 @@
-"""AdamW on fp32 copies of the trainable weights."""
+"""AdamW on fp32 copies of the trainable weights, with its schedule."""
 
 import math
 from collections.abc import Mapping
@@ -16,8 +16,11 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class Optimizer:
     """Each rank's gradient is its part of a sum: losses are divided by totals over all ranks."""
 
-    def __init__(self, weights: Mapping[str, nn.Parameter], args: TrainingConfig, world: World):
-        self._weights, self._args, self._world = dict(weights), args, world
+    def __init__(
+        self, weights: Mapping[str, nn.Parameter], args: TrainingConfig, world: World, steps: int
+    ) -> None:
+        self._weights, self._args, self._world, self._steps = dict(weights), args, world, steps
+        self.is_half_applied = False  # True after a `step` that failed partway.
         self.is_sharded = any(map(is_sharded, weights.values()))
         if not self.is_sharded:
             for weight in weights.values():
@@ -33,16 +36,17 @@ class Optimizer:
             {"params": [m for m in masters if m.ndim > 1], "weight_decay": args.weight_decay},
             {"params": [m for m in masters if m.ndim <= 1], "weight_decay": 0.0},
         ]
-        self._adamw = torch.optim.AdamW(
+        self.adamw = torch.optim.AdamW(
             [group for group in groups if group["params"]],
             betas=(args.adam_beta1, args.adam_beta2),
             eps=args.adam_epsilon,
             fused=True if masters[0].is_cuda and not self.is_sharded else None,
         )
+        self.schedule_from(0)
 
-    @property
-    def adamw(self) -> torch.optim.AdamW:
-        return self._adamw
+    def schedule_from(self, done: int) -> None:
+        """Sets the rate for the step after `done`. Callbacks may change it, as in transformers."""
+        self.scheduler = self._args.scheduler(self.adamw, done=done, total=self._steps)
 
     def zero_grad(self) -> None:
         for weight in self._weights.values():
@@ -77,12 +81,18 @@ class Optimizer:
         return norm
 
     @torch.no_grad()
-    def step(self, learning_rate: float) -> None:
-        for group in self._adamw.param_groups:
-            group["lr"] = learning_rate
-        self._adamw.step()
-        self._adamw.zero_grad()
+    def step(self) -> float:
+        """Returns the learning rate that it used."""
+        self.is_half_applied = True
+        self.adamw.step()
         self._copy_to_model()
+        self.is_half_applied = False
+        return float(self.adamw.param_groups[0]["lr"])
+
+    def advance(self) -> None:
+        """Follows `step`: drops its gradients, and sets the next one's rate."""
+        self.adamw.zero_grad()
+        self.scheduler.step()
 
     def state(self) -> dict[str, Tensor]:
         """Whole tensors on the CPU. Under FSDP, every rank must call it."""
@@ -90,7 +100,7 @@ class Optimizer:
         for name, master in self._masters.items():
             tensors[f"weight/{name}"] = whole(master.detach()).cpu()
             for moment in _MOMENTS:
-                tensors[f"{moment}/{name}"] = whole(self._adamw.state[master][moment]).cpu()
+                tensors[f"{moment}/{name}"] = whole(self.adamw.state[master][moment]).cpu()
         return tensors
 
     def state_shapes(self) -> dict[str, torch.Size]:
@@ -99,14 +109,15 @@ class Optimizer:
 
     @torch.no_grad()
     def load_state(self, tensors: Mapping[str, Tensor], steps: int) -> None:
-        fused = self._adamw.defaults["fused"]
+        fused = self.adamw.defaults["fused"]
         for name, master in self._masters.items():
             master.copy_(shard_like(master, tensors[f"weight/{name}"]))
-            self._adamw.state[master] = {
+            self.adamw.state[master] = {
                 "step": torch.tensor(float(steps), device=master.device if fused else "cpu"),
                 **{moment: shard_like(master, tensors[f"{moment}/{name}"]) for moment in _MOMENTS},
             }
         self._copy_to_model()
+        self.is_half_applied = False
 
     def _copy_to_model(self) -> None:
         for name in self._copied:

@@ -1,9 +1,9 @@
 """transformers' learning-rate schedules, as functions of the step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LambdaLR
 from transformers import get_scheduler
 
 # transformers' others follow a metric, and so have a state of their own.
@@ -14,14 +14,16 @@ SCHEDULES = (
 )
 
 
-def scheduler_at(
-    name: str, options: dict[str, Any] | None, peak: float, *, warmup: int, done: int, total: int
-) -> LambdaLR:
-    """The scheduler after `done` of `total` steps. It drives no real optimizer."""
+def rate_factor(
+    name: str, options: dict[str, Any] | None, peak: float, *, warmup: int, total: int
+) -> Callable[[int], float]:
+    """The share of `peak` after a number of steps. Past the run's end it stays as it was there."""
     placeholder = torch.optim.SGD([torch.zeros(1)], lr=peak)
     warm_name = "constant_with_warmup" if name == "constant" else name
     try:
-        factors = get_scheduler(warm_name, placeholder, warmup, total, options).lr_lambdas
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"lr_scheduler_kwargs do not suit the {name} schedule: {error}") from None
-    return LambdaLR(placeholder, factors, last_epoch=min(done, max(total, warmup)) - 1)
+        [factor] = get_scheduler(warm_name, placeholder, warmup, total, options).lr_lambdas
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise ValueError(
+            f"learning_rate and lr_scheduler_kwargs do not suit the {name} schedule: {error}"
+        ) from None
+    return lambda done: factor(min(done, max(total, warmup)))

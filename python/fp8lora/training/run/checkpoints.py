@@ -22,6 +22,7 @@ FORMAT_VERSION = 2
 STATE_FILE = "training_state.json"
 TENSOR_FILE = "training_state.safetensors"
 SCRATCH_PREFIX = ".fp8lora-partial-"
+ROLLING_PREFIX = "rolling-"
 
 
 @dataclass(frozen=True)
@@ -34,41 +35,55 @@ class TrainingState:
     postponed: list[list[int]] = field(default_factory=list)
 
 
-def checkpoint_path(run: Path, step: int) -> Path:
-    return run / f"checkpoint-{step}"
+def checkpoint_path(run: Path, step: int, *, rolling: bool = False) -> Path:
+    return run / f"{ROLLING_PREFIX if rolling else ''}checkpoint-{step}"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
+
+
+def is_rolling(checkpoint: Path) -> bool:
+    return checkpoint.name.startswith(ROLLING_PREFIX)
 
 
 def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first. Other trainers name their folders the same way, and those are not ours."""
-    folders = (path.parent for path in run.glob("checkpoint-*/training_state.*"))
-    steps = {int(m[1]): f for f in folders if (m := re.fullmatch(r"checkpoint-(\d+)", f.name))}
-    return [steps[step] for step in sorted(steps)]
+    folders = {path.parent for path in run.glob("*checkpoint-*/training_state.*")}
+    ours = (f for f in folders if re.fullmatch(rf"({ROLLING_PREFIX})?checkpoint-\d+", f.name))
+    return sorted(ours, key=lambda folder: (step_of(folder), not is_rolling(folder)))
 
 
 def write_checkpoint(
-    run: Path,
+    path: Path,
     state: TrainingState,
     tensors: dict[str, Tensor],
     write_adapter: Callable[[Path], None],
-    keep: int | None,
-    best: int | None = None,
 ) -> None:
-    """Leaves the last `keep` checkpoints, and that of step `best`."""
-    with scratch_folder(run) as scratch:
+    with scratch_folder(path.parent) as scratch:
         write_adapter(scratch)
         save_file({name: t.contiguous() for name, t in tensors.items()}, scratch / TENSOR_FILE)
         document = {"format_version": state.format_version, **asdict(state)}
         (scratch / STATE_FILE).write_text(json.dumps(document, indent=2, default=str) + "\n")
         write_checksums(scratch)
         flush_tree(scratch)
-        scratch.rename(checkpoint_path(run, state.step))
-    flush(run)
-    for old in list_checkpoints(run)[:-keep] if keep else []:
-        if best is not None and old == checkpoint_path(run, best):
-            continue
-        # Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
-        with scratch_folder(run) as scratch:
-            old.rename(scratch / old.name)
+        scratch.rename(path)
+    flush(path.parent)
+
+
+def prune(run: Path, keep: int | None, best: int | None) -> None:
+    """Leaves the last `keep` checkpoints, that of step `best`, and a rolling one after them all."""
+    *earlier, _ = every = list_checkpoints(run)
+    lasting = [path for path in every if not is_rolling(path)]
+    surplus = [path for path in lasting[:-keep] if step_of(path) != best] if keep else []
+    for path in (*filter(is_rolling, earlier), *surplus):
+        discard(path)
+
+
+def discard(checkpoint: Path) -> None:
+    """Renames it first, so that a kill cannot leave half of it under a checkpoint's name."""
+    with scratch_folder(checkpoint.parent) as scratch:
+        checkpoint.rename(scratch / checkpoint.name)
 
 
 def read_state(checkpoint: Path) -> TrainingState:

@@ -16,6 +16,8 @@ _PANELS = {
     "each reward": "rewards/(.*)/mean",
     "spread of rewards": "rewards/(.*)/std",
     "entropy": "(entropy)",
+    "gap between sampler and trainer": "((?:stale/)?logprob_gap)",
+    "KL": "(kl|sampler_kl)",
     "tokens in a completion": "completions/(.*)_length",
     "sampled tokens a second": "time/(tokens_per_second)",
     "tool use": "tools/(turns|call_frequency|failure_frequency)",

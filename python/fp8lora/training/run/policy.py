@@ -13,9 +13,12 @@ from torch import Tensor
 from fp8lora.checkpoint.adapter import WEIGHT_FILE
 from fp8lora.checkpoint.embeddings import own_embeddings
 from fp8lora.checkpoint.record import record_of
+from fp8lora.guards.disk import move_files
 from fp8lora.models.adapter_names import was_loaded_as_text, with_both_names
 from fp8lora.training.model import language_model
+from fp8lora.training.run.checkpoints import scratch_folder
 from fp8lora.training.sharding import is_sharded, shard_like, whole
+from fp8lora.training.world import World
 
 Writer = Callable[[Path], None]
 
@@ -58,6 +61,16 @@ class PolicyFiles:
                     self._write_tokenizer(adapter)
 
         return write
+
+    def save_result(self, folder: Path, world: World) -> None:
+        """Every rank must call it."""
+        write = self.writer(whole_model=True)
+        if world.is_main:
+            with scratch_folder(folder) as scratch:
+                write(scratch)
+                if (folder / "README.md").exists():  # The user's own, perhaps.
+                    (scratch / "README.md").unlink(missing_ok=True)
+                move_files(scratch, folder)
 
     @torch.no_grad()
     def restore_embeddings(self, checkpoint: Path) -> None:

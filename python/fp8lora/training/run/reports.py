@@ -4,6 +4,7 @@ import importlib.util
 import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from fp8lora.guards.disk import writing
+from fp8lora.guards.progress import messages_above_bars
 from fp8lora.guards.terminal import printable
 from fp8lora.training.config import TrainingConfig, in_steps
 from fp8lora.training.run.checkpoints import scratch_folder
@@ -71,14 +73,17 @@ class Reporter:
         _rewind(folder / SAMPLES_FILE, done)
         kept = _rewind(folder / METRICS_FILE, done)
         self._last = kept[-1] if kept and kept[-1]["step"] == done else {}
+        self._to_close = ExitStack()
         self._board: Any = None
+        self._wandb: WandbRun | None = None
         if "tensorboard" in args.report_to:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=done + 1)
-        self._wandb = (
-            WandbRun(folder, args, resumes=done > 0) if "wandb" in args.report_to else None
-        )
+            board = SummaryWriter(str(folder / "tensorboard"), purge_step=done + 1)
+            self._board = self._to_close.enter_context(board)
+        if "wandb" in args.report_to:
+            self._wandb = WandbRun(folder, args, resumes=done > 0)
+            self._to_close.callback(self._wandb.finish)
         self._shown: dict[str, str] = {}
         self._new_bar = partial(tqdm, total=total, initial=done, disable=args.disable_tqdm)
         self._bar: Any = None
@@ -86,7 +91,8 @@ class Reporter:
     def start_bar(self) -> None:
         """Its clock starts with the first step, after any start-up and first evaluation."""
         if self._bar is None:
-            self._bar = self._new_bar(unit="step")
+            self._to_close.enter_context(messages_above_bars())
+            self._bar = self._to_close.enter_context(self._new_bar(unit="step"))
 
     @property
     def lacks_evaluation(self) -> bool:
@@ -124,12 +130,7 @@ class Reporter:
         self._show(metrics)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-        if self._board:
-            self._board.close()
-        if self._wandb:
-            self._wandb.finish()
+        self._to_close.close()
 
     def _show(self, metrics: Metrics) -> None:
         self._shown |= {name: f"{metrics[name]:.3g}" for name in _ON_THE_BAR if name in metrics}

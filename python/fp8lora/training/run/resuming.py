@@ -13,7 +13,7 @@ from fp8lora.training.world import World
 
 logger = logging.getLogger(__name__)
 
-_CHANGE_NO_RESULT = ("output_dir", "gradient_checkpointing")
+_CHANGE_NO_RESULT = ("output_dir", "gradient_checkpointing", "pass_reward")
 
 
 def open_run(
@@ -45,11 +45,15 @@ def check_resumable(
     checkpoint: Path, stored: TrainingState, identity: dict[str, Any], last_step: int, ranks: int
 ) -> None:
     for name, value in identity.items():
-        if stored.identity.get(name, value) != value:
-            raise ValueError(
-                f"cannot resume from {checkpoint}: its {name} was {stored.identity[name]!r}, "
-                f"and is now {value!r}. Restore that, or start a new run from its adapter"
-            )
+        if (was := stored.identity.get(name, value)) == value:
+            continue
+        difference = f"its {name} was {was!r}, and is now {value!r}"
+        if name == "training_rows":
+            difference = "the rows differ from those it was trained on, in content or in order"
+        raise ValueError(
+            f"cannot resume from {checkpoint}: {difference}. Restore that, or start a new run "
+            "from its adapter"
+        )
     if stored.step > last_step:
         raise ValueError(f"{checkpoint} is already past the last step, {last_step}")
     if any(stored.postponed) and len(stored.postponed) != ranks:

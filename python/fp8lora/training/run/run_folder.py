@@ -4,19 +4,21 @@ import itertools
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fp8lora.guards.disk import move_files
 from fp8lora.guards.terminal import printable
 from fp8lora.training.run.checkpoints import (
+    ROLLING_PREFIX,
     SCRATCH_PREFIX,
+    discard,
     find_damage,
+    is_rolling,
     list_checkpoints,
-    scratch_folder,
+    step_of,
 )
 from fp8lora.training.run.reports import METRICS_FILE
 
@@ -35,7 +37,7 @@ def default_folder(kind: str, *, resume: bool) -> Path:
         if not _results(last) or (resume and not _results(following)):
             break
         last = following
-    return last
+    return last.absolute()
 
 
 def find_start(folder: Path, resume: Resume) -> Path | None:
@@ -58,9 +60,13 @@ def find_start(folder: Path, resume: Resume) -> Path | None:
 
 
 def set_aside_after(folder: Path, step: int) -> None:
-    """Frees the names of the damaged checkpoints that `find_start` passed over."""
+    """Frees the names that `find_start` passed over: of damaged checkpoints, or a rolling one."""
     for path in list_checkpoints(folder):
-        if int(path.name.removeprefix("checkpoint-")) > step:
+        if step_of(path) <= step:
+            continue
+        if is_rolling(path) and not find_damage(path):
+            discard(path)
+        else:
             path.rename(folder / f"damaged-{path.name}-{os.urandom(2).hex()}")
 
 
@@ -82,7 +88,7 @@ def possible_starts(folder: Path, resume: Resume) -> list[Path]:
     for checkpoint in checkpoints if starts else []:
         if starts[0].samefile(checkpoint):
             return starts
-        if not find_damage(checkpoint):
+        if not (is_rolling(checkpoint) or find_damage(checkpoint)):
             break
     if resume is True:
         problem = f"has {results[0].name} but no checkpoint to resume from. Choose"
@@ -118,14 +124,6 @@ def check_not_a_run(folder: Path) -> None:
         raise FileExistsError(f"{folder} holds the result of another run: choose another folder")
 
 
-def write_result(folder: Path, write: Callable[[Path], None]) -> None:
-    with scratch_folder(folder) as scratch:
-        write(scratch)
-        if (folder / "README.md").exists():  # The user's own, perhaps.
-            (scratch / "README.md").unlink(missing_ok=True)
-        move_files(scratch, folder)
-
-
 def _results(folder: Path) -> list[Path]:
-    patterns = (METRICS_FILE, "checkpoint-*", *_MODELS)
+    patterns = (METRICS_FILE, "checkpoint-*", f"{ROLLING_PREFIX}checkpoint-*", *_MODELS)
     return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
