@@ -95,6 +95,37 @@ def test_a_trainer_evaluates_any_rows(kit, tmp_path):
     assert len(seen) == 21 + 4
 
 
+def paying(name, value):
+    def reward(completions):
+        return [value] * len(completions)
+
+    reward.__name__ = name
+    return reward
+
+
+@pytest.mark.parametrize(
+    ("paid", "options", "passed"),
+    [
+        ({"format": 1, "accuracy": 0}, {}, 0),
+        ({"accuracy": 1, "length": -0.5}, {"reward_weights": [0.5, 1]}, 1),
+        ({"format": 1, "right": 0}, {}, 0),
+        (
+            {"right": 1, "format": 1, "cost": 0.2, "other": None},
+            {"reward_weights": [1, 1, -9, 1]},
+            1,
+        ),
+        ({"format": 1, "accuracy": 0}, {"pass_reward": 1}, 1),
+        ({"format": 0.5, "accuracy": 1}, {"pass_reward": 2}, 0),
+    ],
+)
+def test_one_reward_does_not_pass_for_another(kit, tmp_path, paid, options, passed):
+    rewards = [paying(*item) for item in paid.items()]
+    found = kit.grpo(tmp_path, reward=rewards, **options).evaluate(PROMPTS[:2])
+    assert found["eval_pass_at_k"] == passed
+    name, value = next(iter(paid.items()))
+    assert found[f"eval_rewards/{name}/avg_at_k"] == value
+
+
 def test_a_reward_gets_no_more_held_out_completions_at_once_than_a_step_has(kit, tmp_path):
     calls = []
 
@@ -167,6 +198,17 @@ def test_eval_compares_two_adapters_whatever_folder_a_reward_moves_to(
     assert "baseline: 100%" in capsys.readouterr().err
     assert main(["eval", "--baseline", "first", *rows]) == 1
     assert "needs an --adapter" in capsys.readouterr().err
+
+
+def test_eval_names_its_task_and_each_reward(model_folder, rows, capsys):
+    Path("tidy.py").write_text("def tidy(completions): return [len(completions) <= 8] * 8")
+    rewards = ["--reward-funcs", "tidy.py:tidy", "accuracy", "--reward-timeout", "9"]
+    assert main(["eval", "--model", str(model_folder), "--num-prompts", "4", *rewards]) == 0
+    base = json.loads(Path("outputs/eval/eval.json").read_text())["base"]
+    assert (base["avg_at_k"], base["pass_at_k"]) == (1, 0)
+    printed = " ".join(capsys.readouterr().out.split())
+    for words in ("built-in task", "tidy 1.000 (", "accuracy 0.000 (", "1 or more from accuracy"):
+        assert words in printed
 
 
 def test_eval_claims_its_folder_before_it_loads_a_model(model_folder, rows, capsys):

@@ -85,7 +85,9 @@ class GRPOConfig(TrainingConfig):
     num_generations_eval: int | None = option(
         None, "sampled completions for each held-out prompt; none: one greedy one", at_least=1
     )
-    pass_reward: float = option(1.0, "the lowest reward that counts for pass@k")
+    pass_reward: float | None = option(
+        None, "the total that passes, for pass@k; none: 1 from accuracy, or else from each reward"
+    )
 
     use_vllm: bool | None = option(None, "sample with vLLM; none: when it is installed and usable")
     vllm_activations: str | None = option(

@@ -22,7 +22,7 @@ from fp8lora.grpo.advantages import group_advantages
 from fp8lora.grpo.backlog import Backlog, postponed_after, upcoming_places
 from fp8lora.grpo.batch import Batch, Outcome
 from fp8lora.grpo.config import GRPOConfig
-from fp8lora.grpo.evaluation import Judge, scores
+from fp8lora.grpo.evaluation import Judge
 from fp8lora.grpo.gap import check_gap
 from fp8lora.grpo.gradient import PolicyGradient, Sums
 from fp8lora.grpo.prompts import Prompt, within_limit
@@ -253,7 +253,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             batches = self._judge.evaluate(mine, copies, sampling, seed, self.state)
             outcome = Outcome.join(map(Outcome.of, batches))
         outcome = Outcome.join(self._world.gather(outcome))
-        metrics = outcome.metrics() | scores(outcome.total, copies, self.args.pass_reward)
+        metrics = outcome.metrics() | self._judge.scores(outcome, copies)
         return {f"eval_{name}": value for name, value in metrics.items()}
 
     def complete(self, prompts: Any, **options: Any) -> Any:
