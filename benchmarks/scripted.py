@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from fp8lora.rollout import Completion, Sampling
-from fp8lora.rollout.stream import generate
+from fp8lora.rollout.driver import generate
 
 
 class ScriptedLengths:

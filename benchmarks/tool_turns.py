@@ -19,8 +19,8 @@ import turns
 from contenders import Contender, Shared, Workload
 
 from fp8lora.data.rows import Row
-from fp8lora.grpo import GRPOConfig
 from fp8lora.grpo.actor import Actor
+from fp8lora.grpo.config import SamplerConfig
 from fp8lora.rollout import Completion, Sampling
 
 TURNS, LONGEST_TOOL_SECONDS = 4, 2.0
@@ -71,9 +71,6 @@ class Calling:
     def __init__(self, rollout: Any, turn_tokens: int) -> None:
         self._rollout, self._turn_tokens = rollout, turn_tokens
 
-    def release(self) -> None:
-        self._rollout.release()
-
     @contextmanager
     def stream(self) -> Iterator["Calling"]:
         with self._rollout.stream() as self._stream:
@@ -97,14 +94,16 @@ class Calling:
 def time_tool_turns(contender: Shared, work: Workload) -> turns.Result:
     turn_tokens, result_tokens = work.new_tokens // TURNS, max(1, work.prompt_tokens // 32)
     between = (TURNS - 1) * (result_tokens + 2)  # The template adds two tags to each message.
-    config = GRPOConfig(
+    config = SamplerConfig(
         max_completion_length=work.new_tokens + between, max_tool_calling_iterations=TURNS - 1
     )
     tokenizer, sampler = (
         word_tokenizer(work.config.vocab_size),
         Calling(contender.rollout, turn_tokens),
     )
-    actor = Actor(contender.model, config, tokenizer, None, Sleeper, rollout=sampler)
+    actor = Actor(
+        contender.model, config, tokenizer, None, Sleeper, max_num_seqs=work.batch, rollout=sampler
+    )
     draw = random.Random(0)
     sleeps = [
         [draw.uniform(0, LONGEST_TOOL_SECONDS) for _ in range(TURNS - 1)] for _ in range(work.batch)
@@ -120,10 +119,10 @@ def time_tool_turns(contender: Shared, work: Workload) -> turns.Result:
                 random_words(work, result_tokens),
             )
             rows.append(Row({"prompt": prompt, "seconds": own, "result": result}, f"row {index}"))
-        prompts = actor.prompts(rows)
-        elapsed, batch = turns.seconds(work, actor.sample, prompts, 1, actor.prepare(prompts), 0)
-        assert all(len(c.sampled_logprobs) == TURNS * turn_tokens for c in batch.completions)
-        assert not any(r.failure for episode in batch.episodes for r in episode.results)
+        prompts = actor.prompts(rows, seed=0)
+        elapsed, episodes = turns.seconds(work, actor.sample, prompts, 1, actor.prepare(prompts), 0)
+        assert all(len(e.completion.sampled_logprobs) == TURNS * turn_tokens for e in episodes)
+        assert not any(result.failure for e in episodes for result in e.dialogue.results)
         return elapsed
 
     contender.rollout.publish()

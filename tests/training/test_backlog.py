@@ -6,33 +6,39 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fp8lora.episodes.episode import Episode
+from fp8lora.episodes.play import Opening
 from fp8lora.grpo import GRPOConfig
 from fp8lora.grpo.backlog import Backlog, postponed_after, upcoming_places
 from fp8lora.rollout import Completion, Sampling
+from fp8lora.rollout.driver import Turn
 
 LONGEST = 30
 
 
 class Ticks:
-    """Gives each request one token a step, which is the number of the round."""
+    """Gives each request one token a step, which is the number of the round.
 
-    def __init__(self, lengths, round_):
-        self.lengths, self.round, self.requests, self.sizes = lengths, round_, {}, []
+    A prompt's first token says how long its completion is.
+    """
+
+    def __init__(self, round_):
+        self.round, self.requests, self.sizes = round_, {}, []
 
     def __len__(self):
         return len(self.requests)
 
     def add(self, key, prompt, sampling, seed):
         assert len(prompt) - 1 + sampling.max_new_tokens == LONGEST
-        self.requests[key] = self.lengths(*key) - (len(prompt) - 1), []
+        self.requests[key] = prompt, []
 
     def step(self):
         assert self.requests
         self.sizes.append(len(self))
         for _, ids in self.requests.values():
             ids.append(self.round)
-        ended = [key for key, (wanted, ids) in self.requests.items() if len(ids) == wanted]
-        return {key: self._end(key, truncated=self.lengths(*key) == LONGEST) for key in ended}
+        ended = {k: p[0] for k, (p, ids) in self.requests.items() if len(p + ids) > p[0]}
+        return {key: self._end(key, truncated=length == LONGEST) for key, length in ended.items()}
 
     def interrupt(self):
         return {key: self._end(key, truncated=True) for key in list(self.requests)}
@@ -44,13 +50,20 @@ class Ticks:
 
 def run(lengths, rounds, size, late, restart_at=None):
     """Each round's groups, and its stream."""
-    backlog, postponed = Backlog(size, 2, late, Sampling(LONGEST)), []
+
+    def script(length):
+        return Episode({}, [length], (yield Turn([length], Sampling(LONGEST))))
+
+    def open_group(place):
+        return [Opening(script(lengths(place, index))) for index in range(2)]
+
+    backlog, postponed = Backlog(size, 2, late), []
     for round_ in range(rounds):
         if round_ == restart_at:
-            backlog.groups.clear()
+            backlog.clear()
         count = size * min(late + 1, rounds - round_)
-        upcoming = {p: [p] for p in islice(upcoming_places(round_ * size, postponed), count)}
-        groups = backlog.sample(stream := Ticks(lengths, round_), upcoming, round_, seed=0)
+        upcoming = list(islice(upcoming_places(round_ * size, postponed), count))
+        groups = backlog.sample(stream := Ticks(round_), upcoming, open_group, round_, seed=0)
         postponed = postponed_after([group.place for group in groups], round_ * size, postponed)
         yield groups, stream
 
@@ -70,13 +83,13 @@ def test_every_prompt_is_trained_once_whole_and_in_time(table, rounds, size, lat
         assert max(stream.sizes, default=0) <= 2 * size
         for group in groups:
             places.append(group.place)
-            for index, draft in enumerate(group.drafts):
-                ids, length = draft.completion.token_ids, lengths(group.place, index)
-                assert (len(ids), draft.completion.truncated) == (length, length == LONGEST)
-                assert draft.completion.logprobs == [-token for token in ids]
+            for index, episode in enumerate(group.episodes):
+                ids, length = episode.completion.token_ids, lengths(group.place, index)
+                assert (len(ids), episode.completion.truncated) == (length, length == LONGEST)
+                assert episode.completion.logprobs == [-token for token in ids]
                 assert ids == sorted(ids)
                 assert ids[0] >= round_ - late
-                assert draft.stale_tokens == sum(token < round_ for token in ids)
+                assert episode.stale_tokens == sum(token < round_ for token in ids)
     assert sorted(places) == list(range(rounds * size))
 
 

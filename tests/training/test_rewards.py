@@ -45,7 +45,7 @@ def test_the_calling_convention(kit, tmp_path):
     assert seen["completions"][1:3] == [[{"role": "assistant", "content": texts[1]}], texts[2]]
     assert (seen["answer"], seen["level"]) == (["2", "2", None, None], [None, None, 7, 7])
     assert seen["trainer_state"].global_step == 0
-    assert (batch.metrics["effort"], batch.samples(2)[1]["note"]) == (3, "b")
+    assert (batch.metrics["effort"], batch.scored[1].sample()["note"]) == (3, "b")
 
 
 def test_weights_missing_rewards_and_kinds_of_function(kit, tmp_path):
@@ -156,7 +156,7 @@ def test_a_slow_reward_is_named_while_it_runs(kit, tmp_path, caplog, monkeypatch
                 return [1] * len(completions)
             time.sleep(0.01)
 
-    monkeypatch.setattr("fp8lora.rewards.functions.SLOW_SECONDS", 0.01)
+    monkeypatch.setattr("fp8lora.user_code.runner.SLOW_SECONDS", 0.01)
     assert score(kit, tmp_path, dawdle).rewards.total == [1] * 4
 
 

@@ -320,8 +320,10 @@ def test_an_environment_that_hung_is_not_used_again(make, caplog):
     trainer = make([call("wait"), "."], ["No."], environment=Stuck, tool_timeout=0.2)
     first, second = scored(trainer), scored(trainer)
     released.set()
-    assert [each in second.environments for each in first.environments] == [False, True]
-    assert first.samples(1)[0]["rewards/Stuck"] is None and "after a tool timed out" in caplog.text
+    later = [episode.environment for episode in second.episodes]
+    assert [episode.environment in later for episode in first.episodes] == [False, True]
+    assert first.scored[0].sample()["rewards/Stuck"] is None
+    assert "after a tool timed out" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -340,16 +342,6 @@ def test_an_environment_that_hung_is_not_used_again(make, caplog):
 def test_a_mistake_is_refused_before_training(make, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make(["."], **options)
-
-
-@pytest.mark.parametrize("given", [{"tools": [double]}, {"environment_factory": Quiz}])
-def test_max_staleness_is_refused_before_the_model_is_loaded(given, tmp_path, capsys):
-    absent, message = str(tmp_path / "absent"), "max_staleness = 1 cannot be used with tools"
-    with pytest.raises(ValueError, match=message):
-        GRPOTrainer(absent, accuracy, GRPOConfig(max_staleness=1), ROWS, **given)
-    [name] = given
-    assert main(["grpo", "--model", absent, "--max-staleness", "1", f"--{name}", "a.py:b"])
-    assert message in capsys.readouterr().err
 
 
 EVERY_TURN_CALLS = {

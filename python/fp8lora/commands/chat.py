@@ -14,31 +14,29 @@ from fp8lora.commands.settings import add_settings, build, given_settings, only
 from fp8lora.data import DataError
 from fp8lora.data.chat.messages import Messages
 from fp8lora.grpo.actor import Actor, tokenizer_for
-from fp8lora.grpo.config import SAMPLER_FIELDS, GRPOConfig, sampler_config
+from fp8lora.grpo.config import SAMPLER_FIELDS, SamplerConfig
 from fp8lora.grpo.text import replies
+from fp8lora.guards.options import Options
 from fp8lora.guards.terminal import printable
 from fp8lora.rollout.protocol import PROMPT_ROOM
-from fp8lora.training.config import check_limits, option
+from fp8lora.training.config import option
 
 _CONFIG_FIELDS = ("seed", *SAMPLER_FIELDS)
 _HELP = "/base and /adapter choose who answers. /reset forgets the conversation. Ctrl-D ends it."
 
 
 @dataclass(kw_only=True)
-class ChatOptions:
+class ChatOptions(Options):
     system_prompt: str | None = option(None, "the conversation's system message")
     temperature: float = option(0.7, "sampling temperature; 0: greedy", at_least=0)
     chat: bool = option(True, "use the chat template; false: continue each line as it is")
-
-    def __post_init__(self) -> None:
-        check_limits(self)
 
 
 _SECTIONS = {
     "conversation": ChatOptions,
     "tools": only(ToolOptions, "tools"),
     "model": only(ModelOptions, *LOADING_FIELDS),
-    "sampling": only(GRPOConfig, *_CONFIG_FIELDS),
+    "sampling": only(SamplerConfig, *_CONFIG_FIELDS),
 }
 
 
@@ -53,12 +51,13 @@ def run(args: argparse.Namespace) -> int:
     if not options.chat and (options.system_prompt or tools["tools"]):
         raise ValueError("--system-prompt and --tools need the chat template: leave --no-chat out")
     chosen = {name: settings[name] for name in _CONFIG_FIELDS if name in settings}
-    config = sampler_config(chosen | {"temperature": options.temperature or 1.0}, max_num_seqs=1)
+    config = SamplerConfig(**chosen, temperature=options.temperature or 1.0)
     model, given = source.load_policy(config, settings)
     tokenizer = tokenizer_for(model, [], given)
     if options.chat and not tokenizer.chat_template:
         raise ValueError("the tokenizer has no chat template: --no-chat continues text instead")
-    with closing(Actor(model, config, tokenizer, **tools, spare_tokens=PROMPT_ROOM)) as actor:
+    actor = Actor(model, config, tokenizer, **tools, max_num_seqs=1, spare_tokens=PROMPT_ROOM)
+    with closing(actor):
         _converse(actor, options, has_adapter=bool(source.adapter))
     return 0
 

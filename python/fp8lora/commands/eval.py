@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import tempfile
-from contextlib import ExitStack, chdir, closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,12 +26,14 @@ from fp8lora.data.rows import Row, rows_in_memory
 from fp8lora.episodes.toolbox import EMPTY_PROMPT
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
 from fp8lora.grpo.batch import Outcome
-from fp8lora.grpo.config import SAMPLER_FIELDS, GRPOConfig, sampler_config
+from fp8lora.grpo.config import SAMPLER_FIELDS, GRPOConfig, RewardConfig, SamplerConfig
 from fp8lora.grpo.evaluation import CONFIDENCE, Judge, by_reward, mean_interval, prompt_means
 from fp8lora.grpo.prompts import within_limit
 from fp8lora.guards.disk import writing
+from fp8lora.guards.options import Options
+from fp8lora.guards.progress import messages_above_bars
 from fp8lora.guards.terminal import printable
-from fp8lora.training.config import check_limits, option
+from fp8lora.training.config import option
 from fp8lora.training.run.reports import append_records, json_line
 
 REPORT_FILE, COMPLETIONS_FILE = "eval.json", "eval_completions.jsonl"
@@ -40,14 +42,11 @@ FORMAT_VERSION = 1
 # A part moves the progress bar. vLLM idles while its longest completions end, so it is large.
 _BATCHES_IN_A_PART = 16
 
-_CONFIG_FIELDS = (
-    *("seed", "max_prompt_length", "reward_weights", "reward_timeout", "pass_reward"),
-    *("disable_tqdm", *SAMPLER_FIELDS),
-)
+_CONFIG_FIELDS = "seed", "max_prompt_length", "disable_tqdm", *SAMPLER_FIELDS
 
 
 @dataclass(kw_only=True)
-class EvalOptions:
+class EvalOptions(Options):
     output_dir: str | None = option(None, "where the results go; by default under outputs/")
     baseline: str | None = option(None, "an adapter to compare --adapter with, not its base")
     num_generations: int = option(4, "k: completions for each prompt", at_least=1)
@@ -56,9 +55,6 @@ class EvalOptions:
     )
     temperature: float = option(1.0, "sampling temperature; 0: greedy, with k = 1", at_least=0)
     max_num_seqs: int = option(64, "completions that are sampled together", at_least=1)
-
-    def __post_init__(self) -> None:
-        check_limits(self)
 
 
 class Result(NamedTuple):
@@ -75,9 +71,10 @@ _SECTIONS = {
     "evaluation": EvalOptions,
     "data": RowOptions,
     "rewards": RewardOptions,
+    "judging": RewardConfig,
     "tools": ToolOptions,
     "model": only(ModelOptions, *LOADING_FIELDS),
-    "sampling": only(GRPOConfig, *_CONFIG_FIELDS),
+    "sampling": only(SamplerConfig, *_CONFIG_FIELDS),
 }
 
 
@@ -94,9 +91,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("greedy completions are all the same: leave --num-generations out")
     options, source = build(EvalOptions, settings), build(ModelOptions, settings)
     chosen = defaults | {name: settings[name] for name in _CONFIG_FIELDS if name in settings}
-    config = sampler_config(
-        chosen | {"temperature": options.temperature or 1.0}, options.max_num_seqs
-    )
+    config = SamplerConfig(**chosen, temperature=options.temperature or 1.0)
+    judging = build(RewardConfig, settings)
     if options.baseline and not source.adapter:
         raise ValueError("--baseline needs an --adapter to compare it with")
     # Two adapters may differ in rank, tokenizer and even base, so each is loaded on its own.
@@ -107,24 +103,23 @@ def run(args: argparse.Namespace) -> int:
     rows = _rows(data, tools, options.num_prompts)
     folder, lock = _claim_folder(options.output_dir)
     with lock:
-        with chdir(os.curdir):  # The user's code may change folder, and paths may be relative.
-            rewards = build(RewardOptions, settings).load(settings, {data.data: rows})
-            callables = tools.load()
+        rewards = build(RewardOptions, settings).load(settings, {data.data: rows})
+        callables = tools.load() | {"max_num_seqs": options.max_num_seqs}
         if is_demo:
             print("No --data: this is the built-in task, to name the largest of three numbers.")
         results: dict[str, Result] = {}
         for loaded, policies in loads:
             model, tokenizer = loaded.load_policy(config, settings)
             actor = Actor(model, config, tokenizer_for(model, rows, tokenizer), **callables)
-            with closing(actor), chdir(os.curdir):
-                judge = Judge(actor, rewards)
+            with closing(actor):
+                judge = Judge(actor, judging, rewards)
                 judge.functions.check(rows)
                 results |= {name: _evaluate(actor, judge, rows, name, options) for name in policies}
             del model, actor, judge  # The next model needs their memory.
             gc.collect()
             torch.cuda.empty_cache()
         report = _report(results, options.num_generations, settings)
-        _print(report, results, config.pass_reward)
+        _print(report, results, judging.pass_reward)
         append_records(folder / COMPLETIONS_FILE, (s for r in results.values() for s in r.samples))
         with writing(folder / REPORT_FILE):
             (folder / REPORT_FILE).write_bytes(json_line(report))
@@ -168,28 +163,31 @@ def _evaluate(
 ) -> Result:
     """Every policy gets the same prompts and the same seeds."""
     config, k = actor.args, options.num_generations
-    prompts = within_limit(actor.prompts(rows), config.max_prompt_length)
+    prompts = within_limit(actor.prompts(rows, config.seed), config.max_prompt_length)
     sampling = at_temperature(actor.prepare(prompts), options.temperature)
     # A timeout was chosen for some step, whose size is not known here: assume the default's.
     per_call = min(options.max_num_seqs, GRPOConfig().sequences_per_rank)
-    per_call = per_call if config.reward_timeout else options.max_num_seqs
+    per_call = per_call if judge.args.reward_timeout else options.max_num_seqs
     size = max(1, options.max_num_seqs // k)
     size *= _BATCHES_IN_A_PART if hasattr(actor.rollout, "stream") else 1
-    outcomes, samples = [], []
+    outcomes, samples, state = [], [], TrainerState()
     with (
         actor.publishing(adapter=policy != "base"),
+        messages_above_bars(),
         tqdm(desc=policy, total=len(prompts), unit="prompt", disable=config.disable_tqdm) as bar,
     ):
         set_seed(config.seed)
         for start in range(0, len(prompts), size):
             part, seed = prompts[start : start + size], config.seed + start
-            for batch in judge.evaluate(part, k, sampling, seed, TrainerState(), per_call):
-                outcomes.append(Outcome.of(batch))
-                pairs = zip(batch.rows, batch.samples(len(batch.rows)), strict=True)
-                samples += [{"policy": policy, "row": row.origin, **rest} for row, rest in pairs]
-                bar.update(len(batch.rows) // k)
+            for scored, outcome in judge.evaluate(part, k, sampling, seed, state, per_call):
+                outcomes.append(outcome)
+                samples += [
+                    {"policy": policy, "row": each.episode.row.origin, **each.sample()}
+                    for each in scored
+                ]
+                bar.update(len(scored) // k)
     outcome = Outcome.join(outcomes)
-    means = zip((id(row) for row, _ in prompts), prompt_means(outcome.total, k), strict=True)
+    means = zip((id(prompt.row) for prompt in prompts), prompt_means(outcome.total, k), strict=True)
     metrics = judge.scores(outcome, k) | outcome.metrics()
     return Result(metrics, dict(means), samples, [*by_reward(outcome)], judge.deciding(outcome))
 

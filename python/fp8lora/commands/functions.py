@@ -5,18 +5,20 @@ import importlib.util
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from fp8lora.data import demo
 from fp8lora.grpo import accuracy
+from fp8lora.guards.options import Options
 from fp8lora.training.config import option
+from fp8lora.user_code.runner import Runner
 
 
 @dataclass(kw_only=True)
-class RewardOptions:
+class RewardOptions(Options):
     reward_funcs: list[str] = option(
         ["accuracy"], "accuracy (against the answer column), FILE.py:FUNCTION or MODULE:FUNCTION"
     )
@@ -41,7 +43,7 @@ class RewardOptions:
 
 
 @dataclass(kw_only=True)
-class ToolOptions:
+class ToolOptions(Options):
     tools: list[str] = option([], "what the model may call: FILE.py:FUNCTION or MODULE:FUNCTION")
     environment_factory: str | None = option(
         None, "FILE.py:NAME of a class, a function or a dict of them; alone, it replaces accuracy"
@@ -61,8 +63,10 @@ def _load(name: str, kind: str, *, or_dict: bool = False) -> Any:
     if not source:
         forms = f"{'accuracy, ' if kind == 'a reward' else ''}FILE.py:FUNCTION or MODULE:FUNCTION"
         raise ValueError(f"{kind} is {forms}, not {name!r}")
-    is_file = source.endswith(".py")
-    module = _import_file(Path(source).resolve()) if is_file else importlib.import_module(source)
+    load = partial(importlib.import_module, source)
+    if source.endswith(".py"):
+        load = partial(_import_file, Path(source).resolve())
+    module = Runner().start(f"importing {source}", load).wait()
     found = getattr(module, attribute, None)
     if not (callable(found) or (or_dict and isinstance(found, Mapping))):
         raise ValueError(f"{source} has no function named {attribute!r}")

@@ -29,7 +29,6 @@ def run(args: argparse.Namespace) -> int:
     settings = given_settings(args, _SECTIONS)
     data, options = build(DataOptions, settings), build(ModelOptions, settings)
     config, tools = build(GRPOConfig, _defaults(settings) | settings), build(ToolOptions, settings)
-    config.check_beside(tools.tools, tools.environment_factory)
     if tools.environment_factory and not data.data:  # It makes its own prompts.
         train_rows, eval_rows = None, data.load_held_out()
     else:

@@ -1,19 +1,16 @@
-"""Carries out a turn's calls. Whatever goes wrong becomes a result for the model to read.
+"""Carries out a call. Whatever goes wrong becomes a result for the model to read.
 
 A name only ever selects one of the user's functions. Nothing that the model wrote is evaluated.
 """
 
-import math
-import time
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Generator
 from functools import partial
 from typing import Any, NamedTuple
 
 from fp8lora.data.chat.messages import is_parts, text_of
 from fp8lora.episodes.toolbox import Seat
 from fp8lora.user_code.copies import own_copy
-from fp8lora.user_code.watchdog import Overdue
+from fp8lora.user_code.runner import Job
 
 FAILURES = ("malformed", "unknown", "raised", "timed_out", "too_long")
 NO_NAME = "unknown"
@@ -32,51 +29,26 @@ class Result(NamedTuple):
     failure: str | None = None  # One of `FAILURES`.
 
 
-class Calls:
-    """Runs them in order, each when the one before has ended. Nothing here waits."""
-
-    def __init__(self, seat: Seat, calls: Sequence[Call], timeout: float | None) -> None:
-        self._seat, self._calls, self._timeout = seat, calls, timeout
-        self.results: list[Result] = []
-        self.running: Future[Any] | None = None
-        self.deadline = math.inf
-
-    def advance(self) -> bool:
-        """Whether every call has its result."""
-        while len(self.results) < len(self._calls):
-            call = self._calls[len(self.results)]
-            if call.flaw:
-                result = _failed(call, "malformed", f"The tool call is malformed: {call.flaw}")
-            elif call.name not in self._seat.tools:
-                problem = f"No tool is named {call.name!r:.60}. Use {', '.join(self._seat.tools)}."
-                result = _failed(call, "unknown", problem)
-            else:
-                running = self.running = self.running or self._start(call)
-                if not running.done() and time.monotonic() < self.deadline:
-                    return False
-                self.running, result = None, self._outcome(call, running)
-            self.results.append(result)
-        return True
-
-    def abandon(self) -> None:
-        self._seat.is_spoiled = True
-        self._seat.worker.stop()
-
-    def _start(self, call: Call) -> Future[Any]:
-        self.deadline = time.monotonic() + (self._timeout or math.inf)
-        tool = partial(self._seat.tools[call.name], **own_copy(call.arguments))
-        return self._seat.worker.submit(tool, self._timeout)
-
-    def _outcome(self, call: Call, future: Future[Any]) -> Result:
-        if not future.done() or (not future.cancelled() and type(future.exception()) is Overdue):
-            self.abandon()
-            return _failed(call, "timed_out", f"No result within {self._timeout:g} seconds.")
-        try:
-            if (error := future.exception()) is None:
-                value = future.result()
-                return Result(call, text_of(value) if is_parts(value) else str(value))
-        except Exception as other:  # It cancelled itself, or its value cannot be made text.
-            error = other
+def carry_out(call: Call, seat: Seat, timeout: float | None) -> Generator[Job, Any, Result]:
+    """A part of an episode's script: it yields the job that it waits for."""
+    if call.flaw:
+        return _failed(call, "malformed", f"The tool call is malformed: {call.flaw}")
+    if call.name not in seat.tools:
+        problem = f"No tool is named {call.name!r:.60}. Use {', '.join(seat.tools)}."
+        return _failed(call, "unknown", problem)
+    tool = partial(seat.tools[call.name], **own_copy(call.arguments))
+    job = seat.runner.start(f"The tool {call.name}", tool, timeout)
+    try:
+        yield job
+    finally:
+        job.abandon()  # If the episode was dropped meanwhile.
+        seat.is_spoiled |= job.is_abandoned
+    if job.is_abandoned:
+        return _failed(call, "timed_out", f"No result within {timeout:g} seconds.")
+    try:
+        value = job.result()
+        return Result(call, text_of(value) if is_parts(value) else str(value))
+    except Exception as error:  # The tool's own, or its value cannot be made text.
         return _failed(call, "raised", str(error) or type(error).__name__)
 
 

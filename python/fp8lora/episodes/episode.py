@@ -1,93 +1,53 @@
-"""One rollout's turns. Its tokens are only ever appended to."""
+"""What an episode starts from, and what it leaves."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp8lora.data.chat.messages import Messages
-from fp8lora.episodes.calls import FAILURES, Call, Result
-from fp8lora.episodes.format import ToolFormat
-from fp8lora.episodes.toolbox import Seat
+from fp8lora.data.rows import Row
+from fp8lora.episodes.calls import FAILURES, Result
+from fp8lora.episodes.toolbox import Lease
 from fp8lora.rollout.protocol import Completion
 
 
+class Prompt(NamedTuple):
+    row: Row
+    ids: list[int]  # With an environment, they lack what its `reset` will add.
+    task_seed: int  # What `reset` draws from, for every rollout of a group.
+
+
 @dataclass(frozen=True)
-class Rules:
-    format: ToolFormat
-    most_rounds: int | None  # Of calls and their results.
-    most_result_tokens: int | None
-    timeout: float | None
+class Dialogue:
+    """The turns of an episode that could call tools."""
 
-
-class Episode:
-    """`budget` counts the model's tokens and the tools'. `variables` are the chat template's."""
-
-    def __init__(
-        self, rules: Rules, seat: Seat, prompt: list[int], budget: int, variables: Mapping[str, Any]
-    ) -> None:
-        self.rules, self.seat, self.prompt = rules, seat, prompt
-        self._budget, self._variables = budget, variables
-        self.completion = Completion([], [], truncated=False, loss_mask=[])
-        self.messages: Messages = []
-        self.results: list[Result] = []
-        self.turns, self.met_turn_limit = 0, False
-        self.last_turn_start = len(prompt)  # In `tokens`.
-
-    @property
-    def tokens(self) -> list[int]:
-        return self.prompt + self.completion.token_ids
-
-    @property
-    def room(self) -> int:
-        return self._budget - len(self.completion.token_ids)
+    messages: Messages  # The assistant's and the tools'.
+    results: tuple[Result, ...]
+    met_turn_limit: bool
 
     def statistics(self) -> dict[str, list[float]]:
         """Values whose means over a batch are its metrics: one for the episode, or one a call."""
         failures = [result.failure for result in self.results]
         return {
-            "tools/turns": [self.turns],
+            "tools/turns": [sum(message["role"] != "tool" for message in self.messages)],
             "tools/turn_limit_ratio": [self.met_turn_limit],
             "tools/call_frequency": [len(failures)],
             "tools/failure_frequency": [failure is not None for failure in failures],
             **{f"tools/{kind}_frequency": [f == kind for f in failures] for kind in FAILURES},
         }
 
-    def add_turn(self, turn: Completion) -> list[Call]:
-        """Returns the calls to carry out. With none, the episode has ended."""
-        message, calls = self.rules.format.read(self.tokens, turn.token_ids, self._variables)
-        self.messages.append(message)
-        self.last_turn_start = len(self.tokens)
-        self._append(turn, is_sampled=True)
-        self.turns += 1
-        if turn.truncated or not self.seat.tools:
-            return []
-        limit = self.rules.most_rounds
-        self.met_turn_limit = bool(calls) and limit is not None and self.turns > limit
-        return [] if self.met_turn_limit else calls
 
-    def add_results(self, results: list[Result]) -> bool:
-        """Whether the model has room for another turn."""
-        room, format_ = self.room, self.rules.format
-        limit = min(room, self.rules.most_result_tokens or room)
-        # If they do not fit, they get half of the room, and leave the other half for an answer.
-        for most in (limit, min(limit, room // 2 // len(results))):
-            shown = [format_.shortened(result, most) for result in results]
-            ids = format_.tokens_after(self.completion.token_ids, shown, self._variables)
-            if len(ids) < room:
-                break
-        self.results += shown
-        if len(ids) >= room:
-            self._append(Completion([], [], truncated=True), is_sampled=False)
-            return False
-        self.messages += [{"role": "tool", "name": r.call.name, "content": r.text} for r in shown]
-        self._append(Completion(ids, [0.0] * len(ids), truncated=False), is_sampled=False)
-        return True
+@dataclass(frozen=True)
+class Episode:
+    """One rollout, played to its end."""
 
-    def _append(self, more: Completion, *, is_sampled: bool) -> None:
-        so_far = self.completion
-        self.completion = Completion(
-            so_far.token_ids + more.token_ids,
-            so_far.logprobs + more.logprobs,
-            more.truncated,
-            [*(so_far.loss_mask or ()), *[is_sampled] * len(more.token_ids)],
-        )
+    row: Row  # Its prompt has what `reset` added.
+    prompt: list[int]
+    completion: Completion
+    lease: Lease | None = None
+    dialogue: Dialogue | None = None
+    last_turn_start: int = 0  # In the completion.
+    stale_tokens: int = 0  # How many of the model's tokens, the first, an earlier policy sampled.
+
+    @property
+    def environment(self) -> Any:
+        return self.lease.seat.environment if self.lease else None

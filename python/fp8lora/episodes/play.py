@@ -1,54 +1,157 @@
-"""Plays episodes to their ends, each going on as soon as its own tools have returned."""
+"""The kinds of episode. Each is a script for `rollout.driver`, which returns an `Episode`."""
 
-import time
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, wait
-from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from fp8lora.episodes.calls import Calls
-from fp8lora.episodes.episode import Episode
+from fp8lora.data.chat.messages import Messages, read_variables
+from fp8lora.data.encoding import Encoder
+from fp8lora.data.rows import Row, RowWarnings
+from fp8lora.episodes.calls import Result, carry_out
+from fp8lora.episodes.episode import Dialogue, Episode, Prompt
+from fp8lora.episodes.format import ToolFormat
+from fp8lora.episodes.toolbox import Lease, Toolbox
+from fp8lora.guards.terminal import printable
+from fp8lora.rollout.driver import Script, Turn
 from fp8lora.rollout.protocol import Completion, Sampling
-from fp8lora.rollout.rounds import Rounds
-from fp8lora.rollout.seeds import mixed, request_seeds
-
-_LONGEST_WAIT = 60.0  # seconds
 
 
-def play(rollout: Any, episodes: Sequence[Episode], sampling: Sampling, seed: int) -> None:
-    """A sampler with no `stream` takes whole batches, so it waits for every tool of a round."""
-    seeds = request_seeds((episode.prompt for episode in episodes), seed)
-    streams = hasattr(rollout, "stream")
-    waiting: dict[Any, Calls] = {}
+@dataclass(frozen=True)
+class ToolLimits:
+    rounds: int | None  # Of calls and their results.
+    result_tokens: int | None
+    seconds: float | None
 
-    def ask(stream: Any, index: int) -> None:
-        episode = episodes[index]
-        rest = replace(sampling, max_new_tokens=episode.room)
-        stream.add(index, episode.tokens, rest, mixed(seeds[index], episode.turns))
 
-    with rollout.stream() if streams else nullcontext(Rounds(rollout)) as stream:
-        for index in range(len(episodes)):
-            ask(stream, index)
+class Opening(NamedTuple):
+    """An episode that is ready to play. Its lease must be ended when it is over, or dropped."""
+
+    script: Script[Episode]
+    lease: Lease | None = None
+
+
+class Player:
+    """Chooses the kind of episode for each prompt, and opens it."""
+
+    def __init__(self, encoder: Encoder, toolbox: Toolbox | None, limits: ToolLimits) -> None:
+        self._encoder, self._toolbox, self._limits = encoder, toolbox, limits
+        self._warn, self.has_turns = RowWarnings(), bool(toolbox and toolbox.schemas)
+        if toolbox and encoder.tokenizer is None:
+            raise ValueError("tools and environments need a tokenizer, and prompts of messages")
+        if toolbox and self.has_turns:
+            self._format = ToolFormat(encoder, toolbox.schemas)
+
+    def prompt_ids(self, row: Row) -> list[int]:
+        shown = self._toolbox.shown(row) if self._toolbox else row
+        if row.get("tools") and shown["tools"] is not row["tools"]:
+            self._warn(row, "the model is shown the tools that it can call, not the row's 'tools'")
+        return self._encoder.prompt(shown)
+
+    def open(self, prompt: Prompt, copies: int, sampling: Sampling, longest: int) -> list[Opening]:
+        """A group's episodes. A prompt and its completion have `longest` tokens at most."""
+        row = prompt.row
+        if self._toolbox is None:
+            return [Opening(_one_turn(row, prompt.ids, sampling)) for _ in range(copies)]
+        leases, observations = self._toolbox.lend(row, copies, prompt.task_seed)
         try:
-            while len(stream) or waiting:
-                if len(stream) and (streams or not waiting):
-                    turns: dict[Any, Completion] = stream.step()
-                    for index, turn in turns.items():
-                        episode = episodes[index]
-                        if calls := episode.add_turn(turn):
-                            waiting[index] = Calls(episode.seat, calls, episode.rules.timeout)
-                else:
-                    _wait_for_one(list(waiting.values()))
-                for index in [index for index, calls in waiting.items() if calls.advance()]:
-                    if episodes[index].add_results(waiting.pop(index).results):
-                        ask(stream, index)
-        finally:
-            for unfinished in waiting.values():
-                unfinished.abandon()
+            starts = {
+                text: self._start(row, text, sampling, longest)
+                for text in dict.fromkeys(observations)
+            }
+        except BaseException:
+            for lease in leases:
+                lease.end()
+            raise
+        openings = []
+        for lease, observation in zip(leases, observations, strict=True):
+            shown, ids, own = starts[observation]
+            seen = Row(row | {"prompt": shown["prompt"]}, row.origin)
+            script = _one_turn(seen, ids, own, lease)
+            if self.has_turns:
+                script = self._with_tools(seen, ids, own, lease, read_variables(shown, self._warn))
+            openings.append(Opening(script, lease))
+        return openings
+
+    def _start(
+        self, row: Row, observation: str, sampling: Sampling, longest: int
+    ) -> tuple[Row, list[int], Sampling]:
+        """The row as the model sees it, its tokens, and how to sample in the room that is left."""
+        assert self._toolbox
+        shown = self._toolbox.shown(row, observation)
+        ids = self._encoder.prompt(shown)
+        if len(ids) + sampling.max_new_tokens <= longest:
+            return shown, ids, sampling
+        problem = (
+            f"with what reset returned, the prompt has {len(ids)} tokens, and the sampler has room "
+            f"for {longest} in all. max_prompt_length adds room, up to the model's context"
+        )
+        if len(ids) >= longest:
+            raise row.error(problem)
+        self._warn(row, f"completions stop early: {problem}", kind="room")
+        return shown, ids, replace(sampling, max_new_tokens=longest - len(ids))
+
+    def _with_tools(
+        self, row: Row, prompt: list[int], sampling: Sampling, lease: Lease, variables: Any
+    ) -> Script[Episode]:
+        """Tokens are only ever appended. The tools' count against `sampling`'s limit too."""
+        tokens, before, end = list(prompt), prompt, len(prompt) + sampling.max_new_tokens
+        logprobs: list[float] = []
+        is_sampled: list[bool] = []
+        messages: Messages = []
+        results: list[Result] = []
+        rounds, met_turn_limit = 0, False
+        while True:
+            turn_start = len(logprobs)
+            turn = yield Turn(list(tokens), replace(sampling, max_new_tokens=end - len(tokens)))
+            tokens += turn.token_ids
+            logprobs += turn.logprobs
+            is_sampled += [True] * len(turn.token_ids)
+            message, calls = self._format.read(before, turn.token_ids, variables)
+            messages.append(message)
+            if (truncated := turn.truncated) or not (calls and lease.seat.tools):
+                break
+            if met_turn_limit := rounds == self._limits.rounds:
+                break
+            rounds, whole = rounds + 1, []
+            for call in calls:
+                whole.append((yield from carry_out(call, lease.seat, self._limits.seconds)))
+            shown, before = self._fitted(whole, turn.token_ids, end - len(tokens), variables)
+            self._warn_of_failures(row, shown)
+            results += shown
+            if truncated := len(tokens) + len(before) >= end:
+                break
+            messages += [{"role": "tool", "name": r.call.name, "content": r.text} for r in shown]
+            tokens += before
+            logprobs += [0.0] * len(before)
+            is_sampled += [False] * len(before)
+        completion = Completion(tokens[len(prompt) :], logprobs, truncated, is_sampled)
+        dialogue = Dialogue(messages, tuple(results), met_turn_limit)
+        return Episode(row, prompt, completion, lease, dialogue, turn_start)
+
+    def _fitted(
+        self, results: Sequence[Result], turn: list[int], room: int, variables: Any
+    ) -> tuple[list[Result], list[int]]:
+        """The results as the model reads them, and the tokens up to its next turn."""
+        limit = min(room, self._limits.result_tokens or room)
+        # If they do not fit, they get half of the room, and leave the other half for an answer.
+        for most in (limit, min(limit, room // 2 // len(results))):
+            shown = [self._format.shortened(result, most) for result in results]
+            ids = self._format.tokens_after(turn, shown, variables)
+            if len(ids) < room:
+                break
+        return shown, ids
+
+    def _warn_of_failures(self, row: Row, results: Sequence[Result]) -> None:
+        """These may be faults of the tool's, which a metric alone would leave unexplained."""
+        for call, text, failure in results:
+            if failure in ("raised", "timed_out", "too_long"):
+                problem = f"the tool {call.name} failed ({failure}), and the model was told: "
+                shown = text if len(text) < 200 else f"...{text[-200:]}"
+                self._warn(row, problem + printable(shown), kind=(call.name, failure))
 
 
-def _wait_for_one(waiting: list[Calls]) -> None:
-    seconds = min(calls.deadline for calls in waiting) - time.monotonic()
-    running = [calls.running for calls in waiting if calls.running]
-    wait(running, min(max(seconds, 0), _LONGEST_WAIT), FIRST_COMPLETED)
+def _one_turn(
+    row: Row, prompt: list[int], sampling: Sampling, lease: Lease | None = None
+) -> Script[Episode]:
+    completion = yield Turn(prompt, sampling)
+    return Episode(row, prompt, completion, lease)

@@ -3,19 +3,17 @@
 import inspect
 import logging
 import weakref
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.utils import get_json_schema
 
-from fp8lora.data.chat.messages import read_messages, text_of
-from fp8lora.data.rows import Row, is_token_ids
-from fp8lora.user_code.copies import own_copy
-from fp8lora.user_code.worker import Worker
+from fp8lora.data.chat.messages import read_messages
+from fp8lora.data.rows import Row, RowWarnings, is_token_ids
+from fp8lora.episodes.reset import reset_alike
+from fp8lora.user_code.runner import Job, Reminder, Runner
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +27,26 @@ EMPTY_PROMPT = [{"role": "user", "content": ""}]
 class Seat:
     """What one rollout at a time may call."""
 
-    worker: Worker
+    runner: Runner
     environment: Any
     tools: dict[str, Tool] = field(default_factory=dict)
+    leases: int = 0
+    is_lent: bool = False
     is_spoiled: bool = False  # A call timed out, and may still be changing the environment.
+
+
+class Lease(NamedTuple):
+    """One rollout's use of a seat. After its end, the environment is as it left it until reused."""
+
+    seat: Seat
+    number: int
+
+    @property
+    def is_latest(self) -> bool:
+        return self.number == self.seat.leases
+
+    def end(self) -> None:
+        self.seat.is_lent = False
 
 
 class Toolbox:
@@ -41,8 +55,17 @@ class Toolbox:
     An environment is made once and reset for each rollout that it serves.
     """
 
-    def __init__(self, tools: Sequence[Tool] | None, factory: Any, *, is_threaded: bool) -> None:
-        self._tools, self._is_threaded = list(tools or ()), is_threaded
+    def __init__(
+        self,
+        tools: Sequence[Tool] | None,
+        factory: Any,
+        *,
+        is_threaded: bool,
+        timeout: float | None,
+    ) -> None:
+        self._tools, self._timeout, self._warn = list(tools or ()), timeout, RowWarnings()
+        reminder = Reminder("The run is waiting for it", timeout)
+        self._new_runner = partial(Runner, has_thread=is_threaded, reminder=reminder)
         self._is_routed, self.has_environments = isinstance(factory, Mapping), factory is not None
         self._factories = dict(factory) if self._is_routed else {None: factory}
         if self.has_environments and not all(map(callable, self._factories.values() or [None])):
@@ -51,7 +74,6 @@ class Toolbox:
                 f"dict of these, not {factory!r:.60}"
             )
         self._pools: dict[Any, list[Seat]] = {name: [] for name in self._factories}
-        self.environments: list[Any] = []  # Of the latest seats.
         weakref.finalize(self, _stop, self._pools)
         self._schemas: dict[Any, list[dict[str, Any]]] = {}
         self._classes: dict[Any, type] = {}
@@ -65,11 +87,11 @@ class Toolbox:
         """Of all that any rollout may call."""
         return [schema for schemas in self._schemas.values() for schema in schemas]
 
-    def reward_functions(self, timeout: float | None) -> list[Tool]:
+    def reward_functions(self) -> list[Tool]:
         """One for each class of environment that has `get_reward`, under the class's name."""
         classes = dict.fromkeys(self._classes.values())
         return [
-            _OwnReward(kind, self._pools, timeout)
+            _OwnReward(kind, self._pools, self._timeout)
             for kind in classes
             if hasattr(kind, "get_reward")
         ]
@@ -92,40 +114,27 @@ class Toolbox:
             shown["prompt"] = [*earlier, last | {"content": last.get("content", "") + observation}]
         return shown
 
-    def seats(self, rows: Sequence[Row]) -> list[Seat]:
-        """One for each row. They are the rows' until the next call."""
-        for pool in self._pools.values():
-            _stop({None: [seat for seat in pool if seat.is_spoiled]})
-            pool[:] = [seat for seat in pool if not seat.is_spoiled]
-        seats, taken = [], Counter[Any]()
-        for name in map(self._route, rows):
-            if taken[name] == len(pool := self._pools[name]):
-                pool.append(self._new_seat(name))
-            seats.append(pool[taken[name]])
-            taken[name] += 1
-        self.environments = [seat.environment for seat in seats if self.has_environments]
-        return seats
-
-    def reset(self, seat: Seat, row: Row) -> Row:
-        """Starts the seat's environment on the row, and returns the row as the model sees it."""
-        if not self.has_environments:
-            return self.shown(row)
-        columns = own_copy(dict(row))
-        if self._is_routed:
-            del columns[ROUTE_COLUMN]
-        name = f"{type(seat.environment).__name__}.reset"
-        try:
-            observation = seat.worker.submit(partial(seat.environment.reset, **columns)).result()
-        except Exception as error:
-            problem = f"{name}, given {list(columns)}, raised {type(error).__name__}: {error}"
-            raise row.error(problem) from error
-        if not isinstance(observation, str | list | None):
-            raise row.error(f"{name} must return text or None, not {observation!r:.60}")
-        try:
-            text = text_of(observation or "")
-        except ValueError as error:
-            raise row.error(f"what {name} returned {error}") from None
-        return self.shown(row, text)
+    def lend(self, row: Row, copies: int, task_seed: int) -> tuple[list[Lease], list[str]]:
+        """Seats for a group's rollouts, all reset to one task, and what each `reset` returned."""
+        pool = self._pools[name := self._route(row)]
+        for spoiled in [seat for seat in pool if seat.is_spoiled and not seat.is_lent]:
+            spoiled.runner.stop()
+            spoiled.leases += 1
+            pool.remove(spoiled)
+        while len(seats := [seat for seat in pool if not seat.is_lent][:copies]) < copies:
+            pool.append(self._new_seat(name))
+        for seat in seats:
+            seat.leases += 1
+        observations = [""] * copies
+        if self.has_environments:
+            columns = {k: v for k, v in row.items() if not (self._is_routed and k == ROUTE_COLUMN)}
+            environments = [(seat.environment, seat.runner) for seat in seats]
+            observations = reset_alike(
+                environments, Row(columns, row.origin), task_seed, self._warn
+            )
+        for seat in seats:
+            seat.is_lent = True
+        return [Lease(seat, seat.leases) for seat in seats], observations
 
     def close(self) -> None:
         _stop(self._pools)
@@ -138,8 +147,10 @@ class Toolbox:
         return name
 
     def _new_seat(self, name: Any) -> Seat:
-        worker, factory = Worker(is_threaded=self._is_threaded), self._factories[name]
-        seat = Seat(worker, worker.submit(factory).result() if factory else None)
+        runner, factory = self._new_runner(), self._factories[name]
+        seat = Seat(
+            runner, runner.start("environment_factory", factory).wait() if factory else None
+        )
         for tool in [*self._tools, *(_methods(seat.environment) if factory else ())]:
             if not (callable(tool) and hasattr(tool, "__name__")):
                 raise TypeError(f"a tool must be a named function, not {tool!r:.60}")
@@ -156,16 +167,25 @@ class _OwnReward:
     def __call__(self, environments: list[Any]) -> list[Any]:
         seats = {id(seat.environment): seat for pool in self._pools.values() for seat in pool}
         own = [seats[id(each)] for each in environments if type(each) is self._kind]
-        started = {seat: seat.worker.submit(seat.environment.get_reward) for seat in own}
-        rewards = {id(seat.environment): self._result(seat, f) for seat, f in started.items()}
+        jobs: dict[Seat, Job] = {}
+        try:
+            for seat in own:
+                name, timeout = f"{self.__name__}.get_reward", seat.is_spoiled and self._timeout
+                jobs[seat] = seat.runner.start(name, seat.environment.get_reward, timeout or None)
+            rewards = {id(seat.environment): self._result(seat, job) for seat, job in jobs.items()}
+        finally:
+            for seat, job in jobs.items():
+                job.abandon()
+                seat.is_spoiled |= job.is_abandoned
         return [rewards.get(id(each)) for each in environments]
 
-    def _result(self, seat: Seat, future: Future[Any]) -> Any:
-        if not seat.is_spoiled:
-            return future.result()
+    def _result(self, seat: Seat, job: Job) -> Any:
         try:
-            return future.result(self._timeout)
-        except Exception as error:  # The call that hung may still hold a lock or a connection.
+            return job.result()
+        except Exception as error:
+            if not seat.is_spoiled:
+                raise
+            # The call that hung may still hold a lock or a connection.
             logger.warning(
                 "A rollout gets no reward from %s: after a tool timed out, get_reward gave %r.",
                 *(self.__name__, error),
@@ -196,4 +216,4 @@ def _schema(tool: Tool) -> dict[str, Any]:
 def _stop(pools: Mapping[Any, list[Seat]]) -> None:
     for pool in pools.values():
         for seat in pool:
-            seat.worker.stop()
+            seat.runner.stop()

@@ -1,10 +1,7 @@
 """From rows to completions: the same for training, for evaluating and for chatting."""
 
-import importlib.util
-import logging
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,23 +9,26 @@ import torch
 from peft import PeftModel
 
 from fp8lora.data.rows import Row, is_token_ids
-from fp8lora.grpo.batch import Batch
-from fp8lora.grpo.config import GRPOConfig
-from fp8lora.grpo.prompts import Prompt, room_after
+from fp8lora.episodes.episode import Episode, Prompt
+from fp8lora.episodes.play import Opening, Player, ToolLimits
+from fp8lora.episodes.toolbox import Toolbox
+from fp8lora.grpo.backlog import Backlog, Group
+from fp8lora.grpo.config import SamplerConfig
+from fp8lora.grpo.prompts import room_after
 from fp8lora.grpo.sampler import start_rollout
-from fp8lora.grpo.tool_use import ToolUse
-from fp8lora.rollout.protocol import PROMPT_ROOM, Rollout, Sampling, checked_completions
+from fp8lora.rollout.protocol import PROMPT_ROOM, Rollout, Sampling, Stream
+from fp8lora.rollout.rounds import Rounds
+from fp8lora.rollout.seeds import mixed
 from fp8lora.rollout.stops import stop_strings_of
-from fp8lora.rollout.vllm.engine.limits import temperature_obstacle
+from fp8lora.rollout.transformers import TransformersRollout
 from fp8lora.training.model import (
     context_length,
     default_tokenizer,
     language_model,
     make_encoder,
     swapped,
+    text_tokenizer,
 )
-
-logger = logging.getLogger(__name__)
 
 
 class Actor:
@@ -37,19 +37,25 @@ class Actor:
     def __init__(
         self,
         model: Any,
-        args: GRPOConfig,
+        args: SamplerConfig,
         tokenizer: Any,
         tools: Sequence[Any] | None = None,
         environment_factory: Any = None,
         *,
+        max_num_seqs: int,
         rollout: Rollout | None = None,
         spare_tokens: int = 0,
     ) -> None:
-        self.model, self.args = model, args
+        if max_num_seqs < 1:
+            raise ValueError(f"max_num_seqs must be at least 1, not {max_num_seqs}")
+        self.model, self.args, self.max_num_seqs = model, args, max_num_seqs
         self.encoder = make_encoder(language_model(model), tokenizer, args.chat_template_kwargs)
-        self.tool_use = None
+        self.toolbox = None
         if tools or environment_factory is not None:
-            self.tool_use = ToolUse(self.encoder, args, tools, environment_factory)
+            how: Any = {"is_threaded": args.parallel_tools, "timeout": args.tool_timeout}
+            self.toolbox = Toolbox(tools, environment_factory, **how)
+        limits = args.max_tool_calling_iterations, args.max_tool_result_length, args.tool_timeout
+        self._player = Player(self.encoder, self.toolbox, ToolLimits(*limits))
         self._rollout, self._owns_rollout = rollout, rollout is None
         self._context = context_length(language_model(model))
         self._spare_tokens, self._longest = spare_tokens, 0
@@ -63,28 +69,24 @@ class Actor:
     def start(self) -> Rollout:
         """The sampler, which is started unless it is running."""
         if self._rollout is None:
-            args = _for_sampler(self.args)
-            may_be_vllm = args.use_vllm is not False and importlib.util.find_spec("vllm")
-            if may_be_vllm and not args.disable_tqdm:
-                print("Starting the sampler. vLLM can take a minute or two.", file=sys.stderr)
-            self._rollout = start_rollout(self.model, args, self._longest)
+            self._rollout = start_rollout(self.model, self.args, self._longest, self.max_num_seqs)
         return self._rollout
 
     def close(self) -> None:
-        if self.tool_use:
-            self.tool_use.toolbox.close()
+        if self.toolbox:
+            self.toolbox.close()
         if self._rollout is not None:
             self._rollout.close()
 
-    def prompts(self, rows: Sequence[Row]) -> list[Prompt]:
-        """With an environment, the ids lack what its `reset` will add."""
-        encode = self.tool_use.prompt if self.tool_use else self.encoder.prompt
-        return [(row, encode(row)) for row in rows]
+    def prompts(self, rows: Sequence[Row], seed: int) -> list[Prompt]:
+        """`seed` decides the tasks that environments draw for them."""
+        encode = self._player.prompt_ids
+        return [Prompt(row, encode(row), mixed(seed, index)) for index, row in enumerate(rows)]
 
     def prepare(self, prompts: Sequence[Prompt], new_tokens: int | None = None) -> Sampling:
         """How to sample for these. A sampler that has no room for them is started again."""
         args, stops = self.args, self.encoder.stop_token_ids
-        row, ids = max(prompts, key=lambda prompt: len(prompt[1]))
+        row, ids, _ = max(prompts, key=lambda prompt: len(prompt.ids))
         wanted = new_tokens or args.max_completion_length
         new_tokens = room_after(row, len(ids), wanted, self._context)
         if (needed := len(ids) + new_tokens) > self._longest:
@@ -119,41 +121,54 @@ class Actor:
                 weight.requires_grad = requires_grad
         rollout.publish()
 
-    def sample(self, prompts: list[Prompt], copies: int, sampling: Sampling, seed: int) -> Batch:
-        batch = self.sample_and_keep_cache(prompts, copies, sampling, seed)
-        if prompts:
-            self.rollout.release()
-        return batch
+    def sample(
+        self, prompts: Sequence[Prompt], copies: int, sampling: Sampling, seed: int
+    ) -> list[Episode]:
+        """A group for each prompt, in their order. The sampler keeps its cache."""
+        backlog = Backlog(len(prompts), copies)
+        groups = self.sample_round(backlog, dict(enumerate(prompts)), sampling, 0, seed)
+        return [episode for group in groups for episode in group.episodes]
 
-    def sample_and_keep_cache(
-        self, prompts: list[Prompt], copies: int, sampling: Sampling, seed: int
-    ) -> Batch:
-        rows = [row for row, _ in prompts for _ in range(copies)]
-        if not prompts:
-            return Batch([], [], [])
-        if self.tool_use:
-            return self.tool_use.sample(self.rollout, rows, sampling, seed, self._longest)
-        unique = [ids for _, ids in prompts]
-        completions = checked_completions(self.rollout, unique, copies, sampling, seed)
-        return Batch(rows, [ids for ids in unique for _ in range(copies)], completions)
+    def sample_round(
+        self,
+        backlog: Backlog,
+        upcoming: Mapping[int, Prompt],
+        sampling: Sampling,
+        round_: int,
+        seed: int,
+    ) -> list[Group]:
+        def open_group(place: int) -> list[Opening]:
+            return self._player.open(upcoming[place], backlog.group_size, sampling, self._longest)
 
-    def texts(self, batch: Batch) -> list[Any]:
+        with self._stream(backlog, seed) as stream:
+            return backlog.sample(stream, upcoming, open_group, round_, seed)
+
+    def texts(self, episodes: Sequence[Episode]) -> list[Any]:
         """Each completion in its prompt's form: text, messages or, with no tokenizer, ids."""
-        if batch.episodes:
-            return [episode.messages for episode in batch.episodes]
-        ids = [completion.token_ids for completion in batch.completions]
+        if self._player.has_turns:
+            return [episode.dialogue and episode.dialogue.messages for episode in episodes]
+        ids = [episode.completion.token_ids for episode in episodes]
         if self.encoder.tokenizer is None:
             return ids
         return [
-            [{"role": "assistant", "content": text}] if _is_chat(row["prompt"]) else text
-            for row, text in zip(batch.rows, self.encoder.decode(ids), strict=True)
+            [{"role": "assistant", "content": text}] if _is_chat(episode.row["prompt"]) else text
+            for episode, text in zip(episodes, self.encoder.decode(ids), strict=True)
         ]
+
+    def _stream(self, backlog: Backlog, seed: int) -> AbstractContextManager[Stream]:
+        """Where no request has to join a running batch, a sampler is just asked to `generate`."""
+        rollout: Any = self.rollout
+        if hasattr(rollout, "stream") and (self._player.has_turns or backlog.most_rounds_late):
+            return rollout.stream()
+        if self._player.has_turns and isinstance(rollout, TransformersRollout):
+            return nullcontext(rollout.rounds(seed, backlog.group_size))
+        return nullcontext(Rounds(rollout, seed, backlog.group_size))
 
 
 def tokenizer_for(model: Any, rows: Sequence[Row], given: Any) -> Any:
     """The model's own, unless one was given or every prompt is token ids."""
     if given is not None or (rows and all(is_token_ids(row.get("prompt")) for row in rows)):
-        return given
+        return text_tokenizer(given)
     return default_tokenizer(language_model(model))
 
 
@@ -161,15 +176,6 @@ def at_temperature(sampling: Sampling, temperature: float) -> Sampling:
     if temperature == 0:
         return replace(sampling, temperature=0.0, top_p=1.0, top_k=0, min_p=0.0)
     return replace(sampling, temperature=temperature)
-
-
-def _for_sampler(args: GRPOConfig) -> GRPOConfig:
-    """Left to choose, a run does without vLLM rather than sample at another temperature."""
-    if args.use_vllm is not None or not (obstacle := temperature_obstacle(args.temperature)):
-        return args
-    if importlib.util.find_spec("vllm"):
-        logger.warning("Sampling with transformers, which is slower: %s.", obstacle)
-    return replace(args, use_vllm=False)
 
 
 def _is_chat(prompt: Any) -> bool:

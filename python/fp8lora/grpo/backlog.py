@@ -1,16 +1,17 @@
-"""`max_staleness`: groups that are sampled across updates, so that a slow one holds no other up.
+"""Which groups a round plays, and which it returns.
 
-A rank's prompts have places 0, 1, 2... in the order of the data. A round is one batch's sampling.
+A round is one batch's sampling, and a rank's prompts have places 0, 1, 2... in the order of the
+data. With `max_staleness`, groups are carried over, so that a slow one holds no other up.
 """
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from fp8lora.rollout.protocol import Completion, Sampling, through_stop_string
-from fp8lora.rollout.seeds import mixed
-from fp8lora.rollout.stream import Stream
+from fp8lora.episodes.episode import Episode
+from fp8lora.episodes.play import Opening
+from fp8lora.rollout.driver import Driver, Play
+from fp8lora.rollout.protocol import Stream
 
 
 def upcoming_places(trained: int, postponed: list[int]) -> Iterator[int]:
@@ -26,86 +27,79 @@ def postponed_after(places: Collection[int], trained: int, postponed: list[int])
 
 
 @dataclass
-class Draft:
-    """A completion, as far as it has come."""
-
-    completion: Completion = field(default_factory=lambda: Completion([], [], truncated=True))
-    stale_tokens: int = 0  # its first ones, which an earlier policy sampled
-    has_ended: bool = False
-
-    def extend(self, more: Completion, sampling: Sampling, *, has_ended: bool) -> None:
-        ids, logprobs = self.completion.token_ids, self.completion.logprobs
-        joined = Completion(ids + more.token_ids, logprobs + more.logprobs, more.truncated)
-        self.completion = through_stop_string(joined, sampling)  # one may span two rounds
-        self.has_ended = has_ended or not self.completion.truncated
-
-
-@dataclass
 class Group:
     place: int
-    prompt: list[int]
     first_round: int
-    drafts: list[Draft]
+    openings: list[Opening]
+    plays: list[Play] = field(default_factory=list)
+    stale_tokens: dict[Play, int] = field(default_factory=dict)
 
     @property
     def has_ended(self) -> bool:
-        return all(draft.has_ended for draft in self.drafts)
+        return all(play.has_ended for play in self.plays)
+
+    @property
+    def episodes(self) -> list[Episode]:
+        return [replace(p.result, stale_tokens=self.stale_tokens.get(p, 0)) for p in self.plays]
 
 
-@dataclass
 class Backlog:
-    """The groups that have started and are not yet trained, oldest first."""
+    """The groups that have started and are not yet returned, oldest first."""
 
-    groups_per_round: int
-    group_size: int
-    most_rounds_late: int
-    sampling: Sampling
-    groups: dict[int, Group] = field(default_factory=dict)
+    def __init__(self, groups_per_round: int, group_size: int, most_rounds_late: int = 0) -> None:
+        self.groups_per_round, self.group_size = groups_per_round, group_size
+        self.most_rounds_late = most_rounds_late
+        self._driver, self._groups = Driver(), dict[int, Group]()
 
     def sample(
-        self, stream: Stream, upcoming: Mapping[int, list[int]], round_: int, seed: int
+        self,
+        stream: Stream,
+        upcoming: Collection[int],
+        open_group: Callable[[int], list[Opening]],
+        round_: int,
+        seed: int,
     ) -> list[Group]:
         """Returns this round's groups.
 
-        `upcoming` has the prompts of the next untrained places: no more than the rounds that they
-        may wait for can take.
+        `upcoming` has the next untrained places: no more than the rounds that they may wait for
+        can take. They start as the sampler has room, which episodes that wait for tools leave it.
         """
-        self.groups = {place: group for place, group in self.groups.items() if place in upcoming}
-        waiting = [place for place in upcoming if place not in self.groups]
-        for group in self.groups.values():
-            for draft in group.drafts:
-                draft.stale_tokens = len(draft.completion.token_ids)
-            self._submit(stream, group, seed)
-        while not (chosen := self._choose(round_)):
-            while waiting and len(stream) <= (self.groups_per_round - 1) * self.group_size:
-                place, drafts = waiting.pop(0), [Draft() for _ in range(self.group_size)]
-                self.groups[place] = Group(place, upcoming[place], round_, drafts)
-                self._submit(stream, self.groups[place], seed)
-            while not (finished := stream.step()):
-                pass
-            self._record(finished, has_ended=True)
-        self._record(stream.interrupt(), has_ended=False)
+        self._remove(self._groups.keys() - set(upcoming))
+        waiting = [place for place in reversed([*upcoming]) if place not in self._groups]
+        for group in self._groups.values():
+            group.stale_tokens = {play: play.sampled_tokens for play in group.plays}
+        try:
+            with self._driver.on(stream, seed):
+                while not (chosen := self._choose(round_)):
+                    while waiting and len(stream) <= (self.groups_per_round - 1) * self.group_size:
+                        place = waiting.pop()
+                        group = self._groups[place] = Group(place, round_, open_group(place))
+                        group.plays += (self._driver.start(each.script) for each in group.openings)
+                    self._driver.advance()
+        except BaseException:
+            self.clear()
+            raise
+        self._remove([group.place for group in chosen])
         return chosen
 
-    def _submit(self, stream: Stream, group: Group, seed: int) -> None:
-        for index, draft in enumerate(group.drafts):
-            if not draft.has_ended:
-                ids, key = draft.completion.token_ids, (group.place, index)
-                rest = replace(
-                    self.sampling, max_new_tokens=self.sampling.max_new_tokens - len(ids)
-                )
-                stream.add(key, group.prompt + ids, rest, mixed(seed, *key))
+    def clear(self) -> None:
+        """Drops every group. Their places start anew when they are next upcoming."""
+        self._remove([*self._groups])
 
-    def _record(self, pieces: dict[Any, Completion], *, has_ended: bool) -> None:
-        for (place, index), piece in pieces.items():
-            self.groups[place].drafts[index].extend(piece, self.sampling, has_ended=has_ended)
+    def _remove(self, places: Collection[int]) -> None:
+        for group in map(self._groups.pop, places):
+            for play in group.plays:
+                self._driver.drop(play)
+            for opening in group.openings:
+                if opening.lease:
+                    opening.lease.end()
 
     def _choose(self, round_: int) -> list[Group]:
         """The oldest that have ended, once later rounds can take all the others in time."""
         size = self.groups_per_round
-        chosen = [group for group in self.groups.values() if group.has_ended][:size]
+        chosen = [group for group in self._groups.values() if group.has_ended][:size]
         places = {group.place for group in chosen}
-        others = (group for group in self.groups.values() if group.place not in places)
+        others = (group for group in self._groups.values() if group.place not in places)
         are_in_time = all(
             round_ + 1 + turn // size <= group.first_round + self.most_rounds_late
             for turn, group in enumerate(others)

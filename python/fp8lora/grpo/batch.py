@@ -1,8 +1,8 @@
-"""One rank's completions, as they pass through the phases of a step."""
+"""One rank's episodes, as they pass through the phases of a step."""
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,45 +15,71 @@ from fp8lora.rollout.protocol import Completion
 from fp8lora.training.run.reports import Metrics
 
 
+@dataclass(frozen=True)
+class Scored:
+    """An episode and what it earned. NaN stands for no reward."""
+
+    episode: Episode
+    text: Any  # Its completion, as reward functions get it.
+    reward: float
+    by_function: Mapping[str, float]
+    logged: Mapping[str, Any]  # By `log_extra`.
+    advantage: float | None = None  # An evaluation has none.
+
+    def sample(self) -> dict[str, Any]:
+        """For people to read."""
+        row = self.episode.row
+        return {
+            "prompt": row["prompt"],
+            "completion": self.text,
+            **({"answer": row["answer"]} if "answer" in row else {}),
+            "reward": _number(self.reward),
+            **{f"rewards/{name}": _number(value) for name, value in self.by_function.items()},
+            **({} if self.advantage is None else {"advantage": self.advantage}),
+            **self.logged,
+        }
+
+
 @dataclass
 class Batch:
-    """Each list has one entry a completion."""
+    """Whole groups, one after another. The properties are columns of its records."""
 
-    rows: list[Row]
-    prompts: list[list[int]]
-    completions: list[Completion]
-    metrics: Metrics = field(default_factory=dict)
-
+    episodes: list[Episode]
     # Of a batch that the trainer chose: each group's place in this rank's order of prompts.
     places: list[int] = field(default_factory=list)
-    # With `max_staleness`: how many of each completion's first tokens an earlier policy sampled.
-    stale_tokens: list[int] = field(default_factory=list)
-    episodes: list[Episode] = field(default_factory=list)  # With tools.
-    environments: list[Any] = field(default_factory=list)
+    metrics: Metrics = field(default_factory=dict)
 
     # Set by scoring.
-    texts: list[Any] = field(default_factory=list)
-    rewards: Rewards = field(default_factory=Rewards)
-    advantages: list[float] = field(default_factory=list)
+    scored: list[Scored] = field(default_factory=list)
     total_completions: int = 0  # On all ranks.
     total_tokens: int = 0  # On all ranks, less those of masked completions.
 
     # Set by the first update, for each pass, and used again by later ones.
     fixed: list[tuple[Tensor, Tensor, Tensor | None]] = field(default_factory=list)
 
-    def samples(self, count: int) -> list[dict[str, Any]]:
-        """The first `count` completions, as records for people to read."""
-        has_answers = any("answer" in row for row in self.rows)
-        columns: dict[str, list[Any]] = {
-            "prompt": [row["prompt"] for row in self.rows],
-            "completion": self.texts,
-            "answer": [row.get("answer") for row in self.rows if has_answers],
-            "reward": list(map(_number, self.rewards.total)),
-            **{f"rewards/{n}": list(map(_number, v)) for n, v in self.rewards.by_function.items()},
-            "advantage": self.advantages,
-            **self.rewards.logged_columns,
-        }
-        return [{k: v[i] for k, v in columns.items() if i < len(v)} for i in range(count)]
+    @property
+    def rows(self) -> list[Row]:
+        return [episode.row for episode in self.episodes]
+
+    @property
+    def prompts(self) -> list[list[int]]:
+        return [episode.prompt for episode in self.episodes]
+
+    @property
+    def completions(self) -> list[Completion]:
+        return [episode.completion for episode in self.episodes]
+
+    @property
+    def texts(self) -> list[Any]:
+        return [each.text for each in self.scored]
+
+    @property
+    def rewards(self) -> Rewards:
+        return Rewards([each.reward for each in self.scored], _by_function(self.scored))
+
+    @property
+    def advantages(self) -> list[float]:
+        return [each.advantage or 0.0 for each in self.scored]
 
 
 @dataclass(frozen=True)
@@ -66,15 +92,15 @@ class Outcome:
     named: dict[str, list[float]]  # Each is reported as its mean.
 
     @classmethod
-    def of(cls, batch: Batch) -> "Outcome":
-        rewards = batch.rewards
-        named = {f"rewards/{name}/mean": values for name, values in rewards.by_function.items()}
-        for episode in batch.episodes:
-            for name, values in episode.statistics().items():
+    def of(cls, scored: list[Scored], logged: Mapping[str, list[float]]) -> "Outcome":
+        named = {f"rewards/{name}/mean": values for name, values in _by_function(scored).items()}
+        for dialogue in filter(None, (each.episode.dialogue for each in scored)):
+            for name, values in dialogue.statistics().items():
                 named.setdefault(name, []).extend(values)
-        lengths = [len(completion.sampled_logprobs) for completion in batch.completions]
-        truncated = [completion.truncated for completion in batch.completions]
-        return cls(lengths, truncated, rewards.total, named | rewards.logged_metrics)
+        completions = [each.episode.completion for each in scored]
+        lengths = [len(completion.sampled_logprobs) for completion in completions]
+        truncated = [completion.truncated for completion in completions]
+        return cls(lengths, truncated, [each.reward for each in scored], named | dict(logged))
 
     @classmethod
     def join(cls, parts: Iterable["Outcome"]) -> "Outcome":
@@ -101,6 +127,11 @@ class Outcome:
             "completions/max_length": max(self.lengths),
             "completions/clipped_ratio": _mean(self.truncated),
         }
+
+
+def _by_function(scored: list[Scored]) -> dict[str, list[float]]:
+    names = scored[0].by_function if scored else ()
+    return {name: [each.by_function[name] for each in scored] for name in names}
 
 
 def _number(value: float) -> float | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from fp8lora.compat.grpo_fields import GRPO
 from fp8lora.grpo.gap import DEFAULT_LIMIT
+from fp8lora.guards.options import Options
 from fp8lora.rollout.vllm.engine.limits import check_engine_arguments, temperature_obstacle
 from fp8lora.training.config import TrainingConfig, option
 
@@ -19,7 +20,7 @@ _SAMPLER_ARGUMENTS = {
     "max_lora_rank": "from_pretrained's max_lora_rank",
 }
 
-# The settings that still mean something where nothing is trained or rewarded.
+# Those of `SamplerConfig` that every command and `TextSampler` take as they are.
 SAMPLER_FIELDS = (
     *("max_completion_length", "top_p", "top_k", "min_p", "stop_strings", "chat_template_kwargs"),
     *("max_tool_calling_iterations", "tool_timeout", "max_tool_result_length", "parallel_tools"),
@@ -27,21 +28,21 @@ SAMPLER_FIELDS = (
 )
 
 
-@GRPO.accepted_by
 @dataclass(kw_only=True)
-class GRPOConfig(TrainingConfig):
-    """`per_device_train_batch_size` counts completions, not prompts."""
+class SamplerConfig(Options):
+    """How rows become episodes: all that `eval`, `chat` and `TextSampler` need to sample."""
 
-    headline = "reward"
+    seed: int = option(42, "decides sampling", at_least=0, below=2**32)
+    chat_template_kwargs: dict[str, Any] | None = option(None, "passed to the chat template")
+    disable_tqdm: bool = option(False, "hide progress")
 
-    num_generations: int = option(8, "completions for each prompt", at_least=2)
     max_prompt_length: int | None = option(None, "longer prompts are left out", at_least=1)
     max_completion_length: int | None = option(
         256, "tokens in a completion, at most; none: what the context has room for", at_least=1
     )
     temperature: float = option(1.0, "sampling temperature", above=0)
     top_p: float = option(1.0, "nucleus sampling's mass", above=0, at_most=1)
-    top_k: int = option(0, "sample from this many tokens; 0: all", at_least=0)
+    top_k: int = option(0, "sample from this many tokens; 0: all", at_least=-1, switch={None: 0})
     min_p: float | None = option(
         None, "drop tokens below this share of the likeliest's probability", at_least=0, at_most=1
     )
@@ -58,6 +59,56 @@ class GRPOConfig(TrainingConfig):
         True, "give each rollout's tools a thread; false: plain ones run on the trainer's"
     )
 
+    use_vllm: bool | None = option(None, "sample with vLLM; none: when it is installed and usable")
+    vllm_activations: str | None = option(
+        None,
+        "the sampler's activations; none: the trainer's if that is exact, or else bf16",
+        choices=("fp8", "bf16"),
+    )
+    vllm_gpu_memory_utilization: float | None = option(
+        None,
+        "the KV cache's largest share of the GPU; none: what one step needs",
+        above=0,
+        at_most=1,
+    )
+    vllm_engine_kwargs: dict[str, Any] | None = option(None, "passed on to vllm.LLM")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.top_k = max(self.top_k, 0)  # vLLM spells "all" as -1.
+        if not all(self.stop_strings):
+            raise ValueError(f"stop_strings must be texts, none empty, not {self.stop_strings!r}")
+        if self.use_vllm is not False:
+            self._check_for_vllm()
+
+    def _check_for_vllm(self) -> None:
+        if self.use_vllm and (obstacle := temperature_obstacle(self.temperature)):
+            raise ValueError(f"{obstacle}. Change it, or turn use_vllm off")
+        check_engine_arguments(self.vllm_engine_kwargs or ())
+        for name, setting in _SAMPLER_ARGUMENTS.items():
+            if name in (self.vllm_engine_kwargs or ()):
+                raise ValueError(f"vllm_engine_kwargs cannot set {name}: it follows {setting}")
+
+
+@dataclass(kw_only=True)
+class RewardConfig(Options):
+    reward_weights: list[float] | None = option(None, "one for each reward function")
+    reward_timeout: float | None = option(
+        None, "seconds that a reward function may take on a batch; none: any", above=0
+    )
+    pass_reward: float | None = option(
+        None, "the total that passes, for pass@k; none: 1 from accuracy, or else from each reward"
+    )
+
+
+@GRPO.accepted_by
+@dataclass(kw_only=True)
+class GRPOConfig(TrainingConfig, RewardConfig, SamplerConfig):
+    """`per_device_train_batch_size` counts completions, not prompts."""
+
+    headline = "reward"
+
+    num_generations: int = option(8, "completions for each prompt", at_least=2)
     loss_type: str = option(
         "dapo", "the loss, and how it is averaged", choices=("grpo", "dapo", "dr_grpo", "cispo")
     )
@@ -77,31 +128,11 @@ class GRPOConfig(TrainingConfig):
         choices=("group", "batch", "none"),
         switch={True: "group", False: "none"},
     )
-    reward_weights: list[float] | None = option(None, "one for each reward function")
-    reward_timeout: float | None = option(
-        None, "seconds that a reward function may take on a batch; none: any", above=0
-    )
     mask_truncated_completions: bool = option(False, "leave unfinished completions out of the loss")
     num_generations_eval: int | None = option(
         None, "sampled completions for each held-out prompt; none: one greedy one", at_least=1
     )
-    pass_reward: float | None = option(
-        None, "the total that passes, for pass@k; none: 1 from accuracy, or else from each reward"
-    )
 
-    use_vllm: bool | None = option(None, "sample with vLLM; none: when it is installed and usable")
-    vllm_activations: str | None = option(
-        None,
-        "the sampler's activations; none: the trainer's if that is exact, or else bf16",
-        choices=("fp8", "bf16"),
-    )
-    vllm_gpu_memory_utilization: float | None = option(
-        None,
-        "the KV cache's largest share of the GPU; none: what one step needs",
-        above=0,
-        at_most=1,
-    )
-    vllm_engine_kwargs: dict[str, Any] | None = option(None, "passed on to vllm.LLM")
     vllm_importance_sampling_correction: bool = option(
         True, "weight each token by trainer over sampler probability, with any sampler"
     )
@@ -132,25 +163,15 @@ class GRPOConfig(TrainingConfig):
     log_completions: bool = option(True, "record each step's first group in completions.jsonl")
 
     def __post_init__(self) -> None:
-        if isinstance(self.scale_rewards, bool):
-            self.scale_rewards = "group" if self.scale_rewards else "none"
-        if self.top_k in (None, -1):  # As transformers and vLLM spell "all".
-            self.top_k = 0
+        super().__post_init__()
         if self.vllm_importance_sampling_clip_max is None:
             self.vllm_importance_sampling_clip_max = _NO_CAP
-        strings = self.stop_strings
-        self.stop_strings = [strings] if isinstance(strings, str) else list(strings or [])
-        super().__post_init__()
-        if not all(isinstance(string, str) and string for string in self.stop_strings):
-            raise ValueError(f"stop_strings must be texts, none empty, not {self.stop_strings!r}")
         if (self.vllm_importance_sampling_clip_min or 0) >= self.vllm_importance_sampling_clip_max:
             raise ValueError("vllm_importance_sampling_clip_min must be below its clip_max")
         if self.metric_for_best_model in ("loss", "eval_loss"):
             raise ValueError("GRPO has no held-out loss: set metric_for_best_model to 'reward'")
         if self.loss_type == "dr_grpo" and self.max_completion_length is None:
             raise ValueError("loss_type dr_grpo divides by max_completion_length, so set that")
-        if self.use_vllm is not False:
-            self._check_for_vllm()
         if self.max_staleness and not self.vllm_importance_sampling_correction:
             raise ValueError(
                 "max_staleness needs vllm_importance_sampling_correction, to weight stale tokens"
@@ -166,28 +187,3 @@ class GRPOConfig(TrainingConfig):
                 f"{self.sequences_per_rank} completions, which is not a whole number of groups "
                 f"of num_generations = {self.num_generations}"
             )
-
-    def check_beside(self, tools: Any, environment_factory: Any) -> None:
-        """Refuses what they rule out. It needs no model, so it can come before one is loaded."""
-        if self.max_staleness and (tools or environment_factory is not None):
-            raise ValueError(
-                f"max_staleness = {self.max_staleness} cannot be used with tools or an "
-                "environment, whose rollouts are not carried over an update: set it to 0"
-            )
-
-    def _check_for_vllm(self) -> None:
-        if self.use_vllm and (obstacle := temperature_obstacle(self.temperature)):
-            raise ValueError(f"{obstacle}. Change it, or turn use_vllm off")
-        check_engine_arguments(self.vllm_engine_kwargs or ())
-        for name, setting in _SAMPLER_ARGUMENTS.items():
-            if name in (self.vllm_engine_kwargs or ()):
-                raise ValueError(f"vllm_engine_kwargs cannot set {name}: it follows {setting}")
-
-
-def sampler_config(settings: dict[str, Any], max_num_seqs: int) -> GRPOConfig:
-    """For sampling alone, where there are no groups to fill a batch with."""
-    if max_num_seqs < 1:
-        raise ValueError(f"max_num_seqs must be at least 1, not {max_num_seqs}")
-    config = GRPOConfig(**settings)
-    config.per_device_train_batch_size = max_num_seqs
-    return config

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from fp8lora.episodes.episode import Episode, Prompt
 from fp8lora.grpo.actor import Actor
-from fp8lora.grpo.batch import Batch, Outcome
-from fp8lora.grpo.prompts import Prompt
+from fp8lora.grpo.batch import Outcome, Scored
+from fp8lora.grpo.config import RewardConfig
 from fp8lora.rewards.answers import is_still_thinking
 from fp8lora.rewards.functions import RewardFunctions, with_reward_models
 from fp8lora.rollout.protocol import Sampling
@@ -26,30 +27,34 @@ _PROMPT_END_TOKENS = 24  # Enough for a tag that opens thoughts, even a byte at 
 class Judge:
     """The reward functions, reward models and environments' own rewards for an actor's batches."""
 
-    def __init__(self, actor: Actor, rewards: Any, tokenizers: Any = None) -> None:
-        args, device = actor.args, language_model(actor.model).device
-        functions = with_reward_models(rewards, tokenizers, device, args.chat_template_kwargs)
-        own = actor.tool_use.toolbox.reward_functions(args.tool_timeout) if actor.tool_use else []
+    def __init__(
+        self, actor: Actor, args: RewardConfig, rewards: Any, tokenizers: Any = None
+    ) -> None:
+        device, variables = language_model(actor.model).device, actor.args.chat_template_kwargs
+        functions = with_reward_models(rewards, tokenizers, device, variables)
+        own = actor.toolbox.reward_functions() if actor.toolbox else []
         self.functions = RewardFunctions(functions, args.reward_weights, args.reward_timeout, own)
-        self._actor = actor
+        self._actor, self.args = actor, args
 
-    def reward(self, batch: Batch, state: Any) -> None:
-        """Sets the batch's texts and rewards."""
-        if not batch.completions:
-            return
-        tool_use = self._actor.tool_use
-        if (
-            tool_use
-            and batch.environments
-            and batch.environments is not tool_use.toolbox.environments
-        ):
+    def reward(self, episodes: list[Episode], state: Any) -> tuple[list[Scored], Outcome]:
+        environments = [each.environment for each in episodes if each.environment is not None]
+        if environments and not all(each.lease and each.lease.is_latest for each in episodes):
             raise ValueError("the batch's environments were reset: score it before sampling again")
-        batch.texts = self._actor.texts(batch)
-        ids = [completion.token_ids for completion in batch.completions]
-        thinking = self._still_thinking(batch)
-        batch.rewards = self.functions(
-            batch.rows, batch.texts, ids, state, thinking, batch.environments
-        )
+        rows, texts = [episode.row for episode in episodes], self._actor.texts(episodes)
+        ids = [episode.completion.token_ids for episode in episodes]
+        thinking = list(map(self._is_still_thinking, episodes))
+        rewards = self.functions(rows, texts, ids, state, thinking, environments)
+        scored = [
+            Scored(
+                episode,
+                texts[index],
+                rewards.total[index],
+                _entries(rewards.by_function, index),
+                _entries(rewards.logged_columns, index),
+            )
+            for index, episode in enumerate(episodes)
+        ]
+        return scored, Outcome.of(scored, rewards.logged_metrics)
 
     def evaluate(
         self,
@@ -59,23 +64,20 @@ class Judge:
         seed: int,
         state: Any,
         per_call: int | None = None,
-    ) -> Iterator[Batch]:
+    ) -> Iterator[tuple[list[Scored], Outcome]]:
         """Scored batches of whole groups, of `per_call` completions or else a step's worth.
 
         So a `reward_timeout`, or a reward's memory, that suits a step suits any held-out set.
         """
         actor = self._actor
-        scored = copies * max(1, (per_call or actor.args.sequences_per_rank) // copies)
+        scored = copies * max(1, (per_call or actor.max_num_seqs) // copies)
         # With tools, each rollout holds a thread and an environment until it is scored.
-        sampled = scored // copies if actor.tool_use else max(1, len(prompts))
+        sampled = scored // copies if actor.toolbox else max(1, len(prompts))
         for start in range(0, len(prompts), sampled):
             whole = actor.sample(prompts[start : start + sampled], copies, sampling, seed + start)
-            for first in range(0, len(whole.rows), scored):
-                part, batch = slice(first, first + scored), whole
-                if not actor.tool_use:
-                    batch = Batch(whole.rows[part], whole.prompts[part], whole.completions[part])
-                self.reward(batch, state)
-                yield batch
+            actor.rollout.release()
+            for first in range(0, len(whole), scored):
+                yield self.reward(whole[first : first + scored], state)
 
     def deciding(self, outcome: Outcome) -> list[str]:
         """The rewards that must each pay 1 for a completion to pass, with no `pass_reward`.
@@ -83,13 +85,13 @@ class Judge:
         Their sum cannot decide: a wrong answer in the right format would pass.
         """
         names = list(by_reward(outcome))
-        weights = zip_longest(names, self._actor.args.reward_weights or (), fillvalue=1)
+        weights = zip_longest(names, self.args.reward_weights or (), fillvalue=1)
         positive = [str(name) for name, weight in weights if float(weight) > 0]
         return ["accuracy"] if "accuracy" in names else positive or names
 
     def scores(self, outcome: Outcome, copies: int) -> Metrics:
         """avg@k and pass@k of the whole reward and, if there are several, of each."""
-        rewards, pass_reward = by_reward(outcome), self._actor.args.pass_reward
+        rewards, pass_reward = by_reward(outcome), self.args.pass_reward
         if pass_reward is None:
             lowest = np.fmin.reduce([rewards[name] for name in self.deciding(outcome)])
             metrics = scores(outcome.total, copies, 1, deciding=lowest)
@@ -99,20 +101,17 @@ class Judge:
             metrics |= {f"rewards/{name}/{k}": v for k, v in scores(values, copies, 1).items()}
         return metrics
 
-    def _still_thinking(self, batch: Batch) -> list[bool] | None:
+    def _is_still_thinking(self, episode: Episode) -> bool:
         if (tokenizer := self._actor.encoder.tokenizer) is None:
-            return None
-        turns = [
-            (e.tokens[: e.last_turn_start], e.tokens[e.last_turn_start :]) for e in batch.episodes
-        ]
-        turns = turns or [
-            (p, c.token_ids) for p, c in zip(batch.prompts, batch.completions, strict=True)
-        ]
-        decode = tokenizer.decode  # It keeps special tokens, which the tags around thoughts may be.
-        return [
-            is_still_thinking(decode(before[-_PROMPT_END_TOKENS:]), decode(turn))
-            for before, turn in turns
-        ]
+            return False
+        ids, start = episode.completion.token_ids, episode.last_turn_start
+        before = (episode.prompt + ids[:start])[-_PROMPT_END_TOKENS:]
+        # Decoding keeps special tokens, which the tags around thoughts may be.
+        return is_still_thinking(tokenizer.decode(before), tokenizer.decode(ids[start:]))
+
+
+def _entries(columns: dict[str, list[Any]], index: int) -> dict[str, Any]:
+    return {name: values[index] for name, values in columns.items() if index < len(values)}
 
 
 def by_reward(outcome: Outcome) -> dict[str, list[float]]:

@@ -53,7 +53,7 @@ class PolicyGradient:
 
     def accumulate(self, batch: Batch) -> Tensor:
         """Fills each weight's `.grad` and returns `Sums`' fields, with no wait for the device."""
-        trained = [i for i in range(len(batch.completions)) if self._has_gradient(batch, i)]
+        trained = [i for i in range(len(batch.scored)) if self._has_gradient(batch, i)]
         # A wrong policy earns equal rewards everywhere, so the gap is measured even then.
         passes = self._plan(batch, trained or list(range(self.args.num_generations)))
 
@@ -70,16 +70,17 @@ class PolicyGradient:
                 return self.scorer.recomputation.retrying(run_passes)
 
     def _has_gradient(self, batch: Batch, index: int) -> bool:
-        if self.args.mask_truncated_completions and batch.completions[index].truncated:
+        scored = batch.scored[index]
+        if self.args.mask_truncated_completions and scored.episode.completion.truncated:
             return False
-        return batch.advantages[index] != 0 or self.args.beta != 0
+        return scored.advantage != 0 or self.args.beta != 0
 
     def _samples(self, batch: Batch, indices: list[int]) -> list[Sample]:
-        size, samples = self.args.num_generations, []
+        size, prompts, samples = self.args.num_generations, batch.prompts, []
         for index in indices:
-            prompt, completion = batch.prompts[index], batch.completions[index]
+            prompt, completion = prompts[index], batch.episodes[index].completion
             # An environment may give each rollout of a group a prompt of its own.
-            first = batch.prompts.index(prompt, index - index % size)
+            first = prompts.index(prompt, index - index % size)
             samples.append(Sample(prompt, completion.token_ids, first, completion.loss_mask))
         return samples
 
@@ -91,27 +92,26 @@ class PolicyGradient:
     def _pass(
         self, batch: Batch, number: int, members: list[int], reference: Tensor | None
     ) -> Tensor:
-        device = self.scorer.device
+        device, episodes = self.scorer.device, [batch.episodes[i] for i in members]
+        sampled_logprobs = [episode.completion.sampled_logprobs for episode in episodes]
         is_first_update = number == len(batch.fixed)
         scores = self.scorer(
             self._samples(batch, members), self.sampling, as_sampled=is_first_update
         )
         if is_first_update:
             # The policy is still the one that was sampled, so these are the old log-probs too.
-            sampled = per_token(
-                (batch.completions[i].sampled_logprobs for i in members), device, torch.float32
-            )
+            sampled = per_token(sampled_logprobs, device, torch.float32)
             batch.fixed.append((scores.logprobs.detach(), scores.as_sampled - sampled, reference))
         old_logprobs, log_ratios, reference = batch.fixed[number]
 
-        lengths = [len(batch.completions[i].sampled_logprobs) for i in members]
+        lengths = list(map(len, sampled_logprobs))
         weights = [
             token_weight(self.args, length, batch.total_completions, batch.total_tokens)
             if self._has_gradient(batch, i)
             else 0.0
             for i, length in zip(members, lengths, strict=True)
         ]
-        columns = np.array([lengths, [batch.advantages[i] for i in members], weights])
+        columns = np.array([lengths, [batch.scored[i].advantage for i in members], weights])
         counts, advantages, token_weights = to_device(columns, device, torch.float32)
         owners = to_device(np.repeat(np.arange(len(members)), lengths), device)
         completions = Completions(
@@ -123,7 +123,9 @@ class PolicyGradient:
             loss = loss._replace(value=loss.value + scores.balancing * share)
         if loss.value.requires_grad:
             loss.value.backward()
-        is_stale = to_device(_staleness(batch, members), device, torch.bool)
+        pairs = zip(lengths, episodes, strict=True)
+        staleness = np.concatenate([np.arange(n) < episode.stale_tokens for n, episode in pairs])
+        is_stale = to_device(staleness, device, torch.bool)
         fresh, stale = log_ratios.masked_fill(is_stale, 0), log_ratios.masked_fill(~is_stale, 0)
         of_fresh, of_stale = (
             (fresh.abs().sum(), k3(fresh).sum()),
@@ -145,11 +147,3 @@ class PolicyGradient:
                 self.scorer(self._samples(batch, members), self.sampling) for members in passes
             )
             return {number: score.logprobs for number, score in enumerate(scores)}
-
-
-def _staleness(batch: Batch, members: list[int]) -> np.ndarray:
-    """For each token, whether an earlier policy sampled it."""
-    stale = batch.stale_tokens or [0] * len(batch.completions)
-    return np.concatenate(
-        [np.arange(len(batch.completions[i].sampled_logprobs)) < stale[i] for i in members]
-    )

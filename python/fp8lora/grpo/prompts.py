@@ -3,15 +3,14 @@
 import logging
 
 from fp8lora.data.rows import DataError, Row
+from fp8lora.episodes.episode import Prompt
 
 logger = logging.getLogger(__name__)
-
-Prompt = tuple[Row, list[int]]
 
 
 def within_limit(prompts: list[Prompt], limit: int | None) -> list[Prompt]:
     """Cutting a prompt would change its question, so one over the limit is left out."""
-    too_long = [row for row, ids in prompts if limit and len(ids) > limit]
+    too_long = [prompt.row for prompt in prompts if limit and len(prompt.ids) > limit]
     if too_long and len(too_long) == len(prompts):
         raise DataError(f"every prompt is longer than max_prompt_length = {limit} tokens")
     if too_long:
@@ -19,7 +18,7 @@ def within_limit(prompts: list[Prompt], limit: int | None) -> list[Prompt]:
             "Leaving out %d prompts of more than %d tokens. The first is %s.",
             *(len(too_long), limit, too_long[0].origin),
         )
-    return [(row, ids) for row, ids in prompts if not limit or len(ids) <= limit]
+    return [prompt for prompt in prompts if not limit or len(prompt.ids) <= limit]
 
 
 def room_after(row: Row, prompt_length: int, wanted: int | None, context: int | None) -> int:

@@ -6,7 +6,7 @@ from typing import Any, Self
 from fp8lora.data.chat.messages import as_chat
 from fp8lora.data.rows import is_chat, rows_in_memory
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
-from fp8lora.grpo.config import SAMPLER_FIELDS, sampler_config
+from fp8lora.grpo.config import SAMPLER_FIELDS, SamplerConfig
 from fp8lora.rollout.protocol import PROMPT_ROOM
 from fp8lora.training.loading import sampling_model
 
@@ -32,13 +32,12 @@ class TextSampler:
     ) -> None:
         if unknown := sorted(settings.keys() - set(SAMPLER_FIELDS)):
             raise TypeError(f"{unknown[0]} is not among the settings {', '.join(SAMPLER_FIELDS)}")
-        args = sampler_config(settings, max_num_seqs)
+        args = SamplerConfig(**settings)
         self.model, recorded = sampling_model(model)
         args.chat_template_kwargs = settings.get("chat_template_kwargs", recorded)
         tokenizer = tokenizer_for(self.model, [], processing_class)
-        self._actor = Actor(
-            self.model, args, tokenizer, tools, environment_factory, spare_tokens=PROMPT_ROOM
-        )
+        sizes: Any = {"max_num_seqs": max_num_seqs, "spare_tokens": PROMPT_ROOM}
+        self._actor = Actor(self.model, args, tokenizer, tools, environment_factory, **sizes)
 
     def complete(self, prompts: Any, **options: Any) -> Any:
         """The answer to a prompt, or a list of answers to a list of prompts or rows.
@@ -79,8 +78,10 @@ def replies(
 ) -> list[tuple[Any, bool]]:
     """Each whole completion, as a reward function gets it, and whether it was truncated."""
     rows = rows_in_memory(prompts, "prompts")
-    encoded = actor.prompts([as_chat(row) if chat else row for row in rows])
+    encoded = actor.prompts([as_chat(row) if chat else row for row in rows], seed)
     sampling = at_temperature(actor.prepare(encoded, max_completion_length), temperature)
     with actor.publishing(adapter=adapter):
-        batch = actor.sample(encoded, 1, sampling, seed)
-    return list(zip(actor.texts(batch), (c.truncated for c in batch.completions), strict=True))
+        episodes = actor.sample(encoded, 1, sampling, seed)
+        actor.rollout.release()
+    truncated = (episode.completion.truncated for episode in episodes)
+    return list(zip(actor.texts(episodes), truncated, strict=True))

@@ -1,7 +1,6 @@
 """The GRPO step: publish, generate, score, update."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -16,6 +15,7 @@ from fp8lora.compat.grpo_fields import GRPO
 from fp8lora.data.files.reader import load_rows
 from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import Row, rows_in_memory
+from fp8lora.episodes.episode import Prompt
 from fp8lora.episodes.toolbox import EMPTY_PROMPT, ROUTE_COLUMN
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
 from fp8lora.grpo.advantages import group_advantages
@@ -25,17 +25,18 @@ from fp8lora.grpo.config import GRPOConfig
 from fp8lora.grpo.evaluation import Judge
 from fp8lora.grpo.gap import check_gap
 from fp8lora.grpo.gradient import PolicyGradient, Sums
-from fp8lora.grpo.prompts import Prompt, within_limit
+from fp8lora.grpo.prompts import within_limit
+from fp8lora.grpo.signs import Signs
 from fp8lora.grpo.text import complete
 from fp8lora.rollout.protocol import Rollout
+from fp8lora.rollout.seeds import mixed
 from fp8lora.training.loading import trainable_model
 from fp8lora.training.loop import Trainer
-from fp8lora.training.order import fingerprint
+from fp8lora.training.order import derive_seed, fingerprint
 from fp8lora.training.run.reports import Metrics
+from fp8lora.training.world import World
 
 logger = logging.getLogger(__name__)
-
-_LOW_SAMPLER_WEIGHT = 0.5  # Without masking or truncation, it is 1 on average.
 
 
 class GRPOTrainer(Trainer[GRPOConfig]):
@@ -71,8 +72,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
     ) -> None:
         refuse_arguments(lacking, GRPOConfig)
         given_args, args = args, GRPO.config(GRPOConfig, args)
-        args.check_beside(tools, environment_factory)
-        if train_dataset is None and environment_factory is not None:
+        has_no_rows = train_dataset is None and environment_factory is not None
+        if has_no_rows:
             train_dataset = _rows_for_environment(environment_factory, args)
         train_rows = load_rows(train_dataset, "train_dataset")
         eval_rows = [] if eval_dataset is None else load_rows(eval_dataset, "eval_dataset")
@@ -80,9 +81,10 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         if given_args not in (None, args) and not args.use_vllm and rollout is None:
             args = _despite_trls_default(model, args, given_args)
         tokenizer = tokenizer_for(model, train_rows + eval_rows, processing_class)
-        self._actor = Actor(model, args, tokenizer, tools, environment_factory, rollout=rollout)
+        sampler: Any = {"max_num_seqs": args.sequences_per_rank, "rollout": rollout}
+        self._actor = Actor(model, args, tokenizer, tools, environment_factory, **sampler)
         self._encoder = self._actor.encoder
-        self._judge = Judge(self._actor, reward_funcs, reward_processing_classes)
+        self._judge = Judge(self._actor, args, reward_funcs, reward_processing_classes)
         self._train, self._eval = self._prompts(train_rows), self._prompts(eval_rows)
         self._sampling = self._actor.prepare(self._train + self._eval)
         super().__init__(
@@ -91,14 +93,17 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             tokenizer,
             rows=len(self._train),
             rows_per_rank=args.sequences_per_rank // args.num_generations,
-            rows_fingerprint=rows_fingerprint(row for row, _ in self._train),
-            data_fingerprint=fingerprint(ids for _, ids in self._train),
+            rows_fingerprint=rows_fingerprint(prompt.row for prompt in self._train),
+            data_fingerprint=fingerprint(prompt.ids for prompt in self._train),
             has_held_out_rows=bool(self._eval),
             steps_per_batch=args.num_iterations,
         )
         reference = {n: w.detach().clone() for n, w in self._weights.items()} if args.beta else {}
         self._extra_state = {f"reference/{name}": value for name, value in reference.items()}
         self._identity["use_of_beta"] = bool(args.beta)
+        self._identity["lack_of_rows"] = has_no_rows
+        if has_no_rows:  # Its stand-ins are as many as a step's groups, and say nothing more.
+            del self._identity["training_rows"], self._settings["training_tokens"]
         self._settings["reward_funcs"] = self._judge.functions.identity
         self._gradient = PolicyGradient(
             self._scorer, args, self._sampling, self._weights, reference
@@ -107,10 +112,9 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             args.sequences_per_rank // args.num_generations,
             args.num_generations,
             args.max_staleness // args.num_iterations,
-            self._sampling,
         )
         self._batch: Batch | None = None
-        self._has_kept_cache = self._has_warned_of_weights = False
+        self._has_kept_cache, self._signs = False, Signs(self._world.is_main)
         self._start_callbacks(callbacks, given_args)
 
     @property
@@ -120,12 +124,14 @@ class GRPOTrainer(Trainer[GRPOConfig]):
 
     def close(self) -> None:
         """Shuts the sampler down."""
+        self._backlog.clear()
         self._actor.close()
 
     def _warm_up(self) -> None:
         self._actor.start()
 
     def _wind_down(self) -> None:
+        self._backlog.clear()  # A callback may have stopped the run early.
         if self._has_kept_cache:
             self.rollout.release()
 
@@ -136,7 +142,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         published = self.publish()
         self._batch = batch = self.generate()
         self.score(batch)
-        samples = batch.samples(self.args.num_generations if self.args.log_completions else 0)
+        logged = batch.scored[: self.args.num_generations if self.args.log_completions else 0]
+        samples = [each.sample() for each in logged]
         return self.update(batch) | batch.metrics | published, samples
 
     def publish(self) -> Metrics:
@@ -153,7 +160,9 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             if rows is None:
                 batch = self._sample_upcoming()
             else:
-                batch = self._sample(self._actor.prompts(rows_in_memory(rows, "rows")))
+                seed, copies = self._seed_for("sampling"), self.args.num_generations
+                prompts = self._actor.prompts(rows_in_memory(rows, "rows"), seed)
+                batch = Batch(self._actor.sample(prompts, copies, self._sampling, seed))
             self._make_room_for(batch)
         batch.metrics |= metrics
         return batch
@@ -162,13 +171,14 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         """Gives the batch its rewards and advantages."""
         args = self.args
         with self._timed("score", batch.metrics):
-            self._judge.reward(batch, self.state)
-            outcomes = self._world.gather(Outcome.of(batch))
+            scored, outcome = self._judge.reward(batch.episodes, self.state)
+            outcomes = self._world.gather(outcome)
             everything = Outcome.join(outcomes)
             rewards = torch.tensor(everything.total, dtype=torch.float64)
             advantages = group_advantages(rewards, args.num_generations, args.scale_rewards)
             start = sum(len(outcome.total) for outcome in outcomes[: self._world.rank])
-            batch.advantages = advantages[start : start + len(batch.completions)].tolist()
+            pairs = zip(scored, advantages[start:].tolist(), strict=False)
+            batch.scored = [replace(each, advantage=advantage) for each, advantage in pairs]
             batch.total_completions = len(everything.lengths)
             batch.total_tokens = sum(
                 length
@@ -181,19 +191,11 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             }
         if seconds := batch.metrics.get("time/generate"):
             batch.metrics["time/tokens_per_second"] = sum(everything.lengths) / seconds
-        step = self.state.global_step + 1
-        if batch.total_tokens == 0:
-            logger.warning(
-                "Step %d has nothing to learn from: every completion was truncated and is masked. "
-                "Raise max_completion_length.",
-                step,
-            )
-        if all(map(math.isnan, everything.total)):
-            logger.warning("Step %d has nothing to learn from: every reward is None.", step)
+        self._signs.after_scoring(self.state.global_step + 1, batch)
 
     def update(self, batch: Batch) -> Metrics:
         """Takes one optimizer step on a scored batch."""
-        if not batch.advantages:
+        if not batch.scored:
             raise ValueError("the batch has no advantages yet: call score(batch) first")
         metrics = Metrics()
         with self._timed("update", metrics):
@@ -220,13 +222,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             if self.args.beta:
                 metrics["kl"] = sums.kl / sums.tokens
             metrics["sampler_weight"] = sums.sampler_weight / sums.tokens
-        if metrics["sampler_weight"] < _LOW_SAMPLER_WEIGHT and not self._has_warned_of_weights:
-            self._has_warned_of_weights = True
-            logger.warning(
-                "Step %d kept only %.0f%% of its tokens' weight after the sampler correction. Over "
-                "long completions, vllm_importance_sampling_mode='token_truncate' keeps far more.",
-                *(step, 100 * metrics["sampler_weight"]),
-            )
+        self._signs.after_update(step, metrics)
         return metrics
 
     def evaluate(
@@ -251,7 +247,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             self._seed("evaluation")
             mine, seed = self._world.share(prompts), self._seed_for("evaluation")
             batches = self._judge.evaluate(mine, copies, sampling, seed, self.state)
-            outcome = Outcome.join(map(Outcome.of, batches))
+            outcome = Outcome.join(outcome for _, outcome in batches)
         outcome = Outcome.join(self._world.gather(outcome))
         metrics = outcome.metrics() | self._judge.scores(outcome, copies)
         return {f"eval_{name}": value for name, value in metrics.items()}
@@ -262,11 +258,12 @@ class GRPOTrainer(Trainer[GRPOConfig]):
 
     def _prompts(self, rows: list[Row]) -> list[Prompt]:
         self._judge.functions.check(rows)
-        return within_limit(self._actor.prompts(rows), self._actor.args.max_prompt_length)
+        args = self._actor.args  # With its seed, every evaluation has the same tasks.
+        return within_limit(self._actor.prompts(rows, args.seed), args.max_prompt_length)
 
     def _resume(self, checkpoint: Path) -> None:
         super()._resume(checkpoint)
-        self._backlog.groups.clear()  # Their tokens are not stored, so postponed groups start anew.
+        self._backlog.clear()  # Their tokens are not stored, so postponed groups start anew.
 
     @property
     def _round(self) -> int:
@@ -283,8 +280,15 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         later_rounds = (self.state.max_steps - 1) // self.args.num_iterations - self._round
         rounds = 1 + max(0, min(self._backlog.most_rounds_late, later_rounds))
         places = islice(upcoming_places(*self._position()), rounds * size)
-        rows_of = cache(lambda round_: self._world.share(self._indices_of(round_)))
-        return {place: self._train[rows_of(place // size)[place % size]] for place in places}
+        rows_of, tasks = cache(self._indices_of), derive_seed(self.args.seed, "tasks")
+
+        def prompt_at(place: int) -> Prompt:
+            """With a task of its own, which is the same for any number of ranks."""
+            round_, index = place // size, self._world.rank * size + place % size
+            prompt = self._train[rows_of(round_)[index]]
+            return prompt._replace(task_seed=mixed(tasks, round_, index))
+
+        return {place: prompt_at(place) for place in places}
 
     def _postponed_after(self, batch: Batch) -> list[list[int]] | None:
         is_used_up = (self.state.global_step + 1) % self.args.num_iterations == 0
@@ -296,35 +300,20 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         if self._backlog.most_rounds_late and not hasattr(self.rollout, "stream"):
             logger.warning("max_staleness has no effect: only vLLM can carry a group over.")
             self._backlog.most_rounds_late = 0
-        upcoming = self._upcoming_prompts()
-        if self._backlog.most_rounds_late:
-            return self._sample_with_backlog(upcoming)
-        return replace(self._sample([*upcoming.values()]), places=[*upcoming])
-
-    def _sample_with_backlog(self, upcoming: dict[int, Prompt]) -> Batch:
-        rollout: Any = self.rollout
-        prompts = {place: ids for place, (_, ids) in upcoming.items()}
-        with rollout.stream() as stream:
-            groups = self._backlog.sample(stream, prompts, self._round, self._seed_for("sampling"))
-        waited = self._round - groups[0].first_round
-        members = [(group, draft) for group in groups for draft in group.drafts]
-        return Batch(
-            rows=[upcoming[group.place][0] for group, _ in members],
-            prompts=[group.prompt for group, _ in members],
-            completions=[draft.completion for _, draft in members],
-            metrics={"stale/most_updates": waited * self.args.num_iterations},
-            places=[group.place for group in groups],
-            stale_tokens=[draft.stale_tokens for _, draft in members],
+        upcoming, seed = self._upcoming_prompts(), self._seed_for("sampling")
+        groups = self._actor.sample_round(
+            self._backlog, upcoming, self._sampling, self._round, seed
         )
-
-    def _sample(self, prompts: list[Prompt]) -> Batch:
-        copies, seed = self.args.num_generations, self._seed_for("sampling")
-        return self._actor.sample_and_keep_cache(prompts, copies, self._sampling, seed)
+        episodes = [episode for group in groups for episode in group.episodes]
+        batch = Batch(episodes, [group.place for group in groups])
+        if self._backlog.most_rounds_late:
+            waited = self._round - groups[0].first_round
+            batch.metrics["stale/most_updates"] = waited * self.args.num_iterations
+        return batch
 
     def _make_room_for(self, batch: Batch) -> None:
         """Unmapping vLLM's cache takes time, so it stays if the update is as fast beside it."""
-        pairs = zip(batch.prompts, batch.completions, strict=True)
-        lengths = [len(prompt) + len(completion.token_ids) for prompt, completion in pairs]
+        lengths = [len(each.prompt) + len(each.completion.token_ids) for each in batch.episodes]
         largest_pass = max([self.args.max_tokens_per_pass, *lengths])
         may_keep = getattr(self.rollout, "may_keep_cache", False)
         self._has_kept_cache = may_keep and self._scorer.recomputation.is_needless(largest_pass)
@@ -340,7 +329,8 @@ def _rows_for_environment(factory: Any, args: GRPOConfig) -> list[dict[str, Any]
         )
     if args.max_steps < 0:
         raise ValueError("with no train_dataset to go through, set max_steps")
-    return [{"prompt": EMPTY_PROMPT}] * (args.sequences_per_rank // args.num_generations)
+    groups = World.join().size * args.sequences_per_rank // args.num_generations
+    return [{"prompt": EMPTY_PROMPT}] * groups
 
 
 def _despite_trls_default(model: Any, args: GRPOConfig, trls: Any) -> GRPOConfig:

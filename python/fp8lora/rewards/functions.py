@@ -1,14 +1,10 @@
 """Calls reward functions as TRL does, and checks what they return."""
 
 import inspect
-import logging
 import math
-import os
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,14 +18,9 @@ from fp8lora.rewards.identity import digest
 from fp8lora.rewards.logs import RewardLog
 from fp8lora.rewards.verifiers import accuracy, check_answers
 from fp8lora.user_code.copies import own_copy
-from fp8lora.user_code.event_loop import schedule
-from fp8lora.user_code.watchdog import Overdue, call_within
-
-logger = logging.getLogger(__name__)
+from fp8lora.user_code.runner import Job, Overdue, Reminder, Runner
 
 RewardFunc = Callable[..., Any]
-
-SLOW_SECONDS = 60.0
 
 _NOT_FROM_COLUMNS = ("prompt", "completion", "completion_ids")
 
@@ -72,7 +63,8 @@ class RewardFunctions:
         functions = [*functions, *of_environments]
         self._weights = [*self._weights, *[1.0] * len(of_environments)]
         self._functions = dict(zip(_distinct_names(functions), functions, strict=True))
-        self._timeout, self._log, self._slow = timeout, RewardLog(), set[str]()
+        self._timeout, self._log = timeout, RewardLog()
+        self._runner = Runner(reminder=Reminder("reward_timeout sets when the run gives up on it"))
 
     @property
     def identity(self) -> list[str]:
@@ -107,32 +99,29 @@ class RewardFunctions:
         }
         if environments:
             arguments["environments"] = environments
-        # A function that runs code may change folder, and `output_dir` may be a relative path.
-        with chdir(os.curdir), ExitStack() as stack:
-            guarded = partial(self._guarded, keywords=list(arguments), rows=rows)
+        with ExitStack() as stack:
+            jobs = {}
             # Every async function starts before any is awaited, so that they overlap.
-            results = {
-                name: guarded(name, partial(_start, function, arguments, stack))
-                for name, function in self._functions.items()
-            }
-            for name, result in results.items():
-                values = guarded(name, result.result) if isinstance(result, Future) else result
+            for name, function in self._functions.items():
+                call = partial(_call, function, arguments)
+                job = self._runner.start(f"The reward function {name}", call, self._timeout)
+                jobs[name] = job
+                stack.callback(job.abandon)
+                if job.done() and job.exception():
+                    self._result(name, job, list(arguments), rows)
+            for name, job in jobs.items():
+                values = self._result(name, job, list(arguments), rows)
                 rewards.by_function[name] = _numbers(name, values, rows)
         for values in zip(*rewards.by_function.values(), strict=True):
             terms = [w * v for w, v in zip(self._weights, values, strict=True) if not math.isnan(v)]
             rewards.total.append(math.fsum(terms) if terms else math.nan)
         return rewards
 
-    def _guarded(
-        self, name: str, call: Callable[[], Any], keywords: list[str], rows: list[Row]
-    ) -> Any:
-        """`call()`, with the function's name on whatever goes wrong or takes long."""
-        reminder = threading.Timer(SLOW_SECONDS, self._warn_of_slowness, [name])
-        reminder.daemon = True
-        reminder.start()
+    def _result(self, name: str, job: Job, keywords: list[str], rows: list[Row]) -> Any:
+        """With the function's name on whatever went wrong."""
         try:
-            return call_within(self._timeout, call)
-        except (Exception, Overdue) as error:
+            return job.result()
+        except Exception as error:
             problem = f"raised {type(error).__name__}: {error}"
             if isinstance(error, Overdue):
                 problem = f"gave no result within reward_timeout = {self._timeout:g} s"
@@ -142,17 +131,6 @@ class RewardFunctions:
                 f"It was given the keywords {keywords}, for the rows "
                 f"{'; '.join(origins[:8])}{'; ...' if origins[8:] else ''}"
             ) from error
-        finally:
-            reminder.cancel()
-
-    def _warn_of_slowness(self, name: str) -> None:
-        if name not in self._slow:
-            self._slow.add(name)
-            logger.warning(
-                "The reward function %s has been running for %g s on one batch. reward_timeout "
-                "sets when the run gives up on it.",
-                *(name, SLOW_SECONDS),
-            )
 
 
 def as_list(value: Any) -> list[Any]:
@@ -178,12 +156,8 @@ def with_reward_models(
     ]
 
 
-def _start(function: RewardFunc, arguments: dict[str, Any], stack: ExitStack) -> Any:
-    """The result or, from an async function, a future that `stack` cancels."""
+def _call(function: RewardFunc, arguments: dict[str, Any]) -> Any:
     result = function(**own_copy(_accepted(function, arguments)))
-    if inspect.iscoroutine(result):
-        result = schedule(result)
-        stack.callback(result.cancel)
     return list(result) if isinstance(result, Iterator) else result
 
 

@@ -1,5 +1,6 @@
 """What a trainer needs from whatever samples its policy. Token ids travel end to end."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import compress
 from typing import Protocol
@@ -63,12 +64,23 @@ class Completion:
         return self.logprobs if mask is None else list(compress(self.logprobs, mask))
 
 
+NOTHING_YET = Completion([], [], truncated=True)
+
+
 def through_stop_string(completion: Completion, sampling: Sampling) -> Completion:
     """The completion, less any tokens after the one that completes a stop string."""
     end = sampling.stop_strings.end(completion.token_ids) if sampling.stop_strings else None
     if end is None:
         return completion
     return Completion(completion.token_ids[:end], completion.logprobs[:end], truncated=False)
+
+
+def joined(first: Completion, rest: Completion, sampling: Sampling) -> Completion:
+    """A completion that was sampled in two pieces. A stop string may span them."""
+    if not first.token_ids:
+        return rest
+    ids, logprobs = first.token_ids + rest.token_ids, first.logprobs + rest.logprobs
+    return through_stop_string(Completion(ids, logprobs, rest.truncated), sampling)
 
 
 class Rollout(Protocol):
@@ -92,16 +104,17 @@ class Rollout(Protocol):
         """Frees everything that the sampler owns. The model's weights stay."""
 
 
-def checked_completions(
-    rollout: Rollout, prompts: list[list[int]], copies: int, sampling: Sampling, seed: int
-) -> list[Completion]:
-    """`rollout.generate`, for a sampler that may be the user's own."""
-    completions = rollout.generate(prompts, copies, sampling, seed)
-    if len(completions) != len(prompts) * copies or not all(
-        0 < len(c.token_ids) == len(c.logprobs) for c in completions
-    ):
-        raise RuntimeError(
-            f"{type(rollout).__name__} must return {len(prompts) * copies} completions, each "
-            "with at least one token and a log-prob for every token"
-        )
-    return [through_stop_string(completion, sampling) for completion in completions]
+class Stream(Protocol):
+    """Requests that join while others are decoding. A sampler may offer one, from `stream()`."""
+
+    def __len__(self) -> int:
+        """How many requests are unfinished."""
+
+    def add(self, key: Hashable, prompt: list[int], sampling: Sampling, seed: int) -> None:
+        """Queues one completion of `prompt`. No two unfinished requests may share a key."""
+
+    def step(self) -> dict[Hashable, Completion]:
+        """Decodes a little further, and returns the requests that this finished."""
+
+    def interrupt(self) -> dict[Hashable, Completion]:
+        """Ends every unfinished request, and returns what each has so far, which may be nothing."""

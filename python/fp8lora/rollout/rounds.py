@@ -1,65 +1,96 @@
-"""A `Stream`'s `add` and `step` on any `Rollout`: each step is one call of `generate`."""
+"""A `Stream` on a sampler's `generate`: each step is a round, which finishes every request."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from itertools import groupby
 from math import gcd
 from typing import Any, NamedTuple
 
 from fp8lora.rollout.protocol import (
+    NOTHING_YET,
     Completion,
     Rollout,
     Sampling,
-    checked_completions,
+    joined,
     through_stop_string,
 )
 from fp8lora.rollout.seeds import mixed
 
+# One call has one limit on length. It serves requests with at least this share of the most room.
+_ALIKE_ROOM = 0.75
 
-class _Request(NamedTuple):
+
+class Request(NamedTuple):
+    key: Any
     prompt: list[int]
-    sampling: Sampling
-    seed: int
-    so_far: Completion
+    room: int
 
 
 class Rounds:
-    """Its keys must be sortable, and its requests' `Sampling`s differ only in their lengths."""
+    """Its keys must be sortable, and its requests' `Sampling`s differ only in their lengths.
 
-    def __init__(self, rollout: Rollout) -> None:
-        self._rollout = rollout
-        self._requests: dict[Any, _Request] = {}
+    `seed` takes the place of the requests' own. Equal prompts are asked for in groups of up to
+    `group_size`, which can then share their work.
+    """
+
+    def __init__(self, rollout: Rollout, seed: int, group_size: int) -> None:
+        self._rollout, self._seed, self._group_size = rollout, seed, group_size
+        self._requests: list[Request] = []
 
     def __len__(self) -> int:
         return len(self._requests)
 
     def add(self, key: Hashable, prompt: list[int], sampling: Sampling, seed: int) -> None:
-        self._requests[key] = _Request(prompt, sampling, seed, Completion([], [], truncated=True))
+        self._requests.append(Request(key, prompt, sampling.max_new_tokens))
+        self._sampling = sampling
+
+    def interrupt(self) -> dict[Hashable, Completion]:
+        requests, self._requests = self._requests, []
+        return {request.key: NOTHING_YET for request in requests}
 
     def step(self) -> dict[Hashable, Completion]:
-        """Goes as far as the shortest limit, since any further may not fit in the context."""
-        # By key, so that the order in which requests came changes no sample.
-        requests = dict(sorted(self._requests.items()))
-        groups: dict[tuple[int, ...], list[Any]] = {}
-        for key, request in requests.items():
-            groups.setdefault((*request.prompt, *request.so_far.token_ids), []).append(key)
-        # Equal groups are asked for as such, and can then share their prompts' work.
-        copies = gcd(*map(len, groups.values()))
-        prompts = [list(p) for p, keys in groups.items() for _ in range(len(keys) // copies)]
-        keys = [key for keys in groups.values() for key in keys]
-        room = min(r.sampling.max_new_tokens - len(r.so_far.token_ids) for r in requests.values())
-        sampling = replace(requests[keys[0]].sampling, max_new_tokens=room)
-        seed = mixed(room, *(request.seed for request in requests.values()))
-        pieces = checked_completions(self._rollout, prompts, copies, sampling, seed)
+        """A request that its call's limit cuts short is asked again, for exactly the rest."""
+        requests, self._requests = self._requests, []
+        turns, rests = self._sample(requests, _ALIKE_ROOM), []
+        for key, prompt, room in requests:
+            if turns[key].truncated and len(ids := turns[key].token_ids) < room:
+                rests.append(Request(key, prompt + ids, room - len(ids)))
+        for key, rest in self._sample(rests, 1).items():
+            turns[key] = joined(turns[key], rest, self._sampling)
+        return turns
 
-        finished = {}
-        for key, piece in zip(keys, pieces, strict=True):
-            request = requests[key]
-            ids, logprobs = request.so_far.token_ids, request.so_far.logprobs
-            joined = Completion(ids + piece.token_ids, logprobs + piece.logprobs, piece.truncated)
-            joined = through_stop_string(joined, sampling)
-            if joined.truncated and len(joined.token_ids) < request.sampling.max_new_tokens:
-                self._requests[key] = request._replace(so_far=joined)
-            else:
-                finished[key] = joined
-                del self._requests[key]
-        return finished
+    def _sample(self, requests: list[Request], alike: float) -> dict[Hashable, Completion]:
+        pieces = {}
+        for members, room in self._calls(requests, alike):
+            members.sort()  # The order in which they came must change no sample.
+            runs = groupby(members, lambda request: request.prompt)
+            copies = gcd(self._group_size, *(len(list(run)) for _, run in runs))
+            sampling = replace(self._sampling, max_new_tokens=room)
+            completions = self._generate(members, copies, sampling)
+            pieces |= {
+                r.key: completion for r, completion in zip(members, completions, strict=True)
+            }
+            self._seed = mixed(self._seed)
+        return pieces
+
+    def _calls(self, requests: list[Request], alike: float) -> Iterator[tuple[list[Request], int]]:
+        """None is asked for more than its room, which might not fit in the sampler's context."""
+        while requests:
+            least = alike * max(request.room for request in requests)
+            members = [request for request in requests if request.room >= least]
+            requests = [request for request in requests if request.room < least]
+            yield members, min(request.room for request in members)
+
+    def _generate(
+        self, members: list[Request], copies: int, sampling: Sampling
+    ) -> list[Completion]:
+        prompts = [request.prompt for request in members[::copies]]
+        completions = self._rollout.generate(prompts, copies, sampling, self._seed)
+        if len(completions) != len(members) or not all(
+            0 < len(c.token_ids) == len(c.logprobs) for c in completions
+        ):
+            raise RuntimeError(
+                f"{type(self._rollout).__name__} must return {len(members)} completions, each "
+                "with at least one token and a log-prob for every token"
+            )
+        return [through_stop_string(completion, sampling) for completion in completions]

@@ -2,7 +2,9 @@
 
 import inspect
 import logging
-from collections.abc import Iterator
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,17 +12,17 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import (
-    DynamicCache,
     GenerationConfig,
     LogitsProcessor,
     LogitsProcessorList,
     StoppingCriteria,
     StoppingCriteriaList,
 )
-from transformers.cache_utils import DynamicLayer
 
 from fp8lora.rollout.distribution import kept_logits
+from fp8lora.rollout.pasts import Past, cache_of, is_plain
 from fp8lora.rollout.protocol import Completion, Sampling, through_stop_string
+from fp8lora.rollout.rounds import Request, Rounds
 from fp8lora.rollout.stops import StopStrings
 
 logger = logging.getLogger(__name__)
@@ -65,51 +67,86 @@ class TransformersRollout:
     def generate(
         self, prompts: list[list[int]], num_generations: int, sampling: Sampling, seed: int
     ) -> list[Completion]:
+        rooms = [sampling.max_new_tokens] * (len(prompts) * num_generations)
+        return self.go_on(prompts, num_generations, sampling, seed, rooms, pasts=None)
+
+    def rounds(self, seed: int, group_size: int) -> Rounds:
+        """For episodes of several turns, whose earlier tokens are then not computed again."""
+        config = self._model.config.get_text_config()
+        return _Rounds(self, seed, group_size, getattr(config, "max_position_embeddings", None))
+
+    def go_on(
+        self,
+        prompts: list[list[int]],
+        copies: int,
+        sampling: Sampling,
+        seed: int,
+        rooms: list[int],
+        pasts: list[Past] | None,
+    ) -> list[Completion]:
+        """`generate`, with a limit for each completion, and a past that it uses and renews."""
         generator = torch.Generator(self._model.device).manual_seed(seed)
-        most = max(1, self._max_num_seqs // num_generations)
-        groups: dict[int, list[Completion]] = {}
+        most, drawn = max(1, self._max_num_seqs // copies), dict[int, Completion]()
         with torch.no_grad(), sdpa_kernel(ANY_SHAPE_ATTENTION), self._plain_generation():
             for batch in _batches_by_length(prompts, most, sampling.max_new_tokens, self._pads):
+                rows = [index * copies + copy for index in batch for copy in range(copies)]
+                own = [rooms[row] for row in rows], [pasts[row] for row in rows] if pasts else []
                 draw = _Draw(sampling, generator)
-                drawn = self._generate([prompts[i] for i in batch], num_generations, draw)
-                for place, index in enumerate(batch):
-                    groups[index] = drawn[place * num_generations : (place + 1) * num_generations]
-        return [completion for index in range(len(prompts)) for completion in groups[index]]
+                completions = self._generate([prompts[i] for i in batch], copies, draw, *own)
+                drawn |= zip(rows, completions, strict=True)
+        return [drawn[row] for row in range(len(rooms))]
 
-    def _generate(self, prompts: list[list[int]], copies: int, draw: "_Draw") -> list[Completion]:
-        stops, device = draw.sampling.stop_token_ids, self._model.device
-        width = max(map(len, prompts))
+    def _generate(
+        self,
+        prompts: list[list[int]],
+        copies: int,
+        draw: "_Draw",
+        rooms: list[int],
+        pasts: list[Past],
+    ) -> list[Completion]:
+        sampling, stops, device = draw.sampling, draw.sampling.stop_token_ids, self._model.device
+        width, rows = max(map(len, prompts)), [p for p in prompts for _ in range(copies)]
         ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)
-        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
-        shared = copies > 1 and min(map(len, prompts)) > 1
-        cache = self._prefill(ids, mask, copies) if shared else {}
-        strings = draw.sampling.stop_strings
-        sequences = self._model.generate(
+        lengths = torch.tensor(list(map(len, prompts)), device=device)
+        mask = (torch.arange(width, 0, -1, device=device) <= lengths[:, None]).long()
+        positions = (mask.cumsum(-1) - 1).clamp(min=0)
+        cache = cache_of(pasts, rows) if pasts else None
+        if cache is None and copies > 1 and min(map(len, prompts)) > 1:
+            cache = self._prefill(ids, mask, positions, copies)
+        # Given a cache alone, Qwen-VL would take its positions from the batch before.
+        start = {self._cache_name: cache, "position_ids": positions.repeat_interleave(copies, 0)}
+        ends = torch.tensor(rooms, device=device) + width
+        output = self._model.generate(
             input_ids=ids.repeat_interleave(copies, dim=0),
             attention_mask=mask.repeat_interleave(copies, dim=0),
             generation_config=GenerationConfig(
-                max_new_tokens=draw.sampling.max_new_tokens,
+                max_new_tokens=sampling.max_new_tokens,
                 do_sample=False,
                 use_cache=True,
                 eos_token_id=list(stops) or None,
                 pad_token_id=stops[0] if stops else 0,
+                return_dict_in_generate=True,
             ),
             logits_processor=LogitsProcessorList([draw]),
-            stopping_criteria=StoppingCriteriaList([_Ended(strings, width)] if strings else []),
-            **cache,
+            stopping_criteria=StoppingCriteriaList([_Ended(sampling.stop_strings, width, ends)]),
+            **({} if cache is None else start),
             **self._options,
         )
-        logprobs = torch.stack(draw.logprobs, dim=1).tolist()
-        pairs = zip(sequences[:, width:].tolist(), logprobs, strict=True)
-        completions = (_through_first_stop(tokens, values, stops) for tokens, values in pairs)
-        return [through_stop_string(completion, draw.sampling) for completion in completions]
+        tokens, logprobs = output.sequences[:, width:].tolist(), torch.stack(draw.logprobs, dim=1)
+        completions = [
+            through_stop_string(_through_first_stop(drawn[:room], values, stops), sampling)
+            for drawn, values, room in zip(tokens, logprobs.tolist(), rooms, strict=True)
+        ]
+        if pasts and self._shares_prefill and is_plain(cache := output.get(self._cache_name)):
+            for row, (past, prompt) in enumerate(zip(pasts, rows, strict=True)):
+                past.keep(prompt + completions[row].token_ids[:-1], cache, row, width - len(prompt))
+        return completions
 
-    def _prefill(self, ids: Tensor, mask: Tensor, copies: int) -> dict[str, Any]:
+    def _prefill(self, ids: Tensor, mask: Tensor, positions: Tensor, copies: int) -> Any:
         """Runs each prompt, less its last token, once for its whole group, where the cache is only
-        keys and values. Returns the inputs with which `generate` goes on from there."""
+        keys and values. Returns that cache."""
         if not self._shares_prefill:
-            return {}
-        positions = (mask.cumsum(-1) - 1).clamp(min=0)
+            return None
         # Through `generate`, where some models drop the positions, as they will at every step.
         one_step = GenerationConfig(max_new_tokens=1, use_cache=True, return_dict_in_generate=True)
         output = self._model.generate(
@@ -120,14 +157,11 @@ class TransformersRollout:
             **self._options,
         )
         cache: Any = getattr(output, self._cache_name, None)
-        self._shares_prefill = type(cache) is DynamicCache and all(
-            type(layer) is DynamicLayer for layer in cache.layers
-        )
+        self._shares_prefill = is_plain(cache)
         if not self._shares_prefill:
-            return {}
+            return None
         cache.batch_repeat_interleave(copies)
-        # Given a cache alone, Qwen-VL would take its positions from the batch before.
-        return {self._cache_name: cache, "position_ids": positions.repeat_interleave(copies, dim=0)}
+        return cache
 
     @contextmanager
     def _plain_generation(self) -> Iterator[None]:
@@ -141,6 +175,34 @@ class TransformersRollout:
         finally:
             model.generation_config = config
             model.train(was_training)
+
+
+class _Rounds(Rounds):
+    _rollout: TransformersRollout
+
+    def __init__(self, rollout: Any, seed: int, group_size: int, context: int | None) -> None:
+        super().__init__(rollout, seed, group_size)
+        self._context, self._pasts = context, defaultdict[Hashable, Past](Past)
+
+    def step(self) -> dict[Hashable, Completion]:
+        for key in self._pasts.keys() - {request.key for request in self._requests}:
+            del self._pasts[key]  # Every episode that goes on is in every round.
+        return super().step()
+
+    def _calls(self, requests: list[Request], alike: float) -> Iterator[tuple[list[Request], int]]:
+        """One serves them all, if the context holds the longest prompt and the most room."""
+        room = max((request.room for request in requests), default=0)
+        if requests and all(len(r.prompt) + room <= (self._context or math.inf) for r in requests):
+            return iter([(list(requests), room)])
+        return super()._calls(requests, alike)
+
+    def _generate(
+        self, members: list[Request], copies: int, sampling: Sampling
+    ) -> list[Completion]:
+        prompts = [request.prompt for request in members[::copies]]
+        rooms = [min(request.room, sampling.max_new_tokens) for request in members]
+        pasts = [self._pasts[request.key] for request in members]
+        return self._rollout.go_on(prompts, copies, sampling, self._seed, rooms, pasts)
 
 
 def _batches_by_length(
@@ -184,14 +246,17 @@ class _Draw(LogitsProcessor):
 
 
 class _Ended(StoppingCriteria):
-    """Whether each sequence's new tokens, which begin at `start`, end in a stop string."""
+    """Whether each sequence has reached its column in `ends`, or a stop string after `start`."""
 
-    def __init__(self, strings: StopStrings, start: int) -> None:
-        self._strings, self._start = strings, start
+    def __init__(self, strings: StopStrings | None, start: int, ends: Tensor) -> None:
+        self._strings, self._start, self._ends = strings, start, ends
 
     def __call__(self, input_ids: Tensor, scores: Tensor, **unused: Any) -> Tensor:
+        is_full = self._ends <= input_ids.shape[1]
+        if self._strings is None:
+            return is_full
         tails = input_ids[:, self._start :][:, -self._strings.window :].tolist()
-        return torch.tensor(list(map(self._strings.has_ended, tails)), device=input_ids.device)
+        return is_full | is_full.new_tensor(list(map(self._strings.has_ended, tails)))
 
 
 def _through_first_stop(

@@ -1,0 +1,157 @@
+"""The one loop that feeds a sampler. It plays episodes, each at its own pace.
+
+An episode is a script: a generator that yields what it needs next, and returns its result. For a
+`Turn`, it is sent the model's `Completion`. For a `Future`, it is resumed once that is done.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
+from typing import Any, NamedTuple, TypeVar
+
+from fp8lora.rollout.protocol import NOTHING_YET, Completion, Sampling, Stream, joined
+from fp8lora.rollout.rounds import Rounds
+from fp8lora.rollout.seeds import mixed
+
+
+class Turn(NamedTuple):
+    prompt: list[int]  # All that the model has read and written so far.
+    sampling: Sampling
+
+
+Result = TypeVar("Result")
+Script = Generator[Turn | Future[Any], Any, Result]
+
+
+@dataclass(eq=False)
+class Play:
+    """A script, as far as it has come."""
+
+    key: int
+    script: Script[Any]
+    seed: int | None = None
+    turn: Turn | None = None
+    so_far: Completion = NOTHING_YET  # Of that turn, from earlier streams.
+    earlier_tokens: int = 0  # Sampled in the turns before it.
+    result: Any = None
+    has_ended: bool = False
+
+    @property
+    def sampled_tokens(self) -> int:
+        return self.earlier_tokens + len(self.so_far.token_ids)
+
+
+class Driver:
+    """Its plays outlast a stream: they keep their tokens, and what they wait for goes on."""
+
+    _stream: Stream  # Only within `on`, as are the next two.
+    _seed: int
+    _repeats: Counter[int]
+
+    def __init__(self) -> None:
+        self._keys = itertools.count()
+        self._asking: dict[Any, Play] = {}
+        self._waiting: set[Play] = set()
+        self._woken: SimpleQueue[Play] = SimpleQueue()
+
+    def __len__(self) -> int:
+        """How many plays have not ended."""
+        return len(self._asking) + len(self._waiting)
+
+    @contextmanager
+    def on(self, stream: Stream, seed: int) -> Iterator[None]:
+        """Within it, turns are sampled from `stream`. `seed` is for plays that start."""
+        self._stream, self._seed, self._repeats = stream, seed, Counter()
+        for play in list(self._asking.values()):
+            self._ask(play)
+        self._wake()
+        yield
+        for key, piece in stream.interrupt().items() if self._asking else ():
+            self._extend(self._asking[key], piece)
+
+    def start(self, script: Script[Any]) -> Play:
+        self._resume(play := Play(next(self._keys), script), None)
+        return play
+
+    def advance(self) -> None:
+        """Goes on until a turn has been sampled, or something that a play waits for is done."""
+        # Rounds are whole batches, whose members must not depend on how fast their tools are.
+        if self._waiting and (isinstance(self._stream, Rounds) or not self._asking):
+            self._woken.put(self._woken.get())
+        elif self._asking:
+            while not (turns := self._stream.step()) and self._woken.empty():
+                pass
+            for key, piece in turns.items():
+                self._extend(self._asking[key], piece)
+                self._end_turn(self._asking[key])
+        self._wake()
+
+    def drop(self, play: Play) -> None:
+        """Only between streams."""
+        self._asking.pop(play.key, None)
+        self._waiting.discard(play)
+        play.script.close()
+
+    def _wake(self) -> None:
+        while not self._woken.empty():
+            if (play := self._woken.get()) in self._waiting:
+                self._waiting.remove(play)
+                self._resume(play, None)
+
+    def _resume(self, play: Play, answer: Completion | None) -> None:
+        try:
+            need = play.script.send(answer)
+            while isinstance(need, Future) and need.done():
+                need = play.script.send(None)
+        except StopIteration as end:
+            play.result, play.has_ended = end.value, True
+            return
+        if isinstance(need, Future):
+            self._waiting.add(play)
+            need.add_done_callback(lambda _: self._woken.put(play))
+        else:
+            play.turn, self._asking[play.key] = need, play
+            self._ask(play)
+
+    def _ask(self, play: Play) -> None:
+        assert play.turn
+        (prompt, sampling), begun = play.turn, play.so_far.token_ids
+        if play.seed is None:  # Whatever other prompts there are. Repeats of one are numbered.
+            first = mixed(self._seed, *prompt)
+            play.seed = mixed(first, self._repeats[first])
+            self._repeats[first] += 1
+        if begun:
+            if not play.so_far.truncated or len(begun) == sampling.max_new_tokens:
+                return self._end_turn(play)
+            prompt = prompt + begun
+            sampling = replace(sampling, max_new_tokens=sampling.max_new_tokens - len(begun))
+        seed = mixed(play.seed, play.sampled_tokens) if play.sampled_tokens else play.seed
+        self._stream.add(play.key, prompt, sampling, seed)
+
+    def _extend(self, play: Play, piece: Completion) -> None:
+        assert play.turn
+        play.so_far = joined(play.so_far, piece, play.turn.sampling)
+
+    def _end_turn(self, play: Play) -> None:
+        del self._asking[play.key]
+        completion, play.earlier_tokens, play.so_far = play.so_far, play.sampled_tokens, NOTHING_YET
+        self._resume(play, completion)
+
+
+def generate(
+    stream: Stream, prompts: list[list[int]], num_generations: int, sampling: Sampling, seed: int
+) -> list[Completion]:
+    """`Rollout.generate`, on an empty stream."""
+
+    def one_turn(prompt: list[int]) -> Script[Completion]:
+        return (yield Turn(prompt, sampling))
+
+    with (driver := Driver()).on(stream, seed):
+        plays = [driver.start(one_turn(p)) for p in prompts for _ in range(num_generations)]
+        while driver:
+            driver.advance()
+    return [play.result for play in plays]
