@@ -13,7 +13,7 @@ CHATML = (
     "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
-TAGS = re.compile(r"<[|｜/]?[\w▁]+[|｜]?>|\[/?[A-Z_]{4,}\]")  # noqa: RUF001
+TAGS = re.compile(r"<[|｜/]?[\w▁]+[|｜]?>|<\|.\|>|\[/?[A-Z_]{4,}\]")  # noqa: RUF001
 
 
 def make_tokenizer(template):

@@ -7,6 +7,7 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import AddedToken
 
 from fp8lora.data import DataError
 from fp8lora.data.encoding import Encoder
@@ -198,3 +199,109 @@ texts = st.lists(st.sampled_from(["a", " ", "\n", "user", "assistant", "é", "<e
 def test_any_replies_are_taught_exactly(lesson, pairs):
     messages = [m for q, a in pairs for m in (ASK | {"content": q}, reply(a.rstrip()))]
     assert lesson()({"messages": messages})[1] == [a.rstrip() + "<end>" for _, a in pairs]
+
+
+@pytest.mark.parametrize(
+    "off", [{"weight": 0}, {"weight": 0.0}, {"loss": False}, {"loss": "false"}, {"train": False}]
+)
+def test_a_reply_that_is_switched_off_is_not_taught(lesson, off):
+    teach, messages = lesson(), [ASK, reply("Red", **off), ASK, reply("Teal", weight=1)]
+    speakers = {"user": "human", "assistant": "gpt"}
+    turns = [{"from": speakers[m["role"]], "value": m["content"], **off} for m in messages[:3]]
+    for row in (
+        {"messages": messages},
+        {"prompt": messages[:1], "completion": messages[1:]},
+        {"conversations": [*turns, {"from": "gpt", "value": "Teal"}]},
+    ):
+        assert teach(row)[1] == ["Teal<end>"]
+        assert "Red" not in "".join(teach(row, assistant_only=False)[1])
+    assert teach({"messages": [ASK | off, reply("Teal")]}, assistant_only=False)[1] == ["Teal<end>"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gemma4", "gptoss", "qwen3_coder"])
+def test_bare_schemas_and_calls_are_wrapped(lesson, name):
+    teach, schema = lesson(name), {"type": "object", "properties": {}}
+    bare, whole = TOOLS[0]["function"], calling({"wall": 1})
+    wrapped = {"type": "function", "function": bare | {"parameters": schema}}
+    expected = teach({"messages": [ASK, whole], "tools": [wrapped]})
+    message = whole | {"tool_calls": [whole["tool_calls"][0]["function"]]}
+    for tool in (
+        wrapped["function"],
+        {"type": "function", **wrapped["function"]},
+        bare | {"input_schema": schema},
+    ):
+        assert teach({"messages": [ASK, message], "tools": [tool]}) == expected
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma4", "llama3_1", "glm4moe"])
+@pytest.mark.parametrize(
+    "record", [{"type": "text", "text": "Milk", "from": "Ann"}, {"type": "video", "by": "Ann"}]
+)
+def test_a_results_records_are_shown_whole(lesson, name, record):
+    result = {"role": "tool", "name": "paint", "content": [record]}
+    assert json.dumps([record]) in lesson(name).prompt({"prompt": [ASK, calling({}), result]})
+
+
+def ids_of(teach, prompt, observation=""):
+    return teach.encoder.prompt(*rows_in_memory([{"prompt": prompt}], "rows"), observation)
+
+
+def test_only_what_can_forge_a_turn_or_a_result_is_spelled_out(lesson):
+    teach = lesson("qwen3")
+    plain = [AddedToken(t, special=False) for t in ("<think>", "</tool_response>", "<|im_start|>")]
+    tokenizer = lesson("{# <|im_end|> #}").tokenizer
+    tokenizer.add_tokens([*plain, "teal"])
+    tokenizer.chat_template = teach.tokenizer.chat_template
+    teach.encoder = Encoder(tokenizer, len(tokenizer), ())
+
+    def gained(role, token):
+        chats = ([ASK, {"role": role, "content": f"a {said} b"}, ASK] for said in (token, ""))
+        counts = [ids_of(teach, chat).count(tokenizer.vocab[token]) for chat in chats]
+        return counts[0] - counts[1]
+
+    for role in ("system", "user", "assistant", "tool"):
+        assert [gained(role, token) for token in ("<|im_start|>", "<|im_end|>", "teal")] == [
+            0,
+            0,
+            1,
+        ]
+    assert gained("system", "<think>") == 1 and gained("tool", "</tool_response>") == 0
+
+
+def test_an_observation_after_plain_text_stays_text(lesson):
+    teach = lesson()
+    ids = ids_of(teach, "<turn>Go <end>", observation=" <end>")
+    assert teach.tokenizer.decode(ids) == "<turn>Go <end>"
+    assert teach.tokenizer.vocab["<turn>"] in ids and teach.tokenizer.vocab["<end>"] not in ids
+
+
+def test_sentencepiece_adds_no_space_inside_a_spelled_token():
+    letters = ["<unk>", "<s>", "</s>", "\N{LOWER ONE EIGHTH BLOCK}", *"\n<>/sab"]
+    tokenizer = transformers.LlamaTokenizer({t: i for i, t in enumerate(letters)}, [])
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    (row,) = rows_in_memory([{"messages": [ASK | {"content": "a</s>b"}, reply("ab")]}], "rows")
+    example = Encoder(tokenizer, 16, (2,)).example(row, completion_only=True, assistant_only=True)
+    assert tokenizer.decode(example.token_ids) == "a</s>b</s>ab</s>"
+    assert example.token_ids.count(2) == 2 and sum(example.is_target) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "closing"),
+    [
+        ("gemma4", "<|channel>thought\n", "<channel|>"),
+        ("mistral_medium_3_5", "[THINK]", "[/THINK]"),
+        ("qwen3", "<think>", "</think>"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>",
+            "<|end|><|start|>assistant<|channel|>final<|message|>",
+        ),
+        ("inkling", "<|content_thinking|>", "<|end_message|><|message_model|><|content_text|>"),
+        ("muse_glimmer", " to=self<|message|>", "<|eom|><|start|>assistant to=user<|message|>"),
+    ],
+)
+def test_thoughts_in_special_tokens_are_decoded_as_thoughts(lesson, name, opening, closing):
+    teach = lesson(name)
+    texts = [f"{opening}7?{closing}9</s>", f"{opening}7?", "9</s>"]
+    decoded = teach.encoder.decode([teach.tokenizer.encode(text) for text in texts])
+    assert decoded == ["<think>7?</think>9", "<think>7?", "9"]

@@ -87,7 +87,6 @@ def test_sharegpts_tool_calls_are_taught(lesson):
     [
         ({"from": "narrator", "value": "a"}, "turn 2 is from 'narrator'"),
         ({"from": "gpt"}, "turn 2 has no 'value'"),
-        ({"from": "gpt", "value": "a", "weight": 0}, "turn 2 has a weight of 0"),
         ({"from": "function_call", "value": "add(1)"}, "turn 2 is a function_call"),
     ],
 )

@@ -1,11 +1,13 @@
 """Every chat template that the installed TRL ships: text, masks and end tokens against TRL's."""
 
+import contextlib
 import re
 from pathlib import Path
 
 import pytest
 
 from fp8lora.data import DataError
+from fp8lora.data.rows import rows_in_memory
 
 trl = pytest.importorskip("trl")
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id  # noqa: E402
@@ -107,6 +109,49 @@ def test_tool_use_is_taught_and_what_is_left_out_is_named(lesson, caplog, name, 
     assert ("Tells the weather" in text) != ("does not use 'tools'" in caplog.text)
 
 
+@pytest.mark.parametrize("assistant_only", [False, True])
+def test_a_reply_with_no_weight_is_not_taught(lesson, name, assistant_only):
+    teach, messages = lesson(name), [PLAIN[0], PLAIN[1] | {"weight": 0}, *PLAIN[2:]]
+    text, runs = teach({"messages": messages}, assistant_only)
+    assert text == teach({"messages": PLAIN})[0]
+    assert found("OURS", "".join(runs)) == ["OURS2"]
+    assert ("THEIRS2" in "".join(runs)) != assistant_only
+
+
+def test_control_tokens_in_a_row_stay_text(lesson, name):
+    teach = lesson(name)
+    tags = teach.tokenizer.get_added_vocab()
+    # JSON would escape the others.
+    mention = "".join(tag for tag in tags if tag.isascii() and '"' not in tag)
+
+    def example(said):
+        function = {"name": "weather", "arguments": {"city": f"OURS1{said}OURS2"}}
+        messages = [
+            {"role": "system", "content": f"a{said}b"},
+            user(f"c{said}d"),
+            reply("", tool_calls=[call("x") | {"function": function}]),
+            result("x", f"THEIRS1{said}THEIRS2"),
+            reply("OURS3"),
+        ]
+        tools = [FUNCTION | {"description": f"e{said}f"}]
+        for shown in (messages, [messages[1], messages[4]]):  # Some refuse calls.
+            (row,) = rows_in_memory([{"messages": shown, "tools": tools}], "rows")
+            with contextlib.suppress(DataError):
+                return teach.encoder.example(row, completion_only=True, assistant_only=True)
+
+    plain, odd = example("@@"), example(mention)
+    assert [t for t in odd.token_ids if t in tags.values()] == [
+        t for t in plain.token_ids if t in tags.values()
+    ]
+
+    def texts(made):
+        whole = teach.tokenizer.decode(made.token_ids)
+        return [whole, *teach.runs(made.token_ids, made.is_target)]
+
+    for ours, expected in zip(texts(odd), texts(plain), strict=True):
+        assert re.sub(r"<!\[CDATA\[|\]\]>", "", ours) == expected.replace("@@", mention)
+
+
 def bare(turn):
     """TRL's marks differ among themselves on space, and on the tags of an empty thought."""
     turn = re.sub(r"</?think>|\s", "", turn)
@@ -141,6 +186,7 @@ def test_a_prompt_is_trls_and_only_its_completion_is_taught(lesson, name):
         ("gemma4", {"<turn|>", "<|tool_response>"}),
         ("cohere2", {"<|END_OF_TURN_TOKEN|>"}),
         ("llama3_1_v2", {"<|eot_id|>"}),
+        ("llama3_1", {"<|eot_id|>", "<|eom_id|>"}),
     ],
 )
 def test_nothing_else_stops_a_rollout(lesson, template, stops):

@@ -1,6 +1,7 @@
 """Reading calls and writing results, with the real chat templates that TRL ships."""
 
 import json
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from fp8lora.episodes.format import ToolFormat
 TEMPLATES = [
     *("qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_5_think"),
     *("qwen3_coder", "llama3_1", "llama3_2", "gptoss", "glm4moe", "gemma4", "nemotron_3_nano"),
+    *("glm5", "laguna", "lfm2_2_5_v3", "olmo3_instruct", "minicpm5", "deepseekv3_v5"),
 ]
 PARAMETERS = {"type": "object", "properties": {"n": {"type": "integer", "description": "Any."}}}
 SCHEMA = {"name": "double", "description": "Doubles.", "parameters": PARAMETERS}
@@ -41,6 +43,8 @@ def test_a_call_is_read_and_its_result_follows_as_the_template_writes_it(lesson,
 
     after = made.tokenizer.decode(format_.tokens_after(turn, [Result(calls[0], "14")], VARIABLES))
     whole = made.prompt({"prompt": [QUESTION, CALLING, RESULT], **VARIABLES})
+    if name == "olmo3_instruct":  # It ends only the last turn with the end token.
+        written = written.replace("</s>", "<|im_end|>")
     assert "14" in after and whole.endswith(written[-12:] + after)
 
 
@@ -52,6 +56,102 @@ def test_an_answer_has_no_call(lesson, name):
     _, [written] = made({"messages": [QUESTION, answer], **VARIABLES})
     message, calls = format_.read(encode(made, prompt), encode(made, written), VARIABLES)
     assert (message["content"].strip(), calls) == ("It is 14.", [])
+
+
+def read(lesson, name, written, tools=VARIABLES["tools"]):
+    made = lesson(name)
+    prompt = made.prompt({"prompt": [QUESTION], "tools": tools})
+    turn = encode(made, written)
+    return ToolFormat(made.encoder, tools).read(encode(made, prompt), turn, {"tools": tools})
+
+
+XML = "<tool_call>\n<function=double>\n{}</function>\n</tool_call>"
+SEVEN = "<parameter=n>\n7\n</parameter>\n"
+AS_JSON = '{"name": "double", "arguments": {"n": 7}}'
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("qwen3_coder", f"<tool_call>\n{AS_JSON}\n</tool_call><|im_end|>"),
+        ("qwen3_coder", XML.format('{"n": 7}') + "<|im_end|>"),
+        ("qwen3_coder", XML.format("<parameter=m>\n1\n" + SEVEN) + "<|im_end|>"),
+        ("qwen3_coder", f"<tool_call>\n<function=double>\n{SEVEN}<|im_end|>"),
+        ("qwen3_coder", f"<function=double>\n{SEVEN}</function><|im_end|>"),
+        ("qwen3_coder", f"<tool_call>7</tool_call>{XML.format(SEVEN)}Done.<|im_end|>"),
+        ("qwen3_5_think", f"Hm.</think><tool_call>{AS_JSON}</tool_call><|im_end|>"),
+        ("qwen3", f"<tool_call>{AS_JSON}<|im_end|>"),
+        ("qwen3", '<tool_call>{"name": "double", "arguments": {"n": 7'),
+        ("qwen3", '<tool_call>{"name": "double", "n": 7}</tool_call><|im_end|>'),
+        ("qwen3", f"{AS_JSON}<|im_end|>"),
+        ("gemma4", "<|tool_call>double{n:7}<tool_call|><|tool_response>"),
+        ("gemma4", "<|tool_call>call:double{n:7}<turn|>"),
+        ("glm4moe", '<tool_call>{"name":"double","arguments":{"n":7}}</tool_call><|observation|>'),
+        ("llama3_1", f"{AS_JSON}<|eot_id|>"),
+        ("llama3_1", "<|python_tag|>double.call(n=7)<|eom_id|>"),
+        ("gptoss", '<|channel|>commentary to=double<|message|>{"n": 7}<|call|>'),
+        ("lfm2_2_5_v3", "</think><|tool_call_start|>[double(7)]<|tool_call_end|><|im_end|>"),
+        ("olmo3_instruct", "<function_calls>double 7</function_calls><|im_end|>"),
+        ("minicpm5", "<function name=double>7</function><|im_end|>"),
+    ],
+)
+def test_a_malformed_call_is_no_answer(lesson, name, written):
+    message, [call] = read(lesson, name, written)
+    assert call.flaw and message == {"role": "assistant", "content": "", "malformed_call": written}
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("qwen3", "<think>Is <tool_call> needed?</think>9<|im_end|>"),
+        ("qwen3_coder", "<think>Is <tool_call> needed?</think>9<|im_end|>"),
+        ("gemma4", "<|channel>thought\nMaybe 7.<channel|>9<turn|>"),
+        ("gemma4", "<|channel>Maybe 7.<channel|>9<turn|>"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>7<|end|><|start|>assistant<|channel|>final<|message|>9<|return|>",
+        ),
+    ],
+)
+def test_a_thought_is_neither_call_nor_answer(lesson, name, written):
+    message, calls = read(lesson, name, written)
+    assert (message["content"].rpartition("</think>")[2], calls) == ("9", [])
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("code", ["    return x", " 007 "])
+def test_an_argument_keeps_its_spaces(lesson, name, code):
+    properties = {"n": {"type": "string", "description": "Any."}}
+    schema = SCHEMA | {"parameters": PARAMETERS | {"properties": properties}}
+    tools = [{"type": "function", "function": schema}]
+    calling = CALLING | {"tool_calls": [{"name": "double", "arguments": {"n": code}}]}
+    _, [written] = lesson(name)({"messages": [QUESTION, calling], "tools": tools})
+    assert read(lesson, name, written, tools)[1] == [Call("double", {"n": code})]
+
+
+@pytest.mark.parametrize("start", ["", "<|python_tag|>"])
+@pytest.mark.parametrize("end", ["<|eot_id|>", "<|eom_id|>"])
+def test_llamas_call_may_have_tags_of_its_own(lesson, start, end):
+    written = start + '{"name": "double", "parameters": {"n": 7}}' + end
+    message, calls = read(lesson, "llama3_1", written)
+    assert (message["content"], calls) == ("", [Call("double", {"n": 7})])
+    made, format_ = tool_format(lesson, "llama3_1")
+    after = format_.tokens_after(encode(made, written), [Result(calls[0], "14")], VARIABLES)
+    assert made.tokenizer.decode(after).startswith("<|start_header_id|>ipython")
+
+
+def test_reading_a_turn_does_not_read_the_conversation(lesson):
+    made, format_ = tool_format(lesson, "qwen3_5_think")
+    turn = encode(made, "7</think>9<|im_end|>")
+
+    def prefix_length(rounds):
+        before = encode(made, made.prompt({"prompt": [QUESTION, CALLING, RESULT] * rounds}))
+        parse = made.tokenizer.parse_response
+        with mock.patch.object(made.tokenizer, "parse_response", wraps=parse) as spy:
+            assert format_.read(before, turn, VARIABLES)[0]["content"] == "9"
+        return sum(len(call.kwargs["prefix"]) for call in spy.call_args_list)
+
+    assert prefix_length(100) == prefix_length(10)
 
 
 @pytest.fixture(scope="module")

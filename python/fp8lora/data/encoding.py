@@ -1,11 +1,12 @@
 """Rows to token ids: prompts for GRPO, and sequences with their targets for SFT."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from fp8lora.data.chat import control
 from fp8lora.data.chat.conversation import Chat, render_chat
 from fp8lora.data.chat.messages import (
     Messages,
@@ -15,6 +16,9 @@ from fp8lora.data.chat.messages import (
     read_variables,
 )
 from fp8lora.data.chat.template import ChatTemplate
+from fp8lora.data.chat.thoughts import THINK_TAGS, with_think_tags
+from fp8lora.data.chat.turns import Turn
+from fp8lora.data.chat.weights import has_other_weight, is_taught
 from fp8lora.data.prefix import common_length
 from fp8lora.data.rows import Row, RowWarnings, is_token_ids
 
@@ -41,13 +45,16 @@ class Encoder:
         stops = (*self.stop_token_ids, *sorted(end for end in ends if end < self.vocab_size))
         object.__setattr__(self, "stop_token_ids", stops)
 
-    def prompt(self, row: Row) -> list[int]:
-        """The ids that the model continues."""
+    def prompt(self, row: Row, observation: str = "") -> list[int]:
+        """The ids that the model continues. An environment's `observation` may end the prompt."""
         check_text_only(row, self._warn)
         prompt = row.require("prompt")
         if is_token_ids(prompt):
             ids = prompt
         elif isinstance(prompt, str):
+            if observation:
+                said = self.template.quoted({"role": "user", "content": observation})["content"]
+                prompt = prompt.removesuffix(observation) + said
             ids = self._text(row, prompt)
         else:
             ids = self._encode(
@@ -66,7 +73,7 @@ class Encoder:
         elif "messages" in kinds:
             chat = self._chat(row, read_messages(row, "messages"))
             ids = self._encode(row, chat.text)
-            is_target = self._replies(row, chat, len(ids)) if assistant_only else [True] * len(ids)
+            is_target = self._targets(row, chat, len(ids), assistant_only)
         elif "text" in kinds:
             ids = self._ended(self._text(row, _string(row, "text")))
             is_target = [True] * len(ids)
@@ -77,10 +84,9 @@ class Encoder:
         return Example(self._checked(row, ids), [False, *is_target[1:]])
 
     def decode(self, completions: list[list[int]]) -> list[str]:
-        """Their text, with no special tokens and no end-of-turn token, special or not."""
+        """Their text, with no end-of-turn token and no special ones. Thoughts are in `<think>`."""
         ends = self.template.stop_token_ids
-        bodies = [ids[:-1] if ids[-1] in ends else ids for ids in completions]
-        return [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in bodies]
+        return [self._decode(ids[:-1] if ids[-1] in ends else ids) for ids in completions]
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -89,6 +95,14 @@ class Encoder:
     @cached_property
     def _warn(self) -> RowWarnings:
         return RowWarnings()
+
+    def _decode(self, ids: list[int]) -> str:
+        special = self.template.special_tokens
+        if found := {special[token] for token in ids if token in special}:
+            text = self.tokenizer.decode(ids)
+            if (tagged := with_think_tags(text)) != text or found.intersection(THINK_TAGS):
+                return control.any_of(found.difference(THINK_TAGS)).sub("", tagged)
+        return self.tokenizer.decode(ids, skip_special_tokens=True)
 
     def _with_completion(
         self, row: Row, completion_only: bool, assistant_only: bool
@@ -110,39 +124,47 @@ class Encoder:
         if chat and completion_only and start < len(prompt_ids):
             # The template may write the prompt differently once it has been answered.
             first = len(chat.messages) - len(reply)
-            spans = [(t.start, t.end) for t in chat.turns() or () if t.message == first]
-            for turn_start, _ in self._token_spans(chat.text, spans[:1]):
+            turns = [turn for turn in chat.turns() or () if turn.message == first]
+            for turn_start, _ in self._token_spans(chat.text, turns[:1]):
                 is_continued = first < len(prompt)
                 start = max(start, turn_start) if is_continued else turn_start
-        allowed = (
-            self._replies(row, chat, len(ids)) if chat and assistant_only else [True] * len(ids)
-        )
+        allowed = self._targets(row, chat, len(ids), assistant_only) if chat else [True] * len(ids)
         return ids, [False] * start + allowed[start:]
 
-    def _replies(self, row: Row, chat: Chat, length: int) -> list[bool]:
-        """Marks each assistant turn, from the end of its header through its end-of-turn token."""
+    def _targets(self, row: Row, chat: Chat, length: int, assistant_only: bool) -> list[bool]:
+        """An assistant's turn is on or off from the end of its header through its end token."""
+        messages = chat.messages
+        if any(map(has_other_weight, messages)):
+            self._warn(row, "a message's weight is neither 0 nor 1, and counts as 1")
+        off = {index for index, message in enumerate(messages) if not is_taught(message)}
+        if not (assistant_only or off):
+            return [True] * length
         if (turns := chat.turns()) is None:
+            advice = "Remove the weights of 0" if off else "Turn assistant_only_loss off"
             raise row.error(
-                f"cannot find the assistant's turns in what {self.template.name} wrote. Turn "
-                "assistant_only_loss off, or use prompt/completion rows"
+                f"cannot find the assistant's turns in what {self.template.name} wrote. "
+                f"{advice}, or use prompt/completion rows"
             )
-        if chat.messages[0]["role"] == "assistant":
+        # Only replies can be told apart, so any other message that is off takes the rest along.
+        assistant_only |= any(i == 0 or messages[i]["role"] != "assistant" for i in off)
+        if assistant_only and messages[0]["role"] == "assistant" and 0 not in off:
             self._warn(row, "message 1 is the assistant's but answers nothing, so it is not taught")
-        is_target = [False] * length
-        for start, end in self._token_spans(chat.text, [(t.start, t.end) for t in turns]):
-            is_target[start:end] = [True] * (end - start)
+        is_target = [not assistant_only] * length
+        for turn, (start, end) in zip(turns, self._token_spans(chat.text, turns), strict=True):
+            is_target[start:end] = [turn.message not in off] * (end - start)
         return is_target
 
-    def _token_spans(self, text: str, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
-        """The tokens that overlap each span of characters."""
-        options = {"add_special_tokens": False, "verbose": False}
+    def _token_spans(self, text: str, turns: Iterable[Turn]) -> list[tuple[int, int]]:
+        """The tokens that overlap each turn."""
         if not getattr(self.tokenizer, "is_fast", False):  # It keeps no offsets.
-            ids = self.tokenizer.encode(text, **options)
-            heads = ([self.tokenizer.encode(text[:at], **options) for at in s] for s in spans)
-            return [(common_length(before, ids), len(through)) for before, through in heads]
-        offsets = self.tokenizer(text, return_offsets_mapping=True, **options)["offset_mapping"]
-        starts, ends = zip(*offsets, strict=True)
-        return [(bisect_right(ends, start), bisect_left(starts, end)) for start, end in spans]
+            encode = partial(control.encode, self.tokenizer)
+            ids = encode(text)
+            return [
+                (common_length(encode(text[: turn.start]), ids), len(encode(text[: turn.end])))
+                for turn in turns
+            ]
+        starts, ends = zip(*control.offsets(self.tokenizer, text), strict=True)
+        return [(bisect_right(ends, turn.start), bisect_left(starts, turn.end)) for turn in turns]
 
     def _chat(self, row: Row, messages: Messages, *, as_prompt: bool = False) -> Chat:
         return render_chat(self.template, row, messages, self._warn, as_prompt=as_prompt)
@@ -159,7 +181,7 @@ class Encoder:
             text.encode()
         except UnicodeEncodeError as error:
             raise row.error(f"the text has half of a character: {text[error.start]!a}") from None
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return control.encode(self.tokenizer, text, add_special_tokens=add_special_tokens)
 
     def _ended(self, ids: list[int]) -> list[int]:
         end = self.tokenizer.eos_token_id

@@ -1,35 +1,24 @@
 """A turn's tokens to a message, and tools' results to the tokens that follow that turn."""
 
-import copy
-import importlib.util
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformers.utils.chat_parsing.response_templates import load_response_template
-
+from fp8lora.data.chat import control
 from fp8lora.data.chat.messages import Message
 from fp8lora.data.encoding import Encoder
-from fp8lora.data.rows import MAX_NESTING
-from fp8lora.episodes.calls import NO_NAME, Call, Result
-from fp8lora.guards.nesting import nests_deeper_than
+from fp8lora.episodes.calls import Call, Result
+from fp8lora.episodes.response import ResponseReader
 
 _CALL_MARK = "fp8loracallmark"
-_SEAM = "fp8loraseammark"
-_TEMPLATE_ADVICE = (
-    "Set tokenizer.response_template, as transformers' page on response parsing describes"
-)
 
 
 class ToolFormat:
     def __init__(self, encoder: Encoder, schemas: list[dict[str, Any]]) -> None:
         self._encoder, self._tokenizer = encoder, encoder.tokenizer
         self._template = encoder.template
-        self._closing = _any_of(self._template.turn_ends.closing)
-        self._control = _any_of([token for token in self._template.added_tokens if token[1:]])
+        self._closing = control.any_of(self._template.turn_ends.closing)
         self._check_template({"tools": schemas})
-        self._response_template = _response_template(self._tokenizer)
-        load_response_template(self._response_template)  # Or its faults would pass for the model's.
+        self._reader = ResponseReader(encoder, [tool["function"]["name"] for tool in schemas])
 
     def _check_template(self, variables: Mapping[str, Any]) -> None:
         """Refuses a chat template that has no place for a tool's result."""
@@ -45,21 +34,8 @@ class ToolFormat:
     def read(
         self, before: list[int], turn: list[int], variables: Mapping[str, Any]
     ) -> tuple[Message, list[Call]]:
-        """The assistant's message, and the calls in it."""
-        try:
-            message = self._tokenizer.parse_response(
-                turn, self._response_template, prefix=before, tools=variables.get("tools")
-            )
-            if nests_deeper_than(message, MAX_NESTING):
-                raise ValueError("it is nested too deeply")
-            calls = [_call(call) for call in message.get("tool_calls") or ()]
-        except Exception as error:  # Which kind depends on the parser that the template names.
-            message = {"content": self._encoder.decode([turn])[0]}
-            calls = [Call(NO_NAME, {}, flaw=str(error).partition("\n")[0][:200])]
-        content = message.get("content") or ""
-        if isinstance(content, str) and turn[-1] in self._encoder.stop_token_ids:
-            content = content.removesuffix(self._tokenizer.decode(turn[-1:]))
-        return {"role": "assistant", **message, "content": content}, calls
+        """The assistant's message, and the calls in it. Only the end of `before` is looked at."""
+        return self._reader.read(before, turn, variables.get("tools"))
 
     def tokens_after(
         self, turn: list[int], results: Sequence[Result], variables: Mapping[str, Any]
@@ -68,11 +44,11 @@ class ToolFormat:
 
         It is cut out of a stand-in conversation, so a template may rewrite earlier turns freely.
         """
-        first, *others = self._text_after(results, variables).split(_SEAM)
-        ids = [token for piece in (first, *others) for token in self._encode(piece)]
+        text = self._text_after(results, variables)
+        ids = self._encode(text)
         if turn[-1] not in self._encoder.stop_token_ids:  # A stop string ended it.
             return ids
-        closing = self._closing.match(first)
+        closing = self._closing.match(text)
         assert closing  # The text starts with one.
         return ids[len(self._encode(closing[0])) :]
 
@@ -80,7 +56,7 @@ class ToolFormat:
         """With a note in place of whatever is over the limit."""
         # No token is this long, and so a huge result is never tokenized whole.
         head = _whole_characters(result.text[: 256 * (most_tokens + 1)])
-        ids = self._encode(head)
+        ids = self._encode(self._template.quoted({"role": "tool", "content": head})["content"])
         if len(ids) <= most_tokens and len(head) == len(result.text):
             return result
         kept = self._tokenizer.decode(ids[:most_tokens])
@@ -92,9 +68,9 @@ class ToolFormat:
         answers = [
             {
                 "role": "tool",
-                "name": self._inert(result.call.name),
-                "tool_call_id": self._inert(result.call.id or f"call{number:05}"),
-                "content": self._inert(result.text),
+                "name": _whole_characters(result.call.name),
+                "tool_call_id": _whole_characters(result.call.id or f"call{number:05}"),
+                "content": _whole_characters(result.text),
             }
             for number, result in enumerate(results, start=1)
         ]
@@ -104,52 +80,15 @@ class ToolFormat:
             {"role": "user", "content": "?"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
-        fitted = [self._template.fitted(message) for message in messages + answers]
+        fitted = [self._template.quoted(self._template.fitted(m)) for m in messages + answers]
         text = self._template.render(fitted, variables, add_generation_prompt=True)
         rest = text.partition(_CALL_MARK)[2]
         if not (closing := self._closing.search(rest)):
             raise ValueError("no tag closes the turn that calls it")
         return rest[closing.start() :]
 
-    def _inert(self, text: str) -> str:
-        """A tag in a result stays text, since its two parts are tokenized separately."""
-        return self._control.sub(lambda m: m[0][0] + _SEAM + m[0][1:], _whole_characters(text))
-
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-
-def _call(parsed: Any) -> Call:
-    function = parsed.get("function", parsed) if isinstance(parsed, Mapping) else None
-    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
-        raise ValueError("it has no name")
-    if not isinstance(arguments := function.get("arguments") or {}, dict):
-        raise ValueError("its arguments are not an object")
-    own_id = parsed.get("id")
-    return Call(function["name"][:256], arguments, own_id if isinstance(own_id, str) else None)
-
-
-def _response_template(tokenizer: Any) -> Any:
-    if own := getattr(tokenizer, "response_template", None):
-        return own
-    problem = "the tokenizer has no response_template, which says how to read the model's calls"
-    if importlib.util.find_spec("trl") is None:
-        raise ValueError(
-            f"{problem}. TRL has one for most models: pip install 'fp8lora[tools]'. "
-            f"Or else: {_TEMPLATE_ADVICE}"
-        )
-    from trl.chat_template_utils import add_response_schema
-
-    try:
-        return add_response_schema(copy.copy(tokenizer)).response_template
-    except ValueError:
-        raise ValueError(
-            f"{problem}, and TRL has none for its chat template. {_TEMPLATE_ADVICE}"
-        ) from None
-
-
-def _any_of(texts: Any) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+        return control.encode(self._tokenizer, text)
 
 
 def _whole_characters(text: str) -> str:

@@ -84,9 +84,8 @@ class MarkedChat:
         return thought + closing + answer
 
     def _marked_call(self, index: int, call: dict[str, Any]) -> dict[str, Any]:
-        function = call.get("function", call)
-        function = {**function, "name": function["name"] + self._mark(index, "tool calls")}
-        return {**call, "function": function} if "function" in call else function
+        name = call["function"]["name"] + self._mark(index, "tool calls")
+        return {**call, "function": {**call["function"], "name": name}}
 
     def _mark(self, index: int, kind: str) -> str:
         self._parts.append(Part(index, kind))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from unicodedata import normalize
 
+from fp8lora.data.chat.weights import WEIGHT_KEYS
 from fp8lora.data.rows import Row, RowWarnings, is_chat
 
 Message = dict[str, Any]
@@ -14,6 +15,7 @@ THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_SCHEMA_NAMES = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's, MCP's.
 # These are arguments of `apply_chat_template` that decide what it returns, not what it writes.
 _NOT_VARIABLES = (
     *("conversation", "messages", "tokenize", "chat_template"),
@@ -53,7 +55,8 @@ def add_system_prompt(row: Row, text: str, warn: RowWarnings) -> None:
 
 
 def is_parts(value: Any) -> bool:
-    return isinstance(value, list) and any(map(_is_part, value))
+    """Whether a tool's result is a message's parts. Records that resemble them are not."""
+    return isinstance(value, list) and bool(value) and all(map(_is_part, value))
 
 
 def text_of(content: str | list[Any]) -> str:
@@ -71,6 +74,7 @@ def continued(prompt: Messages, reply: Messages) -> Messages:
         for key in ("content", *THOUGHT_KEYS)
         if key in begun or key in rest
     }
+    begun = {key: value for key, value in begun.items() if key not in WEIGHT_KEYS}
     return [*prompt[:-1], begun | rest | texts, *reply[1:]]
 
 
@@ -93,6 +97,8 @@ def read_variables(row: Row, warn: RowWarnings) -> dict[str, Any]:
         if reserved := [name for name in own if name in _NOT_VARIABLES]:
             raise row.error(f"'chat_template_kwargs' cannot set {reserved[0]!r}")
         variables |= own
+    if isinstance(variables.get("tools"), list):
+        variables["tools"] = [_wrapped_schema(tool) for tool in variables["tools"]]
     return variables
 
 
@@ -120,7 +126,7 @@ def _message(value: Any) -> Message:
     if _is_blank(calls := message.pop("tool_calls", None)):
         pass
     elif _is_list_of(calls, _is_call):
-        message["tool_calls"] = calls
+        message["tool_calls"] = [_wrapped_call(call) for call in calls]
     else:
         raise ValueError(f"needs 'tool_calls' that each name a function, not {calls!r:.60}")
     if not all(isinstance(message.get(key, ""), str) for key in THOUGHT_KEYS):
@@ -155,9 +161,33 @@ def _joined(parts: list[Any]) -> Message:
     return {"content": "".join(texts), **thought}
 
 
+def _wrapped_schema(tool: Any) -> Any:
+    """Templates expect a function's schema inside an object that says that it is one."""
+    if not isinstance(tool, Mapping) or "function" in tool or "name" not in tool:
+        return tool
+    function = {_SCHEMA_NAMES.get(key, key): part for key, part in tool.items() if key != "type"}
+    return {"type": "function", "function": function}
+
+
+def _wrapped_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    if "function" in call:
+        return call
+    function = {key: part for key, part in call.items() if key not in ("type", "id")}
+    return {
+        "type": "function",
+        **{key: call[key] for key in call.keys() & {"id"}},
+        "function": function,
+    }
+
+
 def _is_part(value: Any) -> bool:
-    kind = str(value.get("type")) if isinstance(value, Mapping) else ""
-    return kind in _TEXT_PARTS or any(key in kind for key in _MEDIA_KEYS)
+    if not isinstance(value, Mapping):
+        return False
+    kind = str(value.get("type"))
+    keys = {key for key, part in value.items() if not _is_blank(part)} - {"type", "cache_control"}
+    if kind in _TEXT_PARTS:
+        return keys <= {"text"} and isinstance(value.get("text"), str)
+    return any(key in kind for key in _MEDIA_KEYS) and keys <= {kind, "data", "mimeType"}
 
 
 def _is_call(value: Any) -> bool:

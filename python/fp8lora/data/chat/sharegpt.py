@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fp8lora.data.chat.weights import is_taught
 from fp8lora.data.files.literals import parse_literal
 
 _ROLES = {
@@ -33,10 +34,8 @@ def as_messages(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
         else:
             known = [*_ROLES, "function_call"]
             raise ValueError(f"turn {number} is from {speaker!r:.40}, which is none of {known}")
-        if messages[-1]["role"] == "assistant" and turn.get("weight") == 0:
-            raise ValueError(
-                f"turn {number} has a weight of 0, and single replies cannot be masked"
-            )
+        if messages[-1]["role"] == "assistant" and not is_taught(turn):
+            messages[-1]["weight"] = 0
     return messages
 
 

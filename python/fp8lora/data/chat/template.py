@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from fp8lora.data.chat import control
 from fp8lora.data.chat.messages import THOUGHT_KEYS, Message, Messages
 from fp8lora.data.files.literals import parse_literal
 from fp8lora.data.prefix import common_length
@@ -28,6 +29,9 @@ _SAMPLE_VARIABLES = {
 }
 _TAG = r"<[^<>\s]+>"
 _HIDDEN_THOUGHT_END = "fp8lorathoughtend"
+# Llama 3.1 puts these around its calls, though its template does so only for built-in tools.
+_PYTHON_TAG, _END_OF_CALL = "<|python_tag|>", "<|eom_id|>"
+_RELAYED_RESULT = re.compile(r"(<tool_response>)(.*)(</tool_response>)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -58,18 +62,50 @@ class ChatTemplate:
             message["tool_calls"] = [self._fitted_call(call) for call in message["tool_calls"]]
             if "content" not in message and self._needs_content:
                 message["content"] = ""
-        if not isinstance(message.get("content", ""), str) and not self._shows_structured_results:
-            message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
+        content = message.get("content", "")
+        if not isinstance(content, str) and type(content) not in self._result_types:
+            message["content"] = json.dumps(content, ensure_ascii=False, default=str)
         return message
 
+    def quoted(self, message: Message) -> Message:
+        """The message with the control tokens that it mentions kept as text.
+
+        People write such plain tags as `<think>` on purpose, and a reply may hold any of the
+        model's own. Nothing in a call or a result is markup.
+        """
+        role, content = message["role"], message.get("content")
+        if role == "assistant":
+            quoted = control.quoted(message, self._turn_tokens)
+            if isinstance(content, str):  # Some data sets write the end of the turn out.
+                end = next(filter(content.rstrip().endswith, self.turn_ends.closing), "")
+                body, *rest = content.rpartition(end) if end else [content]
+                quoted["content"] = control.quoted(body, self._turn_tokens) + "".join(rest)
+            if "tool_calls" in message:
+                quoted["tool_calls"] = control.quoted(message["tool_calls"], self._markup_tokens)
+            return quoted
+        if role not in ("system", "developer", "user"):
+            return control.quoted(message, self._markup_tokens)
+        if isinstance(content, str) and (relayed := _RELAYED_RESULT.fullmatch(content)):
+            result = control.quoted(relayed[2], self._control_tokens)
+            return message | {"content": relayed[1] + result + relayed[3]}
+        return control.quoted(message, self._control_tokens)
+
+    def token_ids(self, messages: Messages, **options: bool) -> list[int]:
+        """Those of a conversation that is no row, and so is not checked."""
+        text = self.render([self.quoted(message) for message in messages], {}, **options)
+        return control.encode(self._tokenizer, text)
+
     def render(self, messages: Messages, variables: Mapping[str, Any], **options: bool) -> str:
-        """The text of messages that have been through `fitted`."""
+        """The text of messages that have been through `fitted` and `quoted`."""
+        variables = {**self._variables, **variables, **options}
+        for name in variables.keys() & _SAMPLE_VARIABLES.keys():
+            variables[name] = control.quoted(variables[name], self._control_tokens)
         last = messages[-1].get("content") if messages[-1]["role"] == "assistant" else None
         if not (isinstance(last, str) and "</think>" in last and self._strips_last_thought):
-            return self._apply(messages, **options, **variables)
+            return self._apply(messages, **variables)
         # That is meant for earlier turns. This one is what the model is to write.
         hidden = messages[-1] | {"content": last.replace("</think>", _HIDDEN_THOUGHT_END)}
-        text = self._apply([*messages[:-1], hidden], **options, **variables)
+        text = self._apply([*messages[:-1], hidden], **variables)
         return text.replace(_HIDDEN_THOUGHT_END, "</think>")
 
     def unused(self, variables: Mapping[str, Any]) -> list[str]:
@@ -110,7 +146,7 @@ class ChatTemplate:
             # GLM closes no turn: the model stops by writing the next one's tag.
             following = self._tags(answered.removeprefix(called))
             after_call = call_tags[-1:] if final else following[:1]
-        closing.update(after_call)
+        closing.update(after_call, {_END_OF_CALL}.intersection(self._added_tokens))
 
         thinking = self._trial([_USER, _REPLY | dict.fromkeys(THOUGHT_KEYS, _THOUGHT)])
         stopping = closing - set(self._tags(_between(thinking, _THOUGHT, _ANSWER)))
@@ -124,12 +160,60 @@ class ChatTemplate:
         )
         return frozenset(ids[0] for ids in tokens if len(ids) == 1)
 
+    @cached_property
+    def call_tags(self) -> set[str]:
+        """Tags, or the starts of tags, that the model writes only to call a tool."""
+        call = self.fitted(_call({"key": _VALUE}))
+        reply = _REPLY | dict.fromkeys(THOUGHT_KEYS, _THOUGHT)
+        called, replied = (
+            self._trial_with_tools([_USER, message]).rpartition(_QUESTION)[2]
+            for message in (call, reply)
+        )
+        name = re.search(r"<[^<>]+(?=probe)", called)  # As in <function=probe>.
+        first = self._tags(called.partition("probe")[0])
+        tags = {*first, *(tag for tag in self._tags(called) if tag in self._added_tokens)}
+        tags = {tag for tag in tags if tag not in replied and "think" not in tag}
+        return tags.union([name[0]] if name else (), {_PYTHON_TAG}.intersection(self._added_tokens))
+
+    @cached_property
+    def _turn_tokens(self) -> re.Pattern[str]:
+        """Those between turns, which are not special in every tokenizer."""
+        text = _between(self._trial([_USER, _REPLY, _USER]), _QUESTION)
+        tags = {*self._tags(text), *self.turn_ends.closing}.intersection(self._added_tokens)
+        return control.any_of(tag for tag in tags if not re.search("(?i)think|channel", tag))
+
+    @cached_property
+    def _control_tokens(self) -> re.Pattern[str]:
+        special = set(self.special_tokens.values())
+        is_between_turns = self._turn_tokens.fullmatch
+        return control.any_of(t for t in self._added_tokens if t in special or is_between_turns(t))
+
+    @cached_property
+    def _markup_tokens(self) -> re.Pattern[str]:
+        """The control tokens and the template's other tags, but no word of the vocabulary."""
+        special, source = set(self.special_tokens.values()), self._source
+        tokens = (
+            token
+            for token in self._added_tokens
+            if token in special or (token in source and not token[0].isalnum())
+        )
+        return control.any_of({*tokens, *self.turn_ends.closing})
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """By id. `all_special_tokens` has only those that the tokenizer's config names."""
+        added = getattr(self._tokenizer, "added_tokens_decoder", {})
+        return {number: token.content for number, token in added.items() if token.special}
+
+    @property
+    def _source(self) -> str:
+        return str(self._variables.get("chat_template") or self._tokenizer.chat_template)
+
     def _reads(self, variable: str) -> bool:
         if variable in _SAMPLE_VARIABLES:
             given = self._trial([_USER], **{variable: _SAMPLE_VARIABLES[variable]})
             return given != self._trial([_USER], **{variable: None})
-        source = self._variables.get("chat_template") or self._tokenizer.chat_template
-        return bool(re.search(rf"\b{re.escape(variable)}\b", str(source)))
+        return bool(re.search(rf"\b{re.escape(variable)}\b", self._source))
 
     def _find_opening(self, role: str, variables: Mapping[str, Any]) -> tuple[str, ...] | None:
         after_call = [_USER, self.fitted(_call({"key": _VALUE}))]
@@ -148,15 +232,14 @@ class ChatTemplate:
 
     def _fitted_call(self, call: dict[str, Any]) -> dict[str, Any]:
         """Arguments come as an object or, as in OpenAI's API, as JSON. Few templates take both."""
-        function = call.get("function", call)
+        function = call["function"]
         arguments = function.get("arguments", {})
         if self._argument_types == {dict} and isinstance(arguments, str):
             parsed = parse_literal(arguments.strip() or "{}")
             arguments = parsed if isinstance(parsed, dict) else arguments
         elif self._argument_types == {str} and not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False, default=str)
-        function = {**function, "arguments": arguments}
-        return {**call, "function": function} if "function" in call else call | function
+        return {**call, "function": {**function, "arguments": arguments}}
 
     @cached_property
     def _argument_types(self) -> set[type]:
@@ -179,10 +262,14 @@ class ChatTemplate:
         return not text or self._tags(text)[-1:] != self._tags(full_text)[-1:]
 
     @cached_property
-    def _shows_structured_results(self) -> bool:
-        result = _RESULT | {"content": {"key": _ANSWER}}
-        text = self._trial_with_tools([_USER, self.fitted(_call({})), result])
-        return _ANSWER in text and "{'key'" not in text
+    def _result_types(self) -> set[type]:
+        """Those besides text that come out whole. Some templates take any list for parts."""
+        record, call = {"type": "text", "text": "?", "key": _ANSWER}, self.fitted(_call({}))
+        texts = {
+            type(form): self._trial_with_tools([_USER, call, _RESULT | {"content": form}])
+            for form in (record, [record])
+        }
+        return {kind for kind, text in texts.items() if _ANSWER in text and "'key'" not in text}
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -222,12 +309,12 @@ class ChatTemplate:
         return self._trial(messages, tools=_SAMPLE_VARIABLES["tools"])
 
     @cached_property
-    def added_tokens(self) -> list[str]:
+    def _added_tokens(self) -> list[str]:
         tokens: dict[str, int] = getattr(self._tokenizer, "get_added_vocab", dict)()
-        return sorted((token for token in tokens if token.strip()), key=len, reverse=True)
+        return sorted((token for token in tokens if token.strip()[1:]), key=len, reverse=True)
 
     def _tag_pattern(self, text: str) -> str:
-        return "|".join([*(re.escape(t) for t in self.added_tokens if t in text), _TAG])
+        return "|".join([*(re.escape(t) for t in self._added_tokens if t in text), _TAG])
 
     def _tags(self, text: str) -> list[str]:
         return re.findall(self._tag_pattern(text), text)

@@ -1,10 +1,10 @@
 """Which characters of a rendered conversation the model would have written itself."""
 
 import itertools
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fp8lora.data.chat.control import any_of
 from fp8lora.data.chat.marks import Anchor
 from fp8lora.data.chat.messages import Messages
 from fp8lora.data.chat.template import ChatTemplate
@@ -27,7 +27,7 @@ def assistant_turns(
 ) -> list[Turn] | None:
     """None if a turn's end cannot be told. One that opens the conversation is no reply."""
     tags = template.turn_ends.closing
-    closing = re.compile("|".join(map(re.escape, sorted(tags))) or "(?!)")
+    closing = any_of(tags)
     roles = {message["role"] for message in messages}
     openings = {role: template.opening(role, variables) for role in roles}
     header = openings.get("assistant") or ()

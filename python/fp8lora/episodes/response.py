@@ -1,0 +1,148 @@
+"""Reads a turn's text, thoughts and calls. Whatever sets out to be a call is never an answer."""
+
+import copy
+import importlib.util
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from transformers.utils.chat_parsing.response_templates import load_response_template
+
+from fp8lora.data.chat.messages import Message
+from fp8lora.data.chat.thoughts import with_think_tags, without_thoughts
+from fp8lora.data.encoding import Encoder
+from fp8lora.data.rows import MAX_NESTING
+from fp8lora.episodes.calls import NO_NAME, Call
+from fp8lora.guards.nesting import nests_deeper_than
+
+_HEADER_TOKENS = 32  # A first guess at how far back a turn's header starts.
+_OUTSIDE = "outside"
+_TEMPLATE_ADVICE = (
+    "Set tokenizer.response_template, as transformers' page on response parsing describes"
+)
+# TRL's patterns fit what chat templates write. These pieces of them miss what models write.
+_AMENDMENTS = {
+    # Only the line breaks around an XML value are the format's. An indent is the value's.
+    r"\s*(?P<value>.*?)\s*</parameter>": r"\n?(?P<value>(?:(?!\n<parameter=).)*?)\n?</parameter>",
+    # Llama 3.1 may put a call between <|python_tag|> and <|eom_id|>.
+    r'\{"name":\s*"(?P<name>': (
+        r'(?:<\|python_tag\|>\s*)?\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>'
+    ),
+    r"\}<\|eot_id\|>": r"\}\s*<\|eot_id\|>",
+    r"<\|eot_id\|>": r"<\|eo[tm]_id\|>",
+    # gpt-oss may name the channel before the tool.
+    r"to=functions\.(?P<name>\S+?)<\|channel\|>commentary\s+json": (
+        r"to=functions\.(?P<name>[^\s<]+)(?:<\|channel\|>commentary)?\s*(?:<\|constrain\|>)?json"
+    ),
+}
+
+
+class ResponseReader:
+    def __init__(self, encoder: Encoder, names: list[str]) -> None:
+        self._encoder, self._tokenizer = encoder, encoder.tokenizer
+        template = _amended(_response_template(self._tokenizer))
+        self._template = load_response_template(template)  # Its faults are not the model's.
+        self._outline = load_response_template(_outline(template))
+        arguments = template["fields"].get("tool_calls", {}).get("content_args", {})
+        self._argument = arguments.get("tag_pattern")
+        tools = "|".join(map(re.escape, names))
+        as_json = (
+            rf"""["']name["']\s*:\s*["'](?:(?:{tools})["']|\w+", "(?:arguments|parameters)")"""
+        )
+        self._sign_of_call = re.compile(
+            "|".join([as_json, *map(re.escape, encoder.template.call_tags)])
+        )
+
+    def read(self, before: list[int], turn: list[int], tools: Any) -> tuple[Message, list[Call]]:
+        prefix = self._from_header(before)
+        has_ended = turn[-1] in self._encoder.stop_token_ids
+        end = self._tokenizer.decode(turn[-1:]) if has_ended else ""
+        try:
+            self._check(self._tokenizer.parse_response(turn, self._outline, prefix=prefix), end)
+            message = self._tokenizer.parse_response(
+                turn, self._template, prefix=prefix, tools=tools
+            )
+            if nests_deeper_than(message, MAX_NESTING):
+                raise ValueError("it is nested too deeply")
+            calls = [_call(call) for call in message.get("tool_calls") or ()]
+        except Exception as error:  # Which kind depends on the parser that the template names.
+            message = {"malformed_call": self._tokenizer.decode(turn)}
+            calls = [Call(NO_NAME, {}, flaw=str(error).partition("\n")[0][:200])]
+        if isinstance(content := message.get("content") or "", str):
+            content = with_think_tags(content.removesuffix(end))
+        return {"role": "assistant", **message, "content": content}, calls
+
+    def _from_header(self, before: list[int]) -> list[int]:
+        """Enough of the end to hold the turn's header. The parser would decode all of it."""
+        count, header = _HEADER_TOKENS, self._template.start_anchor_re
+        while count < len(before) and not header.search(self._tokenizer.decode(before[-count:])):
+            count *= 4
+        return before[-count:]
+
+    def _check(self, outline: Mapping[str, list[str]], end: str) -> None:
+        """The parser takes a call that it does not recognize for text, and skips bad arguments."""
+        for body in outline.get("tool_calls", ()):
+            if end and body.endswith(end):
+                raise ValueError("it is never closed")
+            rest = re.sub(self._argument, "", body, flags=re.DOTALL) if self._argument else ""
+            if rest := rest.replace("</function>", "").strip(", \t\r\n"):
+                raise ValueError(f"{rest!r:.60} is not an argument in the form that was described")
+        text = "".join([*outline.get("content", ()), *outline.get(_OUTSIDE, ())])
+        if self._sign_of_call.search(without_thoughts(text)):
+            raise ValueError("it is not in the form that was described")
+
+
+def _call(parsed: Any) -> Call:
+    function = parsed.get("function", parsed) if isinstance(parsed, Mapping) else None
+    name = function.get("name") if isinstance(function, Mapping) else None
+    if function is None or not isinstance(name, str) or name.startswith("{"):
+        raise ValueError("it has no name")
+    if "arguments" not in function and function.keys() - {"name", "type", "id"}:
+        raise ValueError('its arguments are not under "arguments"')
+    if not isinstance(arguments := function.get("arguments") or {}, dict):
+        raise ValueError("its arguments are not an object")
+    own_id = parsed.get("id")
+    return Call(name[:256], arguments, own_id if isinstance(own_id, str) else None)
+
+
+def _response_template(tokenizer: Any) -> Any:
+    if own := getattr(tokenizer, "response_template", None):
+        return own
+    problem = "the tokenizer has no response_template, which says how to read the model's calls"
+    if importlib.util.find_spec("trl") is None:
+        raise ValueError(
+            f"{problem}. TRL has one for most models: pip install 'fp8lora[tools]'. "
+            f"Or else: {_TEMPLATE_ADVICE}"
+        )
+    from trl.chat_template_utils import add_response_schema
+
+    try:
+        return add_response_schema(copy.copy(tokenizer)).response_template
+    except ValueError:
+        raise ValueError(
+            f"{problem}, and TRL has none for its chat template. {_TEMPLATE_ADVICE}"
+        ) from None
+
+
+def _amended(part: Any, key: str = "") -> Any:
+    """A response template, or the part of one under `key`."""
+    if isinstance(part, dict):
+        part = {name: _amended(value, name) for name, value in part.items()}
+        if key == "value_parser":
+            part["args"] = {"strip": False, **part.get("args", {})}
+    elif key.endswith("_pattern"):
+        for old, new in _AMENDMENTS.items():
+            part = part.replace(old, new)
+    return part
+
+
+def _outline(template: dict[str, Any]) -> dict[str, Any]:
+    """A template that divides a turn as `template` does, and gives each piece as it was written."""
+    verbatim = {"content_args": {"strip": False}, "repeats": True, "transform": "{content}"}
+    fields = {
+        name: {key: value for key, value in field.items() if key.startswith(("open", "close"))}
+        for name, field in template["fields"].items()
+    }
+    if all(field.keys() & {"open", "open_pattern"} for field in fields.values()):
+        fields[_OUTSIDE] = {}
+    return template | {"defaults": {}, "fields": {n: f | verbatim for n, f in fields.items()}}
