@@ -123,6 +123,8 @@ def test_control_tokens_in_a_row_stay_text(lesson, name):
     tags = teach.tokenizer.get_added_vocab()
     # JSON would escape the others.
     mention = "".join(tag for tag in tags if tag.isascii() and '"' not in tag)
+    if name.startswith("smollm3"):  # It takes /think in a system message for a switch.
+        mention = mention.replace("</think>", "")
 
     def example(said):
         function = {"name": "weather", "arguments": {"city": f"OURS1{said}OURS2"}}
@@ -146,10 +148,10 @@ def test_control_tokens_in_a_row_stay_text(lesson, name):
 
     def texts(made):
         whole = teach.tokenizer.decode(made.token_ids)
-        return [whole, *teach.runs(made.token_ids, made.is_target)]
+        parts = [whole, *teach.runs(made.token_ids, made.is_target)]
+        return [re.sub(r"<!\[CDATA\[|\]\]>", "", part) for part in parts]  # MiniCPM's escape.
 
-    for ours, expected in zip(texts(odd), texts(plain), strict=True):
-        assert re.sub(r"<!\[CDATA\[|\]\]>", "", ours) == expected.replace("@@", mention)
+    assert texts(odd) == [text.replace("@@", mention) for text in texts(plain)]
 
 
 def bare(turn):

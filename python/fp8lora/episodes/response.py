@@ -75,16 +75,18 @@ class ResponseReader:
     def _from_header(self, before: list[int]) -> list[int]:
         """Enough of the end to hold the turn's header. The parser would decode all of it."""
         count, header = _HEADER_TOKENS, self._template.start_anchor_re
-        while count < len(before) and not header.search(self._tokenizer.decode(before[-count:])):
+        while not header.search(self._tokenizer.decode(before[-count:])):
+            if count >= len(before):
+                return []
             count *= 4
         return before[-count:]
 
     def _check(self, outline: Mapping[str, list[str]], end: str) -> None:
         """The parser takes a call that it does not recognize for text, and skips bad arguments."""
-        for body in outline.get("tool_calls", ()):
+        for body in outline.get("tool_calls", ()) if self._argument else ():
             if end and body.endswith(end):
                 raise ValueError("it is never closed")
-            rest = re.sub(self._argument, "", body, flags=re.DOTALL) if self._argument else ""
+            rest = re.sub(self._argument, "", body, flags=re.DOTALL)
             if rest := rest.replace("</function>", "").strip(", \t\r\n"):
                 raise ValueError(f"{rest!r:.60} is not an argument in the form that was described")
         text = "".join([*outline.get("content", ()), *outline.get(_OUTSIDE, ())])

@@ -1,7 +1,7 @@
 """What a row holds for a chat template, checked and in one form."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from unicodedata import normalize
 
@@ -42,6 +42,15 @@ def as_chat(row: Row) -> Row:
     if not isinstance(row.get("prompt"), str):
         return row
     return Row(row | {"prompt": [{"role": "user", "content": row.require("prompt")}]}, row.origin)
+
+
+def as_chats(rows: Iterable[Row], system_prompt: str | None = None) -> list[Row]:
+    """Copies in which a prompt of text is a user's turn, after any system prompt."""
+    chats, warn = [as_chat(Row(row, row.origin)) for row in rows], RowWarnings()
+    if system_prompt:
+        for row in chats:
+            add_system_prompt(row, system_prompt, warn)
+    return chats
 
 
 def add_system_prompt(row: Row, text: str, warn: RowWarnings) -> None:
@@ -186,8 +195,9 @@ def _is_part(value: Any) -> bool:
     kind = str(value.get("type"))
     keys = {key for key, part in value.items() if not _is_blank(part)} - {"type", "cache_control"}
     if kind in _TEXT_PARTS:
-        return keys <= {"text"} and isinstance(value.get("text"), str)
-    return any(key in kind for key in _MEDIA_KEYS) and keys <= {kind, "data", "mimeType"}
+        return keys <= {"text", "annotations"} and isinstance(value.get("text"), str)
+    payload = {kind, "data", "mimeType", "source" if isinstance(value.get("source"), dict) else ""}
+    return any(key in kind for key in _MEDIA_KEYS) and keys <= payload
 
 
 def _is_call(value: Any) -> bool:
