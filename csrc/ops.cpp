@@ -5,7 +5,7 @@
 #include "adapter/params.h"
 #include "attention/params.h"
 #include "call.h"
-#include "fused/params.h"
+#include "elementwise/params.h"
 #include "gemm/params.h"
 
 namespace fp8lora {

@@ -4,7 +4,7 @@
 #include <cuda.h>
 #include <cutlass/arch/barrier.h>
 
-#include "../fused/gate.cuh"
+#include "../elementwise/gate.cuh"
 #include "../hopper/wgmma.cuh"
 #include "params.h"
 

@@ -4,7 +4,7 @@
 
 #include "../launch.cuh"
 #include "../quant/vector.cuh"
-#include "params.h"
+#include "../elementwise/params.h"
 
 namespace fp8lora {
 namespace {
