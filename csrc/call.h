@@ -1,9 +1,13 @@
-// Turns torch's tensors into the kernels' pointers. The Python ops have checked shapes; what is
-// checked here is what a kernel would otherwise misread.
+// What each folder's `ops.cpp` needs to turn torch's tensors into its kernels' pointers.
+//
+// Those launchers are private. `fp8lora.ops` checks shapes, allocates outputs and defines the
+// public ops, so that they exist on a machine with no nvcc. What is checked here is what a kernel
+// would otherwise misread.
 #pragma once
 
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <climits>
@@ -87,5 +91,33 @@ class Call {
   const int32_t device_;
   const torch::stable::accelerator::DeviceGuard guard_;
 };
+
+inline int* signal_of(const Call& call, const OptionalTensor& signal) {
+  return signal ? call.strided<int>(*signal, "signal") : nullptr;
+}
+
+#define ACTIVATION double linear, double cubic
+#define ACTIVATION_SCHEMA "float linear, float cubic"
+
+// The trailing arguments of every op that ends in a quantizer.
+#define QUANTIZATION \
+  OptionalTensor q, OptionalTensor scale, OptionalTensor column_scale, double amax_bound
+#define QUANTIZATION_SCHEMA \
+  "Tensor(y!)? q, Tensor(z!)? scale, Tensor? column_scale, float amax_bound"
+
+inline Rows rows_of(const Call& call, const Tensor& result, QUANTIZATION) {
+  return {Call::size(result, 0),
+          Call::size(result, 1),
+          call.optional<uint8_t>(q, "q"),
+          q ? call.strided<float>(scale.value(), "scale") : nullptr,
+          q && scale->size(1) > 1,
+          call.optional<float>(column_scale, "column_scale"),
+          float(amax_bound)};
+}
+
+inline Floats fp32_or_bf16(const Call& call, const Tensor& tensor, const char* name) {
+  if (tensor.scalar_type() == ScalarType::Float) return {call.strided<float>(tensor, name), true};
+  return {call.strided<bf16>(tensor, name), false};
+}
 
 }  // namespace fp8lora

@@ -1,4 +1,5 @@
-// fp8lora._C: facts about the build. Loading it also registers the launchers in ops.cpp.
+// fp8lora._C: facts about the build. Loading it also registers the launchers in each folder's
+// ops.cpp.
 #include <cuda_runtime_api.h>
 #include <cutlass/version.h>
 #include <pybind11/pybind11.h>

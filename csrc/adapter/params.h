@@ -79,7 +79,7 @@ struct StackedBlock {
 void copy_stack(const StackedBlock& block, bool unpack, cudaStream_t stream);
 
 // One adapter's ranks among those of a packed one, and the mask of its input.
-// `ops/dropout.py` defines the mask, and the three products that regenerate it.
+// `ops/adapter/dropout.py` defines the mask, and the three products that regenerate it.
 struct Dropout {
   int first_rank, end_rank;  // multiples of 8
   uint32_t threshold;        // of 65536: an element whose 16 random bits are below it is dropped

@@ -1,4 +1,4 @@
-// What the host hands to attention's kernels. `ops/attention.py` defines what they compute.
+// What the host hands to attention's kernels. `ops/attention/causal.py` defines what they compute.
 #pragma once
 
 #include "../common.h"
@@ -31,7 +31,7 @@ struct Params {
 
 void backward(const Params& params, cudaStream_t stream);
 
-// One query for each sequence, over a sampler's cache. `ops/paged.py` defines the result.
+// One query for each sequence, over a sampler's cache. `ops/attention/paged.py` defines the result.
 struct Decode {
   const bf16 *q, *keys, *values;  // [sequences, heads, dim], and [pages, page_size, kv_heads, dim]
   bf16* out;

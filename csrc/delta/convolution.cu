@@ -1,8 +1,8 @@
 // A delta net's short causal convolution + SiLU, and its backward + quantize. Tables say which
 // tokens meet, so no value crosses from one sequence to another.
-#include "../quant/row_kernel.cuh"
 #include "../elementwise/gate.cuh"
-#include "../elementwise/params.h"
+#include "../quant/row_kernel.cuh"
+#include "params.h"
 
 namespace fp8lora {
 namespace {

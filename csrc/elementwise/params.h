@@ -1,5 +1,5 @@
-// What the host hands to the fused kernels. Tensors are contiguous unless strides are given, and
-// `rows` describes the result. `ops/fused_reference.py` defines what each one computes.
+// What the host hands to the elementwise kernels. Tensors are contiguous unless strides are given,
+// and `rows` describes the result. `ops/elementwise/` defines what each one computes.
 #pragma once
 
 #include "../common.h"
@@ -24,31 +24,6 @@ void swiglu(const bf16* gate_up, Activation f, bf16* y, const Rows& rows, cudaSt
 void swiglu_backward(const bf16* dy, const bf16* gate_up, Activation f, bf16* dx, const Rows& rows,
                      cudaStream_t stream);
 
-// Each token's `choices` experts, of at most 32, and their weights.
-struct Choice {
-  int tokens, experts, choices;
-  int64_t logit_stride;
-  bool is_normalized;  // then the softmax is over the chosen alone
-  int64_t* chosen;
-  float* weights;
-};
-
-void choose(Floats logits, const Choice& choice, cudaStream_t stream);
-// `d_logits` is [tokens, experts].
-void choose_backward(Floats logits, const Choice& choice, const float* d_weights, float* d_logits,
-                     cudaStream_t stream);
-
-// From `chosen` to the fields of `Routing` in `ops/routing.py`.
-struct Sort {
-  const int64_t* chosen;
-  int rows;
-  Divisor choices_per_token;
-  int64_t *choices, *tokens, *experts, *places;
-  int* ends;
-};
-
-void sort_choices(const Sort& sort, int experts, cudaStream_t stream);
-
 // Experts' rows, each of which was multiplied by its router's weight after the activation.
 struct Routed {
   const int64_t* choices;  // each row's index in `weights`
@@ -64,40 +39,6 @@ struct Routed {
 // `dy` is the gradient of `weighted_y`.
 void routed_swiglu_backward(const bf16* dy, const bf16* gate_up, Activation f, const Routed& routed,
                             bf16* dx, const Rows& rows, cudaStream_t stream);
-
-// Copies each token's row, and any scales that it has, to its `count` places.
-struct Spread {
-  const int64_t* places;  // [tokens, count]
-  const uint4* x;
-  uint4* y;
-  const float* x_scale;  // [groups][tokens]
-  float* y_scale;        // [groups][tokens * count]
-  int count, vectors, groups;
-};
-
-void spread(const Spread& spread, int tokens, cudaStream_t stream);
-
-// For FP8 rows that differ from one of a token's experts to the next: each expert has its own row
-// of `Rows::column_scale`. A row gets one scale.
-struct Gather {
-  static constexpr int kMaxWidth = 8192;
-
-  const int64_t* tokens;
-  const int* ends;
-  int experts;
-};
-
-void gather(const bf16* x, const Gather& from, const Rows& rows, cudaStream_t stream);
-
-// The `count` rows whose sum is each token's result.
-struct Combine {
-  const int64_t* places;  // [tokens, count]
-  const float* weights;   // null, or [tokens, count]
-  int count;
-  bool adds_to_out;  // the sum, once rounded, is added to what `y` holds
-};
-
-void combine(const bf16* x, const Combine& from, bf16* y, const Rows& rows, cudaStream_t stream);
 
 struct Rotary {
   const bf16* qkv;                  // [tokens, q_heads + 2 * k_heads, dim], and any gates
@@ -148,33 +89,12 @@ void gate_heads(const OutputGate& gate, bf16* y, const Rows& rows, cudaStream_t 
 void gate_heads_backward(const OutputGate& gate, int tokens, const bf16* dy, bf16* dx,
                          bf16* d_gates, cudaStream_t stream);
 
-// Over the first `channels` columns of x.
-struct Convolution {
-  static constexpr int kTaps = 4;
-
-  const bf16* x;       // [tokens, width], with rows `pitch` elements apart
-  const bf16* weight;  // [channels, kTaps]
-  const int* sources;  // [tokens, kTaps]: the token that each tap reads, or -1
-  int width, pitch, channels;
-};
-
-// `sources` inverted. Those who read token t through tap j start at offsets[t * kTaps + j].
-struct Readers {
-  const int *tokens, *offsets;
-};
-
-// The result; or with its gradient `dy`, the `d_sums` that the backward needs.
-void convolve(const Convolution& c, const bf16* dy, const Matrix& y, cudaStream_t stream);
-// `d_rest` is the gradient of x's other columns.
-void convolve_backward(const Convolution& c, Readers readers, const bf16* d_sums,
-                       const bf16* d_rest, bf16* dx, const Rows& rows, cudaStream_t stream);
-
 // `gradient` may be empty, and the padding of its rows is overwritten. A `cap` other than 0 first
 // turns a logit into cap * tanh(logit / cap).
 void logprobs(const Matrix& logits, const int64_t* targets, float temperature, float cap,
               float* chosen, float* entropy, const Matrix& gradient, cudaStream_t stream);
 
-// A token for each row, and its log-prob. `ops/draw.py` defines which.
+// A token for each row, and its log-prob. `ops/elementwise/draw.py` defines which.
 void draw(const Matrix& logits, const int64_t* seeds, const int64_t* positions, float temperature,
           int64_t* tokens, float* chosen, cudaStream_t stream);
 

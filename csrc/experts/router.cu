@@ -4,7 +4,7 @@
 
 #include "../launch.cuh"
 #include "../quant/vector.cuh"
-#include "../elementwise/params.h"
+#include "params.h"
 
 namespace fp8lora {
 namespace {

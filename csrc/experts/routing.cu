@@ -1,6 +1,6 @@
 // From tokens to their experts' rows, and back again as a weighted sum.
 #include "../quant/row_kernel.cuh"
-#include "../elementwise/params.h"
+#include "params.h"
 
 namespace fp8lora {
 namespace {
