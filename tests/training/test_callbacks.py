@@ -1,7 +1,11 @@
 """transformers' callbacks, early stopping, keeping the best, and `save_model`."""
 
+import json
+import os
+import sys
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -71,6 +75,122 @@ def test_the_events_are_those_of_transformers_trainer(kit, tmp_path):
     assert details["on_step_end"]["model"] is trainer.model
     assert details["on_step_end"]["lr_scheduler"].get_last_lr() == [1e-4]
     assert [line["step"] for line in trainer.state.log_history] == [2, 2, 4, 4]
+
+
+class RateSetter(transformers.TrainerCallback):
+    """Notes the step and the rate at each event, and sets the rate at `where` in step 2."""
+
+    def __init__(self, where):
+        self.where, self.seen = where, []
+
+    def __getattribute__(self, name):
+        if "step" not in name or name == "on_prediction_step":
+            return super().__getattribute__(name)
+
+        def event(args, state, control, optimizer, lr_scheduler, **unused):
+            if state.global_step == 1 and name == self.where:
+                for group in optimizer.param_groups:
+                    group["lr"] = 0.0
+            if state.global_step == 2:
+                lr_scheduler.base_lrs = [0.5] * len(lr_scheduler.base_lrs)
+            rates = optimizer.param_groups[0]["lr"], lr_scheduler.get_last_lr()[0]
+            self.seen.append((name, state.global_step, *rates))
+
+        return event
+
+
+@pytest.mark.parametrize("where", ["on_step_end", "on_step_begin", "on_pre_optimizer_step"])
+def test_a_callback_reads_and_sets_the_rate_as_under_transformers_trainer(kit, tmp_path, where):
+    shared = {"max_steps": 4, "learning_rate": 0.1, "lr_scheduler_type": "linear"}
+    shared |= {"save_steps": 1, "save_total_limit": None}
+    ours, theirs = RateSetter(where), RateSetter(where)
+    history = sft(kit, tmp_path, ours, **shared).train()
+    rows, shared["save_strategy"] = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 4, "no"
+    args = transformers.TrainingArguments(tmp_path / "theirs", use_cpu=True, **shared)
+    transformers.Trainer(kit.base(), args, None, rows, callbacks=[theirs]).train()
+
+    assert ours.seen == theirs.seen
+    assert [line["learning_rate"] for line in history] == [0.1, 0.0, 0.05, 0.125]
+    first, second, third = (adapter(tmp_path / f"checkpoint-{step}") for step in (1, 2, 3))
+    assert first == second != third
+
+
+@pytest.mark.parametrize("event", ["on_evaluate", "on_log"])
+def test_a_callback_may_add_the_metric_for_the_best_model(kit, tmp_path, event):
+    def add(args, state, control, metrics=None, logs=None, **unused):
+        (metrics or logs)["eval_own"] = np.float32(HELD_OUT_REWARDS[state.global_step])
+
+    setattr(adder := transformers.TrainerCallback(), event, add)
+    options = {"eval_steps": 1, "metric_for_best_model": "own", "load_best_model_at_end": True}
+    for steps in (3, 5):
+        sft(kit, tmp_path, adder, max_steps=steps, save_total_limit=1, **options).train(True)
+    assert adapter(tmp_path) == adapter(tmp_path / "checkpoint-2")
+    assert kit.read_lines(tmp_path / "metrics.jsonl")[1]["eval_own"] == pytest.approx(0.9)
+
+
+class Wanderer(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, **unused):
+        os.makedirs("elsewhere")
+        os.chdir("elsewhere")
+
+
+def test_transformers_own_callbacks_work_even_if_another_changes_folder(kit, tmp_path, monkeypatch):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    monkeypatch.chdir(tmp_path)
+    board = transformers.integrations.TensorBoardCallback()
+    stock = transformers.DefaultFlowCallback, transformers.ProgressCallback
+    stock += (transformers.PrinterCallback,)
+    options = {"max_steps": 3, "save_steps": 2, "report_to": "tensorboard"}
+    history = sft(kit, "out", Wanderer, board, *stock, **options).train()
+
+    for folder, name in ((board.logging_dir, "train/loss"), (tmp_path / "out/tensorboard", "loss")):
+        logged = events.EventAccumulator(str(folder)).Reload().Scalars(name)
+        assert [point.value for point in logged] == pytest.approx([m["loss"] for m in history])
+    assert saved(tmp_path / "out") == ["checkpoint-2", "checkpoint-3"]
+    assert not [path for path in (tmp_path / "elsewhere").rglob("*") if path.is_file()]
+
+
+def test_relative_paths_keep_their_meaning(model_folder, tmp_path, monkeypatch):
+    class Saving(Wanderer):
+        def on_step_end(self, *unused, **details):
+            trainer.save_model("during")
+
+    monkeypatch.chdir(tmp_path)
+    Path("base").symlink_to(model_folder)
+    for folder, steps, resume in ((None, 1, None), ("branch", 2, "outputs/sft/checkpoint-1")):
+        config = SFTConfig(folder, max_steps=steps, disable_tqdm=True)
+        trainer = SFTTrainer("base", config, ROWS, peft_config=peft.LoraConfig())
+        trainer.add_callback(Saving if resume else transformers.TrainerCallback)
+        trainer.train(resume)
+        assert config.output_dir == folder
+    trainer.save_model("after")
+    assert adapter(tmp_path / "branch") == adapter(tmp_path / "during") == adapter(Path("after"))
+    record = json.loads((tmp_path / "after/fp8lora_policy.json").read_text())
+    assert Path.cwd() == tmp_path and Path(record["model"]) == tmp_path / "base"
+
+
+def test_a_callback_may_read_any_of_transformers_arguments(kit, tmp_path):
+    class Reader(transformers.TrainerCallback):
+        def on_train_begin(self, args, *unused, **details):
+            seen.extend([args.world_size, args.project, args.eval_delay, args.device.type])
+            seen.append(json.loads(args.to_json_string()) | args.to_sanitized_dict())
+
+    seen = []
+    sft(kit, tmp_path, Reader, max_steps=1, project="mine", hub_token="hunter2").train()
+    assert seen[:4] == [1, "mine", 0, "cpu"] and seen[4]["max_steps"] == 1
+    assert "hunter2" not in str(seen[4])
+
+
+@pytest.mark.parametrize("code", [None, 0, False, 256, 3])
+def test_an_exit_is_never_taken_for_success(kit, tmp_path, caplog, code):
+    class Quitter(transformers.TrainerCallback):
+        def on_step_end(self, *unused, **details):
+            sys.exit(code)
+
+    with pytest.raises(SystemExit if code == 3 else ValueError) as stop:
+        sft(kit, tmp_path, Quitter).train()
+    assert f"sys.exit({code}) at {__file__}" in f"{stop.value} {caplog.text}"
+    assert saved(tmp_path) == ["checkpoint-1"]
 
 
 def test_a_callback_may_save_evaluate_log_and_stop(kit, tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
 import dataclasses
 import json
+import logging
 import runpy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import curves
@@ -13,7 +15,7 @@ import transformers
 
 from fp8lora.commands.cli import main
 from fp8lora.grpo import GRPOConfig
-from fp8lora.sft import SFTConfig
+from fp8lora.sft import SFTConfig, SFTTrainer
 
 ROOT = Path(__file__).parents[2]
 SMALL = "--max-steps 2 --num-generations 4 --max-completion-length 4 --no-use-vllm"
@@ -143,6 +145,31 @@ def test_a_bad_command_is_explained(run, capsys, line, message):
     assert run(line) == 1
     assert message in capsys.readouterr().err
     assert not Path("out").exists()
+
+
+def test_a_warning_during_the_bar_gets_a_line_of_its_own(kit, capsys, monkeypatch):
+    class Warner(transformers.TrainerCallback):
+        def on_step_end(self, *unused, **details):
+            bare.warning("with no handler")
+            handled.handlers = [logging.StreamHandler()]
+            handled.warning("with a new handler")
+            warnings.warn("as a warning", stacklevel=1)
+
+    bare, handled = logging.Logger("bare"), logging.Logger("handled")
+    monkeypatch.setattr(warnings, "showwarning", lambda text, *_: print(text, file=sys.stderr))
+    config = SFTConfig(max_steps=1)
+    SFTTrainer(
+        kit.policy(), config, "texts.jsonl", None, kit.tokenizer(), callbacks=[Warner]
+    ).train()
+    shown = [line.rpartition("\r")[2] for line in capsys.readouterr().err.split("\n")]
+    assert shown[-5:-2] == ["with no handler", "with a new handler", "as a warning"]
+    assert "1/1" in shown[-2]
+
+
+def test_a_file_that_exits_as_it_is_imported_is_a_failure(run, capsys):
+    Path("quits.py").write_text("import sys\nsys.exit()\n")
+    assert run("grpo --reward-funcs quits.py:reward") == 1
+    assert "exit" in capsys.readouterr().err.lower()
 
 
 def test_a_model_with_no_tokenizer_can_borrow_one(kit, run, model_folder, capsys):

@@ -207,7 +207,7 @@ def die_in_the_second_save(folder):
 def test_a_run_killed_while_saving_resumes_from_the_checkpoint_before(kit, tmp_path, unbroken):
     killed = subprocess.run([sys.executable, __file__, str(tmp_path)], timeout=300)
     assert killed.returncode == -signal.SIGKILL
-    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
+    assert saved(tmp_path) == ["checkpoint-2"]
     trainer_for(kit, tmp_path).train(resume_from_checkpoint=True)
     assert outcome(kit, tmp_path) == outcome(kit, unbroken)
     assert not list(tmp_path.glob(".fp8lora-partial-*"))
@@ -241,37 +241,42 @@ def test_checkpoints_are_pickle_free_adapters(kit, unbroken):
             assert torch.equal(weight, stored[f"weight/{name}"])
 
 
-@pytest.fixture
-def version_1(tmp_path, monkeypatch):
-    """Two runs of fp8lora 0.1.0, less their last checkpoints, plots and model cards."""
-    shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
+@pytest.fixture(params=[1, 2])
+def stored_format(request, tmp_path, monkeypatch):
+    """Two runs of the release that wrote it, less their last checkpoints, plots and model cards."""
+    for version in (1, request.param):  # Both began from the base and the rows beside the first.
+        source = Path(__file__).with_name(f"version_{version}")
+        shutil.copytree(source, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # They were made on a CPU.
+    return request.param
 
 
-VERSION_1_FLAGS = {
+RELEASED_FLAGS = {
     "sft": "--per-device-train-batch-size 2",
     "grpo": "--reward-funcs reward.py:token_sum --beta 0.1 --num-generations 4 "
     "--max-completion-length 3 --no-use-vllm",
 }
 
 
-@pytest.mark.parametrize("command", VERSION_1_FLAGS)
-def test_format_version_1_resumes_to_its_own_result(kit, version_1, command, caplog):
+@pytest.mark.parametrize("command", RELEASED_FLAGS)
+def test_a_released_run_resumes_to_its_own_result(kit, stored_format, command, caplog):
     result = Path(command, "adapter_model.safetensors")
     expected = {name: weight.clone() for name, weight in load_file(result).items()}
-    with pytest.warns(UserWarning, match="default scaling"):
-        model = fp8lora.from_adapter(command)
+    assert checkpoints.read_state(Path(command, "checkpoint-2")).format_version == stored_format
+    with pytest.warns(UserWarning, match="default scaling" if stored_format == 1 else "runs/base"):
+        model = fp8lora.from_adapter(command, **({} if stored_format == 1 else {"model": "base"}))
     torch.testing.assert_close(peft.get_peft_model_state_dict(model), expected)
 
     flags = "--model base --data rows.jsonl --lora-r 2 --lora-target-modules q_proj v_proj "
     flags += "--activations bf16 --learning-rate 0.01 --max-steps 4 --save-steps 2 --disable-tqdm"
-    line = f"{command} {flags} {VERSION_1_FLAGS[command]} --output-dir {command} --resume"
+    line = f"{command} {flags} {RELEASED_FLAGS[command]} --output-dir {command} --resume"
     result.unlink()
+    caplog.clear()
     assert main(line.split()) == 0
     torch.testing.assert_close(load_file(result), expected, atol=1e-4, rtol=0)
     assert [line["step"] for line in kit.read_lines(Path(command, "metrics.jsonl"))] == [1, 2, 3, 4]
-    assert "Resuming with" not in caplog.text and "tokens differ" not in caplog.text
+    assert not [record for record in caplog.records if record.name.startswith("fp8lora.training")]
 
 
 def test_data_order_is_part_of_the_format():

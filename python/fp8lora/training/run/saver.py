@@ -1,6 +1,7 @@
 """Keeps a run's work: checkpoints on schedule, a rolling one between them, and one at a stop."""
 
 import logging
+import shutil
 import time
 import traceback
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from fp8lora.guards.terminal import printable
 from fp8lora.training.config import TrainingConfig
@@ -44,8 +45,8 @@ class Saver:
     def __post_init__(self) -> None:
         self._written_step = self._saved_step = 0  # The last checkpoint, and the last lasting one.
         self._may_roll, self._written_at = True, time.monotonic()
-        values = sum(shape.numel() for shape in self.optimizer.state_shapes().values())
-        self._seconds_to_write = 4 * values / _BYTES_A_SECOND
+        self._bytes = 4 * sum(shape.numel() for shape in self._shapes().values())
+        self._seconds_to_write = self._bytes / _BYTES_A_SECOND
 
     @property
     def _step(self) -> int:
@@ -57,8 +58,7 @@ class Saver:
         self._saved_step = step - 1 if checkpoints.is_rolling(checkpoint) else step
 
     def load(self, checkpoint: Path, step: int) -> None:
-        shapes = {name: tensor.shape for name, tensor in self.extra_state.items()}
-        tensors = checkpoints.read_tensors(checkpoint, self.optimizer.state_shapes() | shapes)
+        tensors = checkpoints.read_tensors(checkpoint, self._shapes())
         self.files.restore_embeddings(checkpoint)
         self.optimizer.load_state(tensors, step)
         for name, tensor in self.extra_state.items():
@@ -86,11 +86,10 @@ class Saver:
         is_new = self._step > self._written_step
         if not (is_new and self.args.saves_checkpoints and self.timeline.is_between_batches):
             return
-        is_cheap = self._seconds_to_write < _SHARE_OF_TIME * (time.monotonic() - self._written_at)
-        if self.world.gather(is_cheap and self._may_roll)[0]:
+        if self.world.gather(self.world.is_main and self._can_afford_to_roll())[0]:
             try:
                 self._write(rolling=True)
-            except OSError as error:  # The disk may still have room for those that were asked for.
+            except OSError as error:  # Nobody asked for this one, so it must not end the run.
                 self._may_roll = False
                 logger.warning("Keeping no rolling checkpoint from here on: %s.", printable(error))
 
@@ -118,6 +117,15 @@ class Saver:
             if isinstance(error, SystemExit) and not self.interrupts.pending:
                 _report_exit(error, self._step)
             raise
+
+    def _shapes(self) -> dict[str, Size]:
+        extra = {name: tensor.shape for name, tensor in self.extra_state.items()}
+        return self.optimizer.state_shapes() | extra
+
+    def _can_afford_to_roll(self) -> bool:
+        """In time, and in room: it must leave enough for the next checkpoint that is asked for."""
+        is_quick = self._seconds_to_write < _SHARE_OF_TIME * (time.monotonic() - self._written_at)
+        return self._may_roll and is_quick and shutil.disk_usage(self.folder).free > 3 * self._bytes
 
     @property
     def _has_unsaved_steps(self) -> bool:
