@@ -16,6 +16,7 @@ import transformers
 from fp8lora.commands.cli import main
 from fp8lora.grpo import GRPOConfig
 from fp8lora.sft import SFTConfig, SFTTrainer
+from fp8lora.training.run.plot import figure_of
 
 ROOT = Path(__file__).parents[2]
 SMALL = "--max-steps 2 --num-generations 4 --max-completion-length 4 --no-use-vllm"
@@ -145,6 +146,16 @@ def test_a_bad_command_is_explained(run, capsys, line, message):
     assert run(line) == 1
     assert message in capsys.readouterr().err
     assert not Path("out").exists()
+
+
+def test_the_plot_shows_the_gap_and_the_kl():
+    figure = figure_of([{"step": 1, "reward": 1, "logprob_gap": 0.25, "kl": 0.5}], "reward")
+    drawn = {axes.get_title(): list(axes.lines[0].get_ydata()) for axes in figure.axes}
+    assert drawn == {
+        "reward": [1],
+        "gap to the sampler": [0.25],
+        "KL to the starting policy": [0.5],
+    }
 
 
 def test_a_warning_during_the_bar_gets_a_line_of_its_own(kit, capsys, monkeypatch):

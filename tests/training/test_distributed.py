@@ -4,6 +4,7 @@ This file is also the script that torchrun starts.
 """
 
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,10 +13,12 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import fp8lora
 from fp8lora.sft import SFTConfig, SFTTrainer
+from fp8lora.training.run import saver
 
 # Of uneven lengths, so the ranks differ in tokens and in passes.
 TEXTS = [{"text": "what is " + "7 + " * (n * n % 11) + f"{n}?"} for n in range(7)]
@@ -34,7 +37,7 @@ def grpo(kit, folder, ranks, steps, **settings):
     return kit.grpo(folder, kit.policy(fp8="row"), only_some, scripted=True, **options, **settings)
 
 
-def sft(kit, folder, ranks, steps, *, fp8="row", fsdp=False, base=None):
+def sft(kit, folder, ranks, steps, *, fp8="row", fsdp=False, base=None, **settings):
     config = SFTConfig(
         output_dir=folder,
         max_steps=steps,
@@ -44,6 +47,7 @@ def sft(kit, folder, ranks, steps, *, fp8="row", fsdp=False, base=None):
         adam_epsilon=1e-3,
         fsdp=fsdp and ranks > 1,
         disable_tqdm=True,
+        **settings,
     )
     base = base and kit.base(**base)
     model = kit.policy(base, fp8=fp8) if fp8 else kit.base(tie_word_embeddings=True)
@@ -80,6 +84,26 @@ def stop_sharded_runs(kit, folder):
         trainer.train()
 
 
+def disagree_on_what_is_due(kit, folder):
+    """Only rank 0 finds a rolling checkpoint cheap, and only its callback adds the metric."""
+
+    class Judge(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, **unused):
+            if state.is_world_process_zero:
+                metrics["eval_own"] = -abs(state.global_step - 2)
+
+        def on_step_begin(self, args, state, control, **unused):
+            if state.is_world_process_zero and state.global_step == 1:
+                shutil.copytree(args.output_dir, folder / "killed")
+
+    best = {"eval_steps": 2, "metric_for_best_model": "own", "load_best_model_at_end": True}
+    trainer = sft(kit, folder / "judged", 2, 3, fsdp=True, **best)
+    trainer.add_callback(Judge)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(saver, "_SHARE_OF_TIME", 0 if torch.distributed.get_rank() else 1)
+        trainer.train()
+
+
 def fail_on_the_second_rank(kit, folder):
     """The first is left waiting for it, and then gets torchrun's SIGTERM."""
     trainer = sft(kit, folder / "failed", 2, 3)
@@ -103,6 +127,7 @@ def run_as_one_rank(folder):
             assert weight.to_local().qdata.shape == (64, 64)  # Half of 128 x 64.
         trainer.train(resume_from_checkpoint=True)
     stop_sharded_runs(kit, folder)
+    disagree_on_what_is_due(kit, folder)
     fail_on_the_second_rank(kit, folder)
 
 
@@ -154,6 +179,14 @@ def test_one_process_resumes_a_sharded_run(kit, tmp_path, two_ranks):
 def test_stopped_ranks_save_their_last_step(two_ranks, name, like):
     state = "checkpoint-1/training_state.safetensors"
     assert (two_ranks / name / state).read_bytes() == (two_ranks / like / state).read_bytes()
+
+
+def test_ranks_agree_on_the_rolling_checkpoint_and_on_the_best(two_ranks):
+    plain, state = two_ranks / "sft-fsdp-row", "training_state.safetensors"
+    rolling = two_ranks / "killed/rolling-checkpoint-1" / state
+    assert rolling.read_bytes() == (plain / "checkpoint-1" / state).read_bytes()
+    result = "adapter_model.safetensors"
+    assert (two_ranks / "judged" / result).read_bytes() == (plain / result).read_bytes()
 
 
 def test_fsdp_needs_two_processes(kit, tmp_path):

@@ -264,8 +264,11 @@ def test_a_released_run_resumes_to_its_own_result(kit, stored_format, command, c
     result = Path(command, "adapter_model.safetensors")
     expected = {name: weight.clone() for name, weight in load_file(result).items()}
     assert checkpoints.read_state(Path(command, "checkpoint-2")).format_version == stored_format
-    with pytest.warns(UserWarning, match="default scaling" if stored_format == 1 else "runs/base"):
-        model = fp8lora.from_adapter(command, **({} if stored_format == 1 else {"model": "base"}))
+    if stored_format == 1:
+        with pytest.warns(UserWarning, match="default scaling"):
+            model = fp8lora.from_adapter(command)
+    else:
+        model = fp8lora.from_adapter(command, model="base")  # It has moved since.
     torch.testing.assert_close(peft.get_peft_model_state_dict(model), expected)
 
     flags = "--model base --data rows.jsonl --lora-r 2 --lora-target-modules q_proj v_proj "

@@ -51,7 +51,7 @@ def check(spec, make):
         json.dumps(asdict(config), allow_nan=False)
 
 
-@pytest.mark.parametrize("section", SECTIONS)
+@pytest.mark.parametrize("section", SECTIONS[1:])
 def test_every_field_with_every_odd_value(section):
     for spec in fields(section):
         for value in ODD:

@@ -101,26 +101,32 @@ def _add_flag(group: Any, spec: Field[Any]) -> None:
 
 def _parse(spec: Field[Any], value: Any) -> Any:
     """What a flag's text, or its list of them, spells. Text that spells nothing stays as it is."""
-    kinds, limits = kinds_of(spec), spec.metadata
-    if isinstance(value, list) and get_origin(kinds[0]) is list and value != ["none"]:
-        return [_parse(spec, item) for item in value if item != ""]
-    if not isinstance(text := "none" if value == ["none"] else value, str):
-        return value
-    kind = get_args(kinds[0])[0] if get_origin(kinds[0]) is list else kinds[0]
-    word = text.strip().lower()
-    switch = limits.get("switch", ())
-    if word in _NONE and (NoneType in kinds or None in switch):
+    [kind, *_], switch = kinds_of(spec), spec.metadata.get("switch", ())
+    if get_origin(kind) is list and not isinstance(value, dict):
+        texts = value if isinstance(value, list) else [value]
+        if len(texts) == 1 and _word(texts[0]) in _NONE and NoneType in kinds_of(spec):
+            return None
+        return [_parse_as(*get_args(kind), text, spec) for text in texts if text != ""]
+    if _word(value) in _NONE and (NoneType in kinds_of(spec) or None in switch):
         return None
-    if word in _BOOLEANS and (bool in kinds or _BOOLEANS[word] in switch):
-        return _BOOLEANS[word]
-    with suppress(ValueError, RecursionError):
+    return _parse_as(bool if True in switch else kind, value, spec)
+
+
+def _parse_as(kind: Any, text: Any, spec: Field[Any]) -> Any:
+    if (word := _word(text)) is None:
+        return text
+    with suppress(KeyError, ValueError, RecursionError):
+        if kind is bool:
+            return _BOOLEANS[word]
         if kind in (int, float):
             return int(word) if word.isdecimal() else float(word)
         if get_origin(kind) is dict:
             return json.loads(text)
-    if get_origin(kinds[0]) is list and not text:
-        return []
-    return word if "choices" in limits else text
+    return word if "choices" in spec.metadata else text
+
+
+def _word(text: Any) -> str | None:
+    return text.strip().lower() if isinstance(text, str) else None
 
 
 def _read_config(path: Path, specs: Mapping[str, Field[Any]]) -> dict[str, Any]:

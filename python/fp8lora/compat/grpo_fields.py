@@ -41,10 +41,9 @@ _SAMPLING_HARMLESS = ("seed", "include_stop_str_in_output", "output_text_buffer_
 
 
 def _respell(settings: dict[str, Any]) -> None:
-    if isinstance(settings.get("scale_rewards"), bool):
-        settings["scale_rewards"] = "group" if settings["scale_rewards"] else "none"
-    if settings.get("steps_per_generation") == settings.get("gradient_accumulation_steps", 1):
-        settings.pop("steps_per_generation", None)
+    steps = settings.get("steps_per_generation")
+    if steps is not None and steps == settings.get("gradient_accumulation_steps", 1):
+        del settings["steps_per_generation"]
     if (cap := settings.pop("vllm_importance_sampling_cap", None)) is not None:
         settings["vllm_importance_sampling_clip_max"] = cap
     sources = {
@@ -57,8 +56,6 @@ def _respell(settings: dict[str, Any]) -> None:
         for name, value in options.items():
             if name not in _SAMPLING_HARMLESS:
                 settings[_SAMPLING.get(name, f"{source}.{name}")] = value
-    if settings.get("top_k") == -1:
-        settings["top_k"] = 0
 
 
 def _changed(parameters: Any) -> dict[str, Any]:

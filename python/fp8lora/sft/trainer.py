@@ -18,7 +18,13 @@ from fp8lora.runtime.scoring.batch import Sample
 from fp8lora.sft.config import SFTConfig
 from fp8lora.training.loading import trainable_model
 from fp8lora.training.loop import Trainer
-from fp8lora.training.model import context_length, default_tokenizer, language_model, make_encoder
+from fp8lora.training.model import (
+    context_length,
+    default_tokenizer,
+    language_model,
+    make_encoder,
+    text_tokenizer,
+)
 from fp8lora.training.order import fingerprint
 from fp8lora.training.passes import plan_passes
 from fp8lora.training.run.reports import Metrics
@@ -61,6 +67,7 @@ class SFTTrainer(Trainer[SFTConfig]):
         inner = language_model(model)
         if processing_class is None and not all(map(_is_tokenized, train_rows + eval_rows)):
             processing_class = default_tokenizer(inner)
+        processing_class = text_tokenizer(processing_class)
         self._encoder = make_encoder(inner, processing_class, args.chat_template_kwargs)
         limit = min(filter(None, (args.max_length, context_length(inner))), default=None)
         self._limit = limit

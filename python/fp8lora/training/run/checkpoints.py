@@ -123,14 +123,17 @@ def find_damage(checkpoint: Path) -> str | None:
     return None
 
 
-def read_tensors(checkpoint: Path, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
-    """The checkpoint's tensors, which must be exactly those of `shapes`."""
+def read_tensors(
+    checkpoint: Path, shapes: Mapping[str, torch.Size], idle: tuple[str, ...]
+) -> dict[str, Tensor]:
+    """The checkpoint's tensors, which must be those of `shapes`, and any inside `idle` modules."""
     path = checkpoint / TENSOR_FILE
     try:
         tensors = load_file(path)
     except (SafetensorError, OSError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
-    for name in sorted(tensors.keys() | shapes.keys()):
+    needed = {name for name in tensors if not name.partition("/")[2].startswith(idle)}
+    for name in sorted(needed | shapes.keys()):
         stored = list(tensors[name].shape) if name in tensors else "absent"
         wanted = list(shapes[name]) if name in shapes else "absent"
         if stored != wanted:

@@ -16,8 +16,8 @@ _PANELS = {
     "each reward": "rewards/(.*)/mean",
     "spread of rewards": "rewards/(.*)/std",
     "entropy": "(entropy)",
-    "gap between sampler and trainer": "((?:stale/)?logprob_gap)",
-    "KL": "(kl|sampler_kl)",
+    "gap to the sampler": "((?:stale/)?logprob_gap|sampler_kl)",
+    "KL to the starting policy": "(kl)",
     "tokens in a completion": "completions/(.*)_length",
     "sampled tokens a second": "time/(tokens_per_second)",
     "tool use": "tools/(turns|call_frequency|failure_frequency)",
@@ -69,7 +69,8 @@ def figure_of(records: list[dict[str, Any]], metric: str) -> Any:
             if points := list(series(records, name)):
                 style = "o-" if label == "held out" or len(points) == 1 else "-"
                 (drawn[printable(label)[:40]],) = axes.plot(*zip(*points, strict=True), style)
-        if drawn and len(drawn) <= _MOST_LINES and list(lines) != list(lines.values()):
+        title_says_all = len(lines) == 1 and lines.keys() == set(lines.values())
+        if drawn and len(drawn) <= _MOST_LINES and not title_says_all:
             for text in axes.legend(drawn.values(), drawn.keys()).get_texts():
                 text.set_parse_math(False)  # A reward's name is the user's.
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -14,7 +14,8 @@ from fp8lora.checkpoint.adapter import WEIGHT_FILE
 from fp8lora.checkpoint.embeddings import own_embeddings
 from fp8lora.checkpoint.record import record_of
 from fp8lora.guards.disk import move_files
-from fp8lora.models.adapter_names import was_loaded_as_text, with_both_names
+from fp8lora.models.adapter_names import PEFT_PREFIX, was_loaded_as_text, with_both_names
+from fp8lora.models.multimodal import towers
 from fp8lora.training.model import language_model
 from fp8lora.training.run.checkpoints import scratch_folder
 from fp8lora.training.sharding import is_sharded, shard_like, whole
@@ -31,6 +32,8 @@ class PolicyFiles:
         self.record = record_of(language_model(model), template_kwargs)
         self._is_adapter = isinstance(model, PeftModel)
         self._embeddings = own_embeddings(model) if self._is_adapter else []
+        # No text reaches these, so the adapters that a stored run has there were never trained.
+        self.towers = tuple(f"{PEFT_PREFIX}{name}." for name in towers(language_model(model)))
 
     def writer(self, *, whole_model: bool) -> Writer:
         """Gathers what is to be saved, which takes every rank. Any one of them can then write it.
