@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8lora.ops.backend import autocast
 from fp8lora.ops.checks import FLOATS, check_modes, check_pair, check_tensor, check_weight
 from fp8lora.ops.projection import Adapter, Projection, Stored
 from fp8lora.ops.registry import library, op
@@ -143,7 +144,8 @@ def linear(
 ) -> Tensor:
     """`x [..., K] @ W.T + bias + (x @ lora_a.T) @ lora_b.T`, in `x`'s dtype.
 
-    `lora_input` replaces `x` in the adapter's term, as dropout needs.
+    `lora_input` replaces `x` in the adapter's term, as dropout needs. Autocast casts `x` and the
+    adapter, as it does for `F.linear`.
     """
     if x.dim() == 0:
         raise ValueError("x must have at least one dimension")
@@ -151,7 +153,8 @@ def linear(
     def rows(tensor: Tensor) -> Tensor:
         return tensor.unsqueeze(0) if tensor.dim() == 1 else tensor.flatten(0, -2)
 
-    adapter = (lora_a, lora_b, None if lora_input is None else rows(lora_input))
+    x, lora_input = autocast(x), None if lora_input is None else rows(lora_input)
+    adapter = (None if part is None else autocast(part) for part in (lora_a, lora_b, lora_input))
     y, _ = torch.ops.fp8lora._linear_forward(
         rows(x), qdata, scale, block_size, bias, *adapter, activations, backward, activation_bound
     )

@@ -8,6 +8,7 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 library = torch.library.Library("fp8lora", "DEF")
+public_kernels: list[str] = []  # the public ops that are no composition of others
 
 
 def op(fake: Callable[..., Any] | None) -> Callable[[Function], Function]:
@@ -26,6 +27,8 @@ def op(fake: Callable[..., Any] | None) -> Callable[[Function], Function]:
         else:
             library.impl(name, function, "CompositeExplicitAutograd")
             torch.library.register_fake(f"fp8lora::{name}", fake, lib=library)
+            if not name.startswith("_"):
+                public_kernels.append(name)
         return function
 
     return register

@@ -1,7 +1,7 @@
 """The public ops of a decoder layer's elementwise stages, and of the loss.
 
 A stage that feeds a GEMM also returns its result's FP8 copy and scales, as its trailing
-`Quantization` arguments ask. These ops have no autograd.
+`Quantization` arguments ask. `ops/gradients.py` has their autograd.
 """
 
 from collections.abc import Callable

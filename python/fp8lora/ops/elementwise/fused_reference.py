@@ -119,19 +119,19 @@ def gate_heads_backward(
     return torch.stack([rms_norm_backward(dx, x, weight, eps), d_gates * rms_norm(x, weight, eps)])
 
 
-def _capped(logits: Tensor, cap: float) -> Tensor:
+def capped(logits: Tensor, cap: float) -> Tensor:
     return cap * (logits.float() / cap).tanh() if cap else logits.float()
 
 
 def chosen_logprobs(
     logits: Tensor, targets: Tensor, temperature: float, cap: float = 0.0
 ) -> Tensor:
-    return -F.cross_entropy(_capped(logits, cap) / temperature, targets, reduction="none")
+    return -F.cross_entropy(capped(logits, cap) / temperature, targets, reduction="none")
 
 
 def entropy(logits: Tensor, temperature: float, cap: float = 0.0) -> Tensor:
     """Not by `softmax`, whose running sum on a CPU drops a large vocabulary's small terms."""
-    scaled = _capped(logits, cap) / temperature
+    scaled = capped(logits, cap) / temperature
     return torch.special.entr((scaled - scaled.logsumexp(-1, keepdim=True)).exp()).sum(-1)
 
 
@@ -139,6 +139,6 @@ def logprobs_gradient(
     logits: Tensor, targets: Tensor, temperature: float, cap: float = 0.0
 ) -> Tensor:
     """The gradient of each target's log-prob with respect to its own row of logits."""
-    gradient = -(_capped(logits, cap) / temperature).softmax(-1)
+    gradient = -(capped(logits, cap) / temperature).softmax(-1)
     gradient.scatter_add_(1, targets[:, None], torch.ones_like(gradient[:, :1]))
-    return gradient / temperature * (1 - (_capped(logits, cap) / cap).square() if cap else 1)
+    return gradient / temperature * (1 - (capped(logits, cap) / cap).square() if cap else 1)
