@@ -37,6 +37,14 @@ def test_an_unfused_layer_is_named(lora, skip, words, fused):
     assert re.search(words, str(report))
 
 
+def test_a_model_that_was_just_loaded():
+    model = fp8lora.quantize_model(bf16_or_fp32_base("cpu"))
+    flags = [weight.requires_grad for weight in model.parameters()]
+    report = fp8lora.explain(model)
+    assert report.fused and "being trained" not in str(report) and "no adapter yet" in str(report)
+    assert any(flags) and flags == [weight.requires_grad for weight in model.parameters()]
+
+
 def test_the_present_mode_counts():
     model, _ = build("cpu")
     with torch.autocast("cpu", torch.bfloat16):

@@ -6,7 +6,7 @@ import json
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import fp8lora
@@ -91,6 +91,13 @@ def test_merge_to_fp8(scaling, adapted, tmp_path, logits, error, device):
     assert ours.model.layers[0].mlp.up_proj.weight.block_size == block
     if device == "cpu":
         assert error(logits(stock(tmp_path / "out")), logits(ours)) < 0.02
+
+
+@pytest.mark.parametrize("changes", [{}, {"kind": "qwen3_moe", "num_experts": 8}], ids=str)
+def test_safetensors_points_to_save_merged(changes, make_model, tmp_path):
+    state = fp8lora.quantize_model(make_model(**changes), skip=["self_attn"]).state_dict()
+    with pytest.raises(TypeError, match="save_merged"):
+        save_file(state, tmp_path / "model.safetensors")
 
 
 def test_layers_with_no_change_keep_their_bytes(adapted, tmp_path):

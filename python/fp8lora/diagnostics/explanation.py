@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import GradientCheckpointingLayer
 
 from fp8lora.interop.delta_rule import fla_rule
@@ -51,11 +52,27 @@ class Report:
 
 
 def explain(model: Any) -> Report:
-    """Inspects a transformers model, with or without adapters. It runs nothing."""
+    """Inspects a transformers model, and runs nothing. A bare FP8 base is judged as frozen."""
     inner = language_model(model)
     if not hasattr(getattr(inner, "config", None), "model_type"):
         raise TypeError(f"explain takes a transformers or PEFT model, got {type(model).__name__}")
     weights = [weight for weight in inner.parameters() if isinstance(weight, FP8Tensor)]
+    if not weights or any(isinstance(module, BaseTunerLayer) for module in inner.modules()):
+        return _report(model, weights)
+    trainable = [weight for weight in inner.parameters() if weight.requires_grad]
+    try:
+        report = _report(model.requires_grad_(False), weights)
+    finally:
+        for weight in trainable:
+            weight.requires_grad_()
+    report.reasons.append(
+        "With no adapter yet, the layers are judged as frozen, as one leaves them."
+    )
+    return report
+
+
+def _report(model: Any, weights: list[FP8Tensor]) -> Report:
+    inner = language_model(model)
     share = sum(w.numel() for w in weights) / sum(p.numel() for p in inner.parameters())
     unfused = _why_unfused(inner, has_fp8=bool(weights))
     if weights:

@@ -1,6 +1,6 @@
 """Copies, casts and moves between devices, none of which changes the FP8 bytes or the scales."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -62,6 +62,15 @@ def _set_data(weight: FP8Tensor, value: torch.Tensor) -> None:
 def _numpy(weight: FP8Tensor, **options: Any) -> Any:
     """A copy of the values. TRL hashes a model this way to cache its reference log-probs."""
     return weight.dequantize().numpy(**options)
+
+
+@handles(torch.Tensor.storage)
+def _storage(weight: FP8Tensor) -> NoReturn:
+    """safetensors asks for it, and would take a `NotImplementedError` to mean a meta tensor."""
+    raise TypeError(
+        "an FP8Tensor has no single storage, so safetensors cannot save it. Write a model with "
+        "fp8lora.save_merged(model, path), or its adapter with save_pretrained"
+    )
 
 
 @handles(aten.is_pinned.default)

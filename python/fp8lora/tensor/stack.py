@@ -58,7 +58,7 @@ class FP8Stack(FP8Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.data.__set__, Tensor.numpy):  # type: ignore[attr-defined]
+        if func in (Tensor.data.__set__, Tensor.numpy, Tensor.storage):  # type: ignore[attr-defined]
             return super().__torch_function__(func, types, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
