@@ -62,11 +62,13 @@ TEXT_CHANGES = {
     "granitemoe": GRANITE | ROUTED | {"num_local_experts": 4},
     "ministral3": MINISTRAL,
     "mistral": {"sliding_window": None},
+    "mixtral": ROUTED | {"num_local_experts": 3},
     "olmo3": WINDOW,
     "phi3": {"sliding_window": 4, "partial_rotary_factor": 0.75},
     "qwen3_5_moe_text": QWEN3_5_MOE,
     "qwen3_5_text": DELTA_NET,
     "qwen3_moe": QWEN_EXPERTS,
+    "qwen3_next": QWEN3_5_MOE,
 }
 
 
@@ -79,6 +81,12 @@ TOWER = {"hidden_size": 32, "intermediate_size": 48, "patch_size": 2}
 LAYERS = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}
 BLOCKS = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128}
 EMBEDDER = {"patch_size": 2, "mm_embed_dim": 32, "mm_posemb_size": 8, "output_proj_dims": 32}
+AUDIO = {
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "output_proj_dims": 32,
+}
 EXPERTS = {"num_local_experts": 2, "intermediate_size_mlp": 256, "moe_layers": []}
 MULTIMODAL = {
     "gemma3": (WINDOW, LAYERS | {"image_size": 8}),
@@ -107,8 +115,9 @@ def build(kind, **changes):
     if kind == "llama4":
         vision = vision | {"projector_output_dim": 32, "vision_output_dim": 32}
     tied = {key: changes[key] for key in changes.keys() & {"tie_word_embeddings"}}
+    others = {"audio_config": dict(AUDIO)} if changes.pop("has_audio", False) else {}
     config = transformers.AutoConfig.for_model(
-        kind, text_config=TEXT | text | changes, vision_config=dict(vision), **tied
+        kind, text_config=TEXT | text | changes, vision_config=dict(vision), **tied, **others
     )
     return AutoModelForImageTextToText.from_config(config)
 

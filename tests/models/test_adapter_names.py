@@ -111,6 +111,23 @@ def test_our_adapter_by_transformers_loader(folder, stock, ours, adapt, logits, 
         torch.testing.assert_close(logits(base), logits(model))
 
 
+@pytest.mark.parametrize("case", ["all-linear", "regex"])
+def test_pefts_adapter_on_our_base(case, folder, stock, ours, adapt, logits, tmp_path):
+    """TRL adds a `peft_config` so."""
+    model = adapt(ours(folder, False), **TEXT[case])
+    model.save_pretrained(tmp_path)
+    theirs = peft.PeftModel.from_pretrained(stock(folder), tmp_path)
+    torch.testing.assert_close(logits(theirs), logits(model))
+
+
+def test_transformers_adapter_on_our_base(folder, stock, ours, logits, tmp_path):
+    model = ours(folder, False)
+    model.add_adapter(peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path)
+    theirs = peft.PeftModel.from_pretrained(stock(folder), tmp_path)
+    torch.testing.assert_close(logits(theirs), logits(model))
+
+
 def test_a_trained_tower_is_not_dropped_in_silence(folder, stock, adapt, tmp_path):
     adapt(stock(folder)).save_pretrained(tmp_path / "trained")
     with pytest.warns(UserWarning, match=r"also adapts a part .*visual"):

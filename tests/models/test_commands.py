@@ -54,6 +54,15 @@ def test_a_new_run_adapts_only_the_text_model(kind, command, checkpoint, stock, 
     assert error(logits(fp8lora.from_adapter("out", device_map="cpu")), after) < 1e-4
 
 
+@pytest.mark.parametrize("command", SMALL)
+def test_gemma_4_trains_beside_its_audio_tower(command, checkpoint):
+    names = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"
+    flags = f"--output-dir out --max-steps 1 --lora-target-modules {names}"
+    assert run(command, checkpoint("gemma4", has_audio=True), flags) == 0
+    ups = [tensor for key, tensor in adapter("out").items() if ".lora_B." in key]
+    assert len(ups) == 14 and all(up.any() for up in ups)
+
+
 def test_named_layers_are_the_text_models_too(checkpoint):
     assert (
         run(
@@ -80,13 +89,18 @@ def test_a_run_resumes_to_an_unbroken_runs_bytes(kind, checkpoint):
 @pytest.mark.parametrize(
     "flags", ["--resume", "--output-dir branch --resume outputs/sft/checkpoint-1"]
 )
-def test_a_resumed_run_keeps_the_layers_that_it_adapted(flags, checkpoint):
+def test_a_run_that_adapted_the_towers_resumes(flags, checkpoint):
+    """Its checkpoints hold their adapters, which no text has trained."""
     folder = checkpoint("gemma3")
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     config = SFTConfig(max_steps=2, save_steps=1, per_device_train_batch_size=2)
-    SFTTrainer(folder, config, ROWS, peft_config=lora).train()
+    base = fp8lora.from_pretrained(
+        folder, dtype="bfloat16" if torch.cuda.is_available() else "float32"
+    )
+    SFTTrainer(peft.get_peft_model(base, lora), config, ROWS).train()
     started = adapter("outputs/sft/checkpoint-1")
-    assert any("vision_tower" in key for key in started)  # In Python, all-linear is PEFT's.
+    state = load_file("outputs/sft/checkpoint-1/training_state.safetensors")
+    assert any("vision_tower" in key for key in state)
     Path("outputs/sft/checkpoint-2/adapter_model.safetensors").write_bytes(b"cut off")
 
     assert run("sft", folder, f"--max-steps 3 {flags}") == 0

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import fp8lora
 from fp8lora.checkpoint import CheckpointError, experts, quantize_checkpoint
+from fp8lora.checkpoint.architecture import with_stored_names
 
 KINDS = {
     "qwen3_moe": {},  # one by one
@@ -87,17 +89,34 @@ def test_stock_transformers_loads_a_merged_model(
 def test_transposed_stacks(is_fp8, checkpoint, ours, tmp_path):
     """Qwen3-VL is published so."""
     source, folder = checkpoint("qwen3_vl_moe"), tmp_path / "transposed"
-    if is_fp8:
-        quantize_checkpoint(source, folder, device="cpu")
-    else:
-        shutil.copytree(source, folder)
+    wanted = ours(source, "block")
+    write_fp8_stacks(wanted, folder) if is_fp8 else shutil.copytree(source, folder)
     tensors = load_file(folder / "model.safetensors")
     turned = {k: (t.mT if ".experts." in k else t).contiguous().clone() for k, t in tensors.items()}
     save_file(turned, folder / "model.safetensors")
-    assert_equal(stacks(ours(folder, "block")), stacks(ours(source, "block")))
+    assert_equal(stacks(ours(folder, "block")), stacks(wanted))
     if not is_fp8:
         quantize_checkpoint(folder, tmp_path / "streamed", device="cpu")
-        assert_equal(stacks(ours(tmp_path / "streamed")), stacks(ours(source, "block")))
+        assert_equal(stacks(ours(tmp_path / "streamed")), stacks(wanted))
+
+
+def write_fp8_stacks(model, folder):
+    """As earlier releases of `fp8lora quantize` did, for experts that are only stored stacked."""
+    shutil.copytree(model.name_or_path, folder)
+    tensors = load_file(Path(model.name_or_path, "model.safetensors"))
+    stored = with_stored_names(model, {k: w for k, w in model.named_parameters() if w.dim() == 3})
+    for name, stack in stored.items():
+        tensors |= {name: stack.qdata, f"{name}_scale_inv": stack.scale}
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_granites_fp8_stacks_still_load(checkpoint, ours, tmp_path):
+    model = ours(checkpoint("granitemoe"), "block")
+    write_fp8_stacks(model, tmp_path / "out")
+    assert_equal(stacks(ours(tmp_path / "out")), stacks(model))
 
 
 def test_the_host_never_holds_a_stack(checkpoint, ours, monkeypatch):
@@ -130,11 +149,18 @@ def test_stacks_are_written_one_by_one_where_transformers_reads_that(
     assert not [warning for warning in recwarn if "stacked" in str(warning.message)]
 
 
-def test_stacks_that_stock_transformers_would_misread_are_never_silent(checkpoint, ours, tmp_path):
-    with pytest.warns(UserWarning, match="Load the result with fp8lora"):
-        quantize_checkpoint(checkpoint("granitemoe"), tmp_path / "quantized", device="cpu")
+@pytest.mark.parametrize("scaling", ["row", "block"])
+@pytest.mark.parametrize("kind", ONLY_STACKED)
+def test_stacks_that_others_would_misread_are_written_unquantized(
+    kind, scaling, checkpoint, ours, stock, logits, error, tmp_path
+):
+    folder = checkpoint(kind, num_experts_per_tok=4)
     with pytest.warns(UserWarning, match="writing the experts unquantized"):
-        fp8lora.save_merged(ours(checkpoint("granitemoe")), tmp_path / "merged", "fp8")
+        quantize_checkpoint(folder, tmp_path / "quantized", scaling, device="cpu")
+    with pytest.warns(UserWarning, match="writing the experts unquantized"):
+        fp8lora.save_merged(ours(folder, scaling), tmp_path / "merged", "fp8")
+    for written in tmp_path.iterdir():
+        assert error(logits(stock(written)), logits(stock(folder))) < 0.1
 
 
 @pytest.fixture

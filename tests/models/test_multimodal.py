@@ -111,13 +111,33 @@ def test_a_quantized_copy_loads_in_stock_transformers(
         assert error(found, logits(stock(checkpoint(kind)))) < 0.2
 
 
-def test_draft_layers_that_transformers_ignores_are_kept(checkpoint, tmp_path):
-    folder = shutil.copytree(checkpoint("qwen3_5"), tmp_path / "in")
-    draft = {"mtp.fc.weight": torch.randn(128, 256).bfloat16()}
-    save_file(tensors(checkpoint("qwen3_5")) | draft, folder / "model.safetensors")
-    export_checkpoint(folder, None, tmp_path / "out", "fp8")
-    assert torch.equal(tensors(tmp_path / "out")["mtp.fc.weight"], draft["mtp.fc.weight"])
-    assert "mtp.fc" in config(tmp_path / "out")["quantization_config"]["modules_to_not_convert"]
+@pytest.mark.parametrize("route", ["export", "quantize", "memory"])
+@pytest.mark.parametrize(
+    ("kind", "layer"),
+    [("qwen3_5", "mtp.fc"), ("qwen3_next", "mtp.fc"), ("qwen3_moe", "model.layers.2.eh_proj")],
+)
+def test_tensors_that_transformers_ignores_are_kept(
+    kind, layer, route, checkpoint, stock, adapt, tmp_path
+):
+    folder, out = shutil.copytree(checkpoint(kind), tmp_path / "in"), tmp_path / "out"
+    draft = {f"{layer}.weight": torch.randn(128, 256).bfloat16(), f"{layer}.bias": torch.randn(128)}
+    save_file(tensors(checkpoint(kind)) | draft, folder / "model.safetensors")
+    if route == "memory":
+        base = fp8lora.quantize_model(stock(folder, dtype=torch.bfloat16))
+        fp8lora.save_merged(adapt(base, target_modules=["q_proj"]), out, "fp8")
+    elif route == "export":
+        export_checkpoint(folder, None, out, "fp8")
+    else:
+        quantize_checkpoint(folder, out, device="cpu")
+    written, entry = tensors(out), config(out)["quantization_config"]
+    assert {name for name in written if "weight_scale" not in name} == tensors(folder).keys()
+    torch.testing.assert_close({name: written[name] for name in draft}, draft, rtol=0, atol=0)
+    assert layer in entry.get("modules_to_not_convert", entry.get("ignore"))
+
+
+def test_layers_that_were_taken_out_stay_out(checkpoint, ours, tmp_path):
+    fp8lora.save_merged(ours(checkpoint("llama"), num_hidden_layers=1), tmp_path / "out")
+    assert not any(".layers.1." in name for name in tensors(tmp_path / "out"))
 
 
 @pytest.mark.filterwarnings("ignore:.*tie")

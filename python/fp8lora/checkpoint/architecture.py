@@ -21,6 +21,7 @@ from transformers import (
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
+from fp8lora.checkpoint import merge
 from fp8lora.checkpoint.reader import Checkpoint
 from fp8lora.checkpoint.source import CheckpointError
 from fp8lora.interop.experts import STACKS
@@ -84,13 +85,6 @@ def build_skeleton(config: Any, loader: Any = None, **options: Any) -> Any:
         ) from error
 
 
-def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:
-    """Maps the names that transformers may give a checkpoint's tensors to those in its files."""
-    return {
-        spelling: name for name, spellings in model_names(model, names) for spelling in spellings
-    }
-
-
 def model_names(model: Any, names: Iterable[str]) -> Iterator[tuple[str, set[str]]]:
     """Each stored name, and what the model may call the tensor that it goes into."""
     transforms = get_model_conversion_mapping(model)
@@ -102,6 +96,16 @@ def model_names(model: Any, names: Iterable[str]) -> Iterator[tuple[str, set[str
         yield name, {name, renamed, prefix + renamed, renamed.removeprefix(prefix)}
 
 
+def unloaded_names(model: Any, names: Iterable[str]) -> list[str]:
+    """Those of a checkpoint's tensors for which the model, adapters aside, has no place."""
+    own = {
+        f"{prefix}.{key}".lstrip(".")
+        for prefix, layer in merge.layers(model)
+        for key in merge.own_tensors(merge.without_adapters(layer))
+    }
+    return [name for name, spellings in model_names(model, names) if own.isdisjoint(spellings)]
+
+
 def loaded_names(config: dict[str, Any], names: Collection[str]) -> set[str]:
     """What the classes that load a multimodal checkpoint call these of its tensors."""
     if not (config.get("text_config") and _is_built_in(config)):
@@ -110,7 +114,8 @@ def loaded_names(config: dict[str, Any], names: Collection[str]) -> set[str]:
     found = set()
     for loader in _loaders(parsed):
         model = build_skeleton(copy.deepcopy(parsed), loader, trust_remote_code=False)
-        found |= stored_names(model, names).keys() & model.state_dict().keys()
+        spellings = {s for _, own in model_names(model, names) for s in own}
+        found |= spellings & model.state_dict().keys()
     return found
 
 

@@ -10,18 +10,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fp8lora.checkpoint.adapter import Adapter
-from fp8lora.checkpoint.architecture import (
-    build_skeleton,
-    expert_matrix_names,
-    model_names,
-    read_config,
-)
+from fp8lora.checkpoint.architecture import build_skeleton, model_names, read_config
 from fp8lora.checkpoint.export_format import (
     ExportFormat,
     matrix_shape,
     quantize_matrices,
-    without_rearranged,
+    writable_as_fp8,
 )
+from fp8lora.checkpoint.formats.deferred import DEFERRED_FIELD, DeferredExperts
 from fp8lora.checkpoint.load import from_pretrained, resolve_device
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.checkpoint.reader import Checkpoint
@@ -65,17 +61,18 @@ def quantize_checkpoint(
         raise CheckpointError(f"{name_or_path} is FP8 already; `fp8lora export` converts it")
     config, _ = read_config(checkpoint, trust_remote_code=trust_remote_code)
     model = build_skeleton(config, trust_remote_code=trust_remote_code)
-    selected = _selected(model, checkpoint, skip)
-    if any(outline.dim() == 3 for _, outline in selected.values()) and not expert_matrix_names(
-        model
-    ):
-        warnings.warn(
-            "this model's experts can only be stored stacked, where stock transformers may drop "
-            "their scales and vLLM may refuse them. Load the result with fp8lora, or skip them",
-            stacklevel=2,
-        )
+    weights = {
+        f"{name}.{leaf}": weight
+        for name in select_layers(model, skip)
+        for leaf, weight in frozen_weights(model.get_submodule(name)).items()
+    }
+    warn_of_unquantized_experts(model, skip, selected=weights.keys())
+    writable = writable_as_fp8(model, weights)
+    selected = _stored_as(model, checkpoint, writable)
+    deferred = {n.rpartition(".")[0] for n in weights.keys() - writable if weights[n].dim() == 3}
     sizes = {name: math.prod(entry.shape) for name, entry in checkpoint.shards.entries.items()}
-    if (share := sum(sizes[name] for name in selected) / sum(sizes.values())) < 0.5:
+    share = sum(sizes[name] for name in selected) / sum(sizes.values())
+    if share < 0.5 and not deferred:
         warnings.warn(
             f"only {share:.0%} of the parameters of {name_or_path} become FP8: embeddings, towers, "
             "skipped layers and weights outside nn.Linear and plain experts are copied as they are",
@@ -93,9 +90,7 @@ def quantize_checkpoint(
             tensor = checkpoint.read(name)
             checkpoint.shards.release()
             if name in selected:
-                (own_name, outline), exact = selected[name], tensor.to(worker).float()
-                if exact.dim() == 3 and exact.shape != outline.shape:
-                    exact = exact.mT  # transformers reads it either way
+                own_name, exact = selected[name][0], tensor.to(worker).float()
                 tensor = weight = quantize_matrices(own_name, exact, blocks[name])
                 meter.add(name, exact, weight.dequantize())
             yield name, tensor
@@ -104,6 +99,9 @@ def quantize_checkpoint(
         write_shards(directory, stored.flatten(tensors()), shard_bytes)
         config = checkpoint.config
         entry = {"quantization_config": stored.quantization_config(config)}
+        if deferred:
+            experts = DeferredExperts(sorted(deferred), scaling, tuple(block_size))
+            entry[DEFERRED_FIELD] = experts._asdict()
         write_json(directory / "config.json", config | entry)
         if generation := checkpoint.source.read_json("generation_config.json"):
             write_json(directory / "generation_config.json", generation)
@@ -113,19 +111,12 @@ def quantize_checkpoint(
     return report
 
 
-def _selected(
-    model: Any, checkpoint: Checkpoint, skip: Sequence[str]
+def _stored_as(
+    model: Any, checkpoint: Checkpoint, weights: dict[str, Tensor]
 ) -> dict[str, tuple[str, Tensor]]:
-    """The stored tensors to quantize, each with the name and the outline of its parameter."""
-    weights = {
-        f"{name}.{leaf}": weight
-        for name in select_layers(model, skip)
-        for leaf, weight in frozen_weights(model.get_submodule(name)).items()
-    }
-    weights = without_rearranged(model, weights)
+    """The stored tensors behind `weights`, each with the name and the outline of its parameter."""
     if not weights:
         raise CheckpointError(f"{type(model).__name__} has no nn.Linear layer left to quantize")
-    warn_of_unquantized_experts(model, skip, selected=weights.keys())
     sources: dict[str, list[str]] = {}
     for stored, spellings in model_names(model, checkpoint.names):
         for name in spellings & weights.keys():
@@ -135,24 +126,12 @@ def _selected(
         if name not in sources and weight in present:  # a shared layer is stored once
             continue
         shapes = [checkpoint.shards.entries[stored].shape for stored in sources.get(name, ())]
-        if shapes not in _ways_to_store(name, weight):
+        matrix = matrix_shape(name, weight)
+        if shapes not in ([weight.shape], [matrix] * (weight.numel() // math.prod(matrix))):
             raise CheckpointError(
                 f"config.json implies {name} {list(weight.shape)}, which the files do not hold"
             )
-    for stored, *_ in sources.values():
-        if not stored.endswith((".weight", "_proj")):
-            raise CheckpointError(
-                f"no FP8 format has a name for the scale of {stored}: add --skip experts"
-            )
     return {stored: (name, weights[name]) for name in sources for stored in sources[name]}
-
-
-def _ways_to_store(name: str, weight: Tensor) -> list[list[tuple[int, ...]]]:
-    """Whole; and for experts, transposed too, or matrix by matrix."""
-    matrix = matrix_shape(name, weight)
-    if weight.dim() == 2:
-        return [[matrix]]
-    return [[weight.shape], [weight.mT.shape], [matrix] * (weight.numel() // math.prod(matrix))]
 
 
 def export_checkpoint(

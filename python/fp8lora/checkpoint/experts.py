@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from fp8lora.checkpoint.formats.deferred import DeferredExperts
 from fp8lora.checkpoint.reader import check_bytes
 from fp8lora.checkpoint.source import CheckpointError
 from fp8lora.interop.experts import STACKS
+from fp8lora.models.selection import is_fp8, select_layers
 from fp8lora.nn.experts import install_stacks, quantize_experts
 from fp8lora.tensor import FP8Stack, FP8Tensor
 
@@ -118,6 +120,16 @@ def quantize_stored_experts(
     for leaf in STACKS:
         if not getattr(module, leaf).scale.isfinite().all():
             raise CheckpointError(f"{name}.{leaf} holds a value that is not finite")
+
+
+def quantize_deferred_experts(
+    model: nn.Module, deferred: DeferredExperts, device: torch.device, skip: Any, **modes: Any
+) -> None:
+    for name in select_layers(model, skip):
+        layer = model.get_submodule(name)
+        if name in deferred.layers and not (isinstance(layer, nn.Linear) or is_fp8(layer)):
+            options = modes | {"block_size": deferred.block_size}
+            quantize_stored_experts(name, layer, device, deferred.scaling, **options)
 
 
 def adopt_experts(name: str, module: Any, device: torch.device) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fp8lora.checkpoint import merge
 from fp8lora.checkpoint.architecture import expert_matrix_names, loaded_names, rearranged_matrices
 from fp8lora.checkpoint.formats.finegrained import COARSE_BLOCK_FIELD
-from fp8lora.interop.experts import STACKS
+from fp8lora.interop.experts import DOWN, STACKS, holds_experts
 from fp8lora.nn.experts import matrices_of
 from fp8lora.tensor import FP8Stack, FP8Tensor, quantize, quantize_stack
 
@@ -38,8 +38,15 @@ def _parts(name: str, weight: Tensor) -> int:
     return STACKS[name.rpartition(".")[2]] if weight.dim() == 3 else 1
 
 
-def without_rearranged(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Leaves out the linear layers whose scales no reader could match to their stored tensors."""
+def writable_as_fp8(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Leaves out the weights whose scales other readers could not match to their stored tensors."""
+    if any(w.dim() == 3 for w in weights.values()) and not expert_matrix_names(model):
+        warnings.warn(
+            "writing the experts unquantized: this model's can only be stored stacked, where "
+            "stock transformers and vLLM do not both read FP8",
+            stacklevel=4,
+        )
+        weights = {name: weight for name, weight in weights.items() if weight.dim() == 2}
     if left_out := rearranged_matrices(model, weights):
         warnings.warn(
             f"writing {left_out[0]} and {len(left_out) - 1} more unquantized: this model's files "
@@ -52,7 +59,7 @@ def without_rearranged(model: Any, weights: dict[str, Tensor]) -> dict[str, Tens
 class ExportFormat:
     """Row and per-tensor scales are written as compressed-tensors, blocks as fine-grained FP8.
 
-    Experts are written one by one, as FP8 releases have them, if transformers can stack them again.
+    Experts are written one by one, as FP8 releases have them.
     """
 
     def __init__(
@@ -69,6 +76,11 @@ class ExportFormat:
         chosen = {weight for _, weight, _ in weights}
         # By the model's names; `flatten` adds the stored ones.
         self._unquantized = {name for name, weight in linears.items() if weight not in chosen}
+        self._unquantized |= {
+            f"{name}.{DOWN}"
+            for name, layer in plain.items()
+            if holds_experts(name, layer) and layer._parameters.get(DOWN) not in chosen
+        }
         uses = [weight for weight in linears.values() if weight in chosen]
         self._shares_weights = len(set(uses)) < len(uses)
         self._has_llama4_experts = any(
@@ -102,9 +114,10 @@ class ExportFormat:
 
     def _one_by_one(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         experts, _, stack = name.rpartition(".")
-        if not (isinstance(tensor, FP8Stack) and (endings := self._matrix_names.get(stack))):
+        if not isinstance(tensor, FP8Stack):
             yield name, tensor
             return
+        endings = self._matrix_names[stack]
         for index in range(len(tensor)):
             parts = tensor.expert(index).chunk(len(endings))
             yield from zip((f"{experts}.{index}{end}" for end in endings), parts, strict=True)

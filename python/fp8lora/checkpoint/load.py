@@ -11,24 +11,25 @@ import torch
 from torch import nn
 from transformers import GenerationConfig
 
-from fp8lora.checkpoint.architecture import build_skeleton, read_config
+from fp8lora.checkpoint.architecture import build_skeleton, read_config, unloaded_names
 from fp8lora.checkpoint.experts import (
     adopt_experts,
     check_experts,
+    quantize_deferred_experts,
     quantize_stored_experts,
     read_stand_ins,
     stand_in,
     stored_matrices,
 )
-from fp8lora.checkpoint.origin import Origin, location, multimodal_folder, vocab_size
+from fp8lora.checkpoint.formats.deferred import DeferredExperts
+from fp8lora.checkpoint.origin import Origin, is_text_of, location, vocab_size
 from fp8lora.checkpoint.reader import Checkpoint, check_bytes
 from fp8lora.checkpoint.source import HUB_OPTIONS, CheckpointError, Source
 from fp8lora.interop.experts import has_fp8_experts
 from fp8lora.interop.save_guard import guard_save_pretrained
-from fp8lora.models.adapter_names import accept_either_names
 from fp8lora.models.selection import select_layers, skipped_layers, warn_of_unquantized_experts
 from fp8lora.nn import FP8Linear
-from fp8lora.nn.convert import fuse, model_modes
+from fp8lora.nn.convert import expect_adapters, fuse, model_modes
 from fp8lora.tensor import FP8Tensor, quantize, resolve_block_size
 
 _CONFLICTING_OPTIONS = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")
@@ -73,7 +74,7 @@ def from_pretrained(
     device = resolve_device(kwargs.pop("device_map", None))
     wants_info = kwargs.pop("output_loading_info", False)
 
-    model, info = _load_as_stored(name_or_path, modes, **kwargs)
+    model, info, deferred = _load_as_stored(name_or_path, modes, **kwargs)
     read_stand_ins(model, dim=2)  # of experts that are linear layers of their own
     is_quantized = any(
         isinstance(m, FP8Tensor) for p in model.parameters() for m in stored_matrices(p)
@@ -83,9 +84,11 @@ def from_pretrained(
     else:
         names = [name for name, _ in model.named_modules(remove_duplicate=False)]
         _adopt_fp8_weights(model, device, skipped_layers(names, skip) if scaling else set(names))
+        if scaling and deferred:
+            quantize_deferred_experts(model, deferred, device, skip, **modes)
     read_stand_ins(model, dim=3)
     model.to(device)
-    accept_either_names(model)
+    expect_adapters(model)
     if scaling:
         guard_save_pretrained(model)
         fuse(model)
@@ -118,8 +121,8 @@ def resolve_device(device_map: Any) -> torch.device:
 
 def _load_as_stored(
     name_or_path: str | os.PathLike[str], modes: dict[str, str], **options: Any
-) -> tuple[Any, dict[str, Any]]:
-    """The model on the CPU, its parameters still backed by the files; and transformers' report."""
+) -> tuple[Any, dict[str, Any], DeferredExperts | None]:
+    """The model on the CPU, still backed by the files; transformers' report; and what is left."""
     for name in _CONFLICTING_OPTIONS:
         if options.pop(name, None):
             raise ValueError(f"{name} cannot be used here: load_in_fp8 chooses the quantization")
@@ -168,6 +171,7 @@ def _load_as_stored(
     )
     _check_complete(checkpoint.source.name, info, tolerates_mismatch)
     model.name_or_path = model.config.name_or_path = checkpoint.source.name
+    unloaded = unloaded_names(model, checkpoint.names) or is_text_of(checkpoint.config, model)
     model.fp8lora_origin = Origin(
         location(name_or_path),
         checkpoint.source.revision,
@@ -175,9 +179,9 @@ def _load_as_stored(
         variant,
         vocab_size(model),
         checkpoint.is_quantized,
-        multimodal_folder=multimodal_folder(checkpoint.source, model),
+        larger_checkpoint=checkpoint.source.folder if unloaded else None,
     )
-    return model, info
+    return model, info, checkpoint.deferred_experts
 
 
 def _generation_config(checkpoint: Checkpoint) -> Any:

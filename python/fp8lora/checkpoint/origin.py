@@ -21,8 +21,8 @@ class Origin:
     # What an adapter brought along, in place of the base's own.
     has_adapters_embeddings: bool = False
     tokenizer: Any = None
-    # The checkpoint's files, if the model is only their text model.
-    multimodal_folder: str | None = None
+    # The checkpoint's folder, if it may hold more than the model: towers, or draft layers.
+    larger_checkpoint: str | None = None
 
 
 def location(name_or_path: str | os.PathLike[str]) -> str:
@@ -35,12 +35,12 @@ def vocab_size(model: Any) -> int:
     return model.config.get_text_config().vocab_size
 
 
-def multimodal_folder(source: Source, model: Any) -> str | None:
-    config = source.read_json("config.json") or {}
+def is_text_of(config: dict[str, Any], model: Any) -> bool:
+    """Whether the model is only the text model of a checkpoint with this `config.json`."""
     is_whole = model.config.model_type == config.get("model_type")
-    if is_whole or hasattr(model.config, "text_config") or not config.get("text_config"):
-        return None
-    return os.path.dirname(os.path.abspath(str(source.find("config.json"))))
+    return bool(config.get("text_config")) and not (
+        is_whole or hasattr(model.config, "text_config")
+    )
 
 
 def origin_of(model: Any) -> Origin:
@@ -50,6 +50,8 @@ def origin_of(model: Any) -> Origin:
     name, config, folder = model.name_or_path or "", {}, None
     with suppress(CheckpointError):  # it was made in memory, or its directory is gone
         source = Source(name, local_files_only=True)
-        config, folder = source.read_json("config.json") or {}, multimodal_folder(source, model)
+        config = source.read_json("config.json") or {}
+        if source.find("model.safetensors") or source.find("model.safetensors.index.json"):
+            folder = source.folder
     text = config.get("text_config") or config
-    return Origin(location(name), vocab_size=text.get("vocab_size"), multimodal_folder=folder)
+    return Origin(location(name), vocab_size=text.get("vocab_size"), larger_checkpoint=folder)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fp8lora.checkpoint.formats import Describe, Layout, read_format
+from fp8lora.checkpoint.formats.deferred import DEFERRED_FIELD, DeferredExperts
 from fp8lora.checkpoint.shards import Shards
 from fp8lora.checkpoint.source import CheckpointError, Source
 from fp8lora.ops.checks import FP8, scale_grid
@@ -83,6 +84,8 @@ class Checkpoint:
         self.source = source
         self.config = self._read_config()
         describe = self._pop_format()
+        deferred = self.config.pop(DEFERRED_FIELD, None)
+        self.deferred_experts = None if deferred is None else DeferredExperts.read(deferred)
         self.shards = Shards(source, variant)
         self._fp8: dict[str, _StoredWeight] = {}
         self._modules: dict[str, dict[str, str]] = {}

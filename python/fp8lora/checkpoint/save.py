@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from fp8lora.checkpoint import merge
-from fp8lora.checkpoint.architecture import expert_matrix_names, with_stored_names
+from fp8lora.checkpoint.architecture import with_stored_names
 from fp8lora.checkpoint.export_format import (
     ExportFormat,
     Shape,
     matrix_shape,
     quantize_matrices,
-    without_rearranged,
+    writable_as_fp8,
 )
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.checkpoint.published import Published
@@ -51,8 +51,8 @@ def save_merged(
 ) -> ExportReport:
     """Writes the model, with its active adapters merged in, to a new directory.
 
-    Layers are merged one at a time in fp32, and the model is left as it was. The text model of a
-    multimodal checkpoint is written with the rest of that checkpoint, as its published class.
+    Layers are merged one at a time in fp32, and the model is left as it was. What its class did
+    not load from its checkpoint, such as towers or draft layers, is copied from there.
 
     Args:
         format: `"bf16"`, or `"fp8"`, which warns if rounding loses the adapter's change.
@@ -94,14 +94,7 @@ def _plan_blocks(
     weights = {
         f"{name}.{leaf}": w for name in names for leaf, w in frozen_weights(plain[name]).items()
     }
-    weights = without_rearranged(model, weights)
-    if any(w.dim() == 3 for w in weights.values()) and not expert_matrix_names(model):
-        warnings.warn(
-            "writing the experts unquantized: this model's can only be stored stacked, where "
-            "stock transformers and vLLM do not both read FP8",
-            stacklevel=3,
-        )
-        weights = {name: weight for name, weight in weights.items() if weight.dim() == 2}
+    weights = writable_as_fp8(model, weights)
     if not weights:
         raise ValueError(f"{type(model).__name__} has no nn.Linear layer to write as FP8")
     already = {name: w for name, w in weights.items() if isinstance(w, FP8Tensor)}
@@ -192,7 +185,9 @@ def _write_configs(
     config.architectures = [type(model).__name__]
     config.save_pretrained(directory)
     path = directory / "config.json"
-    settings = published.config(config) if published else json.loads(path.read_bytes())
+    settings = json.loads(path.read_bytes())
+    if published and published.is_multimodal:
+        settings = published.config(config)
     if stored:
         settings["quantization_config"] = stored.quantization_config(settings)
     write_json(path, settings, sort_keys=True)

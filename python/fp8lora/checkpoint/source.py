@@ -64,6 +64,12 @@ class Source:
         """The commit that a Hub checkpoint's files come from, once one has been found."""
         return None if self._is_local else self._hub_options.get("revision")
 
+    @property
+    def folder(self) -> str | None:
+        """Where `config.json` lies on this machine."""
+        config = self.find("config.json")
+        return None if config is None else os.path.abspath(config.parent)
+
     def find(self, filename: str) -> Path | None:
         relative = self._subfolder / filename
         if self._is_local:

@@ -1,4 +1,4 @@
-"""Makes PEFT save a text class's adapters so that its checkpoint's published class loads them."""
+"""Saves a multimodal checkpoint's adapters so that its published class and vLLM load them."""
 
 import functools
 import inspect
@@ -7,16 +7,22 @@ import warnings
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch.distributed as dist
 from peft import PeftModel
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
+from fp8lora.interop.modules import ReplacedForward
 from fp8lora.models.adapter_names import (
+    PEFT_PREFIX,
     key_mapping,
     settings_to_save,
     was_loaded_as_text,
     with_both_names,
 )
+from fp8lora.models.multimodal import towers
+from fp8lora.models.targets import excluding
 
 
 class _PublishedNames:
@@ -28,18 +34,17 @@ class _PublishedNames:
         self._stock.save_pretrained(self, *args, **kwargs)
         call = inspect.signature(self._stock.save_pretrained).bind(self, *args, **kwargs)
         call.apply_defaults()
-        given = call.arguments
-        if not given["safe_serialization"]:
+        given, base = call.arguments, self.get_base_model()
+        if given["safe_serialization"] and given["is_main_process"]:
+            chosen, root = given["selected_adapters"], Path(given["save_directory"])
+            for name in self.peft_config if chosen is None else chosen:
+                _rewrite(root if name == "default" else root / name, base, self.peft_config[name])
+        elif not given["safe_serialization"] and was_loaded_as_text(base):
             warnings.warn(
                 "a pickled adapter has only the text class's names, and so loads as zeros on the "
                 "checkpoint's multimodal class: leave safe_serialization=False out",
                 stacklevel=2,
             )
-        elif given["is_main_process"]:
-            chosen, root = given["selected_adapters"], Path(given["save_directory"])
-            for name in self.peft_config if chosen is None else chosen:
-                folder = root if name == "default" else root / name
-                _rename(folder, self.get_base_model(), self.peft_config[name])
 
     def load_adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(self._stock.load_adapter).bind(self, *args, **kwargs)
@@ -50,19 +55,53 @@ class _PublishedNames:
         return _empty_model, (self._stock,), self.__getstate__()
 
 
-def save_with_published_names(model: Any) -> None:
-    """Changes only a PEFT model whose base is the text class of a multimodal checkpoint."""
+def save_with_published_names(model: Any, base: Any = None) -> None:
+    """Changes only a PEFT model of a multimodal checkpoint. One still being built needs `base`."""
     is_stock = isinstance(model, PeftModel) and not isinstance(model, _PublishedNames)
-    if is_stock and was_loaded_as_text(model.get_base_model()):
+    if is_stock and _is_multimodal(model.get_base_model() if base is None else base):
         model.__class__ = _published_class(model.__class__)
 
 
-def _rename(folder: Path, base: Any, config: Any) -> None:
+def save_own_adapters_alike(base: Any) -> None:
+    """After transformers' `add_adapter`, the base's own `save_pretrained` writes the adapter."""
+    if _is_multimodal(base):
+        base.save_pretrained = ReplacedForward(base, _save_with_transformers)
+
+
+def _is_multimodal(base: Any) -> bool:
+    return was_loaded_as_text(base) or bool(towers(base))
+
+
+def _save_with_transformers(base: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+    type(base).save_pretrained(base, save_directory, *args, **kwargs)
+    if base._hf_peft_config_loaded and not (dist.is_initialized() and dist.get_rank()):
+        _rewrite(Path(save_directory), base, base.peft_config[base.active_adapters()[0]])
+
+
+def _rewrite(folder: Path, base: Any, config: Any) -> None:
     weights, settings = folder / SAFETENSORS_WEIGHTS_NAME, folder / CONFIG_NAME
-    save_file(with_both_names(load_file(weights)), weights, metadata={"format": "pt"})
-    if changes := settings_to_save(base, config):
-        stored = json.loads(settings.read_bytes())
-        settings.write_text(json.dumps(stored | changes, indent=2, sort_keys=True))
+    tensors = load_file(weights)
+    if was_loaded_as_text(base):
+        tensors, changes = with_both_names(tensors), settings_to_save(base, config)
+    elif idle := _idle_in_towers(base, tensors):
+        tensors = {key: tensor.clone() for key, tensor in tensors.items() if key not in idle}
+        changes = {"exclude_modules": excluding(config.exclude_modules, towers(base))}
+    else:
+        return
+    save_file(tensors, weights, metadata={"format": "pt"})
+    stored = json.loads(settings.read_bytes())
+    settings.write_text(json.dumps(stored | changes, indent=2, sort_keys=True))
+
+
+def _idle_in_towers(base: Any, tensors: dict[str, Tensor]) -> set[str]:
+    """The towers' adapters, if they are still zero and the text model has others.
+
+    vLLM refuses them, and text never trains them.
+    """
+    inside = tuple(f"{PEFT_PREFIX}{name}." for name in towers(base))
+    keys = {key for key in tensors if key.startswith(inside)}
+    is_idle = all(".lora_A." in k or (".lora_B." in k and not tensors[k].any()) for k in keys)
+    return keys if is_idle and len(keys) < len(tensors) else set()
 
 
 @functools.cache

@@ -1,9 +1,13 @@
-"""Which layers an adapter reaches, where `all-linear` does not settle that."""
+"""Which layers an adapter reaches, where PEFT's reading of `target_modules` would go wrong."""
 
+import copy
 import re
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
+from peft import LoraConfig
+from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 
 from fp8lora.interop.experts import STACKS, TARGET_PARAMETERS, expert_wrappers, holds_experts
@@ -11,9 +15,11 @@ from fp8lora.interop.lora import is_refused
 from fp8lora.models.multimodal import towers
 from fp8lora.models.selection import is_linear_in_name_only
 
+_MLP_LAYERS = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
 
-def expert_layers(model: nn.Module) -> list[nn.Module]:
-    return [module for name, module in model.named_modules() if holds_experts(name, module)]
+
+def expert_layers(model: nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules() if holds_experts(name, module)]
 
 
 def linear_layers(model: Any) -> list[str]:
@@ -31,38 +37,65 @@ def _takes_adapter(model: nn.Module, name: str, layer: nn.Module) -> bool:
     return not (is_linear_in_name_only(layer) or is_refused(model, name.rpartition(".")[2]))
 
 
-def _is_all_linear(config: Any) -> bool:
-    return str(config.target_modules).lower() == "all-linear"
+def _is_all_linear(targets: Any) -> bool:
+    return str(targets).lower() == "all-linear"
 
 
-def exclude_unadaptable(model: nn.Module, config: Any) -> None:
-    """Keeps `all-linear` off the layers at which PEFT would fail, now or in the first forward."""
-    linears = ((name, m) for name, m in model.named_modules() if isinstance(m, nn.Linear))
-    names = [name for name, layer in linears if not _takes_adapter(model, name, layer)]
-    if not (names and _is_all_linear(config)):
-        return
-    if isinstance(given := config.exclude_modules, str):
-        config.exclude_modules = "|".join([given, *map(re.escape, names)])
+def _matching(targets: Any, names: Iterable[str]) -> list[str]:
+    config = LoraConfig(target_modules=targets)
+    return [name for name in names if check_target_module_exists(config, name)]
+
+
+def excluding(given: Any, modules: Iterable[str]) -> str:
+    """An `exclude_modules` that leaves out these modules, whole, besides those of `given`."""
+    if isinstance(given, str):
+        earlier = [given]
     else:
-        config.exclude_modules = {*(given or ()), *names}
-    warnings.warn(
-        f"'all-linear' leaves out {names[0]} and {len(names) - 1} more, which PEFT cannot adapt",
-        stacklevel=3,
-    )
+        earlier = [rf"(.*\.)?{re.escape(name)}" for name in sorted(given or ())]
+    return "|".join([*earlier, *(rf"{re.escape(name)}(\..*)?" for name in modules)])
+
+
+def for_text_model(model: nn.Module, config: LoraConfig) -> LoraConfig:
+    """A copy of `config` that keeps off the towers, and off layers at which PEFT would fail."""
+    config = copy.deepcopy(config)
+    left_out = [] if _aims_at_a_tower(model, config.target_modules) else towers(model)
+    if _is_all_linear(config.target_modules):
+        linears = ((name, m) for name, m in model.named_modules() if isinstance(m, nn.Linear))
+        if names := [name for name, layer in linears if not _takes_adapter(model, name, layer)]:
+            left_out += names
+            warnings.warn(
+                f"'all-linear' leaves out {names[0]} and {len(names) - 1} more, which PEFT cannot "
+                "adapt",
+                stacklevel=3,
+            )
+    if left_out:
+        config.exclude_modules = excluding(config.exclude_modules, left_out)
+    return config
+
+
+def _aims_at_a_tower(model: nn.Module, targets: Any) -> bool:
+    """Whether a target matches in a tower, and either names it or matches nowhere else."""
+    if not (targets and (parts := towers(model))):
+        return False
+    names, inside = [name for name, _ in model.named_modules()], tuple(f"{p}." for p in parts)
+    for target in [targets] if isinstance(targets, str) else ([entry] for entry in targets):
+        is_inside = [f"{name}.".startswith(inside) for name in _matching(target, names)]
+        is_named = any(part.rpartition(".")[2] in str(target) for part in parts)
+        if any(is_inside) and (is_named or all(is_inside)):
+            return True
+    return False
 
 
 def with_expert_rank(model: Any, settings: dict[str, Any], rank: int) -> dict[str, Any]:
     """`LoraConfig`'s settings, with this rank on each stack of experts, at an unchanged scale."""
-    layers = expert_layers(model)
+    layers = [model.get_submodule(name) for name in expert_layers(model)]
     if not layers or not all(layer._parameters.keys() >= STACKS.keys() for layer in layers):
         raise ValueError(f"expert_rank is set, but {type(model).__name__} has no gated experts")
-    if rank == 0:
-        is_all = settings["target_modules"] == "all-linear"
-        return settings | ({"target_modules": linear_layers(model)} if is_all else {})
-    if settings["lora_dropout"]:
-        raise ValueError(
-            "adapters on experts take no dropout: set lora_dropout or expert_rank to 0"
-        )
+    if rank == 0:  # On some models PEFT takes a short name, such as `down_proj`, for the experts.
+        targets = settings["target_modules"]
+        plain = (n for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Embedding))
+        names = linear_layers(model) if _is_all_linear(targets) else _matching(targets, plain)
+        return settings | {"target_modules": names, "target_parameters": []}
     alpha = settings["lora_alpha"] * (rank / settings["r"]) ** (
         0.5 if settings["use_rslora"] else 1
     )
@@ -76,10 +109,16 @@ def with_expert_rank(model: Any, settings: dict[str, Any], rank: int) -> dict[st
 
 
 def warn_if_experts_are_left_out(model: nn.Module, config: Any) -> None:
-    """`config` is as it was before PEFT adapted `model`."""
-    if _is_all_linear(config) and expert_layers(model) and not expert_wrappers(model):
+    """After PEFT has adapted `model`, by a config that would reach a dense model's MLPs."""
+    targets = config.target_modules
+    if not targets or config.target_parameters == [] or expert_wrappers(model):
+        return
+    blocks = [name.rpartition(".")[0] for name in expert_layers(model)]
+    as_if_dense = (f"{block}.{layer}" for block in blocks for layer in _MLP_LAYERS)
+    if blocks and (_is_all_linear(targets) or _matching(targets, as_if_dense)):
         warnings.warn(
-            "on this model PEFT's 'all-linear' gives the experts no adapter. To train them, add "
-            f"target_parameters={TARGET_PARAMETERS}, or --expert-rank",
+            "on this model target_modules gives the experts no adapter. To train them, add "
+            f"target_parameters={TARGET_PARAMETERS}, or --expert-rank; to silence this, "
+            "target_parameters=[], or --expert-rank 0",
             stacklevel=3,
         )

@@ -1,25 +1,25 @@
 """Puts FP8 layers, adapters and fused layers into a model."""
 
-import copy
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import peft
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
 from fp8lora.interop.experts import has_fp8_experts
 from fp8lora.interop.hub_kernels import remove_hub_kernels
 from fp8lora.interop.lora_checks import check_lora_config
-from fp8lora.interop.modules import ReplacedForward, hooks
+from fp8lora.interop.modules import ReplacedForward, attribute_set, hooks
 from fp8lora.interop.save_guard import guard_save_pretrained
 from fp8lora.models import FAMILIES, text_family
 from fp8lora.models.adapter_names import accept_either_names
-from fp8lora.models.published_adapters import save_with_published_names
+from fp8lora.models.published_adapters import save_own_adapters_alike, save_with_published_names
 from fp8lora.models.selection import is_fp8, select_layers, warn_of_unquantized_experts
-from fp8lora.models.targets import exclude_unadaptable, warn_if_experts_are_left_out
+from fp8lora.models.targets import expert_layers, for_text_model, warn_if_experts_are_left_out
 from fp8lora.nn.decoder import FusedLayer, fused_class
 from fp8lora.nn.experts import adopt_while_compiling, quantize_experts
 from fp8lora.nn.linear import FP8Linear, FP8LoRALinear, adopt
@@ -30,6 +30,8 @@ from fp8lora.runtime.storage import pack_projections
 from fp8lora.tensor import FP8Tensor
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_AWAITS_PEFT = "_fp8lora_awaits_peft"
 
 
 def model_modes(activations: str, backward: str | None) -> dict[str, str]:
@@ -80,7 +82,7 @@ def quantize_model(
             linear.weight, linear.bias = layer.weight, layer.bias
     fuse(model)
     guard_save_pretrained(model)
-    accept_either_names(model)
+    expect_adapters(model)
     warn_of_unquantized_experts(model, skip)
     return model
 
@@ -88,16 +90,54 @@ def quantize_model(
 def get_peft_model(
     model: nn.Module, config: peft.LoraConfig, adapter_name: str = "default", **kwargs: Any
 ) -> peft.PeftModel:
-    """`peft.get_peft_model`, for LoRA. The config is copied, so it can be used again."""
+    """`peft.get_peft_model`, for LoRA. The config is copied, so it can be used again.
+
+    A multimodal model's towers get adapters only from a target that is meant for them.
+    """
     if not isinstance(config, peft.LoraConfig):
         raise TypeError(f"config must be a peft.LoraConfig, got {type(config).__name__}")
     check_lora_config(model, config)
-    exclude_unadaptable(model, own := copy.deepcopy(config))
-    model = peft.get_peft_model(model, own, adapter_name, **kwargs)
+    own = for_text_model(model, config)
+    try:
+        with attribute_set(model, _AWAITS_PEFT, False):
+            adapted = peft.get_peft_model(model, own, adapter_name, **kwargs)
+    except ValueError as error:
+        if "ParamWrapper does not work" not in str(error):
+            raise
+        raise ValueError(
+            "adapters on experts and routers take no dropout, DoRA or lora_bias, and these targets "
+            "reach them. Turn that setting off, or target other layers, as --expert-rank 0 does. "
+            f"PEFT says: {error}"
+        ) from None
     warn_if_experts_are_left_out(model, config)
-    save_with_published_names(model)
-    fuse(model)
-    return model
+    if expert_layers(model) and config.target_parameters == [] and not own.target_parameters:
+        # PEFT has shortened these, and might load the short ones as the experts' names.
+        own.target_modules = set(adapted.targeted_module_names)
+    save_with_published_names(adapted)
+    fuse(adapted)
+    return adapted
+
+
+def expect_adapters(model: nn.Module) -> None:
+    """Readies a base for adapters that PEFT, TRL or transformers add without `get_peft_model`."""
+    accept_either_names(model)
+    save_own_adapters_alike(model)
+    setattr(model, _AWAITS_PEFT, True)
+    _watch_for_peft()
+
+
+@cache
+def _watch_for_peft() -> None:
+    """A module cannot see what wraps it. Only this hook of torch's shows that."""
+
+    def notice(wrapper: nn.Module, name: str, tuner: Any) -> None:
+        is_adapted = isinstance(wrapper, peft.PeftModel) and isinstance(tuner, peft.LoraModel)
+        if is_adapted and vars(tuner.model).get(_AWAITS_PEFT):
+            save_with_published_names(wrapper, tuner.model)
+            if not (config := tuner.peft_config[wrapper.active_adapter]).inference_mode:
+                warn_if_experts_are_left_out(tuner.model, config)
+
+    register_module_module_registration_hook(notice)
 
 
 def fuse(model: nn.Module) -> None:
