@@ -9,17 +9,24 @@ def numbers(count, device):
 
 
 @pytest.mark.parametrize("vocabulary", [5, 300, 20_000, 151_936])
-def test_it_matches_the_reference_whatever_the_batch(random, device, vocabulary):
+def test_a_token_does_not_depend_on_its_batch(random, device, vocabulary):
     logits, seeds, positions = (
         3 * random(33, vocabulary),
         numbers(33, device) - 2**62,
         numbers(33, device),
     )
     tokens, logprobs = draw.draw(logits, seeds, positions, 0.7)
-    assert torch.equal(tokens, draw.reference(logits, seeds, positions, 0.7))
     trainers = torch.ops.fp8lora.logprobs(logits, tokens, 0.7, False)[0]
     torch.testing.assert_close(logprobs, trainers, rtol=0, atol=0 if device == "cuda" else 1e-5)
     assert torch.equal(draw.draw(logits[7:9], seeds[7:9], positions[7:9], 0.7)[0], tokens[7:9])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("vocabulary", [5, 300, 20_000, 151_936])
+def test_the_kernel_draws_as_the_reference_does(random, device, vocabulary):
+    inputs = 3 * random(33, vocabulary), numbers(33, device) - 2**62, numbers(33, device), 0.7
+    assert torch.equal(draw.draw(*inputs)[0], draw.reference(*inputs))
 
 
 @pytest.mark.parametrize("varied", ["seeds", "positions"])

@@ -49,6 +49,7 @@ class Case:
         ).bfloat16()
 
 
+@gpu
 @every_mode
 @both_ways
 @pytest.mark.parametrize(
@@ -64,13 +65,25 @@ def test_matches_fp32(random, weight, assert_accurate, n, k, block_size, fp8, ba
         assert_accurate(case.run(), *case.expected())
 
 
-def test_the_reference_is_the_plain_product():
-    x, w = torch.randn(5, 200), torch.randn(72, 200)
-    qdata, scale = ops.quantize(w, (32, 64))
-    value = qdata.float() * scale.repeat_interleave(32, 0).repeat_interleave(64, 1)[:72, :200]
-    torch.testing.assert_close(ops.gemm(x, None, qdata, scale, (32, 64)), x @ value.t())
-    dy = torch.randn(5, 72)
-    torch.testing.assert_close(ops.gemm_backward(dy, None, qdata, scale, (32, 64)), dy @ value)
+@pytest.mark.parametrize("device", ["cpu"])
+@every_mode
+@both_ways
+@pytest.mark.parametrize("block_size", ["row", "tensor", (32, 64), (128, 128)], ids=str)
+def test_the_reference_is_the_plain_product(random, weight, block_size, fp8, backward):
+    def spread(values, scale, block):
+        rows, columns = map(torch.arange, values.shape)
+        return values.double() * scale[rows // block[0]][:, columns // block[1]]
+
+    case = Case(random, weight(72, 200, block_size), 5, fp8, backward, rank=3)
+    (x, x_scale), w, (low, up) = case.operand, spread(*case.w), case.adapter
+    x = spread(x, x_scale, (1, 72 if backward else case.w[2][1])) if fp8 else x.double()
+    if fp8 and backward and block_size in ("row", "tensor"):  # The row scales are in `x`.
+        w = case.w[0].double()
+    product = x @ w if backward else x @ w.t() + case.bias
+    torch.testing.assert_close(
+        case.run(reference), (product + low.double() @ up.double().t()).float()
+    )
+    assert torch.equal(case.run(), case.run(reference).bfloat16())
 
 
 @gpu

@@ -60,8 +60,16 @@ def problem(stack, random, counts, block, fp8, backward, n=208, k=400):
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("block", BLOCKS, ids=str)
-@pytest.mark.parametrize("counts", COUNTS)
+@pytest.mark.parametrize(
+    ("device", "block", "counts"),
+    [
+        # A CPU runs the dense GEMM itself, so there only the cutting of the rows can go wrong.
+        ("cpu", (128, 128), "ragged"),
+        ("cpu", "row", "none"),
+        *(pytest.param("cuda", b, c, marks=pytest.mark.gpu) for b in BLOCKS for c in COUNTS),
+    ],
+    ids=str,
+)
 def test_each_expert_gets_its_dense_gemms_bits(stack, random, counts, block, fp8, backward):
     arguments, dense = problem(stack, random, COUNTS[counts], block, fp8, backward)
     found = (ops.grouped_gemm_backward if backward else ops.grouped_gemm)(*arguments)

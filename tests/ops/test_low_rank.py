@@ -13,15 +13,27 @@ SHAPES = {
     "a router's adapter": (600, 8, 128),
     "high-rank": (600, 256, 520),
 }
+gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 shapes = pytest.mark.parametrize(("tokens", "width", "rank"), SHAPES.values(), ids=SHAPES)
 
 
+@pytest.mark.parametrize("device", ["cpu"])
+def test_the_products_without_a_kernel(random):
+    x, low, weight = (random(*s, dtype=torch.float32) for s in ((9, 48), (9, 5), (3, 48)))
+    gated = torch.nn.functional.silu(x[:, :24]) * x[:, 24:]
+    found = over_tokens(x, low, fused_reference.SILU)
+    torch.testing.assert_close(found, torch.einsum("tw,tr->wr", gated, low))
+    torch.testing.assert_close(narrow_linear(x, weight), torch.einsum("tw,ow->to", x, weight))
+
+
+@gpu
 @shapes
 def test_to_ranks(random, assert_accurate, tokens, width, rank):
     x, factor = random(tokens, width + 8)[:, 8:], random(width, rank)
     assert_accurate(to_ranks(x, factor), x.float() @ factor.float())
 
 
+@gpu
 @shapes
 @pytest.mark.parametrize("gated_by", [None, fused_reference.SILU, fused_reference.GELU_TANH])
 def test_over_tokens(random, assert_accurate, tokens, width, rank, gated_by):
@@ -32,7 +44,7 @@ def test_over_tokens(random, assert_accurate, tokens, width, rank, gated_by):
     assert torch.equal(over_tokens(x, low, gated_by), found)
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+@gpu
 @pytest.mark.parametrize(
     ("width", "rank"), [(8, 128), (576, 8), (4096, 96), (12288, 32), (25600, 200)]
 )
@@ -43,10 +55,11 @@ def test_a_token_does_not_depend_on_its_batch(random, width, rank):
         assert torch.equal(to_ranks(x[start:end], factor), whole[start:end])
 
 
+@gpu
 @pytest.mark.parametrize(("width", "outputs"), [(8, 128), (1024, 3), (2048, 128), (5000, 40)])
 def test_a_narrow_linear_gives_the_same_bits_in_any_batch(random, assert_accurate, width, outputs):
     x, weight = random(700, width) * random(700, width).exp(), random(outputs, width)
     whole = narrow_linear(x, weight)
     assert_accurate(whole, x.float() @ weight.float().t())
-    for start, end in [(0, 1), (3, 20), (100, 356), (400, 657)] if x.is_cuda else []:
+    for start, end in [(0, 1), (3, 20), (100, 356), (400, 657)]:
         assert torch.equal(narrow_linear(x[start:end], weight), whole[start:end])

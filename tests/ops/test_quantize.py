@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from fp8lora.ops.gemm import reference
 
 ops = torch.ops.fp8lora
+gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def assert_identical(found, expected):
@@ -13,6 +14,7 @@ def assert_identical(found, expected):
     assert torch.equal(found[0].view(torch.uint8), expected[0].view(torch.uint8))
 
 
+@gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(
     "block_size", [(1, 1544), (200, 1544), (128, 128), (64, 128), (32, 32), (7, 5), (999, 9999)]
@@ -22,6 +24,7 @@ def test_weights_match_the_reference_bit_for_bit(random, dtype, block_size):
     assert_identical(ops.quantize(w, block_size), reference.quantize(w, block_size))
 
 
+@gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("shape", [(0, 64), (1, 8), (17, 576), (33, 4096), (3, 51200), (5, 37)])
 @pytest.mark.parametrize("grouped", [False, True])
@@ -31,6 +34,26 @@ def test_activations_match_the_reference_bit_for_bit(random, dtype, shape, group
     for options in [(None, None), (column_scale, None), (None, 1.5)]:
         expected = reference.quantize_activations(x, group, *options)
         assert_identical(ops.quantize_activations(x, group, *options), expected)
+
+
+@pytest.mark.parametrize("bound", [None, 1.5])
+@pytest.mark.parametrize("is_folded", [False, True])
+@pytest.mark.parametrize("group", [128, 300])
+def test_each_group_of_a_token_is_scaled_by_its_largest(random, group, is_folded, bound):
+    x, column_scale = random(7, 300), random(300).float().exp() if is_folded else None
+    q, scale = ops.quantize_activations(x, group, column_scale, bound)
+    x = (x * column_scale).bfloat16() if is_folded else x
+    parts = (t.cpu().float().split(group, 1) for t in (x, q))
+    for values, found, own in zip(*parts, scale.cpu().t(), strict=True):
+        largest = values.abs().amax(1).clamp(max=bound or torch.inf)
+        torch.testing.assert_close(own, largest / 448)
+        wanted = (values / own[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn)
+        assert torch.equal(found, wanted.float())
+
+
+def test_no_tokens(random):
+    q, scale = ops.quantize_activations(random(0, 300), 128)
+    assert (q.shape, scale.shape) == ((0, 300), (0, 3))
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
