@@ -11,8 +11,20 @@ import transformers
 
 import fp8lora
 
-MODULES = ["", ".checkpoint", ".data", ".grpo", ".nn", ".rollout", ".rollout.vllm", ".sft"]
-COMMANDS = ["doctor", "export", "grpo", "quantize", "sft"]
+MODULES = [
+    "",
+    ".checkpoint",
+    ".data",
+    ".float8",
+    ".grpo",
+    ".nn",
+    ".rollout",
+    ".rollout.vllm",
+    ".sft",
+]
+COMMANDS = ["chat", "doctor", "eval", "export", "grpo", "quantize", "sft"]
+# Members that one module calls on another, and that no page documents.
+INTERNAL = {"check_beside", "sampled_logprobs", "saves_checkpoints", "scheduler", "stream"}
 
 
 def parameters(function):
@@ -40,7 +52,8 @@ def signatures():
                 method = inspect.getattr_static(value, member)
                 method = getattr(method, "__func__", getattr(method, "fget", method))
                 is_ours = str(getattr(method, "__module__", "")).startswith("fp8lora")
-                if is_ours and inspect.isfunction(method) and not member.startswith("_"):
+                is_public = not member.startswith("_") and member not in INTERNAL
+                if is_ours and is_public and inspect.isfunction(method):
                     found[f"{path}.{member}"] = parameters(method)
     return found
 

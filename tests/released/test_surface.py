@@ -8,12 +8,6 @@ import pytest
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "surface-0.1.0.json").read_text())
-NEW_DEFAULTS = {
-    # The trainers now decide for themselves how many layers to recompute, which changes no result.
-    "gradient_checkpointing KEYWORD_ONLY True": "gradient_checkpointing KEYWORD_ONLY 'auto'",
-    # An environment may give the reward.
-    "reward_funcs POSITIONAL_OR_KEYWORD required": "reward_funcs POSITIONAL_OR_KEYWORD None",
-}
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +18,6 @@ def surface():
 def test_every_released_call_is_still_valid(surface):
     current = surface["signatures"]()
     for name, released in RELEASED["signatures"].items():
-        released = [NEW_DEFAULTS.get(parameter, parameter) for parameter in released]
         positional = [parameter for parameter in released if "POSITIONAL" in parameter]
         assert current[name][: len(positional)] == positional, name
         assert set(released) <= set(current[name]), name
