@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING
 
 import fp8lora
-from fp8lora.checkpoint import CheckpointError, quantize_checkpoint
+from fp8lora.checkpoint import quantize_checkpoint
 from fp8lora.models.targets import linear_layers
 
 pytestmark = [
@@ -183,12 +183,11 @@ def test_row_scales_that_stock_would_misread_come_with_a_warning(
 
 @pytest.mark.filterwarnings("ignore:.*experts", "ignore:only .* become FP8")
 @pytest.mark.parametrize("kind", ["inkling_mm_model"])
-def test_experts_whose_scales_would_have_no_name_are_refused(folder, ours, logits, error, tmp_path):
-    with pytest.raises(CheckpointError, match=r"scale of .*w\d+_weight: add --skip experts"):
-        quantize_checkpoint(folder, tmp_path / "out", device="cpu")
-    assert not (tmp_path / "out").exists()
-    quantize_checkpoint(folder, tmp_path / "out", skip=["experts"], device="cpu")
-    assert error(logits(ours(tmp_path / "out")), logits(ours(folder, skip=["experts"]))) < 0.1
+def test_experts_whose_scales_would_have_no_name_are_quantized_as_they_load(
+    folder, ours, logits, tmp_path
+):
+    quantize_checkpoint(folder, tmp_path / "out", device="cpu")
+    torch.testing.assert_close(logits(ours(tmp_path / "out")), logits(ours(folder, "block")))
 
 
 def test_a_multimodal_config_may_hold_infinity(checkpoint, ours, tmp_path):

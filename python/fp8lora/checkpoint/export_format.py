@@ -40,7 +40,8 @@ def _parts(name: str, weight: Tensor) -> int:
 
 def writable_as_fp8(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Leaves out the weights whose scales other readers could not match to their stored tensors."""
-    if any(w.dim() == 3 for w in weights.values()) and not expert_matrix_names(model):
+    has_experts = any(weight.dim() == 3 for weight in weights.values())
+    if has_experts and expert_matrix_names(model).keys() != STACKS.keys():
         warnings.warn(
             "writing the experts unquantized: this model's can only be stored stacked, where "
             "stock transformers and vLLM do not both read FP8",
