@@ -83,6 +83,7 @@ def test_text_in_parts_is_text(lesson, name):
         ({"role": "tool", "content": [{"type": "image_url"}]}, "of type 'image_url'"),
         ({"content": [{"image": "wall.png"}]}, "content that is not text"),
         ({"content": {"colour": "teal"}}, "content that is not text"),
+        ({"role": ""}, "needs a 'role'"),
         ({"images": ["wall.png"]}, "has 'images'"),
         ({"tool_calls": [{"id": 1}]}, "each name a function"),
     ],
@@ -240,6 +241,12 @@ def test_bare_schemas_and_calls_are_wrapped(lesson, name):
 def test_a_results_records_are_shown_whole(lesson, name, record):
     result = {"role": "tool", "name": "paint", "content": [record]}
     assert json.dumps([record]) in lesson(name).prompt({"prompt": [ASK, calling({}), result]})
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "mistral_medium_3_5"])
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning"])
+def test_thoughts_are_taught_under_any_of_their_names(lesson, name, key):
+    assert "Hmm" in lesson(name)({"messages": [ASK, reply("Teal", **{key: "Hmm"})]})[1][0]
 
 
 def ids_of(teach, prompt, observation=""):

@@ -52,10 +52,10 @@ def test_a_call_is_read_and_its_result_follows_as_the_template_writes_it(lesson,
 def test_an_answer_has_no_call(lesson, name):
     made, format_ = tool_format(lesson, name)
     prompt = made.prompt({"prompt": [QUESTION], **VARIABLES})
-    answer = {"role": "assistant", "content": "It is 14."}
+    answer = {"role": "assistant", "content": "So, f(7) is 14."}
     _, [written] = made({"messages": [QUESTION, answer], **VARIABLES})
     message, calls = format_.read(encode(made, prompt), encode(made, written), VARIABLES)
-    assert (message["content"].strip(), calls) == ("It is 14.", [])
+    assert (message["content"].strip(), calls) == ("So, f(7) is 14.", [])
 
 
 def read(lesson, name, written, tools=VARIABLES["tools"]):
@@ -88,6 +88,8 @@ AS_JSON = '{"name": "double", "arguments": {"n": 7}}'
         ("gemma4", "<|tool_call>call:double{n:7}<turn|>"),
         ("glm4moe", '<tool_call>{"name":"double","arguments":{"n":7}}</tool_call><|observation|>'),
         ("llama3_1", f"{AS_JSON}<|eot_id|>"),
+        ("llama3_1", '{name: "double", "parameters": {"n": 7}}<|eot_id|>'),
+        ("llama3_1", '<function=double>{"n": 7}</function><|eot_id|>'),
         ("llama3_1", "<|python_tag|>double.call(n=7)<|eom_id|>"),
         ("gptoss", '<|channel|>commentary to=double<|message|>{"n": 7}<|call|>'),
         ("lfm2_2_5_v3", "</think><|tool_call_start|>[double(7)]<|tool_call_end|><|im_end|>"),
@@ -127,6 +129,13 @@ def test_an_argument_keeps_its_spaces(lesson, name, code):
     calling = CALLING | {"tool_calls": [{"name": "double", "arguments": {"n": code}}]}
     _, [written] = lesson(name)({"messages": [QUESTION, calling], "tools": tools})
     assert read(lesson, name, written, tools)[1] == [Call("double", {"n": code})]
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "gemma4", "lfm2_2_5_v3", "olmo3_instruct"])
+def test_a_turn_may_hold_several_calls(lesson, name):
+    calling = CALLING | {"tool_calls": [CALL, CALL]}
+    _, [written] = lesson(name)({"messages": [QUESTION, calling], **VARIABLES})
+    assert read(lesson, name, written)[1] == [Call("double", {"n": 7})] * 2
 
 
 @pytest.mark.parametrize("start", ["", "<|python_tag|>"])
@@ -198,6 +207,13 @@ def test_a_turn_that_a_stop_string_ended_is_closed(qwen):
         format_.tokens_after(encode(made, end), results, VARIABLES) for end in ("<|im_end|>", "}")
     )
     assert unclosed == encode(made, "<|im_end|>") + closed
+
+
+def test_a_result_keeps_its_opening_tag_after_a_turn_that_lacks_it(lesson):
+    made, format_ = tool_format(lesson, "gemma4")
+    results = [Result(Call("double", {}), "14")]
+    after = format_.tokens_after(encode(made, "<turn|>"), results, VARIABLES)
+    assert made.tokenizer.decode(after).startswith("<|tool_response>response:double")
 
 
 def test_what_cannot_work_is_refused(lesson, monkeypatch):

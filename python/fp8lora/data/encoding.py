@@ -53,8 +53,7 @@ class Encoder:
             ids = prompt
         elif isinstance(prompt, str):
             if observation:
-                said = self.template.quoted({"role": "user", "content": observation})["content"]
-                prompt = prompt.removesuffix(observation) + said
+                prompt = prompt.removesuffix(observation) + self.template.quoting.text(observation)
             ids = self._text(row, prompt)
         else:
             ids = self._encode(

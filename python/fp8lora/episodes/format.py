@@ -50,13 +50,16 @@ class ToolFormat:
             return ids
         closing = self._closing.match(text)
         assert closing  # The text starts with one.
-        return ids[len(self._encode(closing[0])) :]
+        tag = self._encode(closing[0])
+        # Gemma 4's also opens the result, which needs it even if the turn ended in another.
+        opens_result = text[closing.end() :][:1].isalpha()
+        return ids if opens_result and turn[-1:] != tag else ids[len(tag) :]
 
     def shortened(self, result: Result, most_tokens: int) -> Result:
         """With a note in place of whatever is over the limit."""
         # No token is this long, and so a huge result is never tokenized whole.
         head = _whole_characters(result.text[: 256 * (most_tokens + 1)])
-        ids = self._encode(self._template.quoted({"role": "tool", "content": head})["content"])
+        ids = self._encode(self._template.quoting.data(head))
         if len(ids) <= most_tokens and len(head) == len(result.text):
             return result
         kept = self._tokenizer.decode(ids[:most_tokens])
@@ -80,8 +83,9 @@ class ToolFormat:
             {"role": "user", "content": "?"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
-        fitted = [self._template.quoted(self._template.fitted(m)) for m in messages + answers]
-        text = self._template.render(fitted, variables, add_generation_prompt=True)
+        template = self._template
+        shown = [template.quoting.message(template.fitted(m)) for m in messages + answers]
+        text = template.render(shown, variables, add_generation_prompt=True)
         rest = text.partition(_CALL_MARK)[2]
         if not (closing := self._closing.search(rest)):
             raise ValueError("no tag closes the turn that calls it")

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
+from fp8lora.data.chat.control import any_of
 from fp8lora.data.chat.messages import Message
 from fp8lora.data.chat.thoughts import with_think_tags, without_thoughts
 from fp8lora.data.encoding import Encoder
@@ -30,6 +31,8 @@ _AMENDMENTS = {
     ),
     r"\}<\|eot_id\|>": r"\}\s*<\|eot_id\|>",
     r"<\|eot_id\|>": r"<\|eo[tm]_id\|>",
+    # A comma parts LFM2's calls only inside their tags. Elsewhere, ", f(3)" is prose.
+    r"\[|,\s*)(?P<name>": r"\[|(?<=\)),(?<=<\|tool_call_start\|>.*)\s*)(?P<name>",
     # gpt-oss may name the channel before the tool.
     r"to=functions\.(?P<name>\S+?)<\|channel\|>commentary\s+json": (
         r"to=functions\.(?P<name>[^\s<]+)(?:<\|channel\|>commentary)?\s*(?:<\|constrain\|>)?json"
@@ -45,13 +48,7 @@ class ResponseReader:
         self._outline = load_response_template(_outline(template))
         arguments = template["fields"].get("tool_calls", {}).get("content_args", {})
         self._argument = arguments.get("tag_pattern")
-        tools = "|".join(map(re.escape, names))
-        as_json = (
-            rf"""["']name["']\s*:\s*["'](?:(?:{tools})["']|\w+", "(?:arguments|parameters)")"""
-        )
-        self._sign_of_call = re.compile(
-            "|".join([as_json, *map(re.escape, encoder.template.call_tags)])
-        )
+        self._sign_of_call = _sign_of_call(names, encoder.template.call_tags)
 
     def read(self, before: list[int], turn: list[int], tools: Any) -> tuple[Message, list[Call]]:
         prefix = self._from_header(before)
@@ -92,6 +89,17 @@ class ResponseReader:
         text = "".join([*outline.get("content", ()), *outline.get(_OUTSIDE, ())])
         if self._sign_of_call.search(without_thoughts(text)):
             raise ValueError("it is not in the form that was described")
+
+
+def _sign_of_call(names: list[str], tags: set[str]) -> re.Pattern[str]:
+    """The template's own tags, or a call in a form that a model knows from elsewhere."""
+    tool = f"(?:{any_of(names).pattern})"
+    forms = (
+        rf"""["']name["']\s*:\s*["']{tool}["']""",
+        rf"""(?:{tool}|"name": "\w+)["']\W{{0,8}}(?:arguments|parameters)["']""",
+        f"<function={tool}",
+    )
+    return re.compile("|".join([*forms, any_of(tags).pattern]))
 
 
 def _call(parsed: Any) -> Call:

@@ -1,13 +1,13 @@
 """A row's messages as the template writes them, with a warning for whatever it leaves out."""
 
 from dataclasses import dataclass
+from operator import eq
 from typing import Any
 
 from fp8lora.data.chat.marks import Anchor, MarkedChat
 from fp8lora.data.chat.messages import Messages, read_variables
 from fp8lora.data.chat.template import ChatTemplate
 from fp8lora.data.chat.turns import Turn, assistant_turns
-from fp8lora.data.prefix import common_length
 from fp8lora.data.rows import Row, RowWarnings
 
 
@@ -33,9 +33,9 @@ def render_chat(
 ) -> Chat:
     """A prompt is left open for the model. Anything else is closed, so that it learns to stop."""
     fitted = [template.fitted(message) for message in messages]
-    messages = [template.quoted(message) for message in fitted]
+    messages = [template.quoting.message(message) for message in fitted]
     if messages != fitted:
-        number = common_length(*([repr(m) for m in chat] for chat in (messages, fitted))) + 1
+        number = list(map(eq, messages, fitted)).index(False) + 1
         warn(row, f"message {number} spells out a control token, which stays text", kind="quoted")
     variables, marked = read_variables(row, warn), MarkedChat(messages)
     ends_in_reply = messages[-1]["role"] == "assistant"

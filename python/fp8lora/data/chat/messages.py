@@ -124,7 +124,7 @@ def check_text_only(row: Row, warn: RowWarnings) -> None:
 
 
 def _message(value: Any) -> Message:
-    has_role = isinstance(value, Mapping) and isinstance(value.get("role"), str)
+    has_role = isinstance(value, Mapping) and isinstance(value.get("role"), str) and value["role"]
     if not has_role or (value.get("content") is None and not value.get("tool_calls")):
         raise ValueError(f"needs a 'role' and a 'content': {value!r:.80}")
     message = {key: part for key, part in value.items() if part is not None}

@@ -31,7 +31,6 @@ _TAG = r"<[^<>\s]+>"
 _HIDDEN_THOUGHT_END = "fp8lorathoughtend"
 # Llama 3.1 puts these around its calls, though its template does so only for built-in tools.
 _PYTHON_TAG, _END_OF_CALL = "<|python_tag|>", "<|eom_id|>"
-_RELAYED_RESULT = re.compile(r"(<tool_response>)(.*)(</tool_response>)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -62,44 +61,24 @@ class ChatTemplate:
             message["tool_calls"] = [self._fitted_call(call) for call in message["tool_calls"]]
             if "content" not in message and self._needs_content:
                 message["content"] = ""
+        thought = next(filter(None, map(message.get, THOUGHT_KEYS)), None)
+        if thought and self._thought_keys and not any(map(message.get, self._thought_keys)):
+            message[self._thought_keys[0]] = thought
         content = message.get("content", "")
         if not isinstance(content, str) and type(content) not in self._result_types:
             message["content"] = json.dumps(content, ensure_ascii=False, default=str)
         return message
 
-    def quoted(self, message: Message) -> Message:
-        """The message with the control tokens that it mentions kept as text.
-
-        People write such plain tags as `<think>` on purpose, and a reply may hold any of the
-        model's own. Nothing in a call or a result is markup.
-        """
-        role, content = message["role"], message.get("content")
-        if role == "assistant":
-            quoted = control.quoted(message, self._turn_tokens)
-            if isinstance(content, str):  # Some data sets write the end of the turn out.
-                end = next(filter(content.rstrip().endswith, self.turn_ends.closing), "")
-                body, *rest = content.rpartition(end) if end else [content]
-                quoted["content"] = control.quoted(body, self._turn_tokens) + "".join(rest)
-            if "tool_calls" in message:
-                quoted["tool_calls"] = control.quoted(message["tool_calls"], self._markup_tokens)
-            return quoted
-        if role not in ("system", "developer", "user"):
-            return control.quoted(message, self._markup_tokens)
-        if isinstance(content, str) and (relayed := _RELAYED_RESULT.fullmatch(content)):
-            result = control.quoted(relayed[2], self._control_tokens)
-            return message | {"content": relayed[1] + result + relayed[3]}
-        return control.quoted(message, self._control_tokens)
-
     def token_ids(self, messages: Messages, **options: bool) -> list[int]:
         """Those of a conversation that is no row, and so is not checked."""
-        text = self.render([self.quoted(message) for message in messages], {}, **options)
+        text = self.render([self.quoting.message(message) for message in messages], {}, **options)
         return control.encode(self._tokenizer, text)
 
     def render(self, messages: Messages, variables: Mapping[str, Any], **options: bool) -> str:
-        """The text of messages that have been through `fitted` and `quoted`."""
+        """The text of messages that have been through `fitted` and `quoting`."""
         variables = {**self._variables, **variables, **options}
         for name in variables.keys() & _SAMPLE_VARIABLES.keys():
-            variables[name] = control.quoted(variables[name], self._control_tokens)
+            variables[name] = self.quoting.text(variables[name])
         last = messages[-1].get("content") if messages[-1]["role"] == "assistant" else None
         if not (isinstance(last, str) and "</think>" in last and self._strips_last_thought):
             return self._apply(messages, **variables)
@@ -176,28 +155,16 @@ class ChatTemplate:
         return tags.union([name[0]] if name else (), {_PYTHON_TAG}.intersection(self._added_tokens))
 
     @cached_property
-    def _turn_tokens(self) -> re.Pattern[str]:
-        """Those between turns, which are not special in every tokenizer."""
-        text = _between(self._trial([_USER, _REPLY, _USER]), _QUESTION)
-        tags = {*self._tags(text), *self.turn_ends.closing}.intersection(self._added_tokens)
-        return control.any_of(tag for tag in tags if not re.search("(?i)think|channel", tag))
-
-    @cached_property
-    def _control_tokens(self) -> re.Pattern[str]:
-        special = set(self.special_tokens.values())
-        is_between_turns = self._turn_tokens.fullmatch
-        return control.any_of(t for t in self._added_tokens if t in special or is_between_turns(t))
-
-    @cached_property
-    def _markup_tokens(self) -> re.Pattern[str]:
-        """The control tokens and the template's other tags, but no word of the vocabulary."""
-        special, source = set(self.special_tokens.values()), self._source
-        tokens = (
-            token
-            for token in self._added_tokens
-            if token in special or (token in source and not token[0].isalnum())
+    def quoting(self) -> control.Quoting:
+        added, closing, source = set(self._added_tokens), self.turn_ends.closing, self._source
+        chat = _between(self._trial([_USER, _REPLY, _USER]), _QUESTION)
+        between = {tag for tag in self._tags(chat) if not re.search("(?i)think|channel", tag)}
+        return control.Quoting(
+            ends=closing,
+            between_turns=added & (between | closing),
+            special=added.intersection(self.special_tokens.values()),
+            markup={tag for tag in added if not tag[0].isalnum() and tag in source},
         )
-        return control.any_of({*tokens, *self.turn_ends.closing})
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
@@ -252,6 +219,11 @@ class ChatTemplate:
             for kind, text in texts.items()
             if _VALUE in text and not any(fault in text for fault in faults)
         }
+
+    @cached_property
+    def _thought_keys(self) -> list[str]:
+        """The names under which it finds a reply's thoughts."""
+        return [k for k in THOUGHT_KEYS if _THOUGHT in self._trial([_USER, _REPLY | {k: _THOUGHT}])]
 
     @cached_property
     def _needs_content(self) -> bool:

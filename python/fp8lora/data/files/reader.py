@@ -1,6 +1,6 @@
 """Reads a data file into rows: its format, its encoding and its size limit."""
 
-import codecs
+import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,15 +16,7 @@ MAX_BYTES = 4 << 30  # Rows are held in memory.
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _DELIMITED_SUFFIXES = (".csv", ".tsv")
 _PARQUET_SUFFIXES = (".parquet", ".pq")
-
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 
 
 def read_rows(
@@ -70,8 +62,8 @@ def read_text(path: Path, encoding: str | None = None, max_bytes: int = MAX_BYTE
     """The file's text, with no byte-order mark and every line ending in a line feed."""
     _check_size(path, path.stat().st_size, max_bytes)
     raw = path.read_bytes()
-    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark))
-    encoding = next(marked, encoding or "utf-8")
+    marked = json.detect_encoding(raw)
+    encoding = marked if marked in _MARKED_ENCODINGS else encoding or "utf-8"
     advice = "Save it as UTF-8, or name its encoding (Excel on Windows often writes cp1252)"
     try:
         text = raw.decode(encoding)
