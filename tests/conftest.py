@@ -1,7 +1,14 @@
+import os
+
 import pytest
 import torch
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+# Parallel workers have a core each, and so do the processes that their tests start.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+    torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):
