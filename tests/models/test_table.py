@@ -8,7 +8,7 @@ import pytest
 import fp8lora
 from fp8lora.models import FAMILIES
 from fp8lora.rollout.vllm import support
-from fp8lora.rollout.vllm.planned.exactness import why_not_planned
+from fp8lora.rollout.vllm.planned.exactness import why_never_exact
 
 PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()
 COLUMNS = ["FP8", "Fused", "Packed", "vLLM", "Exact"]
@@ -30,12 +30,12 @@ def test_every_declared_family_has_a_row():
 
 @pytest.mark.parametrize("kind", TABLE)
 def test_a_row(kind, checkpoint, ours, adapt, monkeypatch):
-    monkeypatch.setattr(support, "installed_version", lambda: "0.26.0+cpu")
+    monkeypatch.setattr(support, "installed_version", lambda: "0.36.0+cpu")
     changes = {"sliding_window": None} if kind == "phi3" else {}  # as in Phi-4
     model = adapt(ours(checkpoint(kind, **changes)), fp8lora.get_peft_model)
     report = fp8lora.explain(model)
     has_vllm = report.sampler == "vllm"
     # The rest of exactness depends on the GPU, and not on the family.
-    is_exact = has_vllm and why_not_planned(model.get_base_model()) is None
+    is_exact = has_vllm and why_never_exact(model.get_base_model()) is None
     found = report.fp8_share > 0.5, report.fused, report.packed, has_vllm, is_exact
     assert TABLE[kind] == ["yes" if flag else "no" for flag in found]

@@ -25,14 +25,15 @@ _WIDEST_GROUPED_HEAD = 256
 def packed_attention(model: Any) -> Iterator[None]:
     """Must also cover the backward pass, in which gradient checkpointing runs attention again."""
     AttentionInterface.register(_NAME, _attend_packed)
-    previous = model.config._attn_implementation
-    model.set_attn_implementation(_NAME)
+    decoder = model.get_decoder()  # A tower may not support the text model's attention.
+    previous = decoder.config._attn_implementation
+    decoder.set_attn_implementation(_NAME)
     try:
-        if model.config._attn_implementation != _NAME:
+        if decoder.config._attn_implementation != _NAME:
             raise RuntimeError(f"{type(model).__name__} would not change its attention function")
         yield
     finally:
-        model.set_attn_implementation(previous)
+        decoder.set_attn_implementation(previous)
 
 
 def _attend_packed(
@@ -48,15 +49,22 @@ def _attend_packed(
 ) -> tuple[Tensor, None]:
     """`[1, heads, row, dim]` in, `[1, row, heads, dim]` out."""
     q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    if q.shape[2] > _WIDEST_GROUPED_HEAD:
+    if _is_too_wide(q, q.shape[2]):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     return attention(q, k, v, kwargs[SEGMENTS], scaling, sliding_window).unsqueeze(0), None
 
 
-def segments_of(module: Any, x: Tensor, options: dict[str, Any]) -> Segments | None:
-    """How our attention would see a call to the stock `module`, if it should take the call."""
+def _is_too_wide(like: Tensor, head_dim: int) -> bool:
+    return head_dim > _WIDEST_GROUPED_HEAD and not has_kernel(like, head_dim)
+
+
+def segments_of(module: Any, x: Tensor, batch: int, options: dict[str, Any]) -> Segments | None:
+    """How our attention would see a call to the stock `module`, if it should take the call.
+
+    `x [tokens, hidden]` holds `batch` rows.
+    """
     if SEGMENTS in options:
-        return options[SEGMENTS]
+        return None if _is_too_wide(x, module.head_dim) else options[SEGMENTS]
     if has_cache(options):
         return None
     drops_out = module.training and module.attention_dropout
@@ -66,7 +74,8 @@ def segments_of(module: Any, x: Tensor, options: dict[str, Any]) -> Segments | N
     if not has_kernel(x, module.head_dim):
         return None
     mask, window = options.get("attention_mask"), options.get("sliding_window")
-    return rows_of(x) if mask is None or _is_window_alone(mask, window, x.shape[1]) else None
+    is_plain = mask is None or _is_window_alone(mask, window, len(x) // batch)
+    return rows_of(x, batch) if is_plain else None
 
 
 def has_cache(options: dict[str, Any]) -> bool:
@@ -74,8 +83,8 @@ def has_cache(options: dict[str, Any]) -> bool:
     return options.get("past_key_values") is not None or options.get("cache") is not None
 
 
-def rows_of(x: Tensor) -> Segments:
-    return _rows(x.shape[0], x.shape[1], x.device)
+def rows_of(x: Tensor, batch: int) -> Segments:
+    return _rows(batch, len(x) // batch, x.device)
 
 
 _rows = functools.lru_cache(maxsize=1024)(Segments.rows)
@@ -105,19 +114,27 @@ def _chosen(module: Any) -> Any:
     return modeling.ALL_ATTENTION_FUNCTIONS.get_interface(name, modeling.eager_attention_forward)
 
 
-def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+def attend(
+    module: Any, q: Tensor, kv: tuple[Tensor, Tensor] | None, options: dict[str, Any], lends: bool
+) -> Tensor:
     """What the stock `module` does between its rotary and its output projection.
 
     Tensors are `[batch, length, heads, dim]`. `options` are the keywords that it would be given.
+    With no `kv`, it takes those of the last layer of its type that `lends` its own.
     """
-    mask = options.pop("attention_mask", None)
-    keys, values = k.transpose(1, 2), v.transpose(1, 2)
+    mask, shared = options.pop("attention_mask", None), options.pop("shared_kv_states", None)
     # transformers renamed the argument, and began to pass the others on to the cache.
     old_style, cache = options.pop("past_key_values", None), options.pop("cache", None)
-    if cache is not None:
-        keys, values = cache.update(keys, values, module.layer_idx, kwargs=options)
-    elif old_style is not None:
-        keys, values = old_style.update(keys, values, module.layer_idx)
+    if kv is None:
+        keys, values = shared[module.layer_type]
+    else:
+        keys, values = (x.transpose(1, 2) for x in kv)
+        if cache is not None:
+            keys, values = cache.update(keys, values, module.layer_idx, kwargs=options)
+        elif old_style is not None:
+            keys, values = old_style.update(keys, values, module.layer_idx)
+    if lends:
+        shared[module.layer_type] = keys, values
     options |= {
         "dropout": module.attention_dropout if module.training else 0.0,
         "scaling": module.scaling,

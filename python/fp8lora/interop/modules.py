@@ -99,7 +99,7 @@ class Snapshot:
 
     def __init__(self, root: nn.Module) -> None:
         self._modules = [module for module in root.modules() if module is not root]
-        self._containers: list[Any] = [root._modules]
+        self._containers: list[Any] = [root._modules, root._buffers]
         for module in self._modules:
             if isinstance(module, nn.ModuleDict | nn.ParameterDict):  # never called
                 self._containers.append(module._modules)

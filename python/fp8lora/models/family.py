@@ -28,11 +28,14 @@ class Attention:
     norm_after: Norm | None = None
     # Of the queries and of the keys: head by head, or all at once if their weights are that wide.
     head_norms: tuple[Norm, Norm] | None = None
+    value_norm: Norm | None = None  # with no weight. A layer with no `v_proj` norms its raw keys
     window: Callable[[Any], int | None] | None = None
     has_rotary: Callable[[Any], bool] = lambda attention: True
     query_scale: Callable[[Any, Tensor], Tensor] | None = None  # for each of the position ids
     has_gates: bool = False  # each query is followed by a gate, whose sigmoid scales its output
-    runs_itself: bool = False  # the stock module is called, around our linear layers
+    # A layer that borrows has only queries. It reads the last of its `layer_type` that lends.
+    borrows_keys: Callable[[Any], bool] = lambda attention: False
+    lends_keys: Callable[[Any], bool] = lambda attention: False
     attribute: str = "self_attn"
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     output: str = "o_proj"
@@ -91,15 +94,32 @@ class DeltaNet:
 
 
 @dataclass(frozen=True)
+class LayerInputs:
+    """A small vector for each token and layer, in models whose layers have a `gate`.
+
+    The decoder makes `(model_norm(model_projection(embedded) * a) + table(token)) * b`, where `a`
+    and `b` are its `scales`. After its feed-forward, a layer takes
+    `stream + norm(projection(activation(gate(stream)) * input))`.
+    """
+
+    norm: Norm
+    model_norm: Norm
+    scales: Callable[[Any], tuple[float, float]]
+    gate: str = "per_layer_input_gate"
+    activation: str = "act_fn"
+    projection: str = "per_layer_projection"
+    model_projection: str = "per_layer_model_projection"
+    table: str = "embed_tokens_per_layer"
+
+
+@dataclass(frozen=True)
 class Layer:
     class_name: str
     mixer: Attention
     feed_forward: GatedMLP | Mixture
     multiplier: str | None = None  # the layer's attribute that scales each update to the stream
     dropouts: tuple[str, ...] = ()  # of those updates; a layer is fused while they drop nothing
-    # What follows the MLP, on the layer's own modules: from the layer, the stream and `argument`.
-    ending: Callable[[Any, Tensor, Any], Tensor] | None = None
-    argument: str | None = None  # the one that the layer takes after the stream
+    scale: str | None = None  # the layer's buffer that multiplies its result
     obstacle: Callable[[Any], str | None] = lambda layer: None  # why a layer is not as declared
 
     @property
@@ -125,9 +145,9 @@ class Family:
     decoder: str | None = None
     layer: Layer | None = None
     delta_net: DeltaNet | None = None
+    layer_inputs: LayerInputs | None = None
     embedding: str | None = None  # its class, if that is not `nn.Embedding`
     embedding_multiplier: str | None = None  # an attribute of the decoder
-    logit_divisor: str | None = None  # an attribute of the config
     position_axes: int = 1  # of its rotary embedding; on text, they all have the same position
     dense_sibling: str | None = None  # the family that has MLPs for experts, and is otherwise alike
     package: str | None = None  # in transformers.models, if it is not named `model_type`

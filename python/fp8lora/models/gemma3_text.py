@@ -28,6 +28,7 @@ FAMILY = Family(
             "Gemma3MLP", _norm("pre_feedforward_layernorm"), _norm("post_feedforward_layernorm")
         ),
     ),
+    embedding="Gemma3TextScaledWordEmbedding",
     package="gemma3",
     obstacle=_obstacle,
 )

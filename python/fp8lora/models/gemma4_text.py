@@ -1,45 +1,52 @@
-"""Gemma 4's text model. Its attention shares keys between layers, so it stays transformers'."""
+"""Gemma 4's text model: Gemma 3's, with normed values, shared keys and inputs for each layer."""
 
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
-from torch import Tensor
-
-from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
-
-_norm = partial(Norm, class_name="Gemma4RMSNorm")
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer, LayerInputs, Norm
 
 
-def _obstacle(config: Any) -> str | None:
+def obstacle(config: Any) -> str | None:
     is_causal = config.use_bidirectional_attention != "all"  # "vision" leaves text as it is
     return None if is_causal else "the model's attention is bidirectional"
 
 
-def _ending(layer: Any, stream: Tensor, per_layer_input: Tensor | None) -> Tensor:
-    if layer.hidden_size_per_layer_input:
-        gated = layer.act_fn(layer.per_layer_input_gate(stream)) * per_layer_input
-        stream = stream + layer.post_per_layer_input_norm(layer.per_layer_projection(gated))
-    return stream * layer.layer_scalar.to(stream.dtype)
+def layer(prefix: str) -> Layer:
+    """`prefix` begins the names of the classes."""
+    norm = partial(Norm, class_name=f"{prefix}RMSNorm")
+    return Layer(
+        f"{prefix}TextDecoderLayer",
+        Attention(
+            f"{prefix}TextAttention",
+            norm("input_layernorm"),
+            norm("post_attention_layernorm"),
+            head_norms=(norm("q_norm"), norm("k_norm")),
+            value_norm=norm("v_norm"),
+            window=attrgetter("sliding_window"),
+            borrows_keys=attrgetter("is_kv_shared_layer"),
+            lends_keys=attrgetter("store_full_length_kv"),
+        ),
+        GatedMLP(
+            f"{prefix}TextMLP",
+            norm("pre_feedforward_layernorm"),
+            norm("post_feedforward_layernorm"),
+        ),
+        scale="layer_scalar",
+        obstacle=lambda layer: "it has experts" if hasattr(layer, "experts") else None,
+    )
 
 
 FAMILY = Family(
     "gemma4_text",
     "Gemma4TextModel",
-    Layer(
-        "Gemma4TextDecoderLayer",
-        Attention(
-            "Gemma4TextAttention",
-            _norm("input_layernorm"),
-            _norm("post_attention_layernorm"),
-            runs_itself=True,
-        ),
-        GatedMLP(
-            "Gemma4TextMLP", _norm("pre_feedforward_layernorm"), _norm("post_feedforward_layernorm")
-        ),
-        ending=_ending,
-        argument="per_layer_input",
-        obstacle=lambda layer: "it has experts" if layer.enable_moe_block else None,
+    layer("Gemma4"),
+    layer_inputs=LayerInputs(
+        Norm("post_per_layer_input_norm", "Gemma4RMSNorm"),
+        Norm("per_layer_projection_norm", "Gemma4RMSNorm"),
+        attrgetter("per_layer_model_projection_scale", "per_layer_input_scale"),
     ),
+    embedding="Gemma4TextScaledWordEmbedding",
     package="gemma4",
-    obstacle=_obstacle,
+    obstacle=obstacle,
 )

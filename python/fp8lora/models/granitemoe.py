@@ -18,5 +18,4 @@ FAMILY = Family(
         multiplier="residual_multiplier",
     ),
     embedding_multiplier="embedding_multiplier",
-    logit_divisor="logits_scaling",
 )

@@ -25,6 +25,7 @@ FAMILY = Family(
         ),
     ),
     DeltaNet("Qwen3_5MoeGatedDeltaNet", Norm("norm", "Qwen3_5MoeRMSNormGated")),
+    position_axes=3,
     dense_sibling="qwen3_5_text",
     package="qwen3_5_moe",
 )

@@ -20,5 +20,6 @@ FAMILY = Family(
         GatedMLP("Qwen3_5MLP", _norm("post_attention_layernorm")),
     ),
     DeltaNet("Qwen3_5GatedDeltaNet", Norm("norm", "Qwen3_5RMSNormGated")),
+    position_axes=3,
     package="qwen3_5",
 )

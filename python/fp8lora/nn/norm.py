@@ -4,24 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from fp8lora.ops.gemm.quantize import Quantization
 from fp8lora.runtime.parts import Norm
-
-
-class _Function(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, norm: Norm) -> Tensor:
-        ctx.norm = norm
-        ctx.save_for_backward(x)
-        return norm.again(x)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        (x,) = ctx.saved_tensors
-        return ctx.norm.backward(dy, x, None, Quantization()).value, None
 
 
 def is_frozen_norm(module: Any) -> bool:
@@ -35,4 +19,4 @@ def final_norm_forward(module: Any, hidden_states: Tensor, offset: float = 0.0) 
     fits = fits and x.dtype == weight.dtype == torch.bfloat16 and x.device == weight.device
     if torch.compiler.is_compiling() or not (fits and is_frozen_norm(module)):
         return type(module).forward(module, x)
-    return _Function.apply(x.flatten(0, -2), Norm.of(module, offset)).view_as(x)
+    return Norm.of(module, offset)(x.flatten(0, -2)).view_as(x)

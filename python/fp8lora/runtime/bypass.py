@@ -3,9 +3,12 @@
 A plan does not call these modules, so each of them must be exactly what was declared.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import is_dataclass
+from itertools import chain
 from typing import Any
 
+import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
@@ -13,8 +16,10 @@ from fp8lora.interop import delta_net, experts
 from fp8lora.interop.lora import active_adapters, why_not_packable
 from fp8lora.interop.modules import is_observed
 from fp8lora.models import family as declared
+from fp8lora.runtime.adapters import PackedAdapters
 from fp8lora.runtime.feed_forward.mixture import Stacks
 from fp8lora.runtime.parts import Linear, NarrowLinear, Norm
+from fp8lora.runtime.run import Stretch
 from fp8lora.runtime.storage import share_quantized_input
 from fp8lora.tensor import FP8Tensor
 
@@ -25,14 +30,22 @@ class Unfusable(Exception):
 
 class Bypass:
     """Paths are below `layer`. `classes` are the linear and LoRA layers that a part can stand for.
+    `activations`, if given, takes the place of the weights' own mode.
 
     Attributes:
         frozen: The tensors so far that are not FP8.
         gemms: The modules behind each place on a tape so far.
     """
 
-    def __init__(self, layer: nn.Module, family: declared.Family, classes: Sequence[type]) -> None:
+    def __init__(
+        self,
+        layer: nn.Module,
+        family: declared.Family,
+        classes: Sequence[type],
+        activations: str | None = None,
+    ) -> None:
         self._layer, self._family, self._classes = layer, family, classes
+        self._activations = activations
         self.frozen: list[Tensor] = []
         self.gemms: list[list[nn.Module]] = []
 
@@ -55,7 +68,10 @@ class Bypass:
 
     def keep_frozen(self, path: str, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
-            raise Unfusable(f"its {path} is being trained, and only adapters can be")
+            raise Unfusable(
+                f"its {path} requires a gradient: add an adapter, which freezes it, or call "
+                "requires_grad_(False)"
+            )
         self.frozen.append(tensor)
         return tensor
 
@@ -65,8 +81,18 @@ class Bypass:
         self.keep_frozen(path, norm.weight)
         return norm
 
+    def unweighted_norm(self, part: declared.Norm, prefix: str, like: Tensor) -> Norm:
+        module = self.stock(prefix + part.attribute, part.class_name)
+        if hasattr(module, "weight"):
+            raise Unfusable(f"its {prefix}{part.attribute} has a weight")
+        return Norm.of(module, 0.0, torch.ones_like(like))
+
+    def any_linear(self, name: str) -> Linear | NarrowLinear:
+        is_fp8 = isinstance(getattr(self.module(name), "weight", None), FP8Tensor)
+        return (self.linear if is_fp8 else self.narrow_linear)("", [name])
+
     def linear(self, parent: str, names: Sequence[str]) -> Linear:
-        paths = [f"{parent}.{name}" for name in names]
+        paths = _paths(parent, names)
         layers = [self.module(path, with_children=True) for path in paths]
         bases = [self._fp8_base(path, layer) for path, layer in zip(paths, layers, strict=True)]
         weights = [base.weight for base in bases]
@@ -77,12 +103,14 @@ class Bypass:
         ]
         if not share_quantized_input(weights) or len(biases) not in (0, len(weights)):
             raise Unfusable(f"its {', '.join(names)} differ in quantization or bias")
-        return Linear(self._place(layers), weights, biases)
+        return Linear(
+            self._place(layers), weights, biases, self._activations or weights[0].activations
+        )
 
     def narrow_linear(
         self, parent: str, names: Sequence[str], kind: Any = nn.Linear
     ) -> NarrowLinear:
-        found = [self._narrow(f"{parent}.{name}", kind) for name in names]
+        found = [self._narrow(path, kind) for path in _paths(parent, names)]
         layers, weights = zip(*found, strict=True)
         is_adapted = any(isinstance(layer, LoraLayer) for layer in layers)
         return NarrowLinear(self._place(list(layers) if is_adapted else []), weights)
@@ -96,7 +124,14 @@ class Bypass:
         for wrapper in wrappers.values():
             self._base(path, wrapper)
         gate_up, down = map(self._place, experts.stack_gemms(wrappers))
-        return Stacks((gate_up, down), experts.stored_tensors(module), experts.settings_of(module))
+        settings = experts.settings_of(module)
+        settings = settings._replace(activations=self._activations or settings.activations)
+        return Stacks((gate_up, down), experts.stored_tensors(module), settings)
+
+    def stretch(self, *sublayers: Any) -> Stretch:
+        own = {index for sublayer in sublayers for index in _places(sublayer)}
+        gemms = [gemm if index in own else [] for index, gemm in enumerate(self.gemms)]
+        return Stretch(sublayers, PackedAdapters(gemms, with_dropout=True))
 
     def _narrow(self, path: str, kind: Any) -> tuple[Any, Tensor]:
         """The layer, with any adapters, and its frozen weight."""
@@ -133,3 +168,17 @@ class Bypass:
             if type(lora.dropout) not in (nn.Identity, nn.Dropout):
                 raise Unfusable(f"the dropout of its {path} is a {type(lora.dropout).__name__}")
         return layer.base_layer
+
+
+def _paths(parent: str, names: Sequence[str]) -> list[str]:
+    return [f"{parent}.{name}" if parent else name for name in names]
+
+
+def _places(part: Any) -> Iterator[int]:
+    """On a tape, of all that a sublayer is made of."""
+    if isinstance(part, Linear | NarrowLinear):
+        yield part.index
+    elif isinstance(part, Stacks):
+        yield from part.indices
+    elif is_dataclass(part):
+        yield from chain.from_iterable(map(_places, vars(part).values()))

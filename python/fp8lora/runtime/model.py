@@ -1,59 +1,80 @@
-"""A whole model's forward on its layers' plans, for a sampler that keeps its own keys and values.
+"""A whole model on its layers' plans, for a sampler that keeps the past itself.
 
-Each step is the trainer's own kernel on the trainer's own tensors.
+For the trainer, transformers' decoder goes from layer to layer, since hooks, sharding and other
+libraries' trainers depend on that. Each of its layers then runs the same `Plan.forward`.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fp8lora.ops.elementwise.rotary import Rotary
 from fp8lora.ops.gemm.quantize import Quantization
 from fp8lora.ops.projection import Adapter
+from fp8lora.runtime.context import SamplerContext
+from fp8lora.runtime.feed_forward.layer_inputs import LayerInputs
 from fp8lora.runtime.parts import Norm
-from fp8lora.runtime.plan import AttentionPlan
+from fp8lora.runtime.plan import Plan
 from fp8lora.runtime.scoring.head import logits_of
-from fp8lora.runtime.sublayer import Tape
+from fp8lora.runtime.sublayer import Stream, Tape
 
-# From a layer's index and its `qkv [1, tokens, heads, dim]`, to `[tokens, query heads * dim]`.
-Attend = Callable[[int, Tensor, Rotary], Tensor]
+
+class Angles(NamedTuple):
+    """What one kind of layer makes of a position."""
+
+    table: Tensor  # [2, positions, dim]: cosines and sines
+    query_scale: Callable[[Tensor], Tensor | None]
+
+    def at(self, positions: Tensor) -> tuple[Tensor | None, ...]:
+        return *self.table.index_select(1, positions).split(1), self.query_scale(positions[None])
+
+
+class Layer(NamedTuple):
+    plan: Plan
+    adapters: list[Adapter | None]  # for each of the plan's `gemms`
+    kind: str | None  # which `Angles` it takes
 
 
 @dataclass(frozen=True)
-class Inference:
+class Model:
     embeddings: nn.Module
     embedding_multiplier: float
-    rotary_tables: Tensor  # [2, positions, dim]: cosines and sines
-    plans: Sequence[AttentionPlan]
-    adapters: Sequence[list[Adapter | None]]  # each plan's
-    signals: Tensor  # holds those of the adapters
+    layer_inputs: LayerInputs | None
+    input_adapters: list[Adapter | None]  # for the `gemms` of `layer_inputs`
+    angles: dict[str | None, Angles]
+    layers: Sequence[Layer]
+    signals: Tensor  # holds those of the layers' adapters
     final_norm: Norm
     head: Tensor
-    logit_divisor: float  # which `logits` leaves to its caller
 
     def embed(self, token_ids: Tensor) -> Tensor:
         embedded = self.embeddings.forward(token_ids)
         return embedded if self.embedding_multiplier == 1 else embedded * self.embedding_multiplier
 
-    def hidden_states(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def hidden_states(
+        self, token_ids: Tensor, positions: Tensor, past_of: Callable[[int], Any]
+    ) -> Tensor:
+        """`[tokens]` in, `[tokens, hidden]` out. `past_of` is given a layer's index."""
         self.signals.zero_()
-        cos, sin = self.rotary_tables.index_select(1, positions).split(1)
-        query_scale = self.plans[0].scale_of_queries(positions[None])
-        stream = self.embed(token_ids)
-        branch: Any = None
-        for index, (plan, adapters) in enumerate(zip(self.plans, self.adapters, strict=True)):
-            tape, entry = Tape(adapters, saves=False), plan.entry
-            if branch is None:
-                normed = entry.norm.forward(stream, entry.qkv.input_quantization)
-            else:  # the sum is rounded, as it is between the trainer's layers
-                stream, normed = entry.norm.after(branch, entry.qkv.input_quantization)
-            rotary = entry.rotary(cos, sin, query_scale)
-            branch = attend(index, entry.heads(normed, rotary, tape), rotary), stream
-            for sublayer in plan.after.sublayers:
-                branch = sublayer.forward(branch, tape)
-        return self.final_norm.after(branch, Quantization())[1].value
+        tables = {kind: angles.at(positions) for kind, angles in self.angles.items()}
+        embedded = self.embed(token_ids)
+        inputs = self._inputs_of_layers(token_ids, embedded)
+        stream: Stream = embedded
+        del embedded
+        for index, (plan, adapters, kind) in enumerate(self.layers):
+            tape = Tape(adapters, saves=False)
+            context = SamplerContext(tape, tables[kind], past_of(index), inputs[index])
+            stream = plan.forward(stream, context)
+        return self.final_norm.after(stream, Quantization())[1].value
 
     def logits(self, hidden_states: Tensor) -> Tensor:
+        """Before any scaling or cap."""
         return logits_of(hidden_states, self.head)
+
+    def _inputs_of_layers(self, token_ids: Tensor, embedded: Tensor) -> Sequence[Tensor | None]:
+        if self.layer_inputs is None:
+            return [None] * len(self.layers)
+        context = SamplerContext(Tape(self.input_adapters, saves=False))
+        looked_up = self.layer_inputs.look_up(token_ids)
+        return self.layer_inputs.forward(embedded, looked_up, context).unbind(1)

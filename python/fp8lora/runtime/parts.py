@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from fp8lora.ops.adapter.low_rank import narrow_linear
 from fp8lora.ops.elementwise import stages
@@ -13,7 +14,7 @@ from fp8lora.ops.elementwise.fused_reference import Activation
 from fp8lora.ops.gemm.quantize import Operand, Quantization
 from fp8lora.ops.projection import Projection, Stored
 from fp8lora.runtime.storage import join_stored
-from fp8lora.runtime.sublayer import Branch, Tape
+from fp8lora.runtime.sublayer import Branch, Stream, Tape, total
 from fp8lora.tensor import FP8Tensor
 
 
@@ -24,9 +25,11 @@ class _Saved(NamedTuple):
 class Linear:
     """A projection in a plan. `index` finds its adapter on the tape."""
 
-    def __init__(self, index: int, weights: Sequence[FP8Tensor], biases: Sequence[Tensor]) -> None:
+    def __init__(
+        self, index: int, weights: Sequence[FP8Tensor], biases: Sequence[Tensor], activations: str
+    ) -> None:
         self.index, self._weights, self._biases = index, weights, biases
-        self._in_features = weights[0].shape[1]
+        self._activations = activations
         projection = self._join()
         self.input_quantization = projection.input_quantization
         # Joining copies biases, and some scales. A copy would miss a later `load_state_dict`.
@@ -39,7 +42,7 @@ class Linear:
         joined = join_stored(weights)
         parts = [joined] if joined else [Stored(w.qdata, w.scale, w.block_size) for w in weights]
         bias = torch.cat(list(self._biases)) if self._biases else None
-        return Projection(parts, bias, first.activations, first.backward, first.activation_bound)
+        return Projection(parts, bias, self._activations, first.backward, first.activation_bound)
 
     @property
     def projection(self) -> Projection:
@@ -120,17 +123,21 @@ class Norm(NamedTuple):
     offset: float = 0.0
 
     @classmethod
-    def of(cls, module: Any, offset: float) -> "Norm":
+    def of(cls, module: Any, offset: float, weight: Tensor | None = None) -> "Norm":
         """transformers has two names for the epsilon."""
         name = "variance_epsilon" if "variance_epsilon" in vars(module) else "eps"
-        return cls(module.weight, getattr(module, name), offset)
+        return cls(module.weight if weight is None else weight, getattr(module, name), offset)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """By itself, under autograd."""
+        return _NormFunction.apply(rows, self)
 
     def forward(self, stream: Tensor, quantization: Quantization) -> Operand:
         return stages.rms_norm(stream, None, self.weight, self.eps, quantization, self.offset)[1]
 
-    def after(self, branch: Branch, quantization: Quantization) -> tuple[Tensor, Operand]:
-        """The stream with the branch added, and its norm."""
-        inputs = branch.finish(), branch.stream
+    def after(self, stream: Stream, quantization: Quantization) -> tuple[Tensor, Operand]:
+        """The stream with any open update added, and its norm."""
+        inputs = (stream.finish(), stream.stream) if isinstance(stream, Branch) else (stream, None)
         return stages.rms_norm(*inputs, self.weight, self.eps, quantization, self.offset)
 
     def again(self, stream: Tensor) -> Tensor:
@@ -144,14 +151,28 @@ class Norm(NamedTuple):
         return stages.rms_norm_backward(*inputs, self.weight, self.eps, quantization, self.offset)
 
 
+class _NormFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, norm: Norm) -> Tensor:
+        ctx.norm = norm
+        ctx.save_for_backward(x)
+        return norm.again(x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        (x,) = ctx.saved_tensors
+        return ctx.norm.backward(dy, x, None, Quantization()).value, None
+
+
 class NoNorm:
     """Stands for a `Norm` where a sublayer reads the stream as it is."""
 
     def forward(self, stream: Tensor, quantization: Quantization) -> Operand:
         return quantization.apply(stream)
 
-    def after(self, branch: Branch, quantization: Quantization) -> tuple[Tensor, Operand]:
-        stream = branch.stream + branch.finish()
+    def after(self, stream: Stream, quantization: Quantization) -> tuple[Tensor, Operand]:
+        stream = total(stream)
         return stream, quantization.apply(stream)
 
     def again(self, stream: Tensor) -> Tensor:

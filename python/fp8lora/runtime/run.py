@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,19 @@ from torch.autograd.function import once_differentiable
 from fp8lora.ops.gemm.quantize import Quantization
 from fp8lora.runtime.adapters import PackedAdapters
 from fp8lora.runtime.sublayer import Branch, BranchGradient, Sublayer, Tape
+
+
+class Stretch(NamedTuple):
+    """Sublayers that follow one another, and their adapters."""
+
+    sublayers: Sequence[Sublayer]
+    adapters: PackedAdapters
+
+
+def walk(sublayers: Sequence[Sublayer], value: Any, tape: Tape) -> Any:
+    for sublayer in sublayers:
+        value = sublayer.forward(value, tape)
+    return value
 
 
 @dataclass
@@ -29,7 +42,7 @@ class Run:
     has_saved_stream: bool = False
     receiver: Callable[[Tensor], None] | None = None  # of its aside
 
-    def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def __call__(self, *inputs: Any) -> tuple[Tensor, ...] | Tensor:
         """Differentiable in `inputs` and the adapters. A final `Branch` is returned as its sum."""
         try:
             parameters = self.adapters.parameters
@@ -45,14 +58,9 @@ class Run:
         with torch.no_grad():
             if not self.has_saved_stream:
                 branch.finish(onto=branch.stream.detach())
-                return outputs[:1]
+                return outputs[0]
             update = branch.finish()
-        return (outputs[0] + update,)
-
-    def forward(self, value: Any, tape: Tape) -> Any:
-        for sublayer in self.sublayers:
-            value = sublayer.forward(value, tape)
-        return value
+        return outputs[0] + update
 
     def backward(self, gradient: Any, tape: Tape) -> Any:
         for i in reversed(range(len(self.sublayers))):
@@ -71,7 +79,7 @@ class _Function(torch.autograd.Function):
         ctx.run, ctx.input_count, ctx.seeds = run, len(inputs), run.adapters.draw_seeds()
         adapters = run.adapters.pack(inputs[0].dtype, ctx.seeds)
         tape = Tape(adapters, saves=has_backward and not run.recomputes)
-        value = run.forward(inputs, tape)
+        value = walk(run.sublayers, inputs, tape)
         if tape.saves:
             _save(ctx, tape.records, run.adapters.matrices_of(adapters))
         elif has_backward:
@@ -124,5 +132,5 @@ def _replay(ctx: Any, run: Run) -> Tape:
     kept, inputs = _restore(ctx)
     tape = Tape(run.adapters.pack(inputs[0].dtype, ctx.seeds), saves=True)
     tape.is_replay, tape.kept = True, kept
-    run.forward(inputs, tape)
+    walk(run.sublayers, inputs, tape)
     return tape

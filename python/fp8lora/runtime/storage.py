@@ -75,8 +75,9 @@ def pack_projections(model: nn.Module) -> None:
     """Moves each layer's Q/K/V into one buffer, and its gate/up, one group at a time."""
     for module in model.modules():
         for names in SHARED_INPUTS:
-            found = [getattr(getattr(module, name, None), "weight", None) for name in names]
+            layers = [getattr(module, name, None) for name in names]  # some have no values
+            found = [getattr(layer, "weight", None) for layer in layers if layer is not None]
             weights = [weight for weight in found if isinstance(weight, FP8Tensor)]
             layouts = {(w.qdata.device, w.qdata.shape[1], w.scale.shape[1]) for w in weights}
-            if len(weights) == len(names) and len(layouts) == 1:
+            if len(weights) == len(found) > 1 and len(layouts) == 1:
                 _pack(weights)

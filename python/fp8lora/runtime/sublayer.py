@@ -74,6 +74,13 @@ class Branch:
         return self._update.pop()(onto)
 
 
+Stream = Tensor | Branch  # `[tokens, hidden]`, whose last update may still be open
+
+
+def total(stream: Stream) -> Tensor:
+    return stream.stream + stream.finish() if isinstance(stream, Branch) else stream
+
+
 class BranchGradient(NamedTuple):
     update: Operand
     stream: Tensor
@@ -88,7 +95,7 @@ class Sublayer(Protocol):
 
     @property
     def gradient_quantization(self) -> Quantization:
-        """How it wants the gradient of its `Branch`'s update."""
+        """How it wants the gradient of its last GEMM's result, or of its `Branch`'s update."""
 
     def forward(self, inputs: Any, tape: Tape) -> Any:
         """A `Branch`, or a tuple of tensors."""

@@ -3,7 +3,6 @@
 An engine starts slowly, so each file shares one and the files can run as parallel processes.
 """
 
-import dataclasses
 import os
 import random
 from unittest import mock
@@ -19,25 +18,30 @@ from fp8lora.rollout.vllm import VLLMRollout
 from fp8lora.rollout.vllm.engine.process import REQUIRED_ENVIRONMENT, isolated
 from fp8lora.rollout.vllm.support import installed_version
 from fp8lora.runtime.feed_forward.mixture import Stacks
+from fp8lora.runtime.mixers.attention import NormedValues
 from fp8lora.runtime.parts import Linear, NarrowLinear, Norm
 
 
-def planned_weights(inference):
-    yield from (inference.embeddings.weight, inference.final_norm.weight, inference.head)
-    for plan in inference.plans:
-        for sublayer in (plan.entry, *plan.after.sublayers):
-            yield from weights_of(sublayer)
+def planned_weights(model):
+    yield from (model.embeddings.weight, model.final_norm.weight, model.head)
+    if model.layer_inputs:
+        yield model.layer_inputs.table.weight
+    yield from weights_of([model.layer_inputs, *(layer.plan for layer in model.layers)])
 
 
 def weights_of(part):
+    if isinstance(part, NormedValues):  # Its weight is ones, of our own making.
+        return
     if isinstance(part, Norm | NarrowLinear):
         yield part.weight
     elif isinstance(part, Linear):
         yield from (stored.qdata for stored in part.projection.parts)
     elif isinstance(part, Stacks):
         yield from part.stored[::2]
-    elif dataclasses.is_dataclass(part):
-        yield from (weight for inner in vars(part).values() for weight in weights_of(inner))
+    elif isinstance(part, list | tuple):
+        yield from (weight for inner in part for weight in weights_of(inner))
+    elif type(part).__module__.startswith("fp8lora.runtime"):
+        yield from weights_of(list(vars(part).values()))
 
 
 class Lab:
@@ -141,17 +145,17 @@ class Lab:
         def spans(*modules):
             found = [item for module in modules for item in module.named_parameters()]
             found = [(n, p) for n, p in found if "lora_" not in n]
-            if not inference:  # an adapted router is merged into a copy
+            if not planned:  # an adapted router is merged into a copy
                 found = [(n, p) for n, p in found if ".gate." not in n]
             weights = [p for n, p in found if "weight" in n or getattr(p, "qdata", p).itemsize == 1]
             return {span(getattr(weight, "qdata", weight)) for weight in weights}
 
         [engine_model] = rollout.llm.apply_model(lambda model: model)
-        inference = getattr(engine_model, "inference", None)  # our own model class has one
+        planned = getattr(engine_model, "weights", None)  # our own model class has them
         trainer = spans(model.get_decoder(), model.get_output_embeddings())  # and not its towers
         sampler = spans(engine_model)
-        if inference:
-            sampler |= {span(w) for w in planned_weights(inference)}
+        if planned:
+            sampler |= {span(w) for w in planned_weights(planned.model)}
         for start, end in trainer:
             assert any(first <= start and end <= last for first, last in sampler)
         assert sum(b - a for a, b in sampler) == sum(b - a for a, b in trainer)

@@ -30,8 +30,8 @@ def test_one_copy_of_the_weights(lab, model, rollout):
 
 
 def test_scales_are_shared_too(model, rollout):
-    [plan] = rollout.llm.apply_model(lambda model: model.inference.plans[1])
-    [gate_up] = plan.after.sublayers[-1].gate_up.projection.parts
+    [plan] = rollout.llm.apply_model(lambda model: model.weights.model.layers[1].plan)
+    [gate_up] = plan.mixer.after.sublayers[-1].gate_up.projection.parts
     gate = model.get_base_model().model.layers[1].mlp.gate_proj
     assert gate_up.scale.data_ptr() == gate.weight.scale.data_ptr()
 

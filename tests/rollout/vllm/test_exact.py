@@ -10,7 +10,7 @@ import fp8lora
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
 from fp8lora.grpo.gap import PolicyMismatchError
 from fp8lora.rollout import Sampling
-from fp8lora.runtime import inference
+from fp8lora.runtime import model as sampler_side
 from fp8lora.runtime.scoring import head
 from fp8lora.runtime.scoring.batch import Sample
 from fp8lora.runtime.scoring.scorer import Scorer
@@ -43,6 +43,7 @@ FAMILIES = {
         "vision_config": TOWER,
     },
     "qwen3_vl": {"rope_parameters": ROPE | {"mrope_section": [12, 10, 10]}, "vision_config": TOWER},
+    "qwen3_5_text": {"layer_types": ["full_attention"] * 2, "head_dim": 256},  # output gates
     "smollm3": {"no_rope_layers": [0, 1], "head_dim": 160},
 }
 
@@ -111,12 +112,13 @@ def test_it_shares_the_weights_and_follows_updates(lab, started):
     lab.assert_follows_updates(model, rollout, noise=0.25)
 
 
+@pytest.mark.gpu
 def test_the_logits_are_the_trainers(lab, exact):
     model, rollout = exact
     prompts, sampling = [lab.prompt(length) for length in (1, 17, 130, 170)], Sampling(140)
     scheduler = rollout.llm.llm_engine.engine_core.engine_core.scheduler
     preempt = mock.patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request)
-    with recorded_logits(inference) as sampled, preempt as preemptions:
+    with recorded_logits(sampler_side) as sampled, preempt as preemptions:
         completions = rollout.generate(prompts, 3, sampling, seed=0)
     assert preemptions.called
     for shared, recomputes in ((True, False), (False, True)):
@@ -128,6 +130,7 @@ def test_the_logits_are_the_trainers(lab, exact):
     model.gradient_checkpointing_disable()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "settings",
     [
@@ -138,19 +141,26 @@ def test_the_logits_are_the_trainers(lab, exact):
     ],
     ids=str,
 )
-def test_the_gap_is_nil_with_any_settings(lab, started, settings):
-    model, rollout = started
-    rollout.publish()
+def test_the_gap_is_nil_with_any_settings(lab, exact, settings):
+    model, rollout = exact
     prompts, sampling = [lab.prompt(9), lab.prompt(40)], Sampling(24, **settings)
     completions = rollout.generate(prompts, 4, sampling, seed=1)
     sampled = torch.tensor([completion.logprobs for completion in completions]).flatten()
     gaps = scores(model, prompts, completions, sampling) - sampled
-    if lab.device == "cuda":
-        assert gaps.abs().max() < 1e-5
-    else:  # ignoring a cut would shift them all by 0.1 or more
-        assert gaps.median().abs() < 0.05
+    assert gaps.abs().max() < 1e-5
 
 
+def test_log_probs_are_those_after_the_cut(lab, started):
+    model, rollout = started
+    rollout.publish()
+    prompts, sampling = [lab.prompt(9), lab.prompt(40)], Sampling(24, 0.6, top_k=20, top_p=0.8)
+    completions = rollout.generate(prompts, 4, sampling, seed=1)
+    sampled = torch.tensor([completion.logprobs for completion in completions]).flatten()
+    cut, whole = (scores(model, prompts, completions, s) for s in (sampling, Sampling(24, 0.6)))
+    assert (cut - sampled).abs().median() < (whole - sampled).abs().median() / 4
+
+
+@pytest.mark.gpu
 def test_completions_do_not_depend_on_the_batch(lab, exact):
     rollout, sampling = exact[1], Sampling(40, top_p=0.95)
     prompts = [lab.prompt(length) for length in (33, 5, 150)]
@@ -159,6 +169,7 @@ def test_completions_do_not_depend_on_the_batch(lab, exact):
     assert together == alone
 
 
+@pytest.mark.gpu
 def test_requests_with_different_settings_decode_together(lab, exact):
     def sample(*requests):
         finished = {}
@@ -182,6 +193,7 @@ def test_vllms_own_interface_still_serves_what_only_it_has(lab, started):
     assert list(result.outputs[0].token_ids) == [7] * 4
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("limit", [{}, {"max_logprob_gap": 0.5}], ids=["default", "set"])
 def test_a_sampler_that_is_one_update_behind_stops_the_run(lab, exact, tmp_path, limit):
     model, rollout = exact
@@ -206,17 +218,16 @@ def test_a_sampler_that_is_one_update_behind_stops_the_run(lab, exact, tmp_path,
             gap_without_publishing()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_another_familys_logits_are_the_trainers(lab, family):
-    if lab.device != "cuda":
-        pytest.skip("needs a Hopper GPU")
     base = lab.base(family, pad_token_id=0, **FAMILIES[family])
     model = lab.policy(fp8lora.quantize_model(base))
     lab.update(model, seed=0)
     rollout = lab.start(model, max_num_batched_tokens=100)
     assert rollout.exact and fp8lora.explain(model).exact
     prompts, sampling = [lab.prompt(n) for n in (1, 17, 170)], Sampling(60, 0.7, top_p=0.9)
-    with recorded_logits(inference) as sampled:
+    with recorded_logits(sampler_side) as sampled:
         completions = rollout.generate(prompts, 2, sampling, seed=0)
     rollout.close()
     with recorded_logits(head) as trained:

@@ -1,5 +1,7 @@
 """Every family samples its trainer's policy on the trainer's weights, and so do undeclared ones."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -9,8 +11,11 @@ import fp8lora
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
 from fp8lora.grpo.sampler import start_rollout
 from fp8lora.models import FAMILIES
+from fp8lora.ops.attention import paged
+from fp8lora.rollout import Sampling
 from fp8lora.rollout.transformers import TransformersRollout
 from fp8lora.rollout.vllm import CannotServe, VLLMRollout
+from fp8lora.rollout.vllm.engine.process import isolated
 from fp8lora.rollout.vllm.mirror.decoder import MirroredWeights
 
 TEXT = {
@@ -122,6 +127,7 @@ CASES = {
         BLOCKS | {"num_position_embeddings": 16},
     ),
     "qwen3_5_text": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}, None),
+    "qwen3_5-gates": ("qwen3_5_text", QWEN3_5 | {"layer_types": [FULL] * 2}, None),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}, None),
     "qwen3_moe-window": (
         "qwen3_moe",
@@ -140,17 +146,11 @@ CASES = {
     "undeclared-gemma2": ("gemma2", GEMMA3 | {"final_logit_softcapping": 2.0}, None),
 }
 
+# These have delta nets, LongRoPE or no declaration. All others run on the trainer's plans.
+OFF_PLANS = {"phi3-longrope", "qwen3_5", "qwen3_5_moe", "qwen3_5_text"}
+OFF_PLANS |= {case for case in CASES if case.startswith("undeclared")}
 # On a GPU, with CUDA graphs.
 COMPILED = {"gemma3", "gemma4", "qwen3_5", "qwen3_moe", "qwen3_moe-window", "qwen3_vl", "smollm3"}
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """Models this small only wait for a second one."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 def policy(lab, kind, text, vision=None, activations="bf16"):
@@ -167,7 +167,14 @@ def policy(lab, kind, text, vision=None, activations="bf16"):
             tensor += 0.2 * torch.randn_like(tensor)
         if name.endswith("q_norm.weight") and kind.startswith("gemma4"):
             tensor /= len(tensor) ** 0.5  # as trained ones do, or rounding decides the attention
-    return lab.policy(fp8lora.quantize_model(base.to(lab.device), activations=activations))
+    base = base.to(lab.device)
+    return lab.policy(
+        fp8lora.quantize_model(base, activations=activations) if activations else base
+    )
+
+
+def is_on_plans(rollout):
+    return rollout.llm.apply_model(lambda model: type(model).__name__) == ["PlannedModel"]
 
 
 def definitions(model):
@@ -195,11 +202,44 @@ def test_vllm_samples_the_trainers_policy_on_its_weights(lab, case):
     is_compiled = lab.device == "cuda" and case in COMPILED
     rollout = lab.start(model, enforce_eager=not is_compiled)
     try:
+        assert is_on_plans(rollout) == (case not in OFF_PLANS)
         lab.assert_shares_weights(model, rollout)
         lab.assert_follows_updates(model, rollout)
     finally:
         rollout.close()
     assert definitions(model) == before
+
+
+@pytest.mark.parametrize("case", ["gemma3_text", "gemma4_text", "qwen3_5-gates"])
+def test_our_attention_reads_vllms_pages_as_it_frees_and_shares_them(lab, case, monkeypatch):
+    """On a CPU too, where our reference then takes the place of the kernels."""
+    model, prompt = policy(lab, *CASES[case]), lab.prompt(290)
+    lab.update(model, seed=0)
+    if lab.device == "cpu":
+        with isolated(model.device):
+            from fp8lora.rollout.vllm.planned import model as planned
+        monkeypatch.setattr(planned, "has_own_attention", lambda *_: True)
+    rollout = lab.start(model, max_num_batched_tokens=100, enforce_eager=True)
+    try:
+        with mock.patch.object(paged, "attend", wraps=paged.attend) as attend:
+            completions = rollout.generate([prompt], 2, Sampling(12), seed=0)
+    finally:
+        rollout.close()
+    assert lab.gap(model, prompt, completions) < 0.05
+    last_step = attend.call_args_list[-model.config.num_hidden_layers :]
+    has_freed = [bool(call.args[1].page_table[0, 0] == 0) for call in last_step]  # the null page
+    assert has_freed == [kind == SLIDING for kind in model.config.layer_types]
+
+
+@pytest.mark.parametrize("case", ["gemma4_text", "olmo3"])
+def test_a_bf16_base_with_windows_is_served_off_plans(lab, case):
+    model = policy(lab, *CASES[case], activations=None)
+    rollout = lab.start(model, enforce_eager=True)
+    try:
+        assert not is_on_plans(rollout)
+        lab.assert_follows_updates(model, rollout)
+    finally:
+        rollout.close()
 
 
 @pytest.mark.parametrize(

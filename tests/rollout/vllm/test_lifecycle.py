@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 import fp8lora
 from fp8lora.rollout import Sampling
+from fp8lora.rollout.vllm import support
+from fp8lora.rollout.vllm.engine.process import isolated
 
 
 @pytest.fixture
@@ -35,6 +37,26 @@ def test_the_start_up_check_catches_a_policy_that_vllm_does_not_compute(lab, mod
     with pytest.raises(RuntimeError, match="does not compute the trainer's policy"):
         lab.start(model, enforce_eager=True)
     assert not dist.is_initialized()
+
+
+def test_another_release_that_fails_at_its_first_tokens_gets_one_message(lab, model, monkeypatch):
+    other = support.installed_version().replace("0.", "9.", 1)
+    monkeypatch.setattr(support, "installed_version", lambda: other)
+    with isolated(model.device):
+        from fp8lora.rollout.vllm.engine import stream
+    monkeypatch.setattr(stream._ChosenLogprobs, "update_from_output", lambda self, output: None)
+    with pytest.raises(support.CannotServe, match=f"TypeError.*needs vllm{support.RELEASES}"):
+        lab.start(model, enforce_eager=True)
+    assert not dist.is_initialized()
+
+
+def test_lora_dropout_samples_on_plans_and_weight_only(lab):
+    model = lab.policy(fp8lora.quantize_model(lab.base("llama")), lora_dropout=0.1).train()
+    rollout = lab.start(model, enforce_eager=True)
+    [layer] = rollout.llm.apply_model(lambda model: model.weights.model.layers[0])
+    assert not rollout.exact and not layer.plan.mixer.entry[0].qkv.input_quantization.group
+    lab.assert_follows_updates(model.eval(), rollout, noise=0.25)
+    rollout.close()
 
 
 def test_a_bf16_base_is_shared_too_and_a_new_engine_replaces_the_old(lab, model):

@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import tomllib
 import warnings
+from pathlib import Path
 
 import peft
 import pytest
@@ -54,7 +56,7 @@ def test_a_norm_of_another_dtype_is_refused(cpu_lab, base):
 
 
 @pytest.mark.parametrize(
-    ("version", "message"), [(None, "not installed"), ("0.26.0", "built for cuda")]
+    ("version", "message"), [(None, "not installed"), ("0.36.0", "built for cuda")]
 )
 def test_a_missing_or_unsuitable_build_is_named(cpu_lab, base, monkeypatch, version, message):
     monkeypatch.setattr(support, "installed_version", lambda: version)
@@ -75,11 +77,27 @@ def test_bad_options_are_named(cpu_lab, base, option):
         VLLMRollout(cpu_lab.policy(base), **(SIZES | option))
 
 
-def test_only_an_untested_version_warns():
-    with pytest.warns(UserWarning, match=r"not 0\.99\.0"):
-        support.warn_if_untested("0.99.0")
-    with warnings.catch_warnings(action="error"):
-        support.warn_if_untested("0.26.0+cpu")
+def test_the_extra_names_the_tested_releases():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["vllm"] == [f"vllm{support.RELEASES}"]
+
+
+@pytest.mark.parametrize("version", ["0.26.0+cpu", "0.36.1+cpu", "0.37.0rc1+cpu"])
+def test_another_release_that_does_not_import_gets_one_message(cpu_lab, base, monkeypatch, version):
+    monkeypatch.setattr(support, "installed_version", lambda: version)
+    monkeypatch.setitem(sys.modules, "fp8lora.rollout.vllm.engine", None)
+    with warnings.catch_warnings(action="error"), pytest.raises(support.CannotServe) as refusal:
+        VLLMRollout(cpu_lab.policy(base), **SIZES)
+    assert f"needs vllm{support.RELEASES}, and {version} is installed" in str(refusal.value)
+
+
+def test_only_another_release_that_starts_warns(monkeypatch):
+    monkeypatch.setattr(support, "installed_version", lambda: "0.99.0")
+    with pytest.warns(UserWarning, match=r"0\.99\.0"), support.blaming_other_releases():
+        pass
+    monkeypatch.setattr(support, "installed_version", lambda: "0.36.0+cpu")
+    with warnings.catch_warnings(action="error"), support.blaming_other_releases():
+        pass
 
 
 @torch.no_grad()

@@ -29,7 +29,10 @@ def aligned_heads(heads: Tensor) -> Tensor:
 
 
 class Rotary(NamedTuple):
-    """It acts on `qkv [batch, length, heads, dim]`, as `fused_reference.norm_rotary` says."""
+    """It acts on `qkv [batch, length, heads, dim]`, as `fused_reference.norm_rotary` says.
+
+    `qkv` may hold queries alone, for a layer that reads another's keys and values.
+    """
 
     q_heads: int
     cos: Tensor
@@ -60,16 +63,15 @@ class Rotary(NamedTuple):
 
         Their heads may be as wide as `attention.padded_dim` says, and are then filled with zeros.
         """
-        if self._use_kernel(qkv, qkv, Quantization()):
+        if self.k_heads(qkv) and self._use_kernel(qkv, qkv, Quantization()):
             q = qkv.new_empty(*qkv.shape[:2], self.q_heads, qkv.shape[3])
             outputs = q, keys, values, slots
             torch.ops._fp8lora.norm_rotary_to_cache.default(*self._launch_arguments(qkv), *outputs)
             return q
         q, k = self.forward(qkv)
-        is_real, page_size = slots >= 0, keys.shape[1]
-        places = slots[is_real] // page_size, slots[is_real] % page_size
-        for cache, heads in ((keys, k), (values, qkv[:, :, -k.shape[2] :])):
-            cache[places] = F.pad(heads.flatten(0, 1)[is_real], (0, cache.shape[3] - q.shape[3]))
+        if k.shape[2]:
+            _store(keys, k, slots)
+            _store(values, qkv[:, :, -k.shape[2] :], slots)
         return q
 
     def backward(
@@ -88,8 +90,9 @@ class Rotary(NamedTuple):
         return dx
 
     def _raw(self, qkv: Tensor) -> tuple[Tensor, Tensor]:
-        step, k_heads = 1 + self.has_gates, self.k_heads(qkv)
-        return qkv[:, :, : -2 * k_heads : step], qkv[:, :, -2 * k_heads : -k_heads]
+        step = 1 + self.has_gates
+        end = step * self.q_heads
+        return qkv[:, :, :end:step], qkv[:, :, end : end + self.k_heads(qkv)]
 
     def _use_kernel(self, qkv: Tensor, result: Tensor, quantization: Quantization) -> bool:
         fits = qkv.shape[3] % 8 == 0 and qkv.shape[3] <= WIDEST_HEAD and self.cos.shape[2] % 16 == 0
@@ -99,6 +102,16 @@ class Rotary(NamedTuple):
         weights = packed_if_any(self.q_weight), packed_if_any(self.k_weight)
         tables, scale = (packed(self.cos), packed(self.sin)), packed_if_any(self.query_scale)
         return packed(qkv), *weights, *tables, self.eps, self.offset, scale, self.has_gates
+
+
+def _store(cache: Tensor, heads: Tensor, slots: Tensor) -> None:
+    """A CUDA graph cannot pick out the real tokens, so padding repeats the write of one of them."""
+    rows = F.pad(heads.flatten(0, 1), (0, cache.shape[3] - heads.shape[3]))
+    slots = slots[: len(rows)]
+    sources = torch.where(slots >= 0, torch.arange(len(rows), device=slots.device), slots.argmax())
+    slots = slots[sources]
+    places = slots // cache.shape[1], slots % cache.shape[1]
+    cache[places] = torch.where(slots[:, None, None] >= 0, rows[sources], cache[places])
 
 
 def _qkv_gradient(raw_q: Tensor, raw_k: Tensor, *arguments: Any) -> Tensor:

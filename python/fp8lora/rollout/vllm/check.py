@@ -12,7 +12,7 @@ from torch import Tensor
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.engine.limits import EXACT_GAP
-from fp8lora.rollout.vllm.support import TESTED_VERSIONS, CannotServe, installed_version
+from fp8lora.rollout.vllm.support import CannotServe
 from fp8lora.runtime.scoring.batch import Sample
 from fp8lora.runtime.scoring.head import logits_of
 from fp8lora.runtime.scoring.scorer import Scorer
@@ -56,7 +56,6 @@ def check_sampler(
     length = min(PROMPT_TOKENS, max_model_len // 2)
     prompt = random.Random(0).choices(range(model.config.get_text_config().vocab_size), k=length)
     sampling = Sampling(min(NEW_TOKENS, max_model_len - length))
-    advice = f"vLLM is {installed_version()}; tested releases are {' and '.join(TESTED_VERSIONS)}"
 
     completions = engine.generate([prompt], SEQUENCES, sampling, seed=0)
     sampled = _sampler_logprobs(completions)
@@ -66,7 +65,7 @@ def check_sampler(
             f"vLLM does not compute the trainer's policy: their log-probs differ by {gap:.2f} a "
             "token. Look for hooks or replaced modules on the model, which vLLM does not run, and "
             "for NaN in the weights. A few models, such as Pythia, magnify rounding this much: "
-            f"load those with activations='bf16'. {advice}"
+            "load those with activations='bf16'"
         )
 
     # A new adapter is zero, so the agreement above says nothing about its path.
@@ -77,7 +76,7 @@ def check_sampler(
         adapters.publish()
         engine.reset_prefix_cache()
         if (changed - sampled).abs().mean() < UNCHANGED_POLICY_GAP:
-            raise CannotServe(f"vLLM ignores the published adapter. {advice}")
+            raise CannotServe("vLLM ignores the published adapter")
     return gap.item()
 
 
@@ -94,7 +93,7 @@ def confirm_exact(model: PeftModel, weights: Any, gap: float) -> bool:
     if not _is_batch_independent(model.get_output_embeddings().weight):
         cause = "cuBLAS rounds this model's head differently from one batch size to another"
     elif not weights.has_own_sampler:
-        cause = "vLLM samples by itself, as with speculative decoding or its older model runner"
+        cause = "vLLM samples by itself, as it does with speculative decoding"
     elif gap >= EXACT_GAP:
         cause = f"its log-probs are {gap:.1g} from the trainer's. Look at the engine's arguments"
     else:

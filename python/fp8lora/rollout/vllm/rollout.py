@@ -18,8 +18,7 @@ from fp8lora.rollout.vllm.planned.exactness import activations_of, why_inexact, 
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 from fp8lora.rollout.vllm.support import (
     CannotServe,
-    installed_version,
-    warn_if_untested,
+    blaming_other_releases,
     why_unusable,
 )
 
@@ -33,13 +32,13 @@ def _share(
     from fp8lora.rollout.vllm.mirror import architecture  # with vLLM
 
     base = model.get_base_model()
-    obstacle, own = why_inexact(base), activations_of(base)
+    obstacle = why_inexact(base)
     if activations is None and obstacle:
         activations = "bf16"  # FP8 activations would amplify every difference in rounding
-    if activations is not None and own != {activations}:
+    if activations is not None and activations_of(base) != {activations}:
         obstacle = obstacle or f"it is asked for {activations} activations, unlike the trainer's"
-    elif why_not_planned(base) is None:
-        return PlannedWeights(base, max_model_len), obstacle
+    if why_not_planned(base) is None:
+        return PlannedWeights(base, max_model_len, activations), obstacle
     assert activations is not None
     _warn_of_changing_angles(base.config.get_text_config(), max_model_len)
     with _as_refusal():
@@ -108,13 +107,12 @@ class VLLMRollout:
         _check_sizes(max_model_len, max_num_seqs, gpu_memory_utilization)
         if reason := why_unusable(model):
             raise ValueError(f"vLLM cannot sample from this model: {reason}")
-        warn_if_untested(str(installed_version()))
 
         self._max_model_len = max_model_len
         self._vocab_size = model.config.get_text_config().vocab_size
         check_engine_arguments(engine_kwargs)
 
-        with isolated(model.get_input_embeddings().weight.device):
+        with blaming_other_releases(), isolated(model.get_input_embeddings().weight.device):
             from fp8lora.rollout.vllm.engine import lifecycle, plugin, settings  # with vLLM
 
             with torch.no_grad():

@@ -3,9 +3,11 @@
 import importlib.metadata
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from packaging.specifiers import SpecifierSet
 from peft import PeftModel, PeftType
 from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.lora import ParamWrapper
@@ -18,8 +20,9 @@ from fp8lora.interop.experts import has_fp8_experts, holds_experts, why_not_fuse
 from fp8lora.interop.lora import why_not_packable
 from fp8lora.models import FAMILIES
 from fp8lora.models.multimodal import towers
+from fp8lora.runtime.scoring.logits import Head, is_pending, lazy_head
 
-TESTED_VERSIONS = ("0.26.0", "0.35.0")
+RELEASES = SpecifierSet("==0.36.0")  # that the tests have run on; the `vllm` extra says the same
 
 
 class CannotServe(RuntimeError):
@@ -33,13 +36,37 @@ def installed_version() -> str | None:
         return None
 
 
-def warn_if_untested(version: str) -> None:
-    if version.partition("+")[0] not in TESTED_VERSIONS:
-        warnings.warn(
-            f"fp8lora is tested with vLLM {' and '.join(TESTED_VERSIONS)}, not {version}. "
-            "The sampler is checked against the trainer at start-up.",
-            stacklevel=3,
-        )
+@contextmanager
+def blaming_other_releases() -> Iterator[None]:
+    """The context for a start. vLLM's interfaces change, so another release fails in many ways."""
+    version = str(installed_version())
+    if RELEASES.contains(version, prereleases=True):
+        yield
+        return
+    advice = (
+        f"fp8lora needs vllm{RELEASES}, and {version} is installed. Run: pip install "
+        f"'vllm{RELEASES}'"
+    )
+    try:
+        yield
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise CannotServe(f"vLLM did not start ({cause}). {advice}") from error
+    warnings.warn(f"The sampler passed its start-up check, but {advice}", stacklevel=4)
+
+
+def head_of(model: Any) -> Head:
+    """What a transformers model does after its decoder, if a class of ours can do the same."""
+    states: list[torch.Tensor] = []
+    token_ids = torch.arange(2, device=model.device)[None]  # One may be padding, all zeros.
+    watching = model.get_decoder().register_forward_hook(lambda _, __, out: states.append(out[0]))
+    with watching, lazy_head(model), torch.no_grad():
+        logits = model(input_ids=token_ids, use_cache=False).logits
+    if not is_pending(logits):
+        raise CannotServe("it does more to its logits than scale or cap them")
+    if not all(torch.equal(state.to(logits.hidden.dtype), logits.hidden) for state in states):
+        raise CannotServe("it changes its decoder's output before the head")
+    return logits.head
 
 
 def why_unusable(model: nn.Module) -> str | None:

@@ -1,16 +1,93 @@
-"""A gated delta net, up to its delta rule."""
+"""A gated delta net. Its rule runs under autograd, between two runs. It has no pages yet."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from fp8lora.ops.backend import cast
+from fp8lora.interop import delta_net, delta_rule
+from fp8lora.interop.attention import SEGMENTS, has_cache, rows_of
+from fp8lora.models import family as declared
+from fp8lora.ops.backend import cast, say_once
 from fp8lora.ops.delta.convolution import convolve, convolve_backward
+from fp8lora.ops.elementwise.output_gate import OutputGate
 from fp8lora.ops.gemm.quantize import Quantization
+from fp8lora.runtime.bypass import Bypass, Unfusable
+from fp8lora.runtime.context import Context, Options, TrainerContext
+from fp8lora.runtime.mixers.output import MixerOutput
 from fp8lora.runtime.parts import Linear, NarrowLinear, NoNorm, Norm
-from fp8lora.runtime.sublayer import Tape
+from fp8lora.runtime.run import Stretch
+from fp8lora.runtime.sublayer import Branch, BranchGradient, Stream, Sublayer, Tape
+
+# transformers marks packed sequences with the last two, for kernels that can keep them apart.
+_STOCK_ONLY = "attention_mask", "cu_seq_lens_q", "seq_idx"
+
+
+class DeltaNetMixer:
+    """With a cache or a padding mask the net runs itself. Otherwise only its delta rule does."""
+
+    shortfall: str | None = None
+
+    def __init__(
+        self,
+        bypass: Bypass,
+        part: declared.DeltaNet,
+        norm: Norm | NoNorm,
+        rest: Callable[[], list[Sublayer]],
+    ) -> None:
+        net = self.module = bypass.stock(part.attribute, part.class_name)
+        convolution = bypass.module(f"{part.attribute}.conv1d")
+        is_plain = type(convolution) is nn.Conv1d and convolution.bias is None
+        if not is_plain or net.activation != "silu":
+            raise Unfusable(f"its {part.attribute}.conv1d is not a plain convolution with a SiLU")
+        taps = bypass.keep_frozen(f"{part.attribute}.conv1d", convolution.weight)
+        following = rest()
+        qkv_gates, small_gates = bypass.linear(part.attribute, part.qkv_gates), None
+        try:
+            small_gates = bypass.narrow_linear(part.attribute, delta_rule.SMALL_GATES)
+        except Unfusable as reason:
+            self.shortfall = f"the small gates run unfused because {reason}"
+            say_once(f"a delta net is slower: {self.shortfall}.")
+        sizes = delta_rule.qkv_widths(net), net.head_v_dim
+        self.entry = DeltaNetInput(norm, qkv_gates, small_gates, taps, *sizes)
+        self._entry_adapters = bypass.stretch(self.entry).adapters
+        weight, eps, _ = bypass.norm(part.gated_norm, f"{part.attribute}.")
+        gate = OutputGate(weight, eps, is_silu=True)
+        output = MixerOutput(bypass.linear(part.attribute, [part.output]), gate)
+        self.after = bypass.stretch(output, *following)
+        self._before_stock = bypass.stretch(_StockInput(norm))
+        self._after_stock = bypass.stretch(_StockOutput(), *following)
+
+    def why_not(self, x: Tensor, options: Options) -> str | None:
+        return "output_attentions is set" if options.get("output_attentions") else None
+
+    def forward(self, stream: Any, context: Context) -> Stream:
+        assert isinstance(context, TrainerContext)
+        options = context.options
+        segments = options.get(SEGMENTS)
+        needs_stock = has_cache(options) or any(options.get(n) is not None for n in _STOCK_ONLY)
+        if needs_stock and not segments:
+            return context.checkpointed(self._around_stock_net, stream)
+        entry = replace(self.entry, segments=segments or rows_of(stream, context.batch))
+        recomputes = context.checkpoint is not None
+        return context.checkpointed(partial(self._around_rule, entry, recomputes), stream)
+
+    def _around_rule(
+        self, entry: "DeltaNetInput", recomputes: bool, context: TrainerContext, stream: Tensor
+    ) -> Tensor:
+        *qkv, small, stream, gates = context.run(Stretch([entry], self._entry_adapters), stream)
+        logits = small if entry.small_gates else delta_rule.logits_of(self.module, small)
+        # What a replay saves is held for one layer's backward alone.
+        mixed = delta_rule.mix(self.module, qkv, logits, entry.segments, saves_states=recomputes)
+        return context.run(self.after, mixed, stream, gates)
+
+    def _around_stock_net(self, context: TrainerContext, stream: Tensor) -> Tensor:
+        normed, stream = context.run(self._before_stock, stream)
+        rows = normed.unflatten(0, (context.batch, -1))
+        update = delta_net.call(self.module, rows, context.options)
+        return context.run(self._after_stock, update.flatten(0, 1), stream)
 
 
 class _Saved(NamedTuple):
@@ -68,3 +145,41 @@ class DeltaNetInput:
         if not self.small_gates:
             d_normed += d_small
         return (self.norm.backward(d_normed, stream, d_stream, quantization).value,)
+
+
+class _Stream(NamedTuple):
+    x: Tensor
+
+
+@dataclass(frozen=True)
+class _StockInput:
+    """From `(stream,)` to `(normed, stream)`."""
+
+    norm: Norm | NoNorm
+    gradient_quantization = Quantization()
+
+    def forward(self, inputs: tuple[Tensor], tape: Tape) -> tuple[Tensor, Tensor]:
+        tape.save(_Stream(*inputs))
+        return self.norm.again(*inputs), *inputs
+
+    def backward(
+        self, gradient: tuple[Tensor, Tensor], tape: Tape, quantization: Quantization
+    ) -> tuple[Tensor]:
+        (d_normed, d_stream), stream = gradient, tape.take(_Stream).x
+        return (self.norm.backward(d_normed, stream, d_stream, quantization).value,)
+
+
+@dataclass(frozen=True)
+class _StockOutput:
+    """From `(update, stream)` to their branch."""
+
+    gradient_quantization = Quantization()
+
+    def forward(self, inputs: tuple[Tensor, Tensor], tape: Tape) -> Branch:
+        update, stream = inputs
+        return Branch.of(stream, lambda: update)
+
+    def backward(
+        self, gradient: BranchGradient, tape: Tape, quantization: Quantization
+    ) -> tuple[Tensor, Tensor]:
+        return gradient.update.value, gradient.stream

@@ -1,4 +1,4 @@
-"""The sublayers at a mixer's two ends, whether it is attention, a delta net or a stock module."""
+"""The sublayer in which every mixer ends."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8lora.ops.elementwise.output_gate import OutputGate
 from fp8lora.ops.gemm.quantize import Operand, Quantization
-from fp8lora.runtime.parts import Linear, NoNorm, Norm
+from fp8lora.runtime.parts import Linear
 from fp8lora.runtime.sublayer import Branch, BranchGradient, Tape
 
 
@@ -53,37 +53,3 @@ class MixerOutput:
         if self.gate is None or inputs.gates is None:
             return quantization.apply(inputs.x)
         return self.gate.forward(inputs.x, inputs.gates, quantization)
-
-
-@dataclass(frozen=True)
-class StockInput:
-    """From `(stream,)` to `(normed, stream)`."""
-
-    norm: Norm | NoNorm
-    gradient_quantization = Quantization()
-
-    def forward(self, inputs: tuple[Tensor], tape: Tape) -> tuple[Tensor, Tensor]:
-        tape.save(_Saved(*inputs))
-        return self.norm.again(*inputs), *inputs
-
-    def backward(
-        self, gradient: tuple[Tensor, Tensor], tape: Tape, quantization: Quantization
-    ) -> tuple[Tensor]:
-        (d_normed, d_stream), stream = gradient, tape.take(_Saved).x
-        return (self.norm.backward(d_normed, stream, d_stream, quantization).value,)
-
-
-@dataclass(frozen=True)
-class StockOutput:
-    """From `(update, stream)` to their branch."""
-
-    gradient_quantization = Quantization()
-
-    def forward(self, inputs: tuple[Tensor, Tensor], tape: Tape) -> Branch:
-        update, stream = inputs
-        return Branch.of(stream, lambda: update)
-
-    def backward(
-        self, gradient: BranchGradient, tape: Tape, quantization: Quantization
-    ) -> tuple[Tensor, Tensor]:
-        return gradient.update.value, gradient.stream

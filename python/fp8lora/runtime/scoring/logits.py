@@ -48,6 +48,10 @@ class Head:
         weight: Any = self.module.weight
         return self._finish(logits_of(hidden.to(weight.dtype), weight))
 
+    def in_fp32(self, logits: Tensor) -> Tensor:
+        """The steps on the module's `logits`, rounded no more than `logprobs` rounds them."""
+        return self._finish(logits if self.divisor is None else logits.float()).float()
+
     def _finish(self, logits: Tensor) -> Tensor:
         for step in self.steps:
             logits = step(logits)

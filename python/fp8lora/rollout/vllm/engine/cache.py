@@ -1,10 +1,23 @@
-"""How much of a KV cache the sequences can fill. Nothing here imports vLLM."""
+"""What layers ask of the KV cache, and how much of it they can fill. Nothing here imports vLLM."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 LARGEST_BLOCK = 128  # tokens
+WIDEST_FLASH_HEAD = 256  # that vLLM's FlashAttention takes
+
+
+class AttentionShape(NamedTuple):
+    """What one layer of a class of ours asks of vLLM's attention."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None
+    keys_from: int | None  # an earlier layer, whose keys and values it reads
+    soft_cap: float | None = None
 
 
 class Keys(NamedTuple):

@@ -8,7 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, ClassVar
 
 import torch
-from vllm import LLM, envs, platforms
+from vllm import LLM, envs
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
 from fp8lora.rollout.protocol import Completion, Sampling
@@ -107,8 +107,6 @@ class Engine:
         if self._owns_process_group:
             destroy_distributed_environment()
         envs.disable_envs_cache()
-        # 0.26 would capture the next engine's CUDA graphs into this one's dead pool.
-        type(platforms.current_platform)._global_graph_pool = None
         # vLLM freezes the heap, which keeps the collection in every sleep short.
         gc.unfreeze()
         gc.collect()
@@ -117,8 +115,7 @@ class Engine:
 
 def _shut_down_worker(engine: Any) -> None:
     """Stops short of the engine's own shutdown, which destroys the trainer's process group too."""
-    if finalizer := getattr(engine.engine_core, "_finalizer", None):  # later releases have one
-        finalizer.detach()
+    engine.engine_core._finalizer.detach()
     engine.model_executor.shutdown()
 
 

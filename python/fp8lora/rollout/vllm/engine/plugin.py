@@ -1,7 +1,7 @@
 """vLLM's extension points: a quantization method with no weights, and a loader that aliases."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -19,7 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
-from fp8lora.rollout.vllm.engine.cache import Keys, State, cache_bytes
+from fp8lora.rollout.vllm.engine.cache import AttentionShape, Keys, State, cache_bytes
 from fp8lora.rollout.vllm.mirror.mixture import MixtureWeights
 from fp8lora.rollout.vllm.mirror.weights import SharedWeights
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
@@ -46,6 +46,31 @@ def sharing(weights: SharedWeights | PlannedWeights) -> Iterator[dict[str, str]]
         yield {"load_format": NAME} | ({"quantization": NAME} if vllms_class(weights) else {})
     finally:
         _weights.reset(token)
+
+
+def attention_layers(
+    shapes: Sequence[AttentionShape], vllm_config: Any, **options: Any
+) -> list[Attention]:
+    """For a class of ours. From these, vLLM learns which pages to keep, to free and to share."""
+
+    def name(layer: int | None) -> str | None:
+        return None if layer is None else f"model.layers.{layer}.attention"
+
+    return [
+        Attention(
+            shape.heads,
+            shape.head_dim,
+            shape.scale,
+            shape.kv_heads,
+            cache_config=vllm_config.cache_config,
+            logits_soft_cap=shape.soft_cap,
+            per_layer_sliding_window=shape.window,
+            prefix=name(index),
+            kv_sharing_target_layer_name=name(shape.keys_from),
+            **options,
+        )
+        for index, shape in enumerate(shapes)
+    ]
 
 
 class SharedMethod(LinearMethodBase):

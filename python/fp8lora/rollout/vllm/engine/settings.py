@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from vllm import envs
 
 import fp8lora.ops
-from fp8lora.rollout.vllm.engine.cache import LARGEST_BLOCK
+from fp8lora.rollout.vllm.engine.cache import LARGEST_BLOCK, WIDEST_FLASH_HEAD
 from fp8lora.rollout.vllm.engine.limits import FIXED
 from fp8lora.rollout.vllm.engine.plugin import FIT_CACHE, vllms_class
 from fp8lora.rollout.vllm.mirror import mirrored_model
@@ -25,7 +25,6 @@ from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 
 FREE_MEMORY_SHARE = 0.6
 PREFILL_TOKENS = 8192
-WIDEST_FLASH_HEAD = 256
 
 
 def engine_arguments(
@@ -92,8 +91,8 @@ def _for_layers(
             # Below this, vLLM pads its table of states, and its CPU kernel refuses the table.
             "max_model_len": max(max_model_len, LARGEST_BLOCK),
         }
-    calls = weights.attentions if isinstance(weights, MirroredWeights) else []
-    if weights.device.type == "cuda" and any(call.head_dim > WIDEST_FLASH_HEAD for call in calls):
+    shapes = weights.attentions if isinstance(weights, MirroredWeights | PlannedWeights) else []
+    if weights.device.type == "cuda" and any(own.head_dim > WIDEST_FLASH_HEAD for own in shapes):
         return {"attention_backend": "TRITON_ATTN"}
     return {}
 
@@ -109,14 +108,13 @@ def memory_budget(device: torch.device, share_of_total: float | None) -> int:
 
 
 def sampler_config(model: PreTrainedModel, weights: SharedWeights | PlannedWeights) -> str:
-    source = weights.config if isinstance(weights, PlannedWeights) else model.config
-    config = json.loads(source.get_text_config().to_json_string(use_diff=False))
+    if isinstance(weights, PlannedWeights):
+        return json.dumps(_outline(weights, ARCHITECTURE), indent=2)
+    config = json.loads(model.config.get_text_config().to_json_string(use_diff=False))
     for name in ("quantization_config", "compression_config", "auto_map", "_name_or_path"):
         config.pop(name, None)
-    if isinstance(weights, PlannedWeights):
-        config |= {"architectures": [ARCHITECTURE], "tie_word_embeddings": False}
-    elif isinstance(weights, MirroredWeights):
-        config = _outline(weights) | {"mirrored": config}
+    if isinstance(weights, MirroredWeights):
+        config = _outline(weights, mirrored_model.ARCHITECTURE) | {"mirrored": config}
     else:
         config["architectures"] = [weights.model_class.__name__]
     if isinstance(weights, MixtureWeights):
@@ -127,13 +125,13 @@ def sampler_config(model: PreTrainedModel, weights: SharedWeights | PlannedWeigh
     return json.dumps(config, indent=2, sort_keys=True)
 
 
-def _outline(weights: MirroredWeights) -> dict[str, Any]:
-    """The sizes that the engine needs, in a config that it takes as it is."""
-    widest = max(weights.attentions, key=lambda call: call.head_dim)
+def _outline(weights: MirroredWeights | PlannedWeights, architecture: str) -> dict[str, Any]:
+    """The sizes alone: vLLM would act on a family's name, its towers or its rotary's axes."""
+    widest = max(weights.attentions, key=lambda shape: shape.head_dim)
     vocab_size, hidden_size = weights.head.shape
     return {
         "model_type": "mistral",
-        "architectures": [mirrored_model.ARCHITECTURE],
+        "architectures": [architecture],
         "vocab_size": vocab_size,
         "hidden_size": hidden_size,
         "num_hidden_layers": len(weights.attentions),
@@ -141,6 +139,8 @@ def _outline(weights: MirroredWeights) -> dict[str, Any]:
         "num_key_value_heads": widest.kv_heads,
         "head_dim": widest.head_dim,
         "sliding_window": None,
+        "bos_token_id": None,
+        "eos_token_id": None,
         "max_position_embeddings": 2**24,  # transformers computes its angles for any position
     }
 

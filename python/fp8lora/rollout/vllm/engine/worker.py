@@ -8,8 +8,8 @@ from vllm.v1.worker.gpu_worker import Worker
 
 
 class GuestWorker(Worker):
-    # A start that fails returns no engine, but its worker must still be shut down: on a pool that
-    # was left open, vLLM 0.26's next start aborts the process.
+    # A start that fails returns no engine, but its worker must still be shut down: nothing else
+    # releases the pool that holds its cache.
     with_open_pool: ClassVar["GuestWorker | None"] = None
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager:
@@ -44,8 +44,4 @@ class GuestWorker(Worker):
 
     def shutdown(self) -> None:
         GuestWorker.with_open_pool = None
-        # The layers can outlive the engine, and vLLM 0.26 leaves each its part of the cache.
-        for layer in self.compilation_config.static_forward_context.values():
-            if hasattr(layer, "kv_cache"):
-                layer.kv_cache = torch.tensor([])
         super().shutdown()

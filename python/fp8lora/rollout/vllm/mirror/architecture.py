@@ -1,6 +1,5 @@
 """Chooses what vLLM runs for a model that our planned class does not take."""
 
-import sys
 from typing import Any
 
 from peft import PeftModel
@@ -14,9 +13,8 @@ from fp8lora.rollout.vllm.mirror.mixture import MixtureWeights
 from fp8lora.rollout.vllm.mirror.weights import SharedWeights
 from fp8lora.rollout.vllm.support import CannotServe
 
-# vLLM's classes ignore these, in one tested release or in both.
+# Some of vLLM's classes ignore these.
 _UNREAD_ROPE_SETTINGS = {"llama_4_scaling_beta", "attention_factor", "mscale"}
-_STATE_METHODS = "dtype_from_config", "shape_from_config", "copy_func"
 
 
 def share(model: PeftModel, activations: str) -> SharedWeights:
@@ -60,19 +58,6 @@ def _would_be_misread(config: Any) -> bool:
 def _own_class(model_type: str) -> Any:
     """vLLM's text-only class for the model, or None."""
     name = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
-    if name is None or name in ModelRegistry.models:
-        return _registered(name)
-    # It may be only a part of the multimodal class, which then describes its recurrent state.
-    wholes = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    whole = _registered(wholes.get(model_type.removesuffix("_text")))
-    part = getattr(sys.modules[whole.__module__], name, None) if whole else None
-    if part is None or not getattr(whole, "is_hybrid", False):
-        return part
-    methods = [f"get_mamba_state_{ending}" for ending in _STATE_METHODS]
-    return type(name, (part,), {key: getattr(whole, key) for key in ("is_hybrid", *methods)})
-
-
-def _registered(name: str | None) -> Any:
     if name not in ModelRegistry.models:
         return None
     found = ModelRegistry.models[name].load_model_cls()

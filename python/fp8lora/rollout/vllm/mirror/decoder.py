@@ -5,10 +5,10 @@ transformers backend does the same, but changes transformers' classes for the wh
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -17,25 +17,12 @@ from transformers import AttentionInterface
 
 from fp8lora.interop.experts import unwrap
 from fp8lora.models import SHARED_INPUTS
+from fp8lora.rollout.vllm.engine.cache import AttentionShape
 from fp8lora.rollout.vllm.mirror.weights import SharedLinear, SharedWeights, alias, text_parts
-from fp8lora.rollout.vllm.support import CannotServe
-from fp8lora.runtime.scoring.logits import is_pending, lazy_head
+from fp8lora.rollout.vllm.support import CannotServe, head_of
 
 _NAME = "fp8lora_paged"
 _STACKED = {"+".join(names): names for names in sorted(SHARED_INPUTS, reverse=True)}
-
-
-class AttentionCall(NamedTuple):
-    """What one layer asks of its attention."""
-
-    module: Any
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    window: int | None
-    soft_cap: float | None
-    keys_from: int | None  # an earlier layer, whose keys and values it reads
 
 
 class _Columns(nn.Module):
@@ -52,7 +39,7 @@ class _Columns(nn.Module):
 
 
 class MirroredWeights(SharedWeights):
-    """`decoder` runs once each module of `attentions` has been given its `paged_attention`."""
+    """`decoder` runs once each of `attention_modules` has been given its `paged_attention`."""
 
     def __init__(self, model: PeftModel, activations: str) -> None:
         base = model.get_base_model()
@@ -63,9 +50,12 @@ class MirroredWeights(SharedWeights):
         prefix, head = text_parts(base)
         self.head = self.projections[head]
         self.decoder = self._mirror(original, f"{prefix}.")
-        token_ids = torch.arange(2, device=self.device)[None]  # One may be padding, all zeros.
-        self.attentions = _attention_calls(self.decoder, token_ids)
-        self.after_head = _after_head(base, token_ids)
+        token_ids = torch.arange(2, device=self.device)[None]
+        calls: list[Any] = []
+        self.decoder(input_ids=token_ids, use_cache=False, fp8lora_calls=calls)
+        self.attentions = _shapes(calls, self.decoder.config)
+        self.attention_modules = [module for module, *_ in calls]
+        self.after_head = head_of(base)
 
     def _mirror(self, original: Any, prefix: str) -> Any:
         AttentionInterface.register(_NAME, _attend)
@@ -125,18 +115,16 @@ def _attend(
     return module.paged_attention(q, k, v).view(1, -1, heads, key_dim)[..., :value_dim], None
 
 
-def _attention_calls(decoder: Any, token_ids: Tensor) -> list[AttentionCall]:
-    """Watches one pass, and refuses what vLLM's attention would leave out."""
-    calls: list[Any] = []
-    decoder(input_ids=token_ids, use_cache=False, fp8lora_calls=calls)
-    count = decoder.config.num_hidden_layers
-    kinds = getattr(decoder.config, "layer_types", None) or [None] * count
+def _shapes(calls: list[Any], config: Any) -> list[AttentionShape]:
+    """From one pass's calls. It refuses what vLLM's attention would leave out."""
+    count = config.num_hidden_layers
+    kinds = getattr(config, "layer_types", None) or [None] * count
     if len(calls) != count or set(kinds) - {None, "full_attention", "sliding_attention"}:
         raise CannotServe("not all of its layers are full or sliding-window attention")
     found = []
     for index, (module, query, key, value, options) in enumerate(calls):
         window = options.get("sliding_window")
-        has_window = getattr(decoder.config, "sliding_window", None) and kinds[index] is None
+        has_window = getattr(config, "sliding_window", None) and kinds[index] is None
         unknown = {name for name, option in options.items() if isinstance(option, Tensor)}
         oddities = {
             "is not causal": not getattr(module, "is_causal", True),
@@ -150,19 +138,5 @@ def _attention_calls(decoder: Any, token_ids: Tensor) -> list[AttentionCall]:
         heads, head_dim = query.shape[1], query.shape[3]
         scale, soft_cap = options.get("scaling") or head_dim**-0.5, options.get("softcap")
         source = next((i for i in range(index) if calls[i][2] is key), None)
-        found.append(
-            AttentionCall(module, heads, key.shape[1], head_dim, scale, window, soft_cap, source)
-        )
+        found.append(AttentionShape(heads, key.shape[1], head_dim, scale, window, source, soft_cap))
     return found
-
-
-def _after_head(model: Any, token_ids: Tensor) -> Sequence[Callable[[Tensor], Tensor]]:
-    states: list[Tensor] = []
-    watching = model.get_decoder().register_forward_hook(lambda _, __, out: states.append(out[0]))
-    with watching, lazy_head(model):
-        logits = model(input_ids=token_ids, use_cache=False).logits
-    if not is_pending(logits):
-        raise CannotServe("it does more to its logits than scale or cap them")
-    if not all(torch.equal(state.to(logits.hidden.dtype), logits.hidden) for state in states):
-        raise CannotServe("it changes its decoder's output before the head")
-    return logits.head.steps

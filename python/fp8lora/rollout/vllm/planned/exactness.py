@@ -9,12 +9,13 @@ from torch import nn
 from fp8lora.interop.lora import active_adapters
 from fp8lora.interop.modules import ReplacedForward, hooks, is_observed
 from fp8lora.models import text_family
-from fp8lora.nn.decoder import FusedLayer
+from fp8lora.nn.decoder import FusedLayer, layer_inputs_of
 from fp8lora.nn.norm import is_frozen_norm
 from fp8lora.ops import backend
-from fp8lora.ops.attention import causal, flash
+from fp8lora.ops.attention import causal
+from fp8lora.ops.elementwise.rotary import WIDEST_HEAD
 from fp8lora.ops.gemm import dense
-from fp8lora.runtime.plan import AttentionPlan
+from fp8lora.runtime.mixers.attention import AttentionMixer
 from fp8lora.runtime.scoring.head import is_plain_frozen
 from fp8lora.tensor import FP8Stack, FP8Tensor
 
@@ -46,16 +47,14 @@ def why_not_planned(model: Any) -> str | None:
     plans = plans_of(model)
     if reason := next((plan for plan in plans if isinstance(plan, str)), None):
         return f"a decoder layer is unfused, because {reason}"
-    if other := next((plan for plan in plans if not isinstance(plan, AttentionPlan)), None):
-        return f"its {type(other.mixer).__name__} runs on other libraries' kernels"
-    if any(plan.window and plan.window(plan.mixer) for plan in plans):
-        return "it has a sliding window, whose result depends on how a sequence is cut into steps"
-    if any(plan.entry.has_gates for plan in plans):
-        return "its attention has output gates, which only the trainer's kernels apply"
-    if not isinstance(rope := decoder.rotary_emb.rope_type, str):
-        return "each type of its layers has a rotary embedding of its own"
-    if rope in _ROPE_BY_LENGTH:
-        return f"its {rope} rotary embedding depends on the longest sequence in a batch"
+    if other := next((p.mixer for p in plans if not isinstance(p.mixer, AttentionMixer)), None):
+        return f"its {type(other.module).__name__} runs on other libraries' kernels"
+    if isinstance(inputs := layer_inputs_of(decoder, family), str):
+        return f"its inputs for each layer are unfused, because {inputs}"
+    rope = decoder.rotary_emb.rope_type  # or one for each type of layer
+    for kind in [rope] if isinstance(rope, str) else rope.values():
+        if kind in _ROPE_BY_LENGTH:
+            return f"its {kind} rotary embedding depends on the longest sequence in a batch"
     embeddings = model.get_input_embeddings()
     is_stock = type(embeddings) is nn.Embedding or family.defines(
         type(embeddings), family.embedding
@@ -70,31 +69,43 @@ def why_not_planned(model: Any) -> str | None:
     return None
 
 
+def why_never_exact(model: Any) -> str | None:
+    """Why vLLM's logits cannot be the trainer's, bit for bit, on any device."""
+    return why_not_planned(model) or next(_inexact_parts(model), None)
+
+
 def why_inexact(model: Any) -> str | None:
-    """Why vLLM's logits cannot be the trainer's, bit for bit."""
-    return why_not_planned(model) or next(_batch_dependent_parts(model), None)
+    """The same, or why they cannot be on the model's present device."""
+    return why_never_exact(model) or next(_missing_kernels(model), None)
 
 
 def _is_fused_norm(norm: Any) -> bool:
     return isinstance(norm.forward, ReplacedForward) and not hooks(norm) and is_frozen_norm(norm)
 
 
-def _batch_dependent_parts(model: Any) -> Iterator[str]:
+def _inexact_parts(model: Any) -> Iterator[str]:
     plans = plans_of(model)
     adapters = [
         a for plan in plans for gemm in plan.gemms for layer in gemm for a in active_adapters(layer)
     ]
     dropouts = [a.dropout for a in adapters] + [*model.get_decoder().layers[0].children()]
-    if plans[0].mixer.attention_dropout or any(getattr(module, "p", 0) for module in dropouts):
+    mixers = [plan.mixer for plan in plans]
+    if mixers[0].module.attention_dropout or any(getattr(module, "p", 0) for module in dropouts):
         yield "training uses dropout, and sampling does not"
+    if any(mixer.window for mixer in mixers):
+        yield "it has a sliding window, whose result depends on how a sequence is cut into steps"
+    if getattr(model.config.get_text_config(), "final_logit_softcapping", None):
+        yield "its logits are capped, so vLLM draws from them with a softmax of its own"
+    for dim in (mixer.head_dim for mixer in mixers):
+        if dim % 8 or dim > WIDEST_HEAD:
+            yield f"its heads have {dim} dimensions, not a multiple of 8 up to {WIDEST_HEAD}"
+
+
+def _missing_kernels(model: Any) -> Iterator[str]:
     if not backend.has_kernels(model.device):
         yield "it needs the kernels for a Hopper GPU"
-    head_dim = plans[0].entry.head_dim
-    if causal.padded_dim(head_dim) not in flash.FLASH3_FEWEST_QUERIES:
-        yield f"its heads have {head_dim} dimensions, not a multiple of 8 up to 256"
-    if not causal.is_batch_invariant(
-        torch.empty(0, dtype=model.dtype, device=model.device), head_dim
-    ):
+    like = torch.empty(0, dtype=model.dtype, device=model.device)
+    if not all(causal.is_batch_invariant(like, plan.mixer.head_dim) for plan in plans_of(model)):
         yield "vLLM's FlashAttention 3 does not load"
     for weight in model.parameters():
         w = weight.expert(0) if isinstance(weight, FP8Stack) else weight

@@ -31,9 +31,9 @@ class Sampler:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
 
-    def add_request(self, slot: int, *arguments: Any) -> None:
-        self._stock.add_request(slot, *arguments)
-        self._distributions[slot] = _distribution(arguments[-1], self._divisor)
+    def add_request(self, slot: int, parameters: Any) -> None:
+        self._stock.add_request(slot, parameters)
+        self._distributions[slot] = _distribution(parameters, self._divisor)
 
     def __call__(self, logits: Tensor, batch: Any) -> Any:
         samplings = list(map(self._distributions.get, batch.idx_mapping_np.tolist()))
@@ -56,10 +56,11 @@ class Sampler:
 
 class ModelState(DefaultModelState):
     def custom_sampler(self, sampler: Any) -> tuple[Sampler, None] | None:
-        if self.vllm_config.speculative_config is not None:
+        weights = self.model.weights
+        if self.vllm_config.speculative_config is not None or weights.after_head.cap:
             return None
-        self.model.weights.has_own_sampler = True
-        return Sampler(sampler, self.model.inference.logit_divisor), None
+        weights.has_own_sampler = True
+        return Sampler(sampler, weights.after_head.divisor), None
 
 
 def _distribution(given: Any, divisor: float) -> Sampling | None:

@@ -1,72 +1,91 @@
 """The trainer's plans, with their adapters where CUDA graphs can hold them. No weight is copied."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import LlamaConfig
+from torch import Tensor
 
-from fp8lora.models import text_family
+from fp8lora.models import Family, text_family
+from fp8lora.nn.decoder import layer_inputs_of
 from fp8lora.ops.attention import causal
 from fp8lora.ops.experts.layer import waits_for_device
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
-from fp8lora.rollout.vllm.planned.exactness import plans_of
+from fp8lora.rollout.vllm.engine.cache import AttentionShape
+from fp8lora.rollout.vllm.support import head_of
 from fp8lora.runtime.feed_forward.mixture import Mixture
-from fp8lora.runtime.inference import Inference
+from fp8lora.runtime.model import Angles, Layer, Model
 from fp8lora.runtime.parts import Norm
 
 
 class PlannedWeights:
-    """All that our own model class needs, of a transformers model that has no `why_not_planned`."""
+    """All that our own model class needs, of a transformers model that has no `why_not_planned`.
 
-    def __init__(self, model: Any, max_model_len: int) -> None:
-        family, decoder, plans = text_family(model), model.get_decoder(), plans_of(model)
+    `activations`, if given, takes the place of the trainer's mode.
+    """
+
+    def __init__(self, model: Any, max_model_len: int, activations: str | None = None) -> None:
+        family, decoder = text_family(model), model.get_decoder()
         assert family is not None and family.layer is not None
-        head = model.get_output_embeddings().weight.detach()
-        self.dtype, self.device = head.dtype, head.device
+        plans = [layer.new_plan(activations) for layer in decoder.layers]
+        self.head = model.get_output_embeddings().weight.detach()
+        self.dtype, self.device = self.head.dtype, self.head.device
         self.adapters = AdapterBuffers(self.dtype)
         self.has_own_sampler = False  # until the engine takes it
-        positions = torch.arange(max_model_len, device=self.device)[None]
-        if family.position_axes > 1:
-            positions = positions.expand(family.position_axes, -1, -1)
-        signals = head.new_zeros(len(plans), max(len(p.gemms) for p in plans), dtype=torch.int32)
-        adapters = [
-            list(map(self.adapters.allocate, plan.gemms, own))
-            for plan, own in zip(plans, signals, strict=True)
+        self.after_head = head_of(model)
+        most = max(len(plan.gemms) for plan in plans)
+        signals = self.head.new_zeros(len(plans), most, dtype=torch.int32)
+        has_kinds = not isinstance(decoder.rotary_emb.rope_type, str)
+        kinds = decoder.config.layer_types if has_kinds else [None] * len(plans)
+        layers = [
+            Layer(plan, list(map(self.adapters.allocate, plan.gemms, own)), kind)
+            for plan, own, kind in zip(plans, signals, kinds, strict=True)
         ]
-        self.inference = Inference(
+        angles = {
+            kind: Angles(
+                self._rotary_table(decoder, family, kind, max_model_len),
+                partial(plans[kinds.index(kind)].mixer.query_scale, dtype=self.dtype),
+            )
+            for kind in dict.fromkeys(kinds)
+        }
+        inputs = layer_inputs_of(decoder, family, activations)
+        assert not isinstance(inputs, str)
+        self.model = Model(
             model.get_input_embeddings(),
             getattr(decoder, family.embedding_multiplier or "", 1),
-            torch.cat(decoder.rotary_emb(head, positions)).to(self.dtype),
-            plans,
-            adapters,
+            inputs,
+            list(map(self.adapters.allocate, inputs.gemms)) if inputs else [],
+            angles,
+            layers,
             signals,
             Norm.of(decoder.norm, family.layer.stream_norm.offset),
-            head,
-            getattr(model.config, family.logit_divisor or "", 1),
+            self.head,
         )
+        self.attentions = self._shapes([plan.mixer for plan in plans])
 
     @property
     def waits_for_device(self) -> bool:
-        sublayers = (own for plan in self.inference.plans for own in plan.after.sublayers)
+        sublayers = (own for layer in self.model.layers for own in layer.plan.mixer.after.sublayers)
         stacks = (own.stacks for own in sublayers if isinstance(own, Mixture))
         return any(waits_for_device(own.stored, own.settings, self.dtype) for own in stacks)
 
-    @property
-    def config(self) -> LlamaConfig:
-        """The sizes alone: vLLM would act on a family's name, its towers or its rotary's axes."""
-        plans, head = self.inference.plans, self.inference.head
-        entry, text = plans[0].entry, plans[0].mixer.config
-        is_padded = causal.has_kernel(head, entry.head_dim)
-        head_dim = causal.padded_dim(entry.head_dim) if is_padded else entry.head_dim
-        config = LlamaConfig(
-            vocab_size=len(head),
-            num_hidden_layers=len(plans),
-            num_key_value_heads=text.num_key_value_heads,
-            head_dim=head_dim,
-            max_position_embeddings=text.max_position_embeddings,
-            bos_token_id=None,
-            eos_token_id=None,
-        )
-        # Its constructor wants the one to be a multiple of the other.
-        config.hidden_size, config.num_attention_heads = head.shape[1], entry.q_heads
-        return config
+    def _rotary_table(self, decoder: Any, family: Family, kind: str | None, length: int) -> Tensor:
+        positions = torch.arange(length, device=self.device)[None]
+        if family.position_axes > 1:
+            positions = positions.expand(family.position_axes, -1, -1)
+        tables = decoder.rotary_emb(self.head, positions, *([kind] if kind else []))
+        return torch.cat(tables).to(self.dtype)
+
+    def _shapes(self, mixers: list[Any]) -> list[AttentionShape]:
+        shapes: list[AttentionShape] = []
+        lenders: dict[str, int] = {}
+        for index, mixer in enumerate(mixers):
+            source = lenders[mixer.module.layer_type] if mixer.borrows_keys else None
+            if mixer.lends_keys:
+                lenders[mixer.module.layer_type] = index
+            dim = mixer.head_dim
+            dim = causal.padded_dim(dim) if causal.has_kernel(self.head, dim) else dim
+            kv_heads = mixer.kv_heads if source is None else shapes[source].kv_heads
+            sizes = mixer.q_heads, kv_heads, dim
+            shapes.append(AttentionShape(*sizes, mixer.module.scaling, mixer.window, source))
+        return shapes
