@@ -148,6 +148,24 @@ def test_a_bad_command_is_explained(run, capsys, line, message):
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize("system", [None, "think"])
+def test_python_does_what_the_chat_flag_does(kit, run, system):
+    rows = [{"prompt": "1 + 1?", "completion": "2"}]
+    Path("pairs.jsonl").write_text(json.dumps(rows[0]))
+    flag = f"--system-prompt {system}" if system else "--chat"
+    assert run(f"sft --data pairs.jsonl --max-steps 1 {flag}") == 0
+    options = {"system_prompt": system} if system else {"chat": True}
+    config = SFTConfig("python", max_steps=1)
+    trainer = SFTTrainer(kit.policy(), config, rows, rows, kit.tokenizer(), **options)
+    assert trainer.evaluate(rows) == trainer.evaluate()
+    turns = "<turn>user\n1 + 1?<eot>\n<turn>assistant\n2<eot>\n"
+    text = f"<turn>system\n{system}<eot>\n{turns}" if system else turns
+    tokens = trainer.train()[0]["tokens"]
+    assert tokens == kit.read_lines(Path("out/metrics.jsonl"))[0]["tokens"]
+    assert tokens == config.sequences_per_rank * len(kit.tokenizer().encode(text))
+    assert rows == [{"prompt": "1 + 1?", "completion": "2"}]
+
+
 def test_the_plot_shows_the_gap_and_the_kl():
     figure = figure_of([{"step": 1, "reward": 1, "logprob_gap": 0.25, "kl": 0.5}], "reward")
     drawn = {axes.get_title(): list(axes.lines[0].get_ydata()) for axes in figure.axes}

@@ -19,10 +19,10 @@ import fp8lora
 from fp8lora.checkpoint.adapter import WEIGHT_FILE, Adapter
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data import demo
-from fp8lora.data.chat.messages import add_system_prompt, as_chat
+from fp8lora.data.chat.messages import as_chats
 from fp8lora.data.files.hub import hub_name, hub_rows
 from fp8lora.data.files.reader import read_rows
-from fp8lora.data.rows import Row, RowWarnings
+from fp8lora.data.rows import Row
 from fp8lora.guards.options import Options, option
 from fp8lora.guards.terminal import printable
 from fp8lora.models.adapter_names import PEFT_PREFIX
@@ -205,13 +205,7 @@ class RowOptions(Options):
             rows = hub_rows(name, self.dataset_config, split, rename)
         else:
             rows = read_rows(source, rename=rename, encoding=self.encoding)
-        warn = RowWarnings()
-        if self.chat or self.system_prompt:
-            rows = [as_chat(row) for row in rows]
-        for row in rows:
-            if self.system_prompt:
-                add_system_prompt(row, self.system_prompt, warn)
-        return rows
+        return as_chats(rows, self.system_prompt) if self.chat or self.system_prompt else rows
 
 
 @dataclass(kw_only=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8lora.compat.arguments import refuse_arguments
 from fp8lora.compat.sft_fields import SFT
+from fp8lora.data.chat.messages import as_chats
 from fp8lora.data.encoding import Encoder, Example
 from fp8lora.data.files.reader import load_rows
 from fp8lora.data.fingerprint import rows_fingerprint
@@ -40,7 +41,8 @@ class SFTTrainer(Trainer[SFTConfig]):
     A dataset is a list of rows, a `datasets.Dataset` or a file's path. A row has `text`,
     `messages`, or `prompt` and `completion`. `processing_class` defaults to the model's tokenizer.
     As in TRL, `model` may be a name, `peft_config` adds an adapter, and `args` may be TRL's config.
-    `formatting_func` turns each row into its `text`.
+    `formatting_func` turns each row into its `text`. `chat` sends prompts of text through the chat
+    template, as a user's turn. `system_prompt` does so too, after a system message.
     """
 
     _kind = "sft"
@@ -56,10 +58,15 @@ class SFTTrainer(Trainer[SFTConfig]):
         callbacks: Sequence[Any] | None = None,
         peft_config: Any = None,
         formatting_func: Callable[[Any], str] | None = None,
+        chat: bool = False,
+        system_prompt: str | None = None,
         **lacking: Any,
     ) -> None:
         refuse_arguments(lacking, SFTConfig)
         given_args, args = args, SFT.config(SFTConfig, args)
+        self._is_chat, self._system_prompt = bool(chat or system_prompt), system_prompt
+        if formatting_func and self._is_chat:
+            raise ValueError("formatting_func gives whole texts: leave chat and system_prompt out")
         self._formatting_func = formatting_func
         train_rows = self._load(train_dataset, "train_dataset")
         eval_rows = [] if eval_dataset is None else self._load(eval_dataset, "eval_dataset")
@@ -123,7 +130,7 @@ class SFTTrainer(Trainer[SFTConfig]):
     def _load(self, dataset: Any, name: str) -> list[Row]:
         rows = load_rows(dataset, name)
         if self._formatting_func is None:
-            return rows
+            return as_chats(rows, self._system_prompt) if self._is_chat else rows
         # It was written for the data set's own columns, some of which loading renames.
         is_table = isinstance(dataset, str | os.PathLike) or hasattr(dataset, "iterrows")
         texts = map(self._formatting_func, rows if is_table else dataset)
