@@ -11,8 +11,8 @@ import torch
 from vllm import LLM, envs
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
+from fp8lora.rollout.driver import generate
 from fp8lora.rollout.protocol import Completion, Sampling
-from fp8lora.rollout.stream import generate
 from fp8lora.rollout.vllm.engine.process import join_process_group, own_generators
 from fp8lora.rollout.vllm.engine.stream import EngineStream, PromptCheck
 
