@@ -89,7 +89,7 @@ def continued(prompt: Messages, reply: Messages) -> Messages:
 
 def read_variables(row: Row, warn: RowWarnings) -> dict[str, Any]:
     """The row's own `tools`, `documents` and `chat_template_kwargs`."""
-    variables = {}
+    variables: dict[str, Any] = {}
     if not _is_blank(tools := row.get("tools")):
         if _is_list_of(tools, lambda tool: isinstance(tool, Mapping) or callable(tool)):
             variables["tools"] = tools

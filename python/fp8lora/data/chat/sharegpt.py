@@ -20,7 +20,7 @@ def is_sharegpt(value: Any) -> bool:
 
 def as_messages(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Raises a `ValueError` that names the turn."""
-    messages = []
+    messages: list[dict[str, Any]] = []
     for number, turn in enumerate(turns, start=1):
         speaker, value = str(turn["from"]).strip().lower(), turn.get("value")
         if value is None:
