@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from fp8lora.guards.options import Options, option
 from fp8lora.tensor import FP8Tensor
 
 __all__ = ["FP8Config", "apply_fp8_to_model", "precompute_fsdp_scales", "verify_fp8_conversion"]
@@ -21,7 +22,7 @@ _DICT_KEYS = {name: f"fp8_{name}" for name in ("recipe_name", "filter_fqns", "em
 
 
 @dataclasses.dataclass
-class FP8Config:
+class FP8Config(Options):
     """How `apply_fp8_to_model` converts a model.
 
     Attributes:
@@ -34,23 +35,13 @@ class FP8Config:
         enabled: `False` converts nothing, as in an Automodel YAML file.
     """
 
-    recipe_name: str | None = None
+    recipe_name: str | None = option(None, "how tensors are scaled", choices=RECIPES)
     enable_fsdp_float8_all_gather: bool = False
     precompute_float8_dynamic_scale_for_fsdp: bool = False
     force_recompute_fp8_weight_in_bwd: bool = False
-    filter_fqns: Sequence[str] = dataclasses.field(default_factory=list)
+    filter_fqns: list[str] = dataclasses.field(default_factory=list)
     emulate: bool = False
     enabled: bool = True
-
-    def __post_init__(self) -> None:
-        if self.recipe_name not in (None, *RECIPES):
-            raise ValueError(f"recipe_name must be one of {RECIPES}, got {self.recipe_name!r}")
-        filters = self.filter_fqns or ()
-        self.filter_fqns = [filters] if isinstance(filters, str) else list(filters)
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.type is bool and not isinstance(value, bool):
-                raise TypeError(f"{field.name} must be true or false, got {value!r}")
 
     @classmethod
     def from_config_node(cls, node: Any) -> Self:

@@ -135,6 +135,11 @@ def test_tensors_that_transformers_ignores_are_kept(
     assert layer in entry.get("modules_to_not_convert", entry.get("ignore"))
 
 
+def test_an_ordinary_model_still_saves_itself(checkpoint, ours, tmp_path):
+    ours(checkpoint("qwen3_5"), False).save_pretrained(tmp_path)
+    assert tensors(tmp_path)
+
+
 def test_layers_that_were_taken_out_stay_out(checkpoint, ours, tmp_path):
     fp8lora.save_merged(ours(checkpoint("llama"), num_hidden_layers=1), tmp_path / "out")
     assert not any(".layers.1." in name for name in tensors(tmp_path / "out"))

@@ -8,6 +8,10 @@ import pytest
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "surface-0.1.0.json").read_text())
+NEW_DEFAULTS = {
+    # Unless it is set, a format reward at 1 no longer makes a wrong answer pass.
+    "pass_reward KEYWORD_ONLY 1.0": "pass_reward KEYWORD_ONLY None",
+}
 
 
 @pytest.fixture(scope="module")
@@ -18,6 +22,7 @@ def surface():
 def test_every_released_call_is_still_valid(surface):
     current = surface["signatures"]()
     for name, released in RELEASED["signatures"].items():
+        released = [NEW_DEFAULTS.get(parameter, parameter) for parameter in released]
         positional = [parameter for parameter in released if "POSITIONAL" in parameter]
         assert current[name][: len(positional)] == positional, name
         assert set(released) <= set(current[name]), name

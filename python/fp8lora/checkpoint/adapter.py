@@ -140,7 +140,7 @@ class Adapter:
         name = self._source.name
         try:
             return AutoTokenizer.from_pretrained(
-                name, trust_remote_code=trust_remote_code, **self._access
+                name, trust_remote_code=trust_remote_code, mistral_format=False, **self._access
             )
         except Exception as error:  # a damaged file raises whatever its parser does
             raise CheckpointError(f"the tokenizer in {name} does not load: {error}") from error

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -88,22 +89,15 @@ class Source:
         return path
 
     def matching(self, patterns: Sequence[str]) -> list[Path]:
-        """The top-level files whose names match, or none if the Hub cannot be asked."""
-        root = Path(self.name)
+        """The top-level files whose names match, or those at hand if the Hub cannot be asked."""
         if not self._is_local:
             wanted = [(self._subfolder / pattern).as_posix() for pattern in patterns]
-            try:
-                root = Path(
-                    huggingface_hub.snapshot_download(
-                        self.name, allow_patterns=wanted, **self._hub_options
-                    )
+            with suppress(errors.LocalEntryNotFoundError):
+                huggingface_hub.snapshot_download(
+                    self.name, allow_patterns=wanted, **self._hub_options
                 )
-            except errors.LocalEntryNotFoundError:
-                config = self.find("config.json")
-                if config is None:
-                    return []
-                root = config.parents[len(self._subfolder.parts)]
-        found = {path for pattern in patterns for path in (root / self._subfolder).glob(pattern)}
+        folder = self.folder
+        found = {path for p in patterns for path in Path(folder).glob(p)} if folder else ()
         return sorted(path for path in found if path.is_file())
 
     def read_json(self, filename: str) -> dict[str, Any] | None:

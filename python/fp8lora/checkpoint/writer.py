@@ -21,7 +21,7 @@ SHARD_BYTES = 2**30  # one shard is held in memory at a time
 
 TOKENIZER_FILES = (
     *("tokenizer*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json"),
-    *("special_tokens_map.json", "chat_template.*"),
+    *("special_tokens_map.json", "chat_template.*", "tekken.json"),
 )
 PROCESSOR_FILES = "*processor_config.json"  # for images, video and sound
 _LICENCE_FILES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
@@ -57,9 +57,7 @@ def staged(path: str | os.PathLike[str]) -> Iterator[Path]:
                 move_files(staging, check_destination(path))
             else:
                 flush_tree(staging)
-                staging.rename(
-                    destination
-                )  # fails, and harms nothing, if another writer was faster
+                staging.rename(destination)  # It fails, harmlessly, if another writer was faster.
                 flush(destination.parent)
     finally:
         shutil.rmtree(staging, ignore_errors=True)

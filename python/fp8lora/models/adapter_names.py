@@ -54,9 +54,9 @@ def accept_either_names(model: Any) -> None:
         model._checkpoint_conversion_mapping = mapping
 
 
-def with_both_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def with_both_names(tensors: Mapping[str, Tensor], prefix: str = PEFT_PREFIX) -> dict[str, Tensor]:
     """A text class's adapter, for stock PEFT on either class, where nothing is renamed."""
-    text, published = PEFT_PREFIX + _TEXT, PEFT_PREFIX + _PUBLISHED
+    text, published = prefix + _TEXT, prefix + _PUBLISHED
     twins = {published + k.removeprefix(text): t for k, t in tensors.items() if k.startswith(text)}
     return {key: tensor.clone() for key, tensor in {**tensors, **twins}.items()}
 

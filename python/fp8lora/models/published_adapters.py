@@ -7,7 +7,6 @@ import warnings
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch.distributed as dist
 from peft import PeftModel
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
@@ -57,25 +56,20 @@ class _PublishedNames:
 
 def save_with_published_names(model: Any, base: Any = None) -> None:
     """Changes only a PEFT model of a multimodal checkpoint. One still being built needs `base`."""
-    is_stock = isinstance(model, PeftModel) and not isinstance(model, _PublishedNames)
-    if is_stock and _is_multimodal(model.get_base_model() if base is None else base):
-        model.__class__ = _published_class(model.__class__)
+    if isinstance(model, PeftModel) and not isinstance(model, _PublishedNames):
+        base = model.get_base_model() if base is None else base
+        if was_loaded_as_text(base) or towers(base):
+            model.__class__ = _published_class(model.__class__)
 
 
 def save_own_adapters_alike(base: Any) -> None:
-    """After transformers' `add_adapter`, the base's own `save_pretrained` writes the adapter."""
-    if _is_multimodal(base):
-        base.save_pretrained = ReplacedForward(base, _save_with_transformers)
+    """After transformers' `add_adapter`, the base's `save_pretrained` asks this for the tensors."""
+    if was_loaded_as_text(base):
+        base.get_adapter_state_dict = ReplacedForward(base, _own_adapter)
 
 
-def _is_multimodal(base: Any) -> bool:
-    return was_loaded_as_text(base) or bool(towers(base))
-
-
-def _save_with_transformers(base: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-    type(base).save_pretrained(base, save_directory, *args, **kwargs)
-    if base._hf_peft_config_loaded and not (dist.is_initialized() and dist.get_rank()):
-        _rewrite(Path(save_directory), base, base.peft_config[base.active_adapters()[0]])
+def _own_adapter(base: Any, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+    return with_both_names(type(base).get_adapter_state_dict(base, *args, **kwargs), prefix="")
 
 
 def _rewrite(folder: Path, base: Any, config: Any) -> None:
