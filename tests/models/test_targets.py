@@ -37,6 +37,11 @@ def test_a_target_that_is_meant_for_a_tower_reaches_it(targets, checkpoint, ours
     assert in_towers(load_file(tmp_path / "adapter_model.safetensors"))
 
 
+def test_peft_itself_takes_the_usual_names_on_gemma_4(checkpoint, ours, adapt):
+    model = adapt(ours(checkpoint("gemma4", has_audio=True)), target_modules=SEVEN)
+    assert len(model.targeted_module_names) == 14 and not in_towers(model.state_dict())
+
+
 def test_pefts_own_idle_adapters_on_towers_are_not_saved(checkpoint, ours, logits, tmp_path):
     folder, ids = checkpoint("mistral3"), torch.arange(12, 24)[None]
     model = peft.get_peft_model(ours(folder), peft.LoraConfig(target_modules="all-linear"))

@@ -52,7 +52,8 @@ def quantize_checkpoint(
 ) -> ExportReport:
     """Writes an FP8 copy of a checkpoint, holding one tensor and one output shard at a time.
 
-    It takes the layers that `from_pretrained` would, and copies the rest.
+    It takes the layers that `from_pretrained` would, and copies the rest. Experts that other
+    readers cannot take as FP8 are copied too, and marked for `from_pretrained` to quantize.
     """
     check_destination(path)
     resolve_block_size((1, 1), scaling, block_size)

@@ -27,9 +27,10 @@ from fp8lora.checkpoint.reader import Checkpoint, check_bytes
 from fp8lora.checkpoint.source import HUB_OPTIONS, CheckpointError, Source
 from fp8lora.interop.experts import has_fp8_experts
 from fp8lora.interop.save_guard import guard_save_pretrained
+from fp8lora.interop.wrapping import expect_adapters
 from fp8lora.models.selection import select_layers, skipped_layers, warn_of_unquantized_experts
 from fp8lora.nn import FP8Linear
-from fp8lora.nn.convert import expect_adapters, fuse, model_modes
+from fp8lora.nn.convert import fuse, model_modes
 from fp8lora.tensor import FP8Tensor, quantize, resolve_block_size
 
 _CONFLICTING_OPTIONS = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")

@@ -73,6 +73,15 @@ def for_text_model(model: nn.Module, config: LoraConfig) -> LoraConfig:
     return config
 
 
+def exclude_unadaptable_towers(model: nn.Module, config: LoraConfig) -> None:
+    """PEFT refuses a target that holds a linear layer and is none, as in Gemma 4's towers."""
+    parts = towers(model)
+    inside = (named for p in parts for named in model.get_submodule(p).named_modules(prefix=p))
+    wrappers = [name for name, m in inside if isinstance(getattr(m, "linear", None), nn.Linear)]
+    if config.target_modules and any(check_target_module_exists(config, n) for n in wrappers):
+        config.exclude_modules = excluding(config.exclude_modules, parts)
+
+
 def _aims_at_a_tower(model: nn.Module, targets: Any) -> bool:
     """Whether a target matches in a tower, and either names it or matches nowhere else."""
     if not (targets and (parts := towers(model))):

@@ -1,23 +1,22 @@
 """Puts FP8 layers, adapters and fused layers into a model."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import peft
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
 from fp8lora.interop.experts import has_fp8_experts
 from fp8lora.interop.hub_kernels import remove_hub_kernels
 from fp8lora.interop.lora_checks import check_lora_config
-from fp8lora.interop.modules import ReplacedForward, attribute_set, hooks
+from fp8lora.interop.modules import ReplacedForward, hooks
 from fp8lora.interop.save_guard import guard_save_pretrained
+from fp8lora.interop.wrapping import expect_adapters, unwatched
 from fp8lora.models import FAMILIES, text_family
-from fp8lora.models.adapter_names import accept_either_names
-from fp8lora.models.published_adapters import save_own_adapters_alike, save_with_published_names
+from fp8lora.models.published_adapters import save_with_published_names
 from fp8lora.models.selection import is_fp8, select_layers, warn_of_unquantized_experts
 from fp8lora.models.targets import expert_layers, for_text_model, warn_if_experts_are_left_out
 from fp8lora.nn.decoder import FusedLayer, fused_class
@@ -30,8 +29,6 @@ from fp8lora.runtime.storage import pack_projections
 from fp8lora.tensor import FP8Tensor
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_AWAITS_PEFT = "_fp8lora_awaits_peft"
 
 
 def model_modes(activations: str, backward: str | None) -> dict[str, str]:
@@ -99,7 +96,7 @@ def get_peft_model(
     check_lora_config(model, config)
     own = for_text_model(model, config)
     try:
-        with attribute_set(model, _AWAITS_PEFT, False):
+        with unwatched(model):
             adapted = peft.get_peft_model(model, own, adapter_name, **kwargs)
     except ValueError as error:
         if "ParamWrapper does not work" not in str(error):
@@ -116,28 +113,6 @@ def get_peft_model(
     save_with_published_names(adapted)
     fuse(adapted)
     return adapted
-
-
-def expect_adapters(model: nn.Module) -> None:
-    """Readies a base for adapters that PEFT, TRL or transformers add without `get_peft_model`."""
-    accept_either_names(model)
-    save_own_adapters_alike(model)
-    setattr(model, _AWAITS_PEFT, True)
-    _watch_for_peft()
-
-
-@cache
-def _watch_for_peft() -> None:
-    """A module cannot see what wraps it. Only this hook of torch's shows that."""
-
-    def notice(wrapper: nn.Module, name: str, tuner: Any) -> None:
-        is_adapted = isinstance(wrapper, peft.PeftModel) and isinstance(tuner, peft.LoraModel)
-        if is_adapted and vars(tuner.model).get(_AWAITS_PEFT):
-            save_with_published_names(wrapper, tuner.model)
-            if not (config := tuner.peft_config[wrapper.active_adapter]).inference_mode:
-                warn_if_experts_are_left_out(tuner.model, config)
-
-    register_module_module_registration_hook(notice)
 
 
 def fuse(model: nn.Module) -> None:
