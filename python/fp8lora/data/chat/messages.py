@@ -49,11 +49,11 @@ def as_chats(rows: Iterable[Row], system_prompt: str | None = None) -> list[Row]
     chats, warn = [as_chat(Row(row, row.origin)) for row in rows], RowWarnings()
     if system_prompt:
         for row in chats:
-            add_system_prompt(row, system_prompt, warn)
+            _add_system_prompt(row, system_prompt, warn)
     return chats
 
 
-def add_system_prompt(row: Row, text: str, warn: RowWarnings) -> None:
+def _add_system_prompt(row: Row, text: str, warn: RowWarnings) -> None:
     column = next((name for name in ("prompt", "messages") if is_chat(row.get(name))), None)
     if column is None:
         raise row.error("a system prompt needs a 'prompt' of text or messages, or 'messages'")
