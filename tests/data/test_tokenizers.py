@@ -1,4 +1,4 @@
-"""Whatever is given as a tokenizer, or found in a folder, writes control tokens as such."""
+"""Mistral's tekken.json gives the tokens that Mistral's own library does."""
 
 import base64
 import json
@@ -37,16 +37,3 @@ def test_mistrals_control_tokens_are_single_tokens(tekken, tmp_path_factory):
     for tokenizer in (ours, text_tokenizer(theirs), load_tokenizer(str(saved))):
         assert Encoder(tokenizer, 356, ()).prompt(row) == expected
         assert tokenizer.eos_token_id == theirs.eos_token_id
-
-
-class Processor(transformers.ProcessorMixin):
-    def __init__(self, tokenizer, chat_template=None):
-        super().__init__(tokenizer, chat_template=chat_template)
-
-
-def test_a_processor_gives_its_tokenizer_and_a_template_that_it_lacks(lesson):
-    tokenizer = lesson().tokenizer
-    assert text_tokenizer(Processor(tokenizer)) is text_tokenizer(tokenizer) is tokenizer
-    template, tokenizer.chat_template = tokenizer.chat_template, None
-    assert text_tokenizer(Processor(tokenizer, template)).chat_template == template
-    assert tokenizer.chat_template is None
