@@ -46,7 +46,7 @@ class Head:
         if not is_plain_frozen(self.module):
             return self(hidden)
         weight: Any = self.module.weight
-        return self._finish(logits_of(hidden.to(weight.dtype), weight))
+        return self.in_fp32(logits_of(hidden.to(weight.dtype), weight))
 
     def in_fp32(self, logits: Tensor) -> Tensor:
         """The steps on the module's `logits`, rounded no more than `logprobs` rounds them."""
