@@ -1,10 +1,8 @@
 """What `grpo` and `sft` are given on the command line besides their config: a model and data."""
-# ruff: noqa: RUF009, RUF100
 
 import logging
-import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,27 +10,24 @@ from typing import Any
 import peft
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError, safe_open
 from transformers import set_seed
 
 import fp8lora
-from fp8lora.checkpoint.adapter import WEIGHT_FILE, Adapter
+from fp8lora.checkpoint.adapter import Adapter
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data import demo
 from fp8lora.data.chat.messages import as_chats
 from fp8lora.data.files.hub import hub_name, hub_rows
 from fp8lora.data.files.reader import read_rows
 from fp8lora.data.rows import Row
+from fp8lora.grpo.sampler import SamplerConfig
 from fp8lora.guards.options import Options, option
 from fp8lora.guards.terminal import printable
-from fp8lora.models.adapter_names import PEFT_PREFIX
-from fp8lora.models.multimodal import towers
 from fp8lora.models.targets import with_expert_rank
-from fp8lora.sft import SFTConfig
 from fp8lora.training.config import TrainingConfig
 from fp8lora.training.model import load_tokenizer
 from fp8lora.training.run.reports import Metrics, series
-from fp8lora.training.run.run_folder import default_folder, possible_starts
+from fp8lora.training.run.run_folder import possible_starts
 from fp8lora.training.world import World
 
 logger = logging.getLogger(__name__)
@@ -80,7 +75,9 @@ class ModelOptions(Options):
     def load_base(self) -> Any:
         return fp8lora.from_pretrained(self.model, **self._base_options())
 
-    def load_policy(self, config: TrainingConfig, given: Mapping[str, Any]) -> tuple[Any, Any]:
+    def load_policy(
+        self, config: TrainingConfig | SamplerConfig, given: Mapping[str, Any]
+    ) -> tuple[Any, Any]:
         """The model with its adapter, and any tokenizer. `given` is what the user set."""
         tokenizer = self.load_tokenizer()
         if self.adapter:
@@ -99,7 +96,6 @@ class ModelOptions(Options):
             "lora_alpha": int(self.lora_alpha) if self.lora_alpha % 1 == 0 else self.lora_alpha,
             "lora_dropout": self.lora_dropout,
             "target_modules": "all-linear" if targets == ["all-linear"] else targets,
-            "exclude_modules": _unadapted_towers(base, config, given.get("resume")),
             "use_rslora": self.use_rslora,
             "task_type": "CAUSAL_LM",
         }
@@ -119,7 +115,7 @@ class ModelOptions(Options):
         }
 
     def _load_adapter(
-        self, adapter: Adapter, config: TrainingConfig, given: Collection[str]
+        self, adapter: Adapter, config: TrainingConfig | SamplerConfig, given: Collection[str]
     ) -> Any:
         for name in given:
             if name.startswith(("lora_", "use_rslora", "expert_rank")):
@@ -138,27 +134,6 @@ class ModelOptions(Options):
                 adapter.base_options.setdefault(name, options[name])
         chosen = {name: value for name, value in options.items() if name in given}
         return adapter.load(chosen.pop("model", None), is_trainable=True, **chosen)
-
-
-def _unadapted_towers(base: Any, config: TrainingConfig, resume: str | None) -> str | None:
-    """A pattern for the parts that no text reaches, unless the run to resume adapted them."""
-    if not (names := towers(base)):
-        return None
-    inside = tuple(f"{PEFT_PREFIX}{name}." for name in names)
-    if any(key.startswith(inside) for key in _resumed_tensors(config, resume)):
-        return None
-    return rf"({'|'.join(map(re.escape, names))})(\..*)?"
-
-
-def _resumed_tensors(config: TrainingConfig, resume: str | None) -> list[str]:
-    if not (start := DataOptions(resume=resume).resume_from):
-        return []
-    kind = "sft" if isinstance(config, SFTConfig) else "grpo"
-    folder = config.output_dir or default_folder(kind, resume=start is True)
-    for checkpoint in possible_starts(Path(folder), start):
-        with suppress(OSError, SafetensorError):  # The trainer reports a damaged one.
-            return list(safe_open(checkpoint / WEIGHT_FILE, framework="pt").keys())
-    return []
 
 
 # Those of `ModelOptions` for a command that trains nothing.

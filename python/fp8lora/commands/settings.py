@@ -106,7 +106,7 @@ def _parse(spec: Field[Any], value: Any) -> Any:
         texts = value if isinstance(value, list) else [value]
         if len(texts) == 1 and _word(texts[0]) in _NONE and NoneType in kinds_of(spec):
             return None
-        return [_parse_as(*get_args(kind), text, spec) for text in texts if text != ""]
+        return [_parse_as(get_args(kind)[0], text, spec) for text in texts if text != ""]
     if _word(value) in _NONE and (NoneType in kinds_of(spec) or None in switch):
         return None
     return _parse_as(bool if True in switch else kind, value, spec)

@@ -1,5 +1,4 @@
 """`fp8lora sft`."""
-# ruff: noqa: RUF009, RUF100
 
 import argparse
 from dataclasses import dataclass

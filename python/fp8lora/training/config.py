@@ -1,5 +1,4 @@
 """Settings common to every trainer. Names and meanings are transformers' and TRL's."""
-# ruff: noqa: RUF009, RUF100
 
 import json
 import math
@@ -11,8 +10,6 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from fp8lora.guards.options import Options, option
 from fp8lora.training.schedule import SCHEDULES, rate_factor
-
-check_limits = Options.__post_init__
 
 
 def in_steps(amount: float, total: int) -> int:

@@ -117,15 +117,10 @@ class Trainer(ABC, Generic[Config]):
         `resume_from_checkpoint` is a checkpoint's folder, or True for `output_dir`'s latest.
         If anything stops the run, its last completed step is saved as a checkpoint first.
         """
-        with ExitStack() as until_end:
-            until_end.enter_context(chdir("."))  # User code may move to another working folder.
-            self._started_in = Path.cwd()
-            until_end.callback(setattr, self, "_started_in", Path())
-            with ExitStack() as stack:
-                folder = self._open(resume_from_checkpoint, stack)
-                until_end.enter_context(self._callbacks.writing_to(folder))
-                with self._interrupts:
-                    history = self._saver.guard(self._run)
+        with ExitStack() as stack:
+            self._open(resume_from_checkpoint, stack)
+            with self._interrupts:
+                history = self._saver.guard(self._run)
             self._world.gather(None)  # No rank returns before the result can be loaded.
             self._callbacks("on_train_end")
         return history
@@ -150,9 +145,12 @@ class Trainer(ABC, Generic[Config]):
 
     # The loop.
 
-    def _open(self, resume: Resume, stack: ExitStack) -> Path:
+    def _open(self, resume: Resume, stack: ExitStack) -> None:
         """Takes the output folder until `stack` closes, and goes to the step to start from."""
         world, state = self._world, self.state
+        stack.enter_context(chdir("."))  # Comes back from wherever user code has gone.
+        self._started_in = Path.cwd()
+        stack.callback(setattr, self, "_started_in", Path())
         folder, start = open_run(self.output_dir, self._kind, resume, world, stack)
         self.output_dir = folder
         self._saver = Saver(
@@ -170,7 +168,7 @@ class Trainer(ABC, Generic[Config]):
             self._reporter = stack.enter_context(closing(reporter))
         self._own_folder = folder.resolve()
         self._best.recall(folder, world)
-        return folder
+        stack.enter_context(self._callbacks.writing_to(folder))
 
     def _run(self) -> list[Metrics]:
         args, state, timeline, callbacks = self.args, self.state, self._timeline, self._callbacks
@@ -207,8 +205,10 @@ class Trainer(ABC, Generic[Config]):
 
         self._settle_result()
         self._wind_down()
-        if self._reporter and history:
-            plot.draw()
+        if self._reporter:
+            self._reporter.close()  # `on_train_end` may read what it wrote.
+            if history:
+                plot.draw()
         return history
 
     def _measured_step(self) -> tuple[Metrics, list[dict[str, Any]]]:
