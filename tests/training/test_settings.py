@@ -16,6 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import SchedulerType
 
+from fp8lora.commands.chat import ChatOptions
+from fp8lora.commands.eval import EvalOptions
+from fp8lora.commands.functions import RewardOptions, ToolOptions
 from fp8lora.commands.inputs import DataOptions, ModelOptions
 from fp8lora.commands.settings import add_settings, build, given_settings
 from fp8lora.commands.sft import FullOptions
@@ -24,6 +27,7 @@ from fp8lora.guards.options import kinds_of
 from fp8lora.sft import SFTConfig, SFTTrainer
 
 SECTIONS = GRPOConfig, SFTConfig, ModelOptions, DataOptions, FullOptions
+SECTIONS += ChatOptions, EvalOptions, RewardOptions, ToolOptions
 FIELDS = [(section, spec) for section in SECTIONS for spec in fields(section)]
 ODD = [
     *(None, True, False, np.True_, 0, -1, 2, 2.0, 2.4, 0.5, math.nan, math.inf, 10**400, 1j),
@@ -51,7 +55,7 @@ def check(spec, make):
         json.dumps(asdict(config), allow_nan=False)
 
 
-@pytest.mark.parametrize("section", SECTIONS[1:])
+@pytest.mark.parametrize("section", SECTIONS)
 def test_every_field_with_every_odd_value(section):
     for spec in fields(section):
         for value in ODD:
@@ -76,7 +80,7 @@ def test_python_a_flag_and_yaml_agree(tmp_path_factory, field, value):
     (path := tmp_path_factory.getbasetemp() / "run.yaml").write_text(f"{spec.name}: {value}")
     flag = outcome(lambda: from_line(f"--{spec.name}={value}"))
     assert flag == outcome(lambda: from_line(f"--config={path}"))
-    if kinds_of(spec)[0] in (int, float):
+    if kinds_of(spec)[0] in (int, float) and value is not None:  # Python's may mean a default.
         assert flag == outcome(lambda: section(**{spec.name: value}))
 
 

@@ -20,7 +20,7 @@ from fp8lora.data.chat.messages import as_chats
 from fp8lora.data.files.hub import hub_name, hub_rows
 from fp8lora.data.files.reader import read_rows
 from fp8lora.data.rows import Row
-from fp8lora.grpo.sampler import SamplerConfig
+from fp8lora.grpo.config import SamplerConfig
 from fp8lora.guards.options import Options, option
 from fp8lora.guards.terminal import printable
 from fp8lora.models.targets import with_expert_rank

@@ -101,15 +101,13 @@ def _add_flag(group: Any, spec: Field[Any]) -> None:
 
 def _parse(spec: Field[Any], value: Any) -> Any:
     """What a flag's text, or its list of them, spells. Text that spells nothing stays as it is."""
-    [kind, *_], switch = kinds_of(spec), spec.metadata.get("switch", ())
-    if get_origin(kind) is list and not isinstance(value, dict):
-        texts = value if isinstance(value, list) else [value]
-        if len(texts) == 1 and _word(texts[0]) in _NONE and NoneType in kinds_of(spec):
-            return None
-        return [_parse_as(get_args(kind)[0], text, spec) for text in texts if text != ""]
-    if _word(value) in _NONE and (NoneType in kinds_of(spec) or None in switch):
+    kind, *others = kinds_of(spec)
+    texts = value if isinstance(value, list) else [value]
+    if NoneType in others and len(texts) == 1 and _word(texts[0]) in _NONE:
         return None
-    return _parse_as(bool if True in switch else kind, value, spec)
+    if get_origin(kind) is list:
+        return [_parse_as(get_args(kind)[0], text, spec) for text in texts if text != ""]
+    return _parse_as(bool if True in spec.metadata.get("switch", ()) else kind, value, spec)
 
 
 def _parse_as(kind: Any, text: Any, spec: Field[Any]) -> Any:

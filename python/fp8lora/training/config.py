@@ -43,7 +43,6 @@ class TrainingConfig(_LoadingOptions):
         "auto",
         "recompute every layer in the backward pass; auto: as many as memory demands",
         choices=("auto", True, False),
-        switch={None: "auto"},
     )
 
     learning_rate: float = option(1e-5, "AdamW's peak learning rate", at_least=0)
