@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import fp8lora
+from fp8lora.guards.progress import messages_above_bars
 from fp8lora.guards.terminal import printable
 from fp8lora.ops.backend import KERNELS
 
@@ -76,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.kernels:
         fp8lora.set_kernels(args.kernels)
     try:
-        with _plain_messages(args.command):
+        with _plain_messages(args.command), messages_above_bars():
             return module.run(args)
     except _EXPLAINED as error:
         if args.traceback:
