@@ -7,7 +7,8 @@ from transformers import AutoModelForSequenceClassification
 
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.checkpoint.source import Source
-from fp8lora.training.model import default_dtype, load_tokenizer
+from fp8lora.data.chat.template import ChatTemplate
+from fp8lora.training.model import default_dtype, load_tokenizer, text_tokenizer
 
 _TOKENS_PER_PASS = 8192
 
@@ -29,8 +30,8 @@ class RewardModel:
                 f"{type(model).__name__}. Call any other from inside a reward function"
             )
         self.__name__ = str(self._model.name_or_path).rstrip("/").rpartition("/")[2] or "model"
-        self._tokenizer = tokenizer or load_tokenizer(origin_of(self._model).model)
-        self._template_kwargs = template_kwargs or {}
+        self._tokenizer = text_tokenizer(tokenizer or load_tokenizer(origin_of(self._model).model))
+        self._template = ChatTemplate(self._tokenizer, template_kwargs or {})
         # The model reads its answer at the last token that is not padding. As in TRL, a tokenizer
         # with no such token pads with its end token.
         pad = self._tokenizer.pad_token_id
@@ -39,8 +40,7 @@ class RewardModel:
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
-        texts = map(self._text, prompts, completions)
-        sequences = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        sequences = list(map(self._token_ids, prompts, completions))
         waiting = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
         rewards: dict[int, float] = {}
         while waiting:
@@ -49,13 +49,13 @@ class RewardModel:
             rewards |= zip(members, self._logits([sequences[i] for i in members]), strict=True)
         return [rewards[index] for index in range(len(sequences))]
 
-    def _text(self, prompt: Any, completion: Any) -> str:
+    def _token_ids(self, prompt: Any, completion: Any) -> list[int]:
         if isinstance(prompt, str):
-            return prompt + completion
+            return self._tokenizer.encode(prompt + completion, add_special_tokens=False)
         if not isinstance(prompt[0], dict):
             raise ValueError("a reward model needs prompts as text or messages, not as token ids")
-        options = {**self._template_kwargs, "tokenize": False}
-        return self._tokenizer.apply_chat_template(prompt + completion, **options)
+        # A control token that the policy spells out stays text, and so forges no turn.
+        return self._template.token_ids(prompt + completion)
 
     def _logits(self, sequences: list[list[int]]) -> list[float]:
         width, device = len(sequences[0]), self._model.device
