@@ -10,10 +10,26 @@ from typing import Any
 
 from fp8lora.data.fingerprint import stable_form
 
+# In place of a digest: each release rewords its own rewards, which the user did not change.
+_BUILT_IN = "built-in"
+
 
 def digest(function: Any) -> str:
-    """Of its own code and the plain values bound to it, but not of what it calls or where it is."""
+    """Of its own code and the plain values bound to it, but not of what it calls or where it is.
+
+    Checkpoints hold this, so it must stay the same from release to release.
+    """
+    if str(getattr(function, "__module__", "")).startswith("fp8lora."):
+        return _BUILT_IN
     return hashlib.sha256(json.dumps(_parts(function)).encode()).hexdigest()[:8]
+
+
+def are_unchanged(stored: list[str], present: list[str]) -> bool:
+    """Each is a name and a digest. An early checkpoint has a digest for a built-in reward too."""
+    return len(stored) == len(present) and all(
+        now in (was, f"{was.rpartition(' ')[0]} {_BUILT_IN}")
+        for was, now in zip(stored, present, strict=True)
+    )
 
 
 def _parts(function: Any) -> list[Any]:
