@@ -1,6 +1,7 @@
 """The built-in reward pays for the right answer, and for nothing else."""
 
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -11,6 +12,8 @@ from hypothesis import strategies as st
 
 from fp8lora.data import DataError
 from fp8lora.grpo import GRPOConfig, GRPOTrainer, accuracy
+from fp8lora.rewards.functions import RewardFunctions
+from fp8lora.rewards.identity import are_unchanged, digest
 from fp8lora.rewards.math_judge import MathJudge
 from fp8lora.rollout import Completion
 
@@ -99,6 +102,168 @@ def test_equal_mathematics_is_right(completion, answer):
     assert accuracy([completion], [answer]) == [1]
 
 
+# An answer, then what is paid for it, then what is not. [x] stands for a box.
+KINDS = {
+    "closeness is relative": [
+        (r"1.6 \times 10^{-19}", r"[1.6e-19]; [16 \cdot 10^{-20}]; It is 1.6 x 10^-19 C; "
+         "[1.6\N{MULTIPLICATION SIGN}10⁻¹⁹]",
+         r"[0.0]; [0]; [3.2e-19]; [3.2 \times 10^{-19}]; [1.6 \times 10^{-18}]; [1.60001e-19]"),
+        (r"\frac{1}{3}", r"[0.333333]; [0.3333333333]; [0.\overline{3}]; It is 1/3.",
+         "[0.33]; [0.333334]; [0.3333331]"),
+        (r"\frac{1}{12}", "[0.083333]", "[0.0833]"),
+        (r"\frac{1}{3000000}", "[3.33333e-7]", "[0.0000003]; [0]"),
+        (r"\frac{\pi}{10^{30}}", r"[10^{-30}\pi]; [3.14159e-30]", r"[0]; [\frac{2\pi}{10^{30}}]"),
+        ("(10^{-9}, 1)", "[(0.000000001, 1)]", "[(0.0, 1)]; [(2e-9, 1)]"),
+        ("x = 10^{-20}", "[1e-20]", "[x = 0.0]; [y = 10^{-20}]"),
+        ("10^{20}", "[100000000000000000000]", "[10^{20} + 1]; [100000000000000000001.0]"),
+        ("0", "[0.0]; [-0]", r"[10^{-30}]; [e^{-100}]; [0.\overline{3}]; It is 5 000; At 4:00"),
+        ("0.6666666666666666", r"[\frac23]", "[0.67]"),
+    ],
+    "a letter is no unit": [
+        (r"\pi r^2 h", r"[h \pi r^2]; [πr²h]", r"[\pi r^2]; [\pi R^2 h]; [\pi r^2 g]"),
+        ("2", r"[2\text{ m}]; [2\,\mathrm{m/s^2}]; [2cm]; It is 2 m.; It is 2 m^2.; It is 2kg",
+         r"[2m]; [2 m]; [2 s]; [2ab]; [2 bc]; [2 abc]; [2\mathrm{i}]; It is 2x.; So $2 t$; 2h"),
+        ("1", "[x = 1]", "[xyz+1]; [abcd + 1]; [xyz - 1]; It is xyz + 1; [speed+1]; So n-1"),
+        ("xyz+1", "[1 + zyx]", "[1]; [xy+1]"),
+        ("2m", "[m + m]", "[2]; [2g]"),
+        ("2mg", "[2gm]", "[2]"),
+    ],
+    "units and scales": [
+        ("5", r"[5 cm]; [\$5]; That is 5 eggs.; [5 red apples]; [5\%]; It is 5 cm².; the 5th; "
+         r"[\text{5 cm}]; It costs $5/day; (5 in all); 答案是5。; Answer:5; "
+         r"[5 \text{ square units}]; [\text{Answer: 5}]; [5\,\mu\text{m}]; [\approx 5]; "
+         r"It is 5 \text{ cm}",
+         r"[5t]; [5 million]; [5\text{ million}]; [5 \text{ billion dollars}]; It is 5 thousand.; "
+         r"It is $5$ million; It is 5k; It is $5M; [5!]; It is 5 squared; It is 5 and a half; "
+         r"[5 \text{ tenths}]; [5 \text{ or more}]; It is 5 pi; 答案是5万; It is **5** million"),
+        ("5000000", r"[5 million]; It is $5 million.; [5 \text{ million people}]", "[5 billion]"),
+        ("2.5 million", "[2500000]", "[2.5]"),
+        (r"15\mbox{ cm}^2", r"[15]; [15 \text{ square centimeters}]; It is 15 cm^2",
+         r"[15 \text{ cm}]; [15 \text{ m}^2]; It is 15 km"),
+        (r"\$36", "[36]; It is 36 dollars", "[36 cents]"),
+        (r"90^\circ", "[90]; It is 90°.; [90 degrees]", r"[90 \text{ radians}]"),
+        (r"50\%", "[50]; [0.5]; It is 50 percent", r"[0.5\%]; [5]"),
+    ],
+    "signs and relations in prose": [
+        ("5", "From -$3 to $5.; - 5 eggs; So 2 + 3 = <<2+3=5>>5 eggs",
+         r"The balance is -$5.; It is negative 5; It is minus $5; From $10 to -$5; "
+         r"It is -$5$; It is -€5; It is -**5**; It is ±5; It is not 5; So x > 5; So x >= 5; "
+         r"It is 8 minus 5; the square root of 5; It is √5; [\text{less than }5]; It is (3, 5); "
+         r"[4 or maybe 5]; [x = 4, x = 5]; [1 5]; [between 3 and 5]; It is 8 mod 5; "
+         "It is \N{EN DASH}5; It is 5 degrees below zero; It takes 2 hours 5 minutes"),
+        ("-5", r"The balance is -$5.; It is $-5; It is negative 5; [-\$5]", "It is 5; 8 minus 5"),
+    ],
+    "times, bases and ratios": [
+        (r"4:30 \text{ p.m.}", r"[4:30 PM]; [\text{4:30 p.m.}]; It ends at 4:30 p.m.; [04:30pm]",
+         r"[4:30 \text{ a.m.}]; [4:30]; [2:15 \text{ p.m.}]; It ends at 4:30 am"),
+        ("2:05", "[2:05]; At 2:05.", "[6:15]; [0.4]; [2:5]"),
+        ("30", "[30]", "At 4:30; It is 1 : 30"),
+        ("52_6", "[52_{6}]; It is 52₆", "[52_8]; [52]; [32]"),
+        ("52", "[52]", "[52_8]; It is 52_8"),
+        ("3:4", r"[3 : 4]; [\frac{3}{4}]", "[4:3]"),
+        ("1:2:3", "[1 : 2 : 3]", "[1:3:2]; [1:6]"),
+    ],
+    "choices": [
+        ("B", r"[(B)]; [\text{(B)}]; [\textbf{(B) }]; B); (b).", "[(C)]; [(B), (C)]; [AB]"),
+        ("(B)", r"[B]; [\text{B}]", "[A]"),
+        (r"\text{(C)}", "[C]; [(C)]", "[E]"),
+    ],
+    "mixed numbers": [
+        ("2.5", r"[2 1/2]; It is 2 1/2; [2\frac12]; It is 2½ cups; It is 2 \frac{1}{2}", "[21/2]"),
+        ("0.5", "It is 1/2", r"[2 1/2]; It is 2 1/2; It is 2 ½; It is 2 and 1/2; So 2 $\frac12$"),
+        ("-2.5", "[-2 1/2]", "[2 1/2]"),
+        ("1", "[2/2]", "[2 1/2]"),
+        ("5", r"[2 \cdot 2\frac{1}{2}]", "[2(3)]"),
+    ],
+    "boxes": [
+        ("5", r"So $\boxed 5$, as step 2 shows.; \boxed5 in 2 steps; [5] goes in []; [5] in [ ]; "
+         r"[\boxed{5}]; <answer>5</answer> in <answer></answer>; <answer>It is 5 eggs</answer>",
+         r"So $\boxed 52$, not 5; $\boxed 5 + x$; [5], no: \boxed{7; [5] or $\boxed 7$"),
+    ],
+    "structures": [
+        ("(1, 2)", "[1, 2]; [y = 2, x = 1]; It is (1, 2).",
+         r"[(2, 1)]; [2, 1]; [\{1, 2\}]; [(1, 2]]; [1 < x < 2]"),
+        (r"(2, \infty)", "[x > 2]", r"[x \ge 2]"),
+        ("(2,500)", "[(2, 500)]", "[2500]"),
+        (r"1 \pm \sqrt{2}", r"[1-\sqrt2 \text{ and } 1+\sqrt2]", r"[1+\sqrt2]"),
+        ("1, 2, 3", "[3, 2, 1]; [x=1, x=2, x=3]", r"[1, 2]; [1, 2, 3, \ldots]"),
+        ("x = 1, y = 2", "[y = 2, x = 1]; [(1, 2)]", "[2, 1]; [x = 2, y = 1]"),
+        ("x + 2y = 3", "[6 - 2x = 4y]", "[x + 2y = 4]; [3]"),
+        (r"1 < x \le 2", r"[2 \ge x > 1]; [(1, 2]]", "[1 < x < 2]"),
+        (r"(0,1) \cup (2,3)", r"[(2, 3) \cup (0, 1)]", "[(0, 3)]"),
+        (r"\begin{pmatrix} 1/2 \\ 3 \end{pmatrix}", r"[\begin{bmatrix} 0.5 \\ 3 \end{bmatrix}]",
+         r"[\begin{pmatrix} 3 \\ 1/2 \end{pmatrix}]; [\begin{pmatrix} 1/2 \\ 3 \end{pmatrix} t]"),
+        (r"(-\infty, 0]", r"So it is $(-\infty,0]$.", r"So it is $(-\infty,0)$."),
+    ],
+    "thoughts and calls": [
+        ("9", "<|channel>thought\nMaybe [7].<channel|>It is 9.; [THINK]Maybe [7].[/THINK]It is 9.; "
+         "<think>A <tool_call>?</think>9; <|channel|>analysis [7]<|channel|>final<|message|>9",
+         "8"),
+        ("7", "7", "<|channel>thought\nMaybe [7].<channel|>It is 9.; [THINK]Maybe [7].[/THINK]9; "
+         '[THINK]It is 7; Maybe [7].<channel|>No.; <tool_call>{"b": 7}</tool_call>; '
+         '<|tool_call>add{b:7}<tool_call|>; [7] [TOOL_CALLS]add; <function=add><parameter=b>7; '
+         '{"name": "add", "parameters": {"b": 7}}; <tool_response>7</tool_response>'),
+    ],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_answer(kind):
+    mistakes = []
+    for answer, *texts in KINDS[kind]:
+        for text, reward in zip(texts, (1, 0), strict=True):
+            for case in text.split("; "):
+                completion = re.sub(r"\[(?!/?T[HO])(.*?\]?)\]", r"\\boxed{\1}", case)
+                if accuracy([completion], [answer]) != [reward]:
+                    mistakes.append((case, answer, reward))
+    assert not mistakes
+
+
+def test_only_the_assistants_last_words_are_an_answer():
+    def said(content, **fields):
+        return [{"role": "assistant", "content": content, **fields}]
+
+    call = {"type": "function", "function": {"name": "add", "arguments": {"b": 7}}}
+    unpaid = [
+        said("No.", reasoning_content=r"\boxed{7}"),
+        said(None, thinking="7"),
+        said([{"type": "thinking", "text": "7"}]),
+        said("It is 7.", tool_calls=[call]),
+        [*said("", tool_calls=[call]), {"role": "tool", "content": "7"}],
+        [],
+    ]
+    assert accuracy(unpaid, ["7"] * len(unpaid)) == [0] * len(unpaid)
+    assert accuracy([said([{"type": "text", "text": "7"}], tool_calls=[])], ["7"]) == [1]
+    written = '{"name": "add", "arguments": {"b": 7}}'
+    assert accuracy([written], [written]) == [1]
+
+
+FORMS = [
+    *("{a}", "{a}.{b}", r"\frac{{{a}}}{{{b}}}", r"{a}\sqrt{{{b}}}", "{a}{x}", "{a}{x}^2 + {b}{y}"),
+    *(r"{a}.{b} \times 10^{{-{b}0}}", r"\pi {x}^{a} {y}", "({a}, -{b})", "{x} = {a}{y} - {b}"),
+    *("{a}:{b}0", "1{a}_{b}", r"{a}\frac{{1}}{{{b}}}", "{a} million", r"{a} \text{{ {x} }}"),
+]
+digits, letters = st.integers(2, 9), st.sampled_from("abcdghmnrstRS")
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(
+    st.sampled_from(FORMS),
+    st.lists(digits, min_size=3, max_size=3, unique=True),
+    st.lists(letters, min_size=3, max_size=3, unique_by=str.lower),
+    st.sampled_from([r"\boxed{%s}", "So it is $%s$.", "<answer>%s</answer>"]),
+)
+def test_another_number_letter_or_sign_is_not_paid(form, numbers, names, frame):
+    parts = dict(zip("abxy", numbers[:2] + names[:2], strict=True))
+    answer = form.format(**parts)
+    others = zip("abxy", [numbers[2]] * 2 + [names[2]] * 2, strict=True)
+    changed = {form.format(**parts | {name: other}) for name, other in others}
+    changed |= {f"-{answer}", answer.replace("-", "+"), answer.replace("+", "-")}
+    assert accuracy([frame % answer], [answer]) == [1]
+    for wrong in changed - {answer}:
+        assert accuracy([frame % wrong], [answer]) == [0], wrong
+
+
 def test_mathematics_is_judged_off_the_main_thread():
     with ThreadPoolExecutor() as pool:
         rewards = pool.map(lambda n: accuracy([rf"\boxed{{\frac{{{n}}}{{3}}}}"], [5]), (14, 15))
@@ -161,7 +326,7 @@ def test_thoughts_that_were_cut_off_earn_nothing(kit, tmp_path, prompt):
 
     class Rollout:
         def generate(self, *unused):
-            return [Completion(tokens, [0.0] * len(tokens), True) for tokens in ids]
+            return [Completion(tokens, [0.0] * len(tokens), False) for tokens in ids]
 
         def release(self):
             pass
@@ -171,6 +336,17 @@ def test_thoughts_that_were_cut_off_earn_nothing(kit, tmp_path, prompt):
     trainer = GRPOTrainer(kit.policy(), accuracy, config, rows, None, tokenizer, rollout=Rollout())
     trainer.score(batch := trainer.generate())
     assert batch.rewards.total == [0, 1]
+
+
+def test_only_a_users_own_reward_counts_as_changed():
+    def own(completions):
+        return [1] * len(completions)
+
+    stored = ["accuracy 0123abcd", f"own {digest(own)}"]
+    assert are_unchanged(stored, RewardFunctions([accuracy, own], None).identity)
+    assert not are_unchanged(stored, RewardFunctions([accuracy], None).identity)
+    assert not are_unchanged(stored, [f"accuracy {digest(own)}", stored[1]])
+    assert not are_unchanged(stored, [stored[0], f"own {digest(lambda: 0)}"])
 
 
 junk = st.lists(st.sampled_from([*"{}$\\ \n.,-/^=1x", "\\boxed{", "####", "<answer>"])).map("".join)

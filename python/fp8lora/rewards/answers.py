@@ -1,46 +1,71 @@
-"""Finds the final answer in a text, and tells mathematics from words."""
+"""Finds the final answer in a text: after its thoughts, in its last box, or at the end of prose."""
 
 import re
-from decimal import Decimal
 from typing import NamedTuple
 from unicodedata import normalize
 
-# How each family of models opens and closes its thoughts.
-_THOUGHT_TAGS = {
-    "<think>": "</think>",
-    "[THINK]": "[/THINK]",
-    "<|channel>thought": "<channel|>",
-    "<|channel|>analysis": "<|channel|>final",
-}
+from fp8lora.data.chat.thoughts import with_think_tags, without_thoughts
+from fp8lora.rewards import quantities
 
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?:[eE][-+]?\d{1,3}(?!\d))?",
-    re.ASCII,
+# Any piece of a call or its result will do, since a call may be malformed or cut off.
+_TOOL_USE = re.compile(
+    r"<[|/\uff5c]{0,2}tool[_\u2581](?:call|response|output)|\[TOOL_(?:CALLS|RESULTS)\]|\[ARGS\]"
+    r"|<\|python_tag\|>|<(?:function|parameter)=|<arg_value>|\bto=functions\.|\bcall:\w+\{"
+    r"|\{\s*[\"']name[\"']: ?[\"'][\w.-]+[\"'],\s*[\"'](?:arguments|parameters)[\"']"
 )
-_LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|\\,|,\\!) ?(?=\d{3}(?!\d))")
+_CONTROL_TOKEN = re.compile(r"<\|\w+\|>|<turn\|>")
+
 _BRACES = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]")
+_BARE_BOX = re.compile(  # \boxed 5, up to the end of the mathematics.
+    r"\\boxed(?![a-zA-Z]) ?(?![\s{]|[a-zA-Z]{2})([^$\n]{1,80}?)(?=\$|\\[)\]]|[,.]? [a-zA-Z]{2}|$)",
+    re.MULTILINE,
+)
+_BLANK = re.compile(r"(?:[\s{}.]|\\[ ,;]|\\(?:text|q?quad|[lc]?dots|phantom\{\w*\}))*")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _HASHED = re.compile(r"####(.*)")
-_DELIMITED = re.compile(
-    r"\$\$([^$]+)\$\$|(?<!\\)\$((?:[^$\\\n]|\\.)+)\$|\\[(\[]((?:(?!\\[(\[]).)+?)\\[)\]]", re.DOTALL
+_LEAD_IN = re.compile(  # \text{The answer is }7
+    r"\A\\text\w*\{[^{}\d]*(?:\b(?:is|are|answer|about|approximately)|:|\([A-J]\))[\\ ]*\}"
+    r"\s*(?=[-\d\\])",
+    re.IGNORECASE,
 )
-_EXPRESSION = re.compile(r"\S+(?: (?:[-+*/^=\u00d7\u00b7]|\\times|\\cdot) \S+)*")
-# What makes a number only a part of its expression. A bare hyphen may be a dash.
-_OPERATION = re.compile(
-    r"[\\^\u221a\u03c0\u00b2\u00b3]|sqrt|[\d)] ?[/+*\u00d7\u00b7] ?[\d(]|\d - \d|\b[a-z] ?[/+] ?\d"
+_DELIMITED = re.compile(  # A dollar before a digit is money, and closes nothing.
+    r"\$\$([^$]+)\$\$|(?<!\\)\$((?:[^$\\\n]|\\.)+)\$(?!\d)"
+    r"|\\[(\[]((?:(?!\\[(\[]).)+?)\\[)\]]",
+    re.DOTALL,
 )
-_NOT_WORDS = re.compile(
-    r"\\(?:text|mbox|mathrm|operatorname|begin|end)\w*\s*\{[^{}]*\}|\\[a-zA-Z]+"
-    r"|(?<![a-z])(?:sqrt|sin|cos|tan|log|exp|and)(?![a-z])"
+
+# A word stands before something other than an operator, or the script has no spaces.
+_SENTENCE = re.compile(r"(?<!\S)(?!and |or )[A-Za-z]{2,}:?\s+(?![-+*/=] )\S|[\u2e80-\ud7ff]")
+_QUANTITY = re.compile(r"[\dπ¼-¾]|\\(?:pi|infty|d?frac|sqrt)")
+_DISPLAY = re.compile(r"\\(?:begin|end)\{(?:align|equation|gather)\w*\*?\}|&(?==)")
+_SPACE = "\0"  # Stands for one inside an expression, while prose is cut at the others.
+_TUPLE_OR_UNIT = re.compile(r"[(\[]-?[\d./]+(?:, -?[\d./]+)+[)\]]|(?<=\\text)\{[^{}\d]*\}")
+# What parts a number from its neighbours as a space does.
+_SEPARATOR = re.compile(
+    r"(\\[A-Za-z]+[.,:;]?)"  # Kept.
+    r"|<<[^<>]*>>|</?[a-z]+>|(?<!\d)\*\*|\*\*(?!\d)|[`\"#~?]"  # GSM8K's notes, and markup.
+    r"|(?<=\w)\u2014|(?<=[A-Za-z]{2})[.,:;]+|[.,:;](?=[A-Za-z]{2})"
+    r"|(?<=\d)(?:-[a-z]{3,}|'s\b)|(?<=\w) ?/ ?(?!sqrt)[a-z]{3,}"  # 5-year-old, $5/day
+    r"|[\u0400-\u1fff\u2018-\u2026→⇒≈]"
+    r"|(?![万亿千百])[\u2600-\U0001faff]"  # But for the Chinese scales.
 )
-_WORD = re.compile(r"(?<![\w^+*/(-])[^\W\d_]{3,}|[^\W\d_]{4,}|\b(?:[Ii][st]|[Ss]o|of)\b")
-# A date, a time, a version or a code, such as B12: arithmetic would find false equals.
-_LABEL = re.compile(r"\d+([-/:.])\d+\1\d+|\d+-\d+|[A-Z]+\d\w*")
-_SIGN_OF_MATHEMATICS = re.compile(r"[\d\\^=+\u03c0]|\b[a-z] ?[-/] ?[a-z]\b")
-_QUANTITY = re.compile(r"\d|\\(?:pi|infty|d?frac|sqrt)")
-_LEAD_IN = re.compile(r"\A\\text\{[^{}\d]*\}\s*(?=[-\d\\])")  # \text{The answer is }7
-_TEXT_COMMAND = re.compile(r"\\(?:text|mathrm|mathbf)\w*\{([^{}]*)\}")
+_OPERATOR = (
+    r"[-+*/^=<>±·\u00d7÷≠≤≥]|[<>!]=|\\(?:times|cdot|div|pm|[lgn]eq?)"
+    r"|(?<=\d )(?:x|:|plus|minus|times|over|divided by|to the(?: power of)?|mod|base|remainder"
+    r"|(?:hours?|feet)(?: and)?|and(?= \d+/))(?= \$?\d)"
+)
+# Words that say that the number after them is not itself the answer.
+_BEFORE = (
+    r"negative|minus|not|\w+n't|(?:less|more|fewer|greater) than|root of|sqrt|log|ln|sin|cos|tan"
+)
+# What, after a number and a space, is still the same expression.
+_FACTOR = r"\\|\d+/\d|\d{3}\b|[π√¼-¾]|[kMBixyz](?![\w&'-])"
+_EXPRESSION = re.compile(
+    rf"(?:(?i:{_BEFORE}) )*\S+(?:(?: (?:{_OPERATOR}) (?:negative )?"  # 2 + 3
+    rf"|(?<=[\d}}]) (?={_FACTOR})"  # 2 1/2
+    rf"| (?!in )(?=(?:{quantities.SUFFIX})(?![A-Za-z])))\S+)*"  # 5 million km
+)
+_UNIT_LETTER = re.compile(r"(?<=\d) ([mgsL])\b(?!/)")
 
 
 class Answer(NamedTuple):
@@ -50,84 +75,84 @@ class Answer(NamedTuple):
 
 def is_still_thinking(prompt_end: str, completion: str) -> bool:
     """Whether thoughts that the completion opened, or the prompt's last words did, never close."""
-    return any(
-        (opening in completion or prompt_end.rstrip().endswith(opening))
-        and closing not in completion.rpartition(opening)[2]
-        for opening, closing in _THOUGHT_TAGS.items()
-    )
+    is_open = with_think_tags(prompt_end).rstrip().endswith("<think>")
+    text = with_think_tags(prompt_end + completion if is_open else completion)
+    return text.rfind("<think>") > text.rfind("</think>")
+
+
+def uses_a_tool(text: str) -> bool:
+    return bool(_TOOL_USE.search(without_thoughts(text)))
 
 
 def final_answer(text: str) -> Answer:
-    text = normalize("NFC", text).replace("\N{MINUS SIGN}", "-")
-    text = _LATEX_THOUSANDS.sub(",", text.rpartition("</think>")[2].partition("<think>")[0])
-    marked = _boxed(text) or _TAGGED.findall(text) or _hashed(text)
+    text = normalize("NFC", _CONTROL_TOKEN.sub("", without_thoughts(text)))
+    tagged = sorted(_TAGGED.findall(text), key=lambda content: bool(content.strip()))
+    marked = _boxed(text) or tagged or _hashed(text)
     answer = (marked or [text])[-1].strip().removesuffix(".")
     answer = _LEAD_IN.sub("", answer.removeprefix("**").removesuffix("**"))
+    answer = re.sub(r"\A\\text\w*\{([^{}]*)\}\Z", r"\1", answer).strip()
     if delimited := _DELIMITED.fullmatch(answer):
         return Answer("".join(delimited.groups("")).strip(), True)
     return Answer(answer, bool(marked))
 
 
-def number(text: str) -> Decimal | None:
-    return Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else None
+def stated_quantity(answer: Answer, *, wants_number: bool) -> str:
+    """All of it, or the last expression if it is prose."""
+    text = answer.text
+    has_words, is_sentence = quantities.has_words(text), _SENTENCE.search(text)
+    if not answer.is_marked:  # "1, 2, 3" is working if a number is wanted, and otherwise a set.
+        return _last_expression(text) if has_words or is_sentence or wants_number else text
+    if has_words and is_sentence:  # As "it is 7" is, but "speed + 1" is not.
+        last = _last_expression(text)
+        if re.findall(r"\d", last) == re.findall(r"\d", text):  # Unlike "5 or maybe 7".
+            return last
+    return text
 
 
-def last_number(text: str) -> Decimal | None:
-    return number((_NUMBER.findall(text) or [""])[-1])
+def _last_expression(prose: str) -> str:
+    """The last number in `prose`, with all that bears on its value: signs, operators and units."""
+    prose = _DELIMITED.sub(_kept_together, _DISPLAY.sub("", prose))
+    line = next(filter(_QUANTITY.search, reversed(prose.splitlines())), "")
+    line = _TUPLE_OR_UNIT.sub(lambda match: match[0].replace(" ", _SPACE), line)
+    line = " ".join(_SEPARATOR.sub(lambda match: match[1] or " ", line).split())
+    line = _UNIT_LETTER.sub(r"\\text{\1}", line)
+    last = next(filter(_QUANTITY.search, reversed(_EXPRESSION.findall(line))), "")
+    last = last.replace(_SPACE, " ").lstrip("*_' ").rstrip("*_'$.,;:!?\\ ")
+    opened = sum(map(last.count, "([{")) - sum(map(last.count, ")]}"))
+    last = last.lstrip("([{") if opened > 0 else last.rstrip(")]}.!") if opened else last
+    return re.sub(r"\A\d+-(?=\d+\Z)", "", last)  # In prose, that is a dash.
 
 
-def words(text: str) -> list[str]:
-    """What counts when answers are compared as text."""
-    return _TEXT_COMMAND.sub(r"\1", text).casefold().split()
-
-
-def has_words(text: str) -> bool:
-    """To a parser, any word is a product of variables, and equal to its anagrams."""
-    return bool(_WORD.search(_NOT_WORDS.sub(" ", text)))
-
-
-def is_mathematics(text: str) -> bool:
-    if _LABEL.fullmatch(text) or has_words(text):
-        return False
-    return bool(_SIGN_OF_MATHEMATICS.search(_TEXT_COMMAND.sub(_only_digits, text)))
-
-
-def last_expression(prose: str) -> str | None:
-    """The last mathematics in `prose`, unless that is a plain number."""
-    candidates = [
-        (match.end(), "".join(match.groups("")))
-        for match in _DELIMITED.finditer(prose)
-        if _QUANTITY.search(match[0]) and is_mathematics(match[0])
-    ]
-    end, delimited = candidates[-1] if candidates else (0, None)
-    later = [run for run in _EXPRESSION.findall(prose, end) if _QUANTITY.search(run)]
-    if not later:
-        return delimited
-    last = later[-1].rpartition("=")[2].lstrip(" *$").rstrip(" *$.,;:!?\\")
-    return last if _OPERATION.search(last) and is_mathematics(last) else None
-
-
-def _only_digits(command: re.Match[str]) -> str:
-    return command[1] if number(command[1].strip()) is not None else ""
+def _kept_together(delimited: re.Match[str]) -> str:
+    content = "".join(delimited.groups(""))
+    if delimited[2] and quantities.has_words(content):  # From one price to the next.
+        return delimited[0]
+    return _SPACE.join(content.split())
 
 
 def _boxed(text: str) -> list[str]:
-    """The last whole box's content. One that was cut off is an empty answer."""
+    """The content of the last box that has any. One that was cut off is an empty answer."""
+    text = _BARE_BOX.sub(r"\\boxed{\1}", text)
     starts: list[int | None] = []
-    last = None
+    last, has_box = slice(0, 0), False
     for match in _BRACES.finditer(text):
         if match[0] == "}" and starts:
-            if (start := starts.pop()) is not None:
+            start = starts.pop()
+            if start is not None and not _BLANK.fullmatch(text, start, match.start()):
                 last = slice(start, match.start())
         elif match[0] == "{":
             starts.append(None)
         elif len(match[0]) > 2:
             starts.append(match.end())
-    return [text[last]] if last else [""] * any(starts)
+            has_box = True
+    is_cut_off = any(start and last.stop < start < len(text) for start in starts)
+    return ["" if is_cut_off else text[last]] * has_box
 
 
 def _hashed(text: str) -> list[str]:
     """Markdown's headings begin with #### too, but hold words and have more text below."""
     end = len(text.rstrip())
     lines = _HASHED.finditer(text)
-    return [line[1] for line in lines if line.end() >= end or is_mathematics(line[1].strip())]
+    return [
+        line[1] for line in lines if line.end() >= end or quantities.is_mathematics(line[1].strip())
+    ]

@@ -1,7 +1,7 @@
 """Whether two mathematical expressions are equal, within a time limit and from any thread.
 
-A model may write 9^{9^{9^9}}. math-verify's own timeout works only on the main thread, and takes
-over the process's alarm, so the library runs in a process of its own that ends if it is too slow.
+A model may write 9^{9^{9^9}}, which nothing can interrupt. So the comparison runs in a process of
+its own, which ends if it is too slow.
 """
 
 import atexit
@@ -35,7 +35,7 @@ class MathJudge:
             if not verdict:
                 self.close()
                 logger.warning(
-                    "math-verify did not compare %.80r with %.80r in %g s: it counts as wrong.",
+                    "%.80r could not be compared with %.80r in %g s: it counts as wrong.",
                     *(given, expected, self._seconds),
                 )
             return verdict.strip() == "1"

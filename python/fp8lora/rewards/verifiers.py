@@ -9,12 +9,10 @@ from typing import Any
 
 from fp8lora.data.files.literals import parse_literal
 from fp8lora.data.rows import Row
-from fp8lora.rewards import answers
-from fp8lora.rewards.math_judge import are_equal
+from fp8lora.rewards import answers, quantities
 
 logger = logging.getLogger(__name__)
 
-MAX_EXPRESSION_CHARACTERS = 1000
 MAX_LIKELY_WORDS = 30
 
 _SAVED_AS_TEXT = ('{"', "{'", '["', "['")
@@ -33,7 +31,7 @@ def accuracy(
     the text that follows any thoughts. Mathematics must be equal in value. Other text must be
     equal but for letter case, spacing and a full stop. A row with no answer gets no reward.
     """
-    texts = [c if isinstance(c, str) else c[-1]["content"] for c in completions]
+    texts = list(map(_last_words, completions))
     cases = zip(texts, map(_expected, answer), still_thinking or [False] * len(texts), strict=True)
     return [
         None if expected is None else float(not is_thinking and _is_right(text, expected))
@@ -51,7 +49,7 @@ def check_answers(rows: Sequence[Row]) -> None:
             raise row.error(str(error)) from None
         if expected is None:
             missing.append(row)
-        elif len(expected.split()) > MAX_LIKELY_WORDS and not answers.is_mathematics(expected):
+        elif len(expected.split()) > MAX_LIKELY_WORDS and not quantities.is_mathematics(expected):
             long.append(row)
     if rows and not any("answer" in row for row in rows):
         raise rows[0].error(
@@ -97,21 +95,29 @@ def _expected(answer: Any) -> str | None:
     )
 
 
+def _last_words(completion: Any) -> str:
+    """What the model said last, unless it went on to call a tool. Thoughts have other fields."""
+    if isinstance(completion, str):
+        return completion
+    last = completion[-1] if completion else {}
+    if not isinstance(last, Mapping):
+        raise ValueError("the accuracy reward needs text, and so a tokenizer: it got token ids")
+    is_call = last.get("tool_calls") or last.get("function_call") or last.get("malformed_call")
+    if is_call or last.get("role", "assistant") != "assistant":
+        return ""
+    if isinstance(content := last.get("content") or "", str):
+        return content
+    return "".join(part["text"] for part in content if part.get("type") == "text")
+
+
 def _is_right(completion: str, expected: str) -> bool:
-    given, is_marked = answers.final_answer(completion)
-    if answers.words(given) == answers.words(expected):
+    # The task may be to write a call.
+    if answers.uses_a_tool(completion) and not answers.uses_a_tool(expected):
+        return False
+    given = answers.final_answer(completion)
+    if given.text == expected:
         return True
-    value = answers.number(expected)
-    if value is None and not answers.is_mathematics(expected):
-        return False
-    # Unmarked, "1, 2, so 3" is a line of working and not a set.
-    is_whole = (is_marked or value is None) and not answers.has_words(given)
-    expression = given if is_whole else answers.last_expression(given)
-    found = answers.last_number(given) if expression is None else answers.number(expression)
-    if found is not None and value is not None:
-        return found == value  # Exactly: math-verify rounds to six places.
-    if found is not None:
-        expression = format(found, "f")
-    if not expression or len(expression) > MAX_EXPRESSION_CHARACTERS:
-        return False
-    return are_equal(expected if value is None else format(value, "f"), expression)
+    if not quantities.is_mathematics(expected):
+        return quantities.is_same_text(expected, given.text)
+    stated = answers.stated_quantity(given, wants_number=quantities.is_number(expected))
+    return quantities.is_same_quantity(expected, stated)
