@@ -61,7 +61,9 @@ class MathJudge:
             )
         assert self._worker and self._worker.stdin and self._worker.stdout
         if is_new and not self._worker.stdout.readline():
-            raise ModuleNotFoundError("math-verify did not start. Try: pip install math-verify")
+            raise ModuleNotFoundError(
+                "the LaTeX parser did not start. Try: pip install latex2sympy2-extended"
+            )
         print(question, file=self._worker.stdin, flush=True)
         return self._worker.stdout.readline()
 
