@@ -23,6 +23,7 @@ from fp8lora.commands.cli import main
 from fp8lora.sft import SFTConfig, SFTTrainer
 from fp8lora.training.order import batch_indices
 from fp8lora.training.run import checkpoints
+from fp8lora.training.run.resuming import warn_of_changes
 
 SETTINGS = {
     "max_steps": 6,
@@ -280,6 +281,14 @@ def test_a_released_run_resumes_to_its_own_result(kit, stored_format, command, c
     torch.testing.assert_close(load_file(result), expected, atol=1e-4, rtol=0)
     assert [line["step"] for line in kit.read_lines(Path(command, "metrics.jsonl"))] == [1, 2, 3, 4]
     assert not [record for record in caplog.records if record.name.startswith("fp8lora.training")]
+
+
+def test_a_released_runs_built_in_reward_is_not_taken_for_another(caplog):
+    stored = checkpoints.TrainingState(1, {}, {"reward_funcs": ["accuracy 955078bb"]})
+    warn_of_changes(stored, {"reward_funcs": ["accuracy built-in"]})
+    assert not caplog.records
+    warn_of_changes(stored, {"reward_funcs": ["accuracy 00000000"]})
+    assert "reward_funcs changed" in caplog.text
 
 
 def test_data_order_is_part_of_the_format():

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from fp8lora.rewards.identity import are_unchanged
 from fp8lora.training.run import run_folder
 from fp8lora.training.run.checkpoints import TrainingState
 from fp8lora.training.run.run_folder import Resume
@@ -67,6 +68,8 @@ def warn_of_changes(stored: TrainingState, settings: dict[str, Any]) -> None:
     # Through JSON, as the stored ones went: a tuple is then a list, and a date is text.
     for name, value in json.loads(json.dumps(settings, default=str)).items():
         if name in _CHANGE_NO_RESULT or (was := stored.settings.get(name, value)) == value:
+            continue
+        if name == "reward_funcs" and are_unchanged(was, value):
             continue
         if name != "training_tokens":
             logger.warning("Resuming with %s changed from %r to %r.", name, was, value)
