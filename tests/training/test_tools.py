@@ -2,13 +2,17 @@
 
 import asyncio
 import json
+import os
+import random
 import runpy
 import signal
 import sqlite3
 import sys
 import threading
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -16,8 +20,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fp8lora.commands.cli import main
 from fp8lora.data import DataError
-from fp8lora.grpo import GRPOConfig, GRPOTrainer, accuracy
+from fp8lora.grpo import GRPOConfig, GRPOTrainer, RewardError, accuracy
 from fp8lora.rollout import Completion
+from fp8lora.user_code.runner import Runner
 
 trl = pytest.importorskip("trl")
 
@@ -324,6 +329,134 @@ def test_an_environment_that_hung_is_not_used_again(make, caplog):
     assert [episode.environment in later for episode in first.episodes] == [False, True]
     assert first.scored[0].sample()["rewards/Stuck"] is None
     assert "after a tool timed out" in caplog.text
+
+
+class Lottery:
+    def reset(self, **row):
+        time.sleep(0.002)  # Any other thread may draw meanwhile.
+        self.task = random.random(), np.random.rand(), torch.rand(()).item()
+
+    def get_reward(self):
+        return self.task[0]
+
+
+def tasks(batch):
+    return [episode.environment.task for episode in batch.episodes]
+
+
+@pytest.mark.parametrize("parallel_tools", [True, False])
+def test_a_group_shares_a_task_that_no_other_has(make, caplog, parallel_tools):
+    options = {"per_device_train_batch_size": 4, "max_steps": 2, "parallel_tools": parallel_tools}
+    trainer = make(["."], rows=None, reward=None, environment=Lottery, **options)
+    states = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    drawn = tasks(batch := scored(trainer))
+    assert states[:2] == (random.getstate(), np.random.get_state()[1].tolist())
+    assert states[2] == torch.get_rng_state().tolist()
+
+    held_out = trainer.evaluate(ROWS * 9, num_generations=2)
+    trainer.update(batch)
+    assert held_out == trainer.evaluate(ROWS * 9, num_generations=2)
+    assert held_out["eval_reward_std"] > 0
+    drawn += tasks(trainer.generate())
+    assert drawn[::2] == drawn[1::2] and len(set(np.ravel(drawn))) == 4 * 3
+    assert not caplog.messages
+
+
+def test_a_tool_that_draws_meanwhile_changes_no_task(make):
+    def draw():
+        for _ in range(300):
+            time.sleep(0.0005)
+            random.random()
+
+    trainer = make(["."], rows=None, reward=None, environment=Lottery)
+    undisturbed = tasks(trainer.generate())
+    Runner(has_thread=True).start("An earlier step's tool", draw)
+    assert tasks(trainer.generate()) == undisturbed
+
+
+@pytest.mark.parametrize(("shows", "where"), [(True, "what it returns"), (False, "self.secret")])
+def test_a_group_whose_tasks_still_differ_is_warned_of_once(make, caplog, shows, where):
+    class Unseeded(Lottery):
+        def reset(self, **row):
+            self.secret = np.random.default_rng().random()
+            return str(self.secret) if shows else None
+
+    trainer = make(["."], environment=Unseeded)
+    trainer.generate(ROWS * 2)
+    assert caplog.text.count(f"Unseeded.reset differs in {where}.") == 1
+
+
+@pytest.mark.parametrize("parallel_tools", [True, False])
+@pytest.mark.parametrize("part", ["__init__", "reset", "get_reward"])
+def test_an_environment_that_exits_or_lingers_is_named(make, caplog, part, parallel_tools):
+    def run(method):
+        kind = type("Odd", (Quiz,), {"get_reward": lambda self: 1, part: method})
+        kind.reset = method if part == "reset" else lambda self, **row: None
+        scored(make(["."], environment=kind, tool_timeout=0.02, parallel_tools=parallel_tools))
+
+    name = "environment_factory" if part == "__init__" else f"Odd.{part}"
+    with pytest.raises(ValueError, match=rf"{name} ended with SystemExit\(0\)"):
+        run(lambda self, **row: sys.exit(0))
+    run(lambda self, **row: time.sleep(0.2))
+    assert caplog.text.count(f"{name} has been running for 0.02 s") == 1
+
+
+@pytest.mark.parametrize("parallel_tools", [True, False])
+def test_reward_timeout_ends_a_get_reward_that_hangs(make, parallel_tools):
+    class Stuck(Lottery):
+        def get_reward(self):
+            time.sleep(20)
+
+    trainer = make(["."], environment=Stuck, reward_timeout=0.3, parallel_tools=parallel_tools)
+    with pytest.raises(RewardError, match="Stuck gave no result within reward_timeout"):
+        scored(trainer)
+
+
+def test_an_environment_may_change_folder_at_any_time(make, tmp_path, monkeypatch):
+    class Restless:
+        def __init__(self, **row):
+            os.chdir("/")
+
+        reset = get_reward = __init__
+
+        def move(self) -> None:
+            """Moves."""
+            os.chdir("/")
+
+    monkeypatch.chdir(tmp_path)
+    make([call("move"), "14"], environment=Restless).train()
+    assert Path.cwd() == tmp_path
+
+
+@pytest.mark.parametrize(
+    "records",
+    [[{"type": "text", "text": "Buy milk", "from": "Ann"}], [{"type": "video", "title": "Cats"}]],
+)
+def test_records_are_read_whole(make, records):
+    def search() -> list:
+        """Searches."""
+        return records
+
+    assert results(scored(make([call("search"), "14"], tools=[search]))) == [str(records)]
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        "14 " + call("double", n=14),
+        '<tool_call>{"name": "double", "arguments": {"n": 14}</tool_call>',
+        '<tool_call>{"name": "double", "arguments": {"n": 14',
+    ],
+)
+@pytest.mark.parametrize("limit", [{"max_tool_calling_iterations": 0}, {"max_completion_length": 70}])
+def test_a_rollout_that_ends_on_a_call_has_not_answered(make, turn, limit):
+    assert scored(make([turn], ["14"], tools=[double], **limit)).rewards.total == [0, 1]
+
+
+def test_many_steps_that_teach_nothing_get_one_warning_each(make, caplog):
+    make(["13"], tools=[double], max_steps=12, save_steps=0).train()
+    assert caplog.text.count("No tool has been called for 10 steps") == 1
+    assert caplog.text.count("No group has had an advantage for 10 steps") == 1
 
 
 @pytest.mark.parametrize(
