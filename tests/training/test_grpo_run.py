@@ -143,6 +143,23 @@ def test_token_ids_need_no_tokenizer_and_epochs_set_the_length(kit, tmp_path):
     assert [metrics["epoch"] for metrics in history] == pytest.approx([2 / 3, 4 / 3, 2])
 
 
+@pytest.mark.parametrize("options", [{"chat": True}, {"system_prompt": "be brief"}])
+def test_questions_of_plain_text_may_be_asked_as_chat(kit, tmp_path, options):
+    def reward(prompts):
+        seen.extend(prompts)
+        return [0] * len(prompts)
+
+    (path := tmp_path / "rows.jsonl").write_text('{"prompt": "what?"}')
+    config, seen = GRPOConfig(tmp_path, max_completion_length=4, use_vllm=False), []
+    trainer = GRPOTrainer(kit.policy(), reward, config, path, path, kit.tokenizer(), **options)
+    trainer.train()
+    trainer.evaluate(["what?"])
+    system = [{"role": "system", "content": "be brief"}] * ("system_prompt" in options)
+    chat = [*system, {"role": "user", "content": "what?"}]
+    assert seen == [chat] * (1 + 8 + 1 + 1)
+    assert trainer.complete("what?") == trainer.complete(chat)
+
+
 def test_a_datasets_dataset(kit, tmp_path):
     datasets = pytest.importorskip("datasets")
     rows = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": "hi"}], "n": 3}])

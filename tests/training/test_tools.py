@@ -359,19 +359,20 @@ def test_a_group_shares_a_task_that_no_other_has(make, caplog, parallel_tools):
     assert held_out["eval_reward_std"] > 0
     drawn += tasks(trainer.generate())
     assert drawn[::2] == drawn[1::2] and len(set(np.ravel(drawn))) == 4 * 3
-    assert not caplog.messages
+    assert "differs" not in caplog.text
 
 
-def test_a_tool_that_draws_meanwhile_changes_no_task(make):
+def test_a_tool_that_draws_meanwhile_splits_no_group(make, caplog):
     def draw():
         for _ in range(300):
             time.sleep(0.0005)
             random.random()
 
     trainer = make(["."], rows=None, reward=None, environment=Lottery)
-    undisturbed = tasks(trainer.generate())
-    Runner(has_thread=True).start("An earlier step's tool", draw)
-    assert tasks(trainer.generate()) == undisturbed
+    for _ in range(5):
+        job = Runner(has_thread=True).start("An earlier step's tool", draw)
+        assert len(set(tasks(trainer.generate()))) == 1 and "differs" not in caplog.text
+        job.wait()
 
 
 @pytest.mark.parametrize(("shows", "where"), [(True, "what it returns"), (False, "self.secret")])
@@ -448,7 +449,9 @@ def test_records_are_read_whole(make, records):
         '<tool_call>{"name": "double", "arguments": {"n": 14',
     ],
 )
-@pytest.mark.parametrize("limit", [{"max_tool_calling_iterations": 0}, {"max_completion_length": 70}])
+@pytest.mark.parametrize(
+    "limit", [{"max_tool_calling_iterations": 0}, {"max_completion_length": 70}]
+)
 def test_a_rollout_that_ends_on_a_call_has_not_answered(make, turn, limit):
     assert scored(make([turn], ["14"], tools=[double], **limit)).rewards.total == [0, 1]
 

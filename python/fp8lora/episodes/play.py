@@ -78,7 +78,7 @@ class Player:
         """The row as the model sees it, its tokens, and how to sample in the room that is left."""
         assert self._toolbox
         shown = self._toolbox.shown(row, observation)
-        ids = self._encoder.prompt(shown)
+        ids = self._encoder.prompt(shown, observation)
         if len(ids) + sampling.max_new_tokens <= longest:
             return shown, ids, sampling
         problem = (

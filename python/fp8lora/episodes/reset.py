@@ -1,8 +1,11 @@
 """Starts a group's environments on one task, so that its rewards can be compared."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from fp8lora.data.chat.messages import is_parts, text_of
 from fp8lora.data.rows import Row, RowWarnings
@@ -13,37 +16,44 @@ from fp8lora.user_code.runner import Runner, running_jobs
 _TRIES_BESIDE_TOOLS = 3
 
 
-def reset_alike(
-    environments: Sequence[tuple[Any, Runner]], row: Row, seed: int, warn: RowWarnings
-) -> list[str]:
-    """What each `reset` returned. They run one after another, each from the same seed.
+class Resets:
+    def __init__(self) -> None:
+        self._warn = RowWarnings()
+        self._unseeded: set[str] = set()  # What differs within a group even when no tool runs.
 
-    Other rollouts' tools may be running, and share the generators. If one drew meanwhile, the
-    group is reset again, and in the end only after those tools have returned.
-    """
-    before = [dict(_attributes(environment)) for environment, _ in environments]
-    for tries in range(_TRIES_BESIDE_TOOLS + 1):
-        tools = running_jobs()
-        if tries == _TRIES_BESIDE_TOOLS:
-            wait(tools)
-        with generators_kept():
-            seed_generators(seed)
-            undrawn, observations, positions = generators_position(), [], set()
-            for environment, runner in environments:
-                observations.append(_reset(environment, runner, row, seed))
-                positions.add(generators_position())
-        if not tools or undrawn in positions or len(positions) == len(set(observations)) == 1:
-            break
-    after = [_attributes(environment) for environment, _ in environments]
-    difference = "what it returns" if len(set(observations)) > 1 else _differing(before, after)
-    if difference:
-        problem = (
-            f"within one group, {type(environments[0][0]).__name__}.reset differs in {difference}. "
-            "If that is part of the task, the group's rewards cannot be compared: draw it from the "
-            "row, or from the global generator of random, numpy or torch, which is seeded for reset"
-        )
-        warn(row, problem, kind=type(environments[0][0]))
-    return observations
+    def __call__(self, group: Sequence[tuple[Any, Runner]], row: Row, seed: int) -> list[str]:
+        """What each `reset` returned. They run one after another, each from the same seed.
+
+        Other rollouts' tools may be running, and share the generators. If one drew meanwhile, the
+        group is reset again, and in the end only after those tools have returned.
+        """
+        kind = type(group[0][0]).__name__
+        before = [dict(_attributes(environment)) for environment, _ in group]
+        for tries in range(_TRIES_BESIDE_TOOLS + 1):
+            if tries == _TRIES_BESIDE_TOOLS:
+                wait(running_jobs())
+            is_alone, observations, positions = not running_jobs(), [], set()
+            with generators_kept():
+                seed_generators(seed)
+                undrawn = generators_position()
+                for environment, runner in group:
+                    observations.append(_reset(environment, runner, row, seed))
+                    positions.add(generators_position())
+            after = [_attributes(environment) for environment, _ in group]
+            differences = ["what it returns"] * (len(set(observations)) > 1)
+            differences += _differing(before, after)
+            is_alike = len(positions) == 1 and self._unseeded.issuperset(differences)
+            if is_alone or is_alike or undrawn in positions:
+                break
+        self._unseeded.update(differences)
+        if differences:
+            problem = (
+                f"within one group, {kind}.reset differs in {differences[0]}. If that is part of "
+                "the task, the group's rewards cannot be compared. Take it from the row, or from "
+                "the global generator of random, numpy or torch, which is seeded for reset"
+            )
+            self._warn(row, problem, kind=kind)
+        return observations
 
 
 def _reset(environment: Any, runner: Runner, row: Row, seed: int) -> str:
@@ -71,18 +81,17 @@ def _attributes(environment: Any) -> dict[str, Any]:
     return getattr(environment, "__dict__", {})
 
 
-def _differing(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> str | None:
-    """An attribute of plain data that `reset` set, and not alike: a secret, say."""
-    for name in after[0]:
+def _differing(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> Iterator[str]:
+    """The attributes of plain data that `reset` set, and not alike: a secret, say."""
+    for name in list(after[0]):
         values = [attributes.get(name) for attributes in after]
         is_set = any(old.get(name) is not new for old, new in zip(before, values, strict=True))
         if is_set and all(map(_is_plain, values)) and len(set(map(repr, values))) > 1:
-            return f"self.{name}"
-    return None
+            yield f"self.{name}"
 
 
-def _is_plain(value: Any) -> bool:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    parts = value.values() if isinstance(value, dict) else value
-    parts = parts if isinstance(value, list | tuple | dict) else [value]
-    return all(isinstance(part, int | float | str) for part in parts)
+def _is_plain(value: Any, depth: int = 2) -> bool:
+    if depth and isinstance(value, list | tuple | dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return all(_is_plain(part, depth - 1) for part in parts)
+    return isinstance(value, int | float | str | np.generic | np.ndarray | Tensor)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from transformers.utils import get_json_schema
 
 from fp8lora.data.chat.messages import read_messages
-from fp8lora.data.rows import Row, RowWarnings, is_token_ids
-from fp8lora.episodes.reset import reset_alike
+from fp8lora.data.rows import Row, is_token_ids
+from fp8lora.episodes.reset import Resets
 from fp8lora.user_code.runner import Job, Reminder, Runner
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Toolbox:
         is_threaded: bool,
         timeout: float | None,
     ) -> None:
-        self._tools, self._timeout, self._warn = list(tools or ()), timeout, RowWarnings()
+        self._tools, self._timeout, self._reset = list(tools or ()), timeout, Resets()
         reminder = Reminder("The run is waiting for it", timeout)
         self._new_runner = partial(Runner, has_thread=is_threaded, reminder=reminder)
         self._is_routed, self.has_environments = isinstance(factory, Mapping), factory is not None
@@ -105,7 +105,8 @@ class Toolbox:
         prompt = shown.require("prompt")
         if is_token_ids(prompt) or (schemas and isinstance(prompt, str)):
             raise row.error(
-                "tools and environments need a prompt of chat messages. --chat makes one of text"
+                "tools and environments need a prompt of chat messages. --chat, or chat=True, "
+                "makes one of text"
             )
         if isinstance(prompt, str):
             shown["prompt"] = prompt + observation
@@ -128,10 +129,8 @@ class Toolbox:
         observations = [""] * copies
         if self.has_environments:
             columns = {k: v for k, v in row.items() if not (self._is_routed and k == ROUTE_COLUMN)}
-            environments = [(seat.environment, seat.runner) for seat in seats]
-            observations = reset_alike(
-                environments, Row(columns, row.origin), task_seed, self._warn
-            )
+            group = [(seat.environment, seat.runner) for seat in seats]
+            observations = self._reset(group, Row(columns, row.origin), task_seed)
         for seat in seats:
             seat.is_lent = True
         return [Lease(seat, seat.leases) for seat in seats], observations

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from fp8lora.data.chat.messages import as_chat
-from fp8lora.data.rows import is_chat, rows_in_memory
+from fp8lora.data.chat.messages import as_chats
+from fp8lora.data.rows import Row, is_chat, rows_in_memory
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
 from fp8lora.grpo.config import SAMPLER_FIELDS, SamplerConfig
 from fp8lora.rollout.protocol import PROMPT_ROOM
@@ -43,7 +43,8 @@ class TextSampler:
         """The answer to a prompt, or a list of answers to a list of prompts or rows.
 
         A prompt is text or chat messages. The options are `adapter=True`, `chat=False` (whether
-        text is a user's turn), `temperature=0.0`, `max_completion_length` and `seed=0`.
+        text is a user's turn), `system_prompt`, `temperature=0.0`, `max_completion_length` and
+        `seed=0`.
         """
         return complete(self._actor, prompts, **options)
 
@@ -55,6 +56,10 @@ class TextSampler:
 
     def __exit__(self, *unused: Any) -> None:
         self.close()
+
+
+def as_asked(rows: list[Row], chat: bool, system_prompt: str | None) -> list[Row]:
+    return as_chats(rows, system_prompt) if chat or system_prompt else rows
 
 
 def complete(actor: Actor, prompts: Any, **options: Any) -> Any:
@@ -72,13 +77,14 @@ def replies(
     *,
     adapter: bool = True,
     chat: bool = False,
+    system_prompt: str | None = None,
     temperature: float = 0.0,
     max_completion_length: int | None = None,
     seed: int = 0,
 ) -> list[tuple[Any, bool]]:
     """Each whole completion, as a reward function gets it, and whether it was truncated."""
     rows = rows_in_memory(prompts, "prompts")
-    encoded = actor.prompts([as_chat(row) if chat else row for row in rows], seed)
+    encoded = actor.prompts(as_asked(rows, chat, system_prompt), seed)
     sampling = at_temperature(actor.prepare(encoded, max_completion_length), temperature)
     with actor.publishing(adapter=adapter):
         episodes = actor.sample(encoded, 1, sampling, seed)

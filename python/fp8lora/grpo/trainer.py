@@ -14,7 +14,7 @@ from fp8lora.compat.arguments import refuse_arguments
 from fp8lora.compat.grpo_fields import GRPO
 from fp8lora.data.files.reader import load_rows
 from fp8lora.data.fingerprint import rows_fingerprint
-from fp8lora.data.rows import Row, rows_in_memory
+from fp8lora.data.rows import Row
 from fp8lora.episodes.episode import Prompt
 from fp8lora.episodes.toolbox import EMPTY_PROMPT, ROUTE_COLUMN
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
@@ -27,7 +27,7 @@ from fp8lora.grpo.gap import check_gap
 from fp8lora.grpo.gradient import PolicyGradient, Sums
 from fp8lora.grpo.prompts import within_limit
 from fp8lora.grpo.signs import Signs
-from fp8lora.grpo.text import complete
+from fp8lora.grpo.text import as_asked, complete
 from fp8lora.rollout.protocol import Rollout
 from fp8lora.rollout.seeds import mixed
 from fp8lora.training.loading import trainable_model
@@ -49,6 +49,9 @@ class GRPOTrainer(Trainer[GRPOConfig]):
     As in TRL, `model` may be a name, `peft_config` adds an adapter, `args` may be TRL's own config,
     and a reward may be a sequence classifier or its name. `tools` and `environment_factory` give
     the model functions to call, over several turns.
+
+    `chat` sends prompts of text through the chat template, as a user's turn. `system_prompt` does
+    too, and puts a system message first. Both apply to every row that the trainer is ever given.
     """
 
     _kind = "grpo"
@@ -68,6 +71,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         tools: Sequence[Any] | None = None,
         environment_factory: Any = None,
         rollout: Rollout | None = None,
+        chat: bool = False,
+        system_prompt: str | None = None,
         **lacking: Any,
     ) -> None:
         refuse_arguments(lacking, GRPOConfig)
@@ -75,8 +80,9 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         has_no_rows = train_dataset is None and environment_factory is not None
         if has_no_rows:
             train_dataset = _rows_for_environment(environment_factory, args)
-        train_rows = load_rows(train_dataset, "train_dataset")
-        eval_rows = [] if eval_dataset is None else load_rows(eval_dataset, "eval_dataset")
+        self._chat: dict[str, Any] = {"chat": chat, "system_prompt": system_prompt}
+        train_rows = self._load(train_dataset, "train_dataset")
+        eval_rows = [] if eval_dataset is None else self._load(eval_dataset, "eval_dataset")
         model = trainable_model(model, peft_config, args, needs_adapter=True)
         if given_args not in (None, args) and not args.use_vllm and rollout is None:
             args = _despite_trls_default(model, args, given_args)
@@ -161,7 +167,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
                 batch = self._sample_upcoming()
             else:
                 seed, copies = self._seed_for("sampling"), self.args.num_generations
-                prompts = self._actor.prompts(rows_in_memory(rows, "rows"), seed)
+                prompts = self._actor.prompts(self._load(rows, "rows"), seed)
                 batch = Batch(self._actor.sample(prompts, copies, self._sampling, seed))
             self._make_room_for(batch)
         batch.metrics |= metrics
@@ -235,7 +241,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         """
         prompts, sampling = self._eval, self._sampling
         if rows is not None:
-            prompts = self._prompts(load_rows(rows, "rows"))
+            prompts = self._prompts(self._load(rows, "rows"))
             sampling = self._actor.prepare(prompts)
         if not prompts:
             return {}
@@ -254,7 +260,10 @@ class GRPOTrainer(Trainer[GRPOConfig]):
 
     def complete(self, prompts: Any, **options: Any) -> Any:
         """As `TextSampler.complete`, with this trainer's sampler and tools."""
-        return complete(self._actor, prompts, **options)
+        return complete(self._actor, prompts, **(self._chat | options))
+
+    def _load(self, dataset: Any, name: str) -> list[Row]:
+        return as_asked(load_rows(dataset, name), **self._chat)
 
     def _prompts(self, rows: list[Row]) -> list[Prompt]:
         self._judge.functions.check(rows)

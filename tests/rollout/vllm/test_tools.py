@@ -83,6 +83,55 @@ def test_a_rollout_goes_on_while_another_waits_for_its_tool(lab, tokenizer, tmp_
         assert step["logprob_gap"] < (EXACT_GAP if exact else 0.05) and step["grad_norm"] > 0
 
 
+def test_a_stale_rollout_keeps_its_environment_and_its_call(lab, tokenizer, tmp_path):
+    """The first group's calls return only after an update, which later groups must make."""
+    updated, resets, trained = threading.Event(), [], []
+
+    class Slow:
+        def reset(self, number, **row):
+            self.number, self.calls = number, 0
+            resets.append(number)
+
+        def echo(self, text: str) -> str:
+            """Echoes.
+
+            Args:
+                text: What.
+            """
+            self.calls += 1
+            assert self.number or updated.wait(100)
+            return f"w{50 + self.number}"
+
+    class Release(transformers.TrainerCallback):
+        def on_step_end(self, *unused, **options):
+            updated.set()
+
+    def reward(environments, number, completions, completion_ids):
+        for environment, own, messages in zip(environments, number, completions, strict=True):
+            results = [message["content"] for message in messages if message["role"] == "tool"]
+            assert environment.number == own and results == [f"w{50 + own}"] * environment.calls
+        trained.append(number[0])
+        return [float(sum(ids)) for ids in completion_ids]
+
+    base = lab.base(eos_token_id=[0, *range(2, 40)])
+    activations = "fp8" if lab.device == "cuda" else "bf16"
+    model = lab.policy(fp8lora.quantize_model(base, activations=activations))
+    sizes = {"max_steps": 4, "num_generations": 4, "per_device_train_batch_size": 4}
+    sizes |= {"max_completion_length": 100, "max_tool_calling_iterations": 2, "max_staleness": 2}
+    config = GRPOConfig(tmp_path, shuffle_dataset=False, learning_rate=1e-2, **sizes)
+    rows = [{"prompt": [{"role": "user", "content": "w40 w41"}], "number": n} for n in range(4)]
+    options = {"environment_factory": Slow, "callbacks": [Release], "rollout": lab.start(model)}
+    trainer = GRPOTrainer(model, reward, config, rows, None, tokenizer, **options)
+    history = trainer.train()
+    trainer.close()
+    assert trained[0] != 0 and sorted(trained) == sorted(resets)[::4] == [0, 1, 2, 3]
+    late = history[trained.index(0)]
+    assert 0 < late["stale/share"] < 1 and late["stale/most_updates"] in (1, 2)
+    for step in history:
+        assert step["tools/turns"] > 2 and step["tools/failure_frequency"] == 0
+        assert step["logprob_gap"] < (EXACT_GAP if lab.device == "cuda" else 0.05)
+
+
 def test_text_with_the_adapter_and_without(lab, tokenizer, monkeypatch):
     monkeypatch.setattr("fp8lora.grpo.text.PROMPT_ROOM", 0)
     model = lab.policy(fp8lora.quantize_model(lab.base(), activations="bf16"))
