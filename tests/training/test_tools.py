@@ -529,7 +529,9 @@ def test_the_command_samples_real_turns_and_resumes_to_the_same_bytes(
         part.save_pretrained("base")
     Path("echo.py").write_text(ECHO)
     command = "grpo --model base --environment-factory echo.py:Echo --max-completion-length 60"
-    command += " --activations bf16 --no-use-vllm --learning-rate 0.01 --output-dir"
+    command += (
+        " --system-prompt go --activations bf16 --no-use-vllm --learning-rate 0.01 --output-dir"
+    )
     for rest in ("whole --max-steps 2", "parts --max-steps 1", "parts --max-steps 2 --resume"):
         assert main(f"{command} {rest}".split()) == 0
     lines = kit.read_lines(Path("whole/metrics.jsonl"))
@@ -537,11 +539,15 @@ def test_the_command_samples_real_turns_and_resumes_to_the_same_bytes(
     assert len({Path(f, "adapter_model.safetensors").read_bytes() for f in ("whole", "parts")}) == 1
 
     command = "eval --adapter whole --environment-factory echo.py:Echo --no-use-vllm"
-    command += " --max-completion-length 60 --num-generations 2"
+    command += " --system-prompt go --max-completion-length 60 --num-generations 2"
     assert main(command.split()) == 1 and "--num-prompts must say" in capsys.readouterr().err
     assert main(f"{command} --num-prompts 3".split()) == 0
     prompts = [s["prompt"] for s in kit.read_lines(Path("outputs/eval/eval_completions.jsonl"))]
-    assert len(prompts) == 12 and prompts[:6] == prompts[6:] and prompts[0] != prompts[2]
+    assert (
+        len(prompts) == 12 and prompts[:6] == prompts[6:] and prompts[0] == prompts[1] != prompts[2]
+    )
+    trained = kit.read_lines(Path("whole/completions.jsonl"))[0]["prompt"]
+    assert trained[0] == prompts[0][0] == {"role": "system", "content": "go"}
 
 
 def test_the_example(kit, tmp_path, monkeypatch, capsys):

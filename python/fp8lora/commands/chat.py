@@ -12,14 +12,14 @@ from fp8lora.commands.functions import ToolOptions
 from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions
 from fp8lora.commands.settings import add_settings, build, given_settings, only
 from fp8lora.data import DataError
-from fp8lora.data.chat.messages import Messages
+from fp8lora.data.chat.messages import Message, Messages
+from fp8lora.data.chat.thoughts import without_thoughts
 from fp8lora.grpo.actor import Actor, tokenizer_for
 from fp8lora.grpo.config import SAMPLER_FIELDS, SamplerConfig
 from fp8lora.grpo.text import replies
-from fp8lora.guards.options import Options
+from fp8lora.guards.options import Options, option
 from fp8lora.guards.terminal import printable
 from fp8lora.rollout.protocol import PROMPT_ROOM
-from fp8lora.training.config import option
 
 _CONFIG_FIELDS = ("seed", *SAMPLER_FIELDS)
 _HELP = "/base and /adapter choose who answers. /reset forgets the conversation. Ctrl-D ends it."
@@ -81,10 +81,17 @@ def _converse(actor: Actor, options: ChatOptions, *, has_adapter: bool) -> None:
             except DataError as error:
                 _note(f"Not sent: {error}. /reset starts again.")
                 continue
-            history = prompt + reply if options.chat else opening
+            history = prompt + list(map(_remembered, reply)) if options.chat else opening
             _show(reply if options.chat else [{"role": "assistant", "content": reply}])
             if is_truncated:
                 _note("(Cut off at --max-completion-length.)")
+
+
+def _remembered(message: Message) -> Message:
+    """Thoughts are written in one family's tags, which another's template would not drop."""
+    if message["role"] != "assistant":
+        return message
+    return message | {"content": without_thoughts(message["content"])}
 
 
 def _lines() -> Iterator[str]:

@@ -22,6 +22,7 @@ from fp8lora.commands.functions import RewardOptions, ToolOptions
 from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions, RowOptions
 from fp8lora.commands.settings import add_settings, build, given_settings, only
 from fp8lora.data import demo
+from fp8lora.data.chat.messages import as_chats
 from fp8lora.data.rows import Row, rows_in_memory
 from fp8lora.episodes.toolbox import EMPTY_PROMPT
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
@@ -30,10 +31,9 @@ from fp8lora.grpo.config import SAMPLER_FIELDS, GRPOConfig, RewardConfig, Sample
 from fp8lora.grpo.evaluation import CONFIDENCE, Judge, by_reward, mean_interval, prompt_means
 from fp8lora.grpo.prompts import within_limit
 from fp8lora.guards.disk import writing
-from fp8lora.guards.options import Options
+from fp8lora.guards.options import Options, option
 from fp8lora.guards.progress import messages_above_bars
 from fp8lora.guards.terminal import printable
-from fp8lora.training.config import option
 from fp8lora.training.run.reports import append_records, json_line
 
 REPORT_FILE, COMPLETIONS_FILE = "eval.json", "eval_completions.jsonl"
@@ -132,7 +132,8 @@ def _rows(data: RowOptions, tools: ToolOptions, count: int | None) -> list[Row]:
         return rows_in_memory(data.load_for_evaluation(tools=tools.tools)[:count], "the demo")
     if count is None:
         raise ValueError("with no --data, --num-prompts must say how many the environment makes")
-    return rows_in_memory([{"prompt": EMPTY_PROMPT}] * count, "the environment")
+    rows = rows_in_memory([{"prompt": EMPTY_PROMPT}] * count, "the environment")
+    return as_chats(rows, data.system_prompt)
 
 
 def _claim_folder(given: str | None) -> tuple[Path, ExitStack]:

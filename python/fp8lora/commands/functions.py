@@ -12,8 +12,7 @@ from typing import Any
 
 from fp8lora.data import demo
 from fp8lora.grpo import accuracy
-from fp8lora.guards.options import Options
-from fp8lora.training.config import option
+from fp8lora.guards.options import Options, option
 from fp8lora.user_code.runner import Runner
 
 

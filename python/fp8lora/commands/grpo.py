@@ -2,6 +2,7 @@
 
 import argparse
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,8 +30,10 @@ def run(args: argparse.Namespace) -> int:
     settings = given_settings(args, _SECTIONS)
     data, options = build(DataOptions, settings), build(ModelOptions, settings)
     config, tools = build(GRPOConfig, _defaults(settings) | settings), build(ToolOptions, settings)
-    if tools.environment_factory and not data.data:  # It makes its own prompts.
-        train_rows, eval_rows = None, data.load_held_out()
+    asking: dict[str, Any] = {}
+    if tools.environment_factory and not data.data:  # The trainer makes the rows that it fills in.
+        asking = {"system_prompt": data.system_prompt}
+        train_rows, eval_rows = None, replace(data, system_prompt=None).load_held_out()
     else:
         train_rows, eval_rows = data.load(tools=tools.tools)
     tables = {data.data: train_rows, data.eval_data: eval_rows}
@@ -38,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
 
     with training_process(config, data) as world:
         model, tokenizer = options.load_policy(config, settings)
-        trainer = GRPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer, **callables)
+        rows = train_rows, eval_rows
+        trainer = GRPOTrainer(model, rewards, config, *rows, tokenizer, **callables, **asking)
         with closing(trainer):
             history = trainer.train(data.resume_from)
         if world.is_main:

@@ -5,9 +5,9 @@ from typing import Any
 
 from fp8lora.compat.grpo_fields import GRPO
 from fp8lora.grpo.gap import DEFAULT_LIMIT
-from fp8lora.guards.options import Options
+from fp8lora.guards.options import Options, option
 from fp8lora.rollout.vllm.engine.limits import check_engine_arguments, temperature_obstacle
-from fp8lora.training.config import TrainingConfig, option
+from fp8lora.training.config import TrainingConfig
 
 _NO_CAP = 1e38  # About the largest fp32 number.
 
