@@ -22,6 +22,7 @@ from fp8lora.commands.cli import main
 from fp8lora.data import DataError
 from fp8lora.grpo import GRPOConfig, GRPOTrainer, RewardError, accuracy
 from fp8lora.rollout import Completion
+from fp8lora.training.world import World
 from fp8lora.user_code.runner import Runner
 
 trl = pytest.importorskip("trl")
@@ -360,6 +361,17 @@ def test_a_group_shares_a_task_that_no_other_has(make, caplog, parallel_tools):
     drawn += tasks(trainer.generate())
     assert drawn[::2] == drawn[1::2] and len(set(np.ravel(drawn))) == 4 * 3
     assert "differs" not in caplog.text
+
+
+def test_a_run_with_no_rows_resumes_whatever_its_share_of_a_step(make, monkeypatch):
+    """Two ranks take half as many groups each. Here the first stands for both."""
+    options = {"rows": None, "reward": None, "environment": Lottery}
+    make(["."], **options, per_device_train_batch_size=4).train()
+    monkeypatch.setattr(World, "join", lambda: World(rank=0, size=2))
+    monkeypatch.setattr(World, "gather", lambda self, value: [value] * 2)
+    for name in ("sum_", "copy_from_main_"):
+        monkeypatch.setattr(World, name, lambda self, tensor: tensor)
+    assert [step["step"] for step in make(["."], **options, max_steps=2).train(True)] == [2]
 
 
 def test_a_tool_that_draws_meanwhile_splits_no_group(make, caplog):

@@ -57,6 +57,15 @@ def test_in_rounds_each_request_gets_what_it_would_alone(requests):
     assert together == [play(Rounds(Counting(), 0, 2), scripts([r]))[0] for r in requests]
 
 
+def test_a_sampler_that_cuts_a_completion_short_itself_is_not_asked_for_more():
+    class Brief:
+        def generate(self, prompts, num_generations, sampling, seed):
+            return [Completion([7], [0.0], truncated=True)]
+
+    [[(_, completion)]] = play(Rounds(Brief(), 0, 1), [dialogue([5], [9])])
+    assert completion.token_ids == [7]
+
+
 def test_a_four_method_sampler_is_given_each_uneven_rollout_at_most_twice():
     sampler = Counting()
     play(Rounds(sampler, 0, 8), [dialogue([999] * 51, [1 + n % 49]) for n in range(80)])

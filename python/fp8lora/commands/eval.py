@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     settings = given_settings(args, _SECTIONS)
     data, tools = build(RowOptions, settings), build(ToolOptions, settings)
     is_demo = not (data.data or tools.environment_factory)
-    defaults = {"max_completion_length": demo.ANSWER_TOKENS} if is_demo else {}
+    defaults: dict[str, Any] = {"max_completion_length": demo.ANSWER_TOKENS} if is_demo else {}
     if settings.get("temperature") == 0 and settings.setdefault("num_generations", 1) != 1:
         raise ValueError("greedy completions are all the same: leave --num-generations out")
     options, source = build(EvalOptions, settings), build(ModelOptions, settings)
@@ -104,7 +104,7 @@ def run(args: argparse.Namespace) -> int:
     folder, lock = _claim_folder(options.output_dir)
     with lock:
         rewards = build(RewardOptions, settings).load(settings, {data.data: rows})
-        callables = tools.load() | {"max_num_seqs": options.max_num_seqs}
+        callables: dict[str, Any] = tools.load() | {"max_num_seqs": options.max_num_seqs}
         if is_demo:
             print("No --data: this is the built-in task, to name the largest of three numbers.")
         results: dict[str, Result] = {}

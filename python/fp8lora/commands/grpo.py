@@ -30,19 +30,19 @@ def run(args: argparse.Namespace) -> int:
     settings = given_settings(args, _SECTIONS)
     data, options = build(DataOptions, settings), build(ModelOptions, settings)
     config, tools = build(GRPOConfig, _defaults(settings) | settings), build(ToolOptions, settings)
-    asking: dict[str, Any] = {}
-    if tools.environment_factory and not data.data:  # The trainer makes the rows that it fills in.
-        asking = {"system_prompt": data.system_prompt}
-        train_rows, eval_rows = None, replace(data, system_prompt=None).load_held_out()
+    system_prompt = None
+    if tools.environment_factory and not data.data:  # The trainer makes the rows, so it adds this.
+        system_prompt, data = data.system_prompt, replace(data, system_prompt=None)
+        train_rows, eval_rows = None, data.load_held_out()
     else:
         train_rows, eval_rows = data.load(tools=tools.tools)
     tables = {data.data: train_rows, data.eval_data: eval_rows}
-    rewards, callables = build(RewardOptions, settings).load(settings, tables), tools.load()
+    rewards = build(RewardOptions, settings).load(settings, tables)
+    keywords: dict[str, Any] = tools.load() | {"system_prompt": system_prompt}
 
     with training_process(config, data) as world:
         model, tokenizer = options.load_policy(config, settings)
-        rows = train_rows, eval_rows
-        trainer = GRPOTrainer(model, rewards, config, *rows, tokenizer, **callables, **asking)
+        trainer = GRPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer, **keywords)
         with closing(trainer):
             history = trainer.train(data.resume_from)
         if world.is_main:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, repeat
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -51,27 +51,26 @@ class Rounds:
     def step(self) -> dict[Hashable, Completion]:
         """A request that its call's limit cuts short is asked again, for exactly the rest."""
         requests, self._requests = self._requests, []
-        turns, rests = self._sample(requests, _ALIKE_ROOM), []
-        for key, prompt, room in requests:
-            if turns[key].truncated and len(ids := turns[key].token_ids) < room:
-                rests.append(Request(key, prompt + ids, room - len(ids)))
-        for key, rest in self._sample(rests, 1).items():
-            turns[key] = joined(turns[key], rest, self._sampling)
+        turns, rests = dict[Hashable, Completion](), []
+        for (key, prompt, room), limit, piece in self._sample(requests, _ALIKE_ROOM):
+            turns[key] = piece
+            if piece.truncated and len(piece.token_ids) == limit < room:
+                rests.append(Request(key, prompt + piece.token_ids, room - limit))
+        for request, _, piece in self._sample(rests, 1):
+            turns[request.key] = joined(turns[request.key], piece, self._sampling)
         return turns
 
-    def _sample(self, requests: list[Request], alike: float) -> dict[Hashable, Completion]:
-        pieces = {}
-        for members, room in self._calls(requests, alike):
+    def _sample(
+        self, requests: list[Request], alike: float
+    ) -> Iterator[tuple[Request, int, Completion]]:
+        """Each request, the limit of the call that served it, and what that gave."""
+        for members, limit in self._calls(requests, alike):
             members.sort()  # The order in which they came must change no sample.
             runs = groupby(members, lambda request: request.prompt)
             copies = gcd(self._group_size, *(len(list(run)) for _, run in runs))
-            sampling = replace(self._sampling, max_new_tokens=room)
-            completions = self._generate(members, copies, sampling)
-            pieces |= {
-                r.key: completion for r, completion in zip(members, completions, strict=True)
-            }
+            pieces = self._generate(members, copies, replace(self._sampling, max_new_tokens=limit))
             self._seed = mixed(self._seed)
-        return pieces
+            yield from zip(members, repeat(limit), pieces)
 
     def _calls(self, requests: list[Request], alike: float) -> Iterator[tuple[list[Request], int]]:
         """None is asked for more than its room, which might not fit in the sampler's context."""
