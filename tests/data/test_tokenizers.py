@@ -8,7 +8,7 @@ import transformers
 
 from fp8lora.data.encoding import Encoder
 from fp8lora.data.rows import rows_in_memory
-from fp8lora.training.model import load_tokenizer, text_tokenizer
+from fp8lora.data.tokenizer import load_tokenizer, text_tokenizer
 
 
 @pytest.fixture(params=["alone", "beside tokenizer.json"])

@@ -4,10 +4,10 @@ import peft
 import pytest
 import transformers
 
+from fp8lora.data.tokenizer import text_tokenizer
 from fp8lora.grpo import GRPOConfig, GRPOTrainer, TextSampler, accuracy
 from fp8lora.rollout import Completion
 from fp8lora.sft import SFTConfig, SFTTrainer
-from fp8lora.training.model import text_tokenizer
 
 ASK = [{"role": "user", "content": "Well?"}]
 

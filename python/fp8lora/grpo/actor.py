@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 
 from fp8lora.data.rows import Row, is_token_ids
+from fp8lora.data.tokenizer import text_tokenizer
 from fp8lora.episodes.episode import Episode, Prompt
 from fp8lora.episodes.play import Opening, Player, ToolLimits
 from fp8lora.episodes.toolbox import Toolbox
@@ -27,7 +28,6 @@ from fp8lora.training.model import (
     language_model,
     make_encoder,
     swapped,
-    text_tokenizer,
 )
 
 

@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any
 
+from fp8lora.data.chat.template import ChatTemplate
+from fp8lora.data.tokenizer import text_tokenizer
 from fp8lora.rollout.protocol import PROMPT_ROOM, Rollout, Sampling
 from fp8lora.rollout.seeds import mixed
 
@@ -39,13 +41,13 @@ class _RolloutFunc:
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """TRL has already repeated each prompt for its group."""
-        args, tokenizer = trainer.args, trainer.processing_class
+        args, tokenizer = trainer.args, text_tokenizer(trainer.processing_class)
         _check(trainer, self._model)
         if isinstance(prompts[0], str):
             prompt_ids = tokenizer(text=prompts)["input_ids"]
         else:
-            options = {"add_generation_prompt": True, **(args.chat_template_kwargs or {})}
-            prompt_ids = tokenizer.apply_chat_template(prompts, return_dict=False, **options)
+            template = ChatTemplate(tokenizer, args.chat_template_kwargs or {})
+            prompt_ids = [template.token_ids(p, add_generation_prompt=True) for p in prompts]
         sampling = Sampling(
             args.max_completion_length,
             args.temperature,
