@@ -41,7 +41,7 @@ def test_a_model_that_was_just_loaded():
     model = fp8lora.quantize_model(bf16_or_fp32_base("cpu"))
     flags = [weight.requires_grad for weight in model.parameters()]
     report = fp8lora.explain(model)
-    assert report.fused and "being trained" not in str(report) and "no adapter yet" in str(report)
+    assert report.fused and "gradient" not in str(report) and "no adapter yet" in str(report)
     assert any(flags) and flags == [weight.requires_grad for weight in model.parameters()]
 
 
@@ -62,7 +62,7 @@ def test_other_models():
         fp8lora.explain(torch.nn.Linear(2, 2))
 
 
-@pytest.mark.parametrize(("version", "sampler"), [(None, "transformers"), ("0.26.0+cpu", "vllm")])
+@pytest.mark.parametrize(("version", "sampler"), [(None, "transformers"), ("0.36.0+cpu", "vllm")])
 def test_the_sampler(monkeypatch, version, sampler):
     monkeypatch.setattr(support, "installed_version", lambda: version)
     report = fp8lora.explain(build("cpu")[0])

@@ -163,7 +163,7 @@ def disable_a_merged_router(model):
     ("change", "reason"),
     [
         (hook_the_router, "its mlp.gate has a hook"),
-        (train_the_router, "its mlp.gate is being trained"),
+        (train_the_router, "its mlp.gate requires a gradient"),
         (disable_a_merged_router, "its mlp.gate is merged"),
     ],
 )

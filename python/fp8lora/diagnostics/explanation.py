@@ -18,7 +18,6 @@ from fp8lora.ops.attention import causal, flash
 from fp8lora.ops.gemm import dense
 from fp8lora.rollout.vllm import why_unusable
 from fp8lora.rollout.vllm.planned.exactness import why_inexact
-from fp8lora.runtime.plan import DeltaNetPlan, Plan
 from fp8lora.runtime.scoring.packing import why_not_packable
 from fp8lora.tensor import FP8Stack, FP8Tensor
 from fp8lora.training.model import language_model
@@ -117,8 +116,7 @@ def _why_experts_are_unfused(model: Any) -> list[str]:
 def _shortfall(layer: Any, model: Any) -> str | None:
     if obstacle := _obstacle(layer, model):
         return f"the layer runs unfused because {obstacle}"
-    plan = layer.plan()
-    return plan.shortfall if isinstance(plan, DeltaNetPlan) else None
+    return layer.plan().mixer.shortfall
 
 
 def _obstacle(layer: Any, model: Any) -> str | None:
@@ -133,7 +131,7 @@ def _obstacle(layer: Any, model: Any) -> str | None:
     if isinstance(plan, str):
         return plan
     embeddings = model.get_input_embeddings().weight
-    return Plan.why_not(plan, embeddings.new_empty(1, 1, embeddings.shape[1]), {})
+    return plan.why_not(embeddings.new_empty(1, 1, embeddings.shape[1]))
 
 
 def _why_slow_kernels(model: Any, weights: list[FP8Tensor]) -> list[str]:

@@ -37,10 +37,9 @@ def _notice(parent: Any, name: str, child: Any) -> None:
     if isinstance(parent, LoraModel) and name == "model" and getattr(child, _IS_WATCHED, False):
         parent._pre_injection_hook = partial(_before_injection, parent)
     elif isinstance(parent, PeftModel) and isinstance(child, LoraModel):
-        base, config = child.model, child.peft_config[parent.active_adapter]
-        if getattr(base, _IS_WATCHED, False):
+        if getattr(base := child.model, _IS_WATCHED, False):
             save_with_published_names(parent, base)
-            if not config.inference_mode:
+            if not (config := child.peft_config[parent.active_adapter]).inference_mode:
                 warn_if_experts_are_left_out(base, config)
 
 

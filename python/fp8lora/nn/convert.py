@@ -1,7 +1,6 @@
 """Puts FP8 layers, adapters and fused layers into a model."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 import peft
@@ -19,11 +18,10 @@ from fp8lora.models import FAMILIES, text_family
 from fp8lora.models.published_adapters import save_with_published_names
 from fp8lora.models.selection import is_fp8, select_layers, warn_of_unquantized_experts
 from fp8lora.models.targets import expert_layers, for_text_model, warn_if_experts_are_left_out
-from fp8lora.nn.decoder import FusedLayer, fused_class
+from fp8lora.nn.decoder import FusedLayer, fuse_decoder, fused_class
 from fp8lora.nn.experts import adopt_while_compiling, quantize_experts
 from fp8lora.nn.linear import FP8Linear, FP8LoRALinear, adopt
 from fp8lora.nn.loss import chunked_loss_forward, is_stock_language_model
-from fp8lora.nn.norm import final_norm_forward
 from fp8lora.ops.checks import check_modes
 from fp8lora.runtime.storage import pack_projections
 from fp8lora.tensor import FP8Tensor
@@ -129,10 +127,8 @@ def fuse(model: nn.Module) -> None:
         for family in FAMILIES.values():
             if family.layer and family.defines(type(module), family.layer.class_name):
                 module.__class__ = fused_class(module.__class__, family.model_type)
-            elif family.defines(type(module), family.decoder) and (
-                norm := family.stock_final_norm(module)
-            ):
-                _replace_forward(module.norm, partial(final_norm_forward, offset=norm.offset))
+            elif family.defines(type(module), family.decoder):
+                fuse_decoder(module, family)
         if is_stock_language_model(module):
             if (declared := text_family(module)) and declared.layer:
                 remove_hub_kernels(module)
