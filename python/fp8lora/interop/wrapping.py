@@ -36,11 +36,11 @@ def _start_watching() -> None:
 def _notice(parent: Any, name: str, child: Any) -> None:
     if isinstance(parent, LoraModel) and name == "model" and getattr(child, _IS_WATCHED, False):
         parent._pre_injection_hook = partial(_before_injection, parent)
-    elif isinstance(parent, PeftModel) and isinstance(child, LoraModel):
-        if getattr(base := child.model, _IS_WATCHED, False):
-            save_with_published_names(parent, base)
-            if not (config := child.peft_config[parent.active_adapter]).inference_mode:
-                warn_if_experts_are_left_out(base, config)
+    is_wrapping = isinstance(parent, PeftModel) and isinstance(child, LoraModel)
+    if is_wrapping and getattr(child.model, _IS_WATCHED, False):
+        save_with_published_names(parent, child.model)
+        if not (config := child.peft_config[parent.active_adapter]).inference_mode:
+            warn_if_experts_are_left_out(child.model, config)
 
 
 def _before_injection(tuner: Any, base: nn.Module, config: Any, adapter_name: str) -> None:
