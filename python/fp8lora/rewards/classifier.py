@@ -8,7 +8,8 @@ from transformers import AutoModelForSequenceClassification
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.checkpoint.source import Source
 from fp8lora.data.chat.template import ChatTemplate
-from fp8lora.training.model import default_dtype, load_tokenizer, text_tokenizer
+from fp8lora.data.tokenizer import load_tokenizer, text_tokenizer
+from fp8lora.training.model import default_dtype
 
 _TOKENS_PER_PASS = 8192
 
