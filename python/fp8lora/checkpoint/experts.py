@@ -7,19 +7,16 @@ the host's memory. Here it stacks stand-ins, which only note where the matrices 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from fp8lora.checkpoint.formats.deferred import DeferredExperts
 from fp8lora.checkpoint.reader import check_bytes
 from fp8lora.checkpoint.source import CheckpointError
 from fp8lora.interop.experts import STACKS
-from fp8lora.models.selection import is_fp8, select_layers
-from fp8lora.nn.experts import install_stacks, quantize_experts
+from fp8lora.nn.experts import install_stacks
 from fp8lora.tensor import FP8Stack, FP8Tensor
 
 aten = torch.ops.aten
@@ -107,29 +104,10 @@ def stored_matrices(weight: Tensor) -> list[Tensor]:
     return [weight]
 
 
-def _on_device(weight: Tensor, parts: int, device: torch.device) -> Iterator[Sequence[Any]]:
+def on_device(weight: Tensor, parts: int, device: torch.device) -> Iterator[Sequence[Any]]:
     if isinstance(weight, Unstacked):
         return ([part.to(device, weight.dtype) for part in own] for own in weight.experts)
     return (expert.to(device).chunk(parts) for expert in weight.detach())
-
-
-def quantize_stored_experts(
-    name: str, module: Any, device: torch.device, scaling: str, **options: Any
-) -> None:
-    quantize_experts(module, scaling, partial(_on_device, device=device), **options)
-    for leaf in STACKS:
-        if not getattr(module, leaf).scale.isfinite().all():
-            raise CheckpointError(f"{name}.{leaf} holds a value that is not finite")
-
-
-def quantize_deferred_experts(
-    model: nn.Module, deferred: DeferredExperts, device: torch.device, skip: Any, **modes: Any
-) -> None:
-    for name in select_layers(model, skip):
-        layer = model.get_submodule(name)
-        if name in deferred.layers and not (isinstance(layer, nn.Linear) or is_fp8(layer)):
-            options = modes | {"block_size": deferred.block_size}
-            quantize_stored_experts(name, layer, device, deferred.scaling, **options)
 
 
 def adopt_experts(name: str, module: Any, device: torch.device) -> None:
@@ -140,7 +118,7 @@ def adopt_experts(name: str, module: Any, device: torch.device) -> None:
     for leaf, weight in weights.items():
         if isinstance(weight, Unstacked):
             try:
-                weights[leaf] = FP8Stack.join(_on_device(weight, 1, device), len(weight))
+                weights[leaf] = FP8Stack.join(on_device(weight, 1, device), len(weight))
             except ValueError as error:
                 raise CheckpointError(f"{name}.{leaf}: {error}") from None
         else:

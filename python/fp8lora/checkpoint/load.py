@@ -5,6 +5,7 @@ import copy
 import os
 import warnings
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,7 @@ from fp8lora.checkpoint.architecture import build_skeleton, read_config, unloade
 from fp8lora.checkpoint.experts import (
     adopt_experts,
     check_experts,
-    quantize_deferred_experts,
-    quantize_stored_experts,
+    on_device,
     read_stand_ins,
     stand_in,
     stored_matrices,
@@ -30,8 +30,8 @@ from fp8lora.interop.save_guard import guard_save_pretrained
 from fp8lora.interop.wrapping import expect_adapters
 from fp8lora.models.selection import select_layers, skipped_layers, warn_of_unquantized_experts
 from fp8lora.nn import FP8Linear
-from fp8lora.nn.convert import fuse, model_modes
-from fp8lora.tensor import FP8Tensor, quantize, resolve_block_size
+from fp8lora.nn.convert import fuse, install_linear, model_modes, quantize_layers
+from fp8lora.tensor import FP8Tensor, resolve_block_size
 
 _CONFLICTING_OPTIONS = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")
 
@@ -81,12 +81,16 @@ def from_pretrained(
         isinstance(m, FP8Tensor) for p in model.parameters() for m in stored_matrices(p)
     )
     if scaling and not is_quantized:
-        _quantize(model, device, str(scaling), skip, block_size=block_size, **modes)
+        names = select_layers(model, skip)
+        _quantize(model, names, device, str(scaling), block_size=block_size, **modes)
+        _warn_if_little_is_fp8(model)
     else:
         names = [name for name, _ in model.named_modules(remove_duplicate=False)]
         _adopt_fp8_weights(model, device, skipped_layers(names, skip) if scaling else set(names))
         if scaling and deferred:
-            quantize_deferred_experts(model, deferred, device, skip, **modes)
+            names = [name for name in select_layers(model, skip) if name in deferred.layers]
+            options: dict[str, Any] = modes | {"block_size": deferred.block_size}
+            _quantize(model, names, device, deferred.scaling, **options)
     read_stand_ins(model, dim=3)
     model.to(device)
     expect_adapters(model)
@@ -204,36 +208,21 @@ def _check_complete(origin: str, info: dict[str, Any], tolerates_mismatch: bool)
             )
 
 
-def _install(model: nn.Module, name: str, weight: FP8Tensor) -> None:
-    layer: Any = model.get_submodule(name)
-    if type(layer) is nn.Linear:
-        model.set_submodule(name, FP8Linear(weight, layer.bias).train(layer.training))
-    else:  # a subclass keeps its own forward, which reaches the same op through the tensor
-        layer.weight = nn.Parameter(weight, requires_grad=False)
-
-
 def _quantize(
-    model: Any, device: torch.device, scaling: str, skip: Sequence[str], **options: Any
+    model: Any, names: list[str], device: torch.device, scaling: str, **options: Any
 ) -> None:
+    quantize_layers(model, names, scaling, device, partial(on_device, device=device), **options)
+    for name, weight in model.named_parameters():
+        if isinstance(weight, FP8Tensor) and not weight.scale.isfinite().all():
+            raise CheckpointError(f"{name} holds a value that is not finite")
+
+
+def _warn_if_little_is_fp8(model: Any) -> None:
     total = sum(parameter.numel() for parameter in model.parameters())
     head = model.get_output_embeddings()
     embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding) or m is head]
     remaining = total - sum(p.numel() for p in {p for e in embeddings for p in e.parameters()})
-    quantized = 0
-    for name in select_layers(model, skip):
-        layer = model.get_submodule(name)
-        if not isinstance(layer, nn.Linear):
-            quantize_stored_experts(name, layer, device, scaling, **options)
-            quantized += sum(stack.numel() for stack in layer.parameters())
-            continue
-        stored = layer.weight
-        if isinstance(stored, FP8Tensor):  # a shared layer, under its second name
-            continue
-        weight = quantize(stored.detach().to(device), scaling, **options)
-        if not weight.scale.isfinite().all():
-            raise CheckpointError(f"{name}.weight holds a value that is not finite")
-        _install(model, name, weight)
-        quantized += weight.numel()
+    quantized = sum(p.numel() for p in model.parameters() if isinstance(p, FP8Tensor))
     if quantized < remaining / 2:
         warnings.warn(
             f"only {quantized / total:.0%} of {type(model).__name__}'s parameters are now FP8: "
@@ -265,7 +254,7 @@ def _adopt_fp8_weights(model: nn.Module, device: torch.device, dequantize: Colle
             weight: Any = stored.detach().to(device).contiguous()
             check_bytes(name, weight)
             if isinstance(layer, nn.Linear) and owner not in dequantize:
-                _install(model, owner, weight)
+                install_linear(model, owner, FP8Linear(weight, layer.bias).train(layer.training))
                 continue
             expanded[stored] = nn.Parameter(weight.dequantize())
         setattr(layer, attribute, expanded[stored])

@@ -1,6 +1,6 @@
 """Puts FP8 layers, adapters and fused layers into a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import peft
@@ -19,7 +19,7 @@ from fp8lora.models.published_adapters import save_with_published_names
 from fp8lora.models.selection import is_fp8, select_layers, warn_of_unquantized_experts
 from fp8lora.models.targets import expert_layers, for_text_model, warn_if_experts_are_left_out
 from fp8lora.nn.decoder import FusedLayer, fuse_decoder, fused_class
-from fp8lora.nn.experts import adopt_while_compiling, quantize_experts
+from fp8lora.nn.experts import adopt_while_compiling, matrices_of, quantize_experts
 from fp8lora.nn.linear import FP8Linear, FP8LoRALinear, adopt
 from fp8lora.nn.loss import chunked_loss_forward, is_stock_language_model
 from fp8lora.ops.checks import check_modes
@@ -57,29 +57,47 @@ def quantize_model(
         raise TypeError("model is a single layer; use FP8Linear.from_linear")
     if any(isinstance(module, peft.tuners.lora.LoraLayer) for module in model.modules()):
         raise ValueError("model already has adapters; quantize it first, then call get_peft_model")
-    places: dict[int, list[str]] = {}  # names, not modules: each old weight is freed in its turn
-    for name in select_layers(model, skip):
-        places.setdefault(id(model.get_submodule(name)), []).append(name)
-    if not places and not any(isinstance(weight, FP8Tensor) for weight in model.parameters()):
+    names = select_layers(model, skip)
+    if not names and not any(isinstance(weight, FP8Tensor) for weight in model.parameters()):
         raise ValueError(f"{type(model).__name__} has no nn.Linear layer to quantize")
-    for names in places.values():
-        linear: Any = model.get_submodule(names[0])
-        if is_fp8(linear):
-            continue
-        if not isinstance(linear, nn.Linear):
-            quantize_experts(linear, scaling, block_size=block_size, **modes)
-            continue
-        layer = FP8Linear.from_linear(linear, scaling, block_size=block_size, **modes)
-        if type(linear) is nn.Linear:
-            for name in names:
-                model.set_submodule(name, layer)
-        else:  # a subclass keeps its own forward, which reaches the same op through the tensor
-            linear.weight, linear.bias = layer.weight, layer.bias
+    quantize_layers(model, names, scaling, block_size=block_size, **modes)
     fuse(model)
     guard_save_pretrained(model)
     expect_adapters(model)
     warn_of_unquantized_experts(model, skip)
     return model
+
+
+def quantize_layers(
+    model: nn.Module,
+    names: Iterable[str],
+    scaling: str,
+    device: torch.device | None = None,
+    read_experts: Callable[..., Any] = matrices_of,
+    **options: Any,
+) -> None:
+    """One at a time, so that each old weight is freed in its turn. Linear ones go to `device`."""
+    places: dict[int, list[str]] = {}  # a shared layer has several
+    for name in names:
+        places.setdefault(id(model.get_submodule(name)), []).append(name)
+    for own in places.values():
+        old: Any = model.get_submodule(own[0])
+        if is_fp8(old):
+            continue
+        if not isinstance(old, nn.Linear):
+            quantize_experts(old, scaling, read_experts, **options)
+            continue
+        layer = FP8Linear.from_linear(old.to(device), scaling, **options)
+        for name in own:
+            install_linear(model, name, layer)
+
+
+def install_linear(model: nn.Module, name: str, layer: FP8Linear) -> None:
+    old: Any = model.get_submodule(name)
+    if type(old) in (nn.Linear, FP8Linear):
+        model.set_submodule(name, layer)
+    else:  # a subclass keeps its own forward, which reaches the same op through the tensor
+        old.weight, old.bias = layer.weight, layer.bias
 
 
 def get_peft_model(

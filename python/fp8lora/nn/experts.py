@@ -28,10 +28,8 @@ def matrices_of(stack: Tensor, parts: int) -> Iterable[Sequence[Tensor]]:
     return (expert.chunk(parts) for expert in stack.detach())
 
 
-def quantize_experts(
-    module: Any, scaling: str, read: Callable[..., Any] = matrices_of, /, **options: Any
-) -> None:
-    """`read` may stand for `matrices_of`, to fetch each expert from elsewhere."""
+def quantize_experts(module: Any, scaling: str, read: Callable[..., Any], **options: Any) -> None:
+    """`read` is `matrices_of`, or one like it that fetches each expert from elsewhere."""
     stacks = {}
     for name, parts in stock.STACKS.items():
         weight = getattr(module, name)
