@@ -25,6 +25,8 @@ EXPERTS = {
     "moe_intermediate_size": 32,
 }
 
+SHARED_KEYS = {"num_kv_shared_layers": 2, "num_hidden_layers": 4, "layer_types": TWICE}
+
 
 def disturb_vectors(model):
     """Norms start all alike, which would hide a mix-up."""
@@ -35,10 +37,17 @@ def disturb_vectors(model):
             vector.mul_(0.25)
 
 
-@pytest.fixture(params=sorted(FAMILIES))
+# Gemma 4's parts that its usual test model lacks.
+VARIANTS = {
+    "gemma4_text-experts": EXPERTS,
+    "gemma4_text-shared_keys": SHARED_KEYS | {"attention_k_eq_v": True},
+}
+
+
+@pytest.fixture(params=[*sorted(FAMILIES), *VARIANTS])
 def twins(request, checkpoint, ours, stock, adapt):
     """Our model, and a stock one with its rounded weights and its adapter."""
-    folder = checkpoint(request.param)
+    folder = checkpoint(request.param.partition("-")[0], **VARIANTS.get(request.param, {}))
     twin = stock(folder)
     if type(base := ours(folder)) is not type(twin):  # We load the text class, a family too.
         base = fp8lora.quantize_model(stock(folder), activations="bf16")
@@ -97,8 +106,39 @@ def test_a_packed_row_against_each_sequence_alone(twins):
 
 def test_every_layer_runs_on_its_plan(twins):
     ids, model = torch.randint(11, 64, (2, 9)), twins[0]
-    mlps = 4 if hasattr(model.config.get_text_config(), "shared_expert_intermediate_size") else 2
+    config = model.config.get_text_config()
+    has_two = hasattr(config, "shared_expert_intermediate_size")
+    mlps = config.num_hidden_layers * (1 + (has_two or getattr(config, "enable_moe_block", False)))
     assert calls(stages, "swiglu", lambda: model(input_ids=ids, use_cache=False)) == mlps
+
+
+def test_gemma_4s_routers_are_recorded_as_stock_ones_are(checkpoint, ours, stock):
+    folder, ids = checkpoint("gemma4_text", **EXPERTS), torch.randint(11, 64, (2, 9))
+    model = ours(folder).requires_grad_(False)
+    with torch.no_grad():
+        found, wanted = (
+            own.get_decoder()(ids, output_router_logits=True).router_logits
+            for own in (model, stock(folder))
+        )
+    assert fp8lora.explain(model).fused
+    torch.testing.assert_close(found, wanted, atol=0.02, rtol=0)  # Ours has FP8 weights.
+
+
+def test_gemma_4s_inputs_for_each_layer_may_be_fp8(checkpoint, ours, adapt):
+    """As some checkpoints are published. A hook makes the same model run its stock modules."""
+    base = ours(checkpoint("gemma4_text"))
+    for name, layer in list(base.named_modules()):
+        if type(layer) is torch.nn.Linear and "per_layer" in name:
+            base.set_submodule(name, fp8lora.FP8Linear.from_linear(layer, activations="bf16"))
+    model = adapt(base, fp8lora.get_peft_model, target_modules=r".*(_proj|projection|input_gate)")
+    assert fp8lora.explain(model).fused
+    found = with_gradients(model, alone(model, SAMPLES[0]))
+    model.zero_grad()
+    for name, module in model.named_modules():
+        if "per_layer" in name and name.endswith("norm"):
+            module.register_forward_hook(lambda *_: None)
+    assert not fp8lora.explain(model).fused
+    assert_close(found, with_gradients(model, alone(model, SAMPLES[0])))
 
 
 def test_generating_with_a_cache_and_padding(twins):
@@ -175,7 +215,7 @@ def test_bidirectional_attention_is_not_packed(kind, value, checkpoint, ours):
         ("gemma3_text", {"final_logit_softcapping": 0.5}),
         ("gemma4", {"use_bidirectional_attention": "vision", "attention_k_eq_v": True}),
         ("gemma4", {"global_head_dim": 512, "num_attention_heads": 4}),
-        ("gemma4", {"num_kv_shared_layers": 2, "num_hidden_layers": 4, "layer_types": TWICE}),
+        ("gemma4", SHARED_KEYS),
         ("gemma4", EXPERTS),
         ("qwen3_5", {}),
     ],

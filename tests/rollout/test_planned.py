@@ -42,6 +42,12 @@ FAMILIES = {
     "olmo3": WINDOW,
     "gemma3_text": WINDOW,  # a norm after each sublayer, and a rotary table for each kind of layer
     "gemma4_unified_text": GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gemma4_text": GEMMA4
+    | {"num_hidden_layers": 4, "layer_types": KINDS * 2, "num_kv_shared_layers": 2}
+    | {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 16},
+    "gemma4_text-experts": GEMMA4
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+    | {"moe_intermediate_size": 128, "hidden_size_per_layer_input": 0},
 }
 IDS = list(range(10, 50))
 PAGE = 16
@@ -49,7 +55,7 @@ PAGE = 16
 
 def policy(kind, device, dtype=torch.bfloat16, activations="fp8", **lora):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **(SIZES | FAMILIES[kind]))
+    config = transformers.AutoConfig.for_model(kind.partition("-")[0], **(SIZES | FAMILIES[kind]))
     base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     for vector in (tensor for tensor in base.state_dict().values() if tensor.dim() == 1):
         vector += 0.2 * torch.randn_like(vector)  # norms that are all alike would hide a mix-up

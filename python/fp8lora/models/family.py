@@ -83,6 +83,22 @@ class Mixture:
 
 
 @dataclass(frozen=True)
+class ExpertsBeside:
+    """Experts that some layers have beside their gated MLP. Before its `norm_after`, the update is
+    then `after_mlp(mlp's) + after_experts(experts(norm(stream)))`.
+
+    The router reads the stream through a norm of its own, and has a scale for each expert's weight.
+    """
+
+    norm: Norm
+    after_mlp: Norm
+    after_experts: Norm
+    router_class: str
+    router: str = "router"
+    experts: str = "experts"
+
+
+@dataclass(frozen=True)
 class DeltaNet:
     """A gated delta net, which some layers have in place of attention, between the same norms."""
 
@@ -117,10 +133,10 @@ class Layer:
     class_name: str
     mixer: Attention
     feed_forward: GatedMLP | Mixture
+    experts_beside: ExpertsBeside | None = None
     multiplier: str | None = None  # the layer's attribute that scales each update to the stream
     dropouts: tuple[str, ...] = ()  # of those updates; a layer is fused while they drop nothing
     scale: str | None = None  # the layer's buffer that multiplies its result
-    obstacle: Callable[[Any], str | None] = lambda layer: None  # why a layer is not as declared
 
     @property
     def stream_norm(self) -> Norm:

@@ -1,10 +1,18 @@
-"""Gemma 4's text model: Gemma 3's, with normed values, shared keys and inputs for each layer."""
+"""Gemma 4's text model: Gemma 3's, with normed values, shared keys, layer inputs and experts."""
 
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from fp8lora.models.family import Attention, Family, GatedMLP, Layer, LayerInputs, Norm
+from fp8lora.models.family import (
+    Attention,
+    ExpertsBeside,
+    Family,
+    GatedMLP,
+    Layer,
+    LayerInputs,
+    Norm,
+)
 
 
 def obstacle(config: Any) -> str | None:
@@ -32,8 +40,13 @@ def layer(prefix: str) -> Layer:
             norm("pre_feedforward_layernorm"),
             norm("post_feedforward_layernorm"),
         ),
+        ExpertsBeside(
+            norm("pre_feedforward_layernorm_2"),
+            norm("post_feedforward_layernorm_1"),
+            norm("post_feedforward_layernorm_2"),
+            f"{prefix}TextRouter",
+        ),
         scale="layer_scalar",
-        obstacle=lambda layer: "it has experts" if hasattr(layer, "experts") else None,
     )
 
 

@@ -1,5 +1,6 @@
 """From a layer and its declaration to a plan, or to the reason why there can be none."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from fp8lora.runtime.feed_forward.layer_inputs import LayerInputUpdate
 from fp8lora.runtime.feed_forward.mixture import Mixture, SharedExpert
 from fp8lora.runtime.feed_forward.mlp import Gated, GatedMLP
 from fp8lora.runtime.feed_forward.router import Router
+from fp8lora.runtime.feed_forward.side_by_side import SideBySide
 from fp8lora.runtime.mixers.attention import AttentionMixer
 from fp8lora.runtime.mixers.delta_net import DeltaNetMixer
 from fp8lora.runtime.parts import Linear, NoNorm, Norm
@@ -24,8 +26,6 @@ from fp8lora.runtime.update import NormedUpdate, ScaledUpdate
 
 def bind(layer: nn.Module, family: declared.Family, bypass: Bypass) -> Plan:
     assert family.layer is not None
-    if reason := family.layer.obstacle(layer):
-        raise Unfusable(reason)
     return _Binder(layer, family.layer, bypass).plan(family)
 
 
@@ -60,7 +60,7 @@ class _Binder:
             ending = [self._mixture(part), *self._on_update(None)]
         else:
             mlp = GatedMLP(*self._gated(part), self._norm_before(part), bool(part.norm_after))
-            ending = [mlp, *self._on_update(part.norm_after)]
+            ending = [self._with_any_experts(mlp), *self._on_update(part.norm_after)]
         return [*self._on_update(self._parts.mixer.norm_after), *ending]
 
     def _gated(self, part: declared.GatedMLP) -> tuple[Linear, Activation, Linear]:
@@ -83,6 +83,32 @@ class _Binder:
             shared = SharedExpert(Gated(*self._gated(mlp)), gate)
         stacks = bypass.stacks(f"{block}.{part.experts}")
         return Mixture(bypass.norm(part.norm), router, stacks, shared)
+
+    def _with_any_experts(self, mlp: GatedMLP) -> Sublayer:
+        bypass, part = self._bypass, self._parts.experts_beside
+        if part is None or not hasattr(self._layer, part.experts):
+            return mlp
+        module, prefix = bypass.stock(part.router, part.router_class), f"{part.router}."
+        weight, expert_scales = (
+            bypass.keep_frozen(prefix + name, getattr(module, name))
+            for name in ("scale", "per_expert_scale")
+        )
+        record = recorder(module)
+        router = Router(
+            bypass.narrow_linear(part.router, ["proj"]),
+            module.config.top_k_experts,
+            is_normalized=True,
+            record=(lambda logits: record(logits.softmax(-1))) if record else None,
+            norm=bypass.unweighted_norm(replace(part.norm, attribute="norm"), prefix, weight),
+            logit_scale=module.scalar_root_size,
+            expert_scales=expert_scales,
+        )
+        stacks = bypass.stacks(part.experts)
+        experts = Mixture(bypass.norm(part.norm), router, stacks, None, is_normed_after=True)
+        return SideBySide(
+            [mlp, NormedUpdate(bypass.norm(part.after_mlp))],
+            [experts, NormedUpdate(bypass.norm(part.after_experts))],
+        )
 
     def _on_update(self, norm: declared.Norm | None) -> list[Any]:
         steps: list[Any] = [NormedUpdate(self._bypass.norm(norm))] if norm else []

@@ -5,10 +5,8 @@ A plan does not call these modules, so each of them must be exactly what was dec
 
 from collections.abc import Iterator, Sequence
 from dataclasses import is_dataclass
-from itertools import chain
 from typing import Any
 
-import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
@@ -81,11 +79,12 @@ class Bypass:
         self.keep_frozen(path, norm.weight)
         return norm
 
-    def unweighted_norm(self, part: declared.Norm, prefix: str, like: Tensor) -> Norm:
+    def unweighted_norm(self, part: declared.Norm, prefix: str, weight: Tensor) -> Norm:
+        """For a module that has no `weight` of its own."""
         module = self.stock(prefix + part.attribute, part.class_name)
         if hasattr(module, "weight"):
             raise Unfusable(f"its {prefix}{part.attribute} has a weight")
-        return Norm.of(module, 0.0, torch.ones_like(like))
+        return Norm.of(module, 0.0, weight)
 
     def any_linear(self, name: str) -> Linear | NarrowLinear:
         is_fp8 = isinstance(getattr(self.module(name), "weight", None), FP8Tensor)
@@ -129,7 +128,8 @@ class Bypass:
         return Stacks((gate_up, down), experts.stored_tensors(module), settings)
 
     def stretch(self, *sublayers: Any) -> Stretch:
-        own = {index for sublayer in sublayers for index in _places(sublayer)}
+        parts = parts_of(list(sublayers))
+        own = {i for p in parts for i in (p.indices if isinstance(p, Stacks) else [p.index])}
         gemms = [gemm if index in own else [] for index, gemm in enumerate(self.gemms)]
         return Stretch(sublayers, PackedAdapters(gemms, with_dropout=True))
 
@@ -174,11 +174,10 @@ def _paths(parent: str, names: Sequence[str]) -> list[str]:
     return [f"{parent}.{name}" if parent else name for name in names]
 
 
-def _places(part: Any) -> Iterator[int]:
-    """On a tape, of all that a sublayer is made of."""
-    if isinstance(part, Linear | NarrowLinear):
-        yield part.index
-    elif isinstance(part, Stacks):
-        yield from part.indices
-    elif is_dataclass(part):
-        yield from chain.from_iterable(map(_places, vars(part).values()))
+def parts_of(whole: Any) -> Iterator[Linear | NarrowLinear | Stacks]:
+    """All that has a place on a tape, in a sublayer or a list of them."""
+    if isinstance(whole, Linear | NarrowLinear | Stacks):
+        yield whole
+    elif isinstance(whole, list) or is_dataclass(whole):
+        for inner in whole if isinstance(whole, list) else vars(whole).values():
+            yield from parts_of(inner)

@@ -27,6 +27,13 @@ def walk(sublayers: Sequence[Sublayer], value: Any, tape: Tape) -> Any:
     return value
 
 
+def walk_back(sublayers: Sequence[Sublayer], gradient: Any, tape: Tape) -> Any:
+    for i in reversed(range(len(sublayers))):
+        wanted = sublayers[i - 1].gradient_quantization if i else Quantization()
+        gradient = sublayers[i].backward(gradient, tape, wanted)
+    return gradient
+
+
 @dataclass
 class Run:
     """One call. With `recomputes`, it keeps its inputs and replays the forward in the backward.
@@ -61,12 +68,6 @@ class Run:
                 return outputs[0]
             update = branch.finish()
         return outputs[0] + update
-
-    def backward(self, gradient: Any, tape: Tape) -> Any:
-        for i in reversed(range(len(self.sublayers))):
-            wanted = self.sublayers[i - 1].gradient_quantization if i else Quantization()
-            gradient = self.sublayers[i].backward(gradient, tape, wanted)
-        return gradient
 
 
 class _Function(torch.autograd.Function):
@@ -104,7 +105,7 @@ class _Function(torch.autograd.Function):
             tape.aside_gradient = gradients[1] if run.receiver else None
             wanted = run.sublayers[-1].gradient_quantization
             gradient = BranchGradient.of_sum(wanted.apply(gradients[0].contiguous()))
-        d_inputs = run.backward(gradient, tape)
+        d_inputs = walk_back(run.sublayers, gradient, tape)
         return None, None, *run.adapters.unpack(tape.gradients), *d_inputs
 
 

@@ -79,6 +79,8 @@ QWEN3_5 = DELTA_NET | rope(partial_rotary_factor=0.25, mrope_section=[3, 3, 2])
 # With fewer, rounding would now and then send a token to another expert than the trainer's.
 ALL_ROUTED = {"num_experts_per_tok": 3}
 EXPERTS = ALL_ROUTED | {"num_experts": 3, "moe_intermediate_size": 128}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 3}
+GEMMA4_EXPERTS |= {"moe_intermediate_size": 128}
 # Its values are narrower than its keys.
 LATENT = {"kv_lora_rank": 64, "q_lora_rank": 64, "num_key_value_heads": 2, "v_head_dim": 32}
 LATENT |= {"qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "head_dim": 16}
@@ -102,6 +104,7 @@ CASES = {
         GEMMA4 | GEMMA4_UNIFIED | {"layer_types": [SLIDING, FULL] * 2},
         None,
     ),
+    "gemma4_text-experts": ("gemma4_text", GEMMA4 | GEMMA4_EXPERTS, None),
     "gemma4_unified": ("gemma4_unified", GEMMA4_UNIFIED, EMBEDDER),
     "granite": (
         "granite",

@@ -14,7 +14,7 @@ from fp8lora.ops.gemm.quantize import Operand, Quantization
 from fp8lora.runtime.feed_forward.mlp import Gated
 from fp8lora.runtime.feed_forward.router import Choice, Router
 from fp8lora.runtime.parts import NarrowLinear, Norm
-from fp8lora.runtime.sublayer import Branch, BranchGradient, Tape
+from fp8lora.runtime.sublayer import Branch, BranchGradient, Stream, Tape
 
 
 class _Saved(NamedTuple):
@@ -79,9 +79,10 @@ class Mixture:
     router: Router
     stacks: Stacks
     shared: SharedExpert | None
+    is_normed_after: bool = False  # then the backward needs the update, and a replay does it all
     gradient_quantization = Quantization()  # it is quantized as it is gathered
 
-    def forward(self, inputs: Branch, tape: Tape) -> Branch | None:
+    def forward(self, inputs: Stream, tape: Tape) -> Branch | None:
         experts = self.stacks.on(tape)
         wanted = experts.gate_up.input_quantization
         stream, normed = self.norm.after(inputs, wanted)
@@ -89,17 +90,20 @@ class Mixture:
         if self.shared:
             own = self.shared.mlp.gate_up.input_quantization
             shared = self.shared.forward(normed if own == wanted else own.apply(normed.value), tape)
-        if tape.is_replay:
+        if tape.is_replay and not self.is_normed_after:
             choice, routing = tape.recall(Choice), tape.recall(Routing)
             gate_up_low, low = tape.recall(_Lows)
             gates, branch = experts.gate(normed, routing, gate_up_low)[0], None
         else:
-            choice = self.router.forward(normed.value, tape)
+            own_norm = self.router.norm
+            choice = self.router.forward(own_norm.again(stream) if own_norm else normed.value, tape)
             routing = Routing.of(choice.chosen, experts.count)
             gates, gate_up_low = experts.gate(normed, routing)
             activated, low = experts.activate(gates, routing)
-            routed = partial(experts.combine, activated, low, routing, choice.weights)
-            tape.keep(choice, routing, _Lows(gate_up_low, low))
+            weights = self.router.scaled(choice.weights, choice)
+            routed = partial(experts.combine, activated, low, routing, weights)
+            if not self.is_normed_after:
+                tape.keep(choice, routing, _Lows(gate_up_low, low))
             branch = (
                 Branch(stream, routed)
                 if shared is None
@@ -116,13 +120,18 @@ class Mixture:
         (stream, normed), kept = tape.take(_Saved), tape.take(Kept)
         routing, choice = tape.take(Routing), tape.take(Choice)
         normed = self.norm.again(stream) if normed is None else normed
-        d_update = gradient.update.value
-        found = self.stacks.on(tape).backward(d_update, normed, routing, choice.weights, kept)
+        d_update, d_stream = gradient.update.value, gradient.stream
+        weights = self.router.scaled(choice.weights, choice)
+        found = self.stacks.on(tape).backward(d_update, normed, routing, weights, kept)
         del kept
         gate_up, down = self.stacks.indices
         tape.gradients[gate_up], tape.gradients[down] = found.gate_up, found.down
-        self.router.backward(found.weights, normed, choice, found.x, tape)
+        if own_norm := self.router.norm:
+            d_own = torch.zeros_like(stream)
+            self.router.backward(found.weights, own_norm.again(stream), choice, d_own, tape)
+            d_stream = own_norm.backward(d_own, stream, d_stream, Quantization()).value
+        else:
+            self.router.backward(found.weights, normed, choice, found.x, tape)
         if self.shared:
             self.shared.backward(d_update, normed, found.x, tape)
-        d_stream = self.norm.backward(found.x, stream, gradient.stream, quantization)
-        return BranchGradient.of_sum(d_stream)
+        return BranchGradient.of_sum(self.norm.backward(found.x, stream, d_stream, quantization))

@@ -11,7 +11,7 @@ from fp8lora.ops.elementwise import stages
 from fp8lora.ops.elementwise.fused_reference import Activation
 from fp8lora.ops.gemm.quantize import Operand, Quantization
 from fp8lora.runtime.parts import Linear, NoNorm, Norm
-from fp8lora.runtime.sublayer import Branch, BranchGradient, Tape
+from fp8lora.runtime.sublayer import Branch, BranchGradient, Stream, Tape
 
 
 class _Saved(NamedTuple):
@@ -53,7 +53,7 @@ class GatedMLP(Gated):
     norm: Norm | NoNorm
     is_normed_after: bool  # then the backward needs the update itself
 
-    def forward(self, inputs: Branch, tape: Tape) -> Branch | None:
+    def forward(self, inputs: Stream, tape: Tape) -> Branch | None:
         stream, normed = self.norm.after(inputs, self.gate_up.input_quantization)
         gates = self.gate_up.forward(normed, tape)
         del normed

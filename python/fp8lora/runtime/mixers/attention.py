@@ -71,7 +71,8 @@ class AttentionMixer:
         has_values = len(names) == len(part.qkv)
         self.kv_heads: int = others // 2 if has_values else others  # none, if it borrows them
         if part.value_norm and not self.borrows_keys:
-            value_norm = bypass.unweighted_norm(part.value_norm, prefix, head_norms[0].weight)
+            ones = torch.ones_like(head_norms[0].weight)
+            value_norm = bypass.unweighted_norm(part.value_norm, prefix, ones)
             self.entry.append(NormedValues(value_norm, self.kv_heads, has_values))
         self.heads = Heads(self.q_heads, head_norms, bool(part.has_rotary(module)), part.has_gates)
         gate = OutputGate() if part.has_gates else None

@@ -13,7 +13,8 @@ from fp8lora.ops.experts.layer import waits_for_device
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.engine.cache import AttentionShape
 from fp8lora.rollout.vllm.support import head_of
-from fp8lora.runtime.feed_forward.mixture import Mixture
+from fp8lora.runtime.bypass import parts_of
+from fp8lora.runtime.feed_forward.mixture import Stacks
 from fp8lora.runtime.model import Angles, Layer, Model
 from fp8lora.runtime.parts import Norm
 
@@ -65,8 +66,8 @@ class PlannedWeights:
 
     @property
     def waits_for_device(self) -> bool:
-        sublayers = (own for layer in self.model.layers for own in layer.plan.mixer.after.sublayers)
-        stacks = (own.stacks for own in sublayers if isinstance(own, Mixture))
+        rows = [list(layer.plan.mixer.after.sublayers) for layer in self.model.layers]
+        stacks = (own for own in parts_of(rows) if isinstance(own, Stacks))
         return any(waits_for_device(own.stored, own.settings, self.dtype) for own in stacks)
 
     def _rotary_table(self, decoder: Any, family: Family, kind: str | None, length: int) -> Tensor:
