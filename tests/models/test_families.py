@@ -6,6 +6,7 @@ from twins import calls
 
 import fp8lora
 from fp8lora.models import FAMILIES
+from fp8lora.models.multimodal import towers
 from fp8lora.ops.elementwise import stages
 from fp8lora.runtime.scoring.batch import Sample
 from fp8lora.runtime.scoring.logits import is_pending
@@ -52,7 +53,8 @@ def twins(request, checkpoint, ours, stock, adapt):
     if type(base := ours(folder)) is not type(twin):  # We load the text class, a family too.
         base = fp8lora.quantize_model(stock(folder), activations="bf16")
     disturb_vectors(base)
-    model, twin = adapt(base, fp8lora.get_peft_model), adapt(twin)
+    unused = "|".join(f"{name}.*" for name in towers(twin)) or None  # as ours leaves them out
+    model, twin = adapt(base, fp8lora.get_peft_model), adapt(twin, exclude_modules=unused)
     assert fp8lora.explain(model).fused
     weights = model.state_dict().items()
     twin.load_state_dict(
