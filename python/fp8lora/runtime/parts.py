@@ -137,8 +137,8 @@ class Norm(NamedTuple):
 
     def after(self, stream: Stream, quantization: Quantization) -> tuple[Tensor, Operand]:
         """The stream with any open update added, and its norm."""
-        inputs = (stream.finish(), stream.stream) if isinstance(stream, Branch) else (stream, None)
-        return stages.rms_norm(*inputs, self.weight, self.eps, quantization, self.offset)
+        x, rest = (stream.finish(), stream.stream) if isinstance(stream, Branch) else (stream, None)
+        return stages.rms_norm(x, rest, self.weight, self.eps, quantization, self.offset)
 
     def again(self, stream: Tensor) -> Tensor:
         return self.forward(stream, Quantization()).value

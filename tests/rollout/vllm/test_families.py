@@ -224,14 +224,15 @@ def test_our_attention_reads_vllms_pages_as_it_frees_and_shares_them(lab, case, 
         monkeypatch.setattr(planned, "has_own_attention", lambda *_: True)
     rollout = lab.start(model, max_num_batched_tokens=100, enforce_eager=True)
     try:
+        completions = rollout.generate([prompt], 2, Sampling(12), seed=0)
         with mock.patch.object(paged, "attend", wraps=paged.attend) as attend:
-            completions = rollout.generate([prompt], 2, Sampling(12), seed=0)
+            completions += rollout.generate([prompt], 1, Sampling(12), seed=1)  # from the cache
     finally:
         rollout.close()
     assert lab.gap(model, prompt, completions) < 0.05
     last_step = attend.call_args_list[-model.config.num_hidden_layers :]
-    has_freed = [bool(call.args[1].page_table[0, 0] == 0) for call in last_step]  # the null page
-    assert has_freed == [kind == SLIDING for kind in model.config.layer_types]
+    is_freed = [bool(call.args[1].page_table[0, 0] == 0) for call in last_step]  # the null page
+    assert is_freed == [kind == SLIDING for kind in model.config.layer_types]
 
 
 @pytest.mark.parametrize("case", ["gemma4_text", "olmo3"])

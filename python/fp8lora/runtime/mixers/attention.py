@@ -127,8 +127,9 @@ class AttentionMixer:
             options["sliding_window"] = self.window
         if self.borrows_keys or self.lends_keys:
             return None
-        segments = segments_of(module, stream, context.batch, options)
-        return segments and Attention(segments, module.scaling, options.get("sliding_window"))
+        if (segments := segments_of(module, stream, context.batch, options)) is None:
+            return None
+        return Attention(segments, module.scaling, options.get("sliding_window"))
 
     def _around_stock_attention(self, context: TrainerContext, *inputs: Any) -> Tensor:
         q, k, v, stream, *gates = context.run(self.before, *inputs)
