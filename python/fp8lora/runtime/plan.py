@@ -33,11 +33,7 @@ class Plan:
     gemms: list[list[Any]]  # the modules behind each place on a tape
     like: Tensor  # `[hidden]`, with the dtype and the device of its norms
 
-    @property
-    def shortfall(self) -> str | None:
-        return self.mixer.shortfall
-
-    def why_not(self, x: Tensor, unused: Any = None) -> str | None:
+    def why_not(self, x: Tensor) -> str | None:
         """Why `x [batch, length, hidden]` cannot run on it. The stages check nothing more."""
         if x.shape[2:] != self.like.shape:
             return "its input has an unusual shape"
@@ -55,9 +51,6 @@ class Plan:
         assert self.input_update is not None
         stream = total(self.mixer.forward(stream, context))
         return self.input_update.forward(stream, layer_input, context)
-
-
-DeltaNetPlan = Plan
 
 
 def why_not_like(x: Tensor, like: Tensor) -> str | None:
