@@ -20,12 +20,12 @@ from fp8lora.data.chat.messages import as_chats
 from fp8lora.data.files.hub import hub_name, hub_rows
 from fp8lora.data.files.reader import read_rows
 from fp8lora.data.rows import Row
+from fp8lora.data.tokenizer import load_tokenizer
 from fp8lora.grpo.config import SamplerConfig
 from fp8lora.guards.options import Options, option
 from fp8lora.guards.terminal import printable
 from fp8lora.models.targets import with_expert_rank
 from fp8lora.training.config import TrainingConfig
-from fp8lora.training.model import load_tokenizer
 from fp8lora.training.run.reports import Metrics, series
 from fp8lora.training.run.run_folder import possible_starts
 from fp8lora.training.world import World

@@ -15,17 +15,12 @@ from fp8lora.data.encoding import Encoder, Example
 from fp8lora.data.files.reader import load_rows
 from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import DataError, Row, is_token_ids
+from fp8lora.data.tokenizer import text_tokenizer
 from fp8lora.runtime.scoring.batch import Sample
 from fp8lora.sft.config import SFTConfig
 from fp8lora.training.loading import trainable_model
 from fp8lora.training.loop import Trainer
-from fp8lora.training.model import (
-    context_length,
-    default_tokenizer,
-    language_model,
-    make_encoder,
-    text_tokenizer,
-)
+from fp8lora.training.model import context_length, default_tokenizer, language_model, make_encoder
 from fp8lora.training.order import fingerprint
 from fp8lora.training.passes import plan_passes
 from fp8lora.training.run.reports import Metrics
