@@ -65,10 +65,8 @@ class Published:
             self._checkpoint.shards.release()
             if isinstance(tensor, FP8Tensor):
                 tensor = tensor.dequantize(dtype)
-            yield (
-                name,
-                tensor.to(dtype) if tensor.is_floating_point() and tensor.dim() > 1 else tensor,
-            )
+            is_matrix = tensor.is_floating_point() and tensor.dim() > 1  # A bias may need its fp32.
+            yield name, tensor.to(dtype) if is_matrix else tensor
 
     def config(self, text: Any) -> dict[str, Any]:
         """The published `config.json`, around the text model's config as it is now."""

@@ -68,7 +68,7 @@ def _register(name: str, definition: Callable[..., Results]) -> None:
 
         found = {i: torch.zeros_like(x) for i, x in trained.items()}
         if defined := results({}):
-            _, pull_back = torch.func.vjp(results, trained)[:2]
+            pull_back = torch.func.vjp(results, trained)[1]
             (found,) = pull_back({i: given[i].to(y.dtype) for i, y in defined.items()})
         for place in sorted(given.keys() - defined.keys()):
             zero = torch.ops.fp8lora._require_zero(given[place], name)
