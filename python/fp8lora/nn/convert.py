@@ -60,7 +60,7 @@ def quantize_model(
     names = select_layers(model, skip)
     if not names and not any(isinstance(weight, FP8Tensor) for weight in model.parameters()):
         raise ValueError(f"{type(model).__name__} has no nn.Linear layer to quantize")
-    quantize_layers(model, names, scaling, block_size=block_size, **modes)
+    quantize_layers(model, names, scaling, None, matrices_of, block_size=block_size, **modes)
     fuse(model)
     guard_save_pretrained(model)
     expect_adapters(model)
@@ -72,8 +72,8 @@ def quantize_layers(
     model: nn.Module,
     names: Iterable[str],
     scaling: str,
-    device: torch.device | None = None,
-    read_experts: Callable[..., Any] = matrices_of,
+    device: torch.device | None,
+    read_experts: Callable[..., Any],
     **options: Any,
 ) -> None:
     """One at a time, so that each old weight is freed in its turn. Linear ones go to `device`."""
