@@ -56,7 +56,7 @@ def reference(
     """One segment at a time, on gathered keys and values."""
     counts = segments.query_counts, segments.key_counts, segments.key_counts
     pieces = zip(*map(Tensor.split, (q, k, v), counts), strict=True)
-    return torch.cat([sequence_reference(*own, scale, window) for own in pieces])
+    return torch.cat([sequence_reference(q, k, v, scale, window) for q, k, v in pieces])
 
 
 def sequence_reference(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
@@ -65,9 +65,11 @@ def sequence_reference(q: Tensor, k: Tensor, v: Tensor, scale: float, window: in
     if window or queries < keys:
         sees = q.new_ones((queries, keys), dtype=torch.bool).tril_(keys - queries)
         sees.triu_(keys - queries - (window or keys) + 1)
-    heads = (x.transpose(0, 1)[None] for x in (q, k, v))
-    options = {"is_causal": sees is None, "scale": scale, "enable_gqa": True}
-    return F.scaled_dot_product_attention(*heads, sees, **options)[0].transpose(0, 1)
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    attended = F.scaled_dot_product_attention(
+        q, k, v, sees, is_causal=sees is None, scale=scale, enable_gqa=True
+    )
+    return attended[0].transpose(0, 1)
 
 
 class Attended(NamedTuple):
