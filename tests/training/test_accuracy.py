@@ -24,7 +24,7 @@ from fp8lora.rollout import Completion
         ("3 + 4 is 7.", "7", 1),
         ("7 is wrong, it is 17", 7, 0),
         ("That makes $1,250.00", "1250", 1),
-        ("10-3", "3", 1),
+        ("10-3", "3", 0),
         ("it is -3", "3", 0),
         ("it is \N{MINUS SIGN}3", "-3", 1),
         ("\\boxed{12}, after 3 tries", "First 6, then 6.\n#### 12", 1),
@@ -152,6 +152,19 @@ KINDS = {
          r"[4 or maybe 5]; [x = 4, x = 5]; [1 5]; [between 3 and 5]; It is 8 mod 5; "
          "It is \N{EN DASH}5; It is 5 degrees below zero; It takes 2 hours 5 minutes"),
         ("-5", r"The balance is -$5.; It is $-5; It is negative 5; [-\$5]", "It is 5; 8 minus 5"),
+    ],
+    "what stands around a number": [
+        ("5", r"[5] cm; [5] half-dollars; - [5]; [5]. Millions agree; It is USD 5; [EUR 5]; "
+         r"It adds up to 5; [5] pies; It needs at least [5]",
+         r"[5] million; $[5]$ billion dollars; \([5]\) thousand; $[5] \text{ million}$; x = -[5]; "
+         r"**[5]** million; [5] and a half; [5] squared; [5] or more; It is negative $[5]$; "
+         r"[at least 5]; [\text{at most } 5]; [\text{At least 5}]; [over 5]; [up to 5]; "
+         r"[5 at most]; <answer>at least 5</answer>; It is larger than 5; It is half of 5; "
+         "It is at least 5; It is at most $5; It is not USD 5; "
+         r"-USD 5; It is -EUR 5.; It is minus USD 5; It is -Rs. 5; It is -$ 5; [-USD 5]; -SEK 5; "
+         r"[-\text{USD } 5]; It is -US$5; #### under 5; It is 12-5; It takes 3-5 days"),
+        ("-5", r"-USD 5; x = -[5]", "It is USD 5; It is 10-5"),
+        ("5000000", r"$[5]$ million", "[5] billion"),
     ],
     "times, bases and ratios": [
         (r"4:30 \text{ p.m.}", r"[4:30 PM]; [\text{4:30 p.m.}]; It ends at 4:30 p.m.; [04:30pm]",

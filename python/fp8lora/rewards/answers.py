@@ -21,6 +21,13 @@ _BARE_BOX = re.compile(  # \boxed 5, up to the end of the mathematics.
     re.MULTILINE,
 )
 _BLANK = re.compile(r"(?:[\s{}.]|\\[ ,;]|\\(?:text|q?quad|[lc]?dots|phantom\{\w*\}))*")
+# What stands outside a box, and yet is part of its value.
+_SIGN_BEFORE = re.compile(
+    r"(?<![\w)}])(?:[-\u2212]|(?i:negative) )(?:\\?\$)*\\(?:boxed|fbox)\s*\{\Z"
+)
+_MODIFIER_AFTER = re.compile(
+    rf"\}}(?:[ $*~]|\\[ ,;)\]]|\\text\w*\{{){{0,12}}({quantities.MODIFIER})(?![\w-])"
+)
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _HASHED = re.compile(r"####(.*)")
 _LEAD_IN = re.compile(  # \text{The answer is }7
@@ -56,14 +63,19 @@ _OPERATOR = (
 )
 # Words that say that the number after them is not itself the answer.
 _BEFORE = (
-    r"negative|minus|not|\w+n't|(?:less|more|fewer|greater) than|root of|sqrt|log|ln|sin|cos|tan"
+    r"negative|minus|not|\w+n't|than|at (?:least|most)|^up to|(?<!left )over|under|above|below"
+    r"|exceeds|twice|(?:half|root|square|cube) of|half|sqrt|log|ln|sin|cos|tan"
 )
+# It parts a number from its sign, or from such words.
+_CURRENCY = rf"(?:{quantities.CURRENCY}|[A-Z]{{3}})"
 # What, after a number and a space, is still the same expression.
 _FACTOR = r"\\|\d+/\d|\d{3}\b|[π√¼-¾]|[kMBixyz](?![\w&'-])"
 _EXPRESSION = re.compile(
-    rf"(?:(?i:{_BEFORE}) )*\S+(?:(?: (?:{_OPERATOR}) (?:negative )?"  # 2 + 3
+    rf"(?:(?i:{_BEFORE}) (?:{_CURRENCY} )?|[-\u2212\u2013] ?{_CURRENCY} )*"  # -USD 5
+    rf"\S+(?:(?: (?:{_OPERATOR}) (?:negative )?"  # 2 + 3
     rf"|(?<=[\d}}]) (?={_FACTOR})"  # 2 1/2
-    rf"| (?!in )(?=(?:{quantities.SUFFIX})(?![A-Za-z])))\S+)*"  # 5 million km
+    # 5 million km
+    rf"| (?!in |(?i:{_BEFORE}) \S*\d)(?=(?:{quantities.SUFFIX})(?![A-Za-z])))\S+)*"
 )
 _UNIT_LETTER = re.compile(r"(?<=\d) ([mgsL])\b(?!/)")
 
@@ -119,8 +131,7 @@ def _last_expression(prose: str) -> str:
     last = next(filter(_QUANTITY.search, reversed(_EXPRESSION.findall(line))), "")
     last = last.replace(_SPACE, " ").lstrip("*_' ").rstrip("*_'$.,;:!?\\ ")
     opened = sum(map(last.count, "([{")) - sum(map(last.count, ")]}"))
-    last = last.lstrip("([{") if opened > 0 else last.rstrip(")]}.!") if opened else last
-    return re.sub(r"\A\d+-(?=\d+\Z)", "", last)  # In prose, that is a dash.
+    return last.lstrip("([{") if opened > 0 else last.rstrip(")]}.!") if opened else last
 
 
 def _kept_together(delimited: re.Match[str]) -> str:
@@ -146,7 +157,12 @@ def _boxed(text: str) -> list[str]:
             starts.append(match.end())
             has_box = True
     is_cut_off = any(start and last.stop < start < len(text) for start in starts)
-    return ["" if is_cut_off else text[last]] * has_box
+    if is_cut_off or not text[last]:
+        return [""] * has_box
+    after = _MODIFIER_AFTER.match(text, last.stop)
+    content = f"{text[last]} {after[1]}" if after else text[last]
+    is_negated = _SIGN_BEFORE.search(text, max(last.start - 32, 0), last.start)
+    return [f"-({content})" if is_negated else content]
 
 
 def _hashed(text: str) -> list[str]:

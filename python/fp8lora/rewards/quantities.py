@@ -56,13 +56,15 @@ _SCALE = f"(?i:{'|'.join(_SCALES)})"
 _CHANGES_VALUE = (
     r"(?i:half|halves|thirds|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand|million)ths"
     r"|squared|cubed|factorial|pi|\w+illions?|below zero|and (?:a|one|two|three)[ -](?:half|third"
-    r"|quarter)s?|or (?:more|less|fewer))"
+    r"|quarter)s?|or (?:more|less|fewer)|at (?:least|most))"
 )
-# What may follow a number in prose, and belongs to it.
-SUFFIX = f"{_UNIT}|{_SCALE}s?|{_CHANGES_VALUE}"
+# What may follow a number and make it another, and all that may follow it and belong to it.
+MODIFIER = f"{_SCALE}s?|{_CHANGES_VALUE}"
+SUFFIX = f"{_UNIT}|{MODIFIER}"
+CURRENCY = r"(?:\bUS)?\\?\$|[€£¥₹]|\b(?:USD|EUR|GBP|INR|JPY|CNY|CAD|AUD|CHF|Rs)(?![A-Za-z])\.?"
 # Words that stand where a unit might.
 _NO_UNIT = re.compile(
-    rf"\b(?:{_CHANGES_VALUE}|{_SCALE}s?|mn|or|and|not|plus|minus|negative|below|zero|binary|octal"
+    rf"\b(?:{MODIFIER}|mn|or|and|not|plus|minus|negative|below|zero|binary|octal"
     r"|sqrt|abcd|alpha|beta|gamma|delta|theta|lambda|sigma|omega|[eikxyzMB])\b"
 )
 
@@ -127,7 +129,7 @@ _ONE_UNIT = rf"(?:{_WRITTEN_UNIT}|\\?%|(?<![A-Za-z\\]){_UNIT}(?:/[a-z]+)?(?![A-Z
 _LAST_UNIT = re.compile(rf"(?:/|\\cdot)? ?(?:{_ONE_UNIT}|(?<=deg\}}) ?[CF])$")
 _LAST_NOUN = re.compile(r"(?<= )(?=[a-z]*[aeiou])[a-z]{4,}$")
 _BEFORE_A_UNIT = re.compile(r"(?:[\d})%]|\\pi|\d.* [a-z]{2,}\.?)$")
-_MONEY = re.compile(r"\\?\$|[€£¥₹]")
+_MONEY = re.compile(CURRENCY)
 
 _NOT_WORDS = re.compile(
     r"\\(?:text|mbox|mathrm|operatorname|begin|end)\w*\s*\{[^{}]*\}|\\[a-zA-Z]+"
