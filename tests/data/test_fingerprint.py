@@ -30,6 +30,14 @@ def test_only_what_rows_hold_counts():
     assert len({fingerprint(*rows) for rows in others}) == len(others)
 
 
+def test_sharegpt_rows_keep_the_digest_that_they_had_before_weights_counted():
+    def row(**weight):
+        return {"conversations": [{"from": "gpt", "value": "a", **weight}]}
+
+    text = b'{"messages": [{"content": "a", "role": "assistant"}]}'
+    assert fingerprint(row(loss=False)) == fingerprint(row()) == hashlib.sha256(text).hexdigest()
+
+
 def test_the_digest_is_part_of_the_checkpoint_format():
     text = b'{"answer": "2", "prompt": [{"content": "\\u00e9", "role": "user"}]}'
     row = {"prompt": [{"role": "user", "content": "é"}], "answer": "2"}

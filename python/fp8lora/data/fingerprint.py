@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
+from fp8lora.data.chat.weights import SHAREGPT_WEIGHT
 from fp8lora.data.rows import Row
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -26,7 +27,8 @@ def stable_form(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
-        return {str(key): stable_form(value[key]) for key in sorted(value, key=str)}
+        keys = (key for key in sorted(value, key=str) if key != SHAREGPT_WEIGHT)
+        return {str(key): stable_form(value[key]) for key in keys}
     if isinstance(value, Set):
         return sorted(map(stable_form, value), key=str)
     if isinstance(value, list | tuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from unicodedata import normalize
 
-from fp8lora.data.chat.weights import WEIGHT_KEYS
+from fp8lora.data.chat.weights import without_weight
 from fp8lora.data.rows import Row, RowWarnings, is_chat
 
 Message = dict[str, Any]
@@ -83,8 +83,7 @@ def continued(prompt: Messages, reply: Messages) -> Messages:
         for key in ("content", *THOUGHT_KEYS)
         if key in begun or key in rest
     }
-    begun = {key: value for key, value in begun.items() if key not in WEIGHT_KEYS}
-    return [*prompt[:-1], begun | rest | texts, *reply[1:]]
+    return [*prompt[:-1], without_weight(begun) | rest | texts, *reply[1:]]
 
 
 def read_variables(row: Row, warn: RowWarnings) -> dict[str, Any]:

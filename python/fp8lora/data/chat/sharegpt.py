@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fp8lora.data.chat.weights import is_taught
+from fp8lora.data.chat.weights import SHAREGPT_WEIGHT, is_taught
 from fp8lora.data.files.literals import parse_literal
 
 _ROLES = {
@@ -35,7 +35,7 @@ def as_messages(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
             known = [*_ROLES, "function_call"]
             raise ValueError(f"turn {number} is from {speaker!r:.40}, which is none of {known}")
         if messages[-1]["role"] == "assistant" and not is_taught(turn):
-            messages[-1]["weight"] = 0
+            messages[-1][SHAREGPT_WEIGHT] = 0
     return messages
 
 

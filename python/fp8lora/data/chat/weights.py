@@ -3,11 +3,28 @@
 from collections.abc import Mapping
 from typing import Any
 
-WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training")
+# A ShareGPT turn's, once it is a message. Checkpoints' digests of rows have never covered it.
+SHAREGPT_WEIGHT = "sharegpt_weight"
+WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training", SHAREGPT_WEIGHT)
 
 
 def is_taught(message: Mapping[str, Any]) -> bool:
     return "0" not in _weights(message)
+
+
+def switched_on(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The row with every message taught. It equals `row` if they all are."""
+
+    def taught(message: Any) -> Any:
+        is_off = isinstance(message, Mapping) and not is_taught(message)
+        return without_weight(message) if is_off else message
+
+    chats = (name for name in ("prompt", "completion", "messages") if type(row.get(name)) is list)
+    return {**row, **{name: list(map(taught, row[name])) for name in chats}}
+
+
+def without_weight(message: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key not in WEIGHT_KEYS}
 
 
 def has_other_weight(message: Mapping[str, Any]) -> bool:
