@@ -147,7 +147,11 @@ class Lab:
             found = [(n, p) for n, p in found if "lora_" not in n]
             if not planned:  # an adapted router is merged into a copy
                 found = [(n, p) for n, p in found if ".gate." not in n]
-            weights = [p for n, p in found if "weight" in n or getattr(p, "qdata", p).itemsize == 1]
+            weights = [
+                p
+                for n, p in found
+                if "weight" in n or "router.scale" in n or getattr(p, "qdata", p).itemsize == 1
+            ]
             return {span(getattr(weight, "qdata", weight)) for weight in weights}
 
         [engine_model] = rollout.llm.apply_model(lambda model: model)
