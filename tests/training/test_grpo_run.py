@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 from fp8lora.data import DataError
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
+from fp8lora.training.config import SCHEDULES
 from fp8lora.training.run.plot import figure_of
-from fp8lora.training.schedule import SCHEDULES
 
 
 @pytest.mark.parametrize("fp8", [False, "row", "block"])
@@ -185,7 +185,7 @@ def test_long_prompts(kit, tmp_path, caplog):
         ({"temperature": 0}, "temperature must be above 0"),
         ({"learning_rate": float("nan")}, "learning_rate"),
         ({"loss_type": "ppo"}, "loss_type must be one of"),
-        ({"report_to": "mlflow"}, "report_to must be one of"),
+        ({"report_to": "paper"}, "report_to must be one of"),
         ({"max_steps": 0}, "max_steps"),
         ({"lr_scheduler_type": "cosine_with_min_lr"}, "lr_scheduler_kwargs do not suit"),
         ({"stop_strings": ["a", ""]}, "stop_strings must be texts"),
@@ -203,7 +203,7 @@ def test_bad_settings_are_named(settings, message):
         GRPOConfig(**settings)
 
 
-@pytest.mark.parametrize("name", SCHEDULES[1:])
+@pytest.mark.parametrize("name", [name for name in SCHEDULES if name != "constant"])
 def test_schedules_are_transformers(name):
     options = {"min_lr": 0.1} if "min_lr" in name else {}
     options |= {"num_decay_steps": 4} if "decay" in name else {}
@@ -213,7 +213,8 @@ def test_schedules_are_transformers(name):
         learning_rate=0.5, lr_scheduler_type=name, lr_scheduler_kwargs=options, warmup_ratio=0.25
     )
     for done in range(10):
-        assert args.scheduler(done=done, total=10).get_last_lr() == schedule.get_last_lr()
+        ours = args.scheduler(torch.optim.SGD([torch.zeros(1)]), done=done, total=10)
+        assert ours.get_last_lr() == schedule.get_last_lr()
         optimizer.step()
         schedule.step()
 

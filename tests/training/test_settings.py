@@ -123,6 +123,13 @@ def test_zero_and_false_are_named_like_any_other_value(setting):
         GRPOConfig(**setting)
 
 
+def test_none_turns_off_what_is_off_by_default():
+    off = "beta", "weight_decay", "warmup_steps", "mask_truncated_completions", "push_to_hub"
+    assert GRPOConfig(**dict.fromkeys(off), save_steps=None, stop_strings=None) == GRPOConfig()
+    with pytest.raises(ValueError, match="shuffle_dataset"):  # It could mean either.
+        GRPOConfig(shuffle_dataset=None)
+
+
 def test_a_zero_that_asks_for_nothing_is_taken():
     nothing = {"entropy_coef": 0.0, "label_smoothing_factor": 0, "push_to_hub": False}
     assert GRPOConfig(**nothing, data_seed=None, deepspeed={}) == GRPOConfig()

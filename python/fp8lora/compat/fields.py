@@ -34,10 +34,9 @@ _HARMLESS = frozenset(
         *("log_on_each_node", "log_level", "log_level_replica", "include_num_input_tokens_seen"),
         *("skip_memory_metrics", "debug", "save_only_model", "save_on_each_node"),
         "enable_jit_checkpoint",
-        # These are for the script to read, or belong to a setting that is refused.
-        *("do_train", "do_eval", "do_predict", "resume_from_checkpoint", "project"),
-        *("trackio_space_id", "trackio_bucket_id", "trackio_static_space_id", "hub_token"),
-        *("hub_private_repo", "hub_model_id", "hub_strategy", "hub_always_push", "hub_revision"),
+        # These are for the script, a tracker or the Hub to read.
+        *("do_train", "do_eval", "do_predict", "resume_from_checkpoint"),
+        *("trackio_bucket_id", "trackio_static_space_id", "hub_token"),
     }
 )
 # The optimizer is AdamW with fp32 states, which the others only store in less room.
@@ -48,7 +47,7 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("optim_args", "optim_target_modules", "neftune_noise_alpha"), ()),
     **dict.fromkeys(("data_seed", "deepspeed", "parallelism_config"), ()),
     **dict.fromkeys(("label_smoothing_factor", "eval_delay"), (0,)),
-    **dict.fromkeys(("ignore_data_skip", "full_determinism", "push_to_hub", "fsdp"), (False,)),
+    **dict.fromkeys(("ignore_data_skip", "full_determinism", "fsdp"), (False,)),
     "restore_callback_states_from_checkpoint": (False,),
 }
 _FOR_LOADING = ("model_init_kwargs", "trust_remote_code", "use_cpu")

@@ -16,8 +16,4 @@ class SFTConfig(TrainingConfig):
         True, "in prompt/completion rows, skip the prompt's loss", switch={None: True}
     )
     assistant_only_loss: bool = option(False, "in chat rows, learn the assistant's turns only")
-    fsdp: bool = option(
-        False,
-        "under torchrun, shard every weight across the processes (FSDP2)",
-        switch={None: False},
-    )
+    fsdp: bool = option(False, "under torchrun, shard every weight across the processes (FSDP2)")

@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import MISSING, fields
 from numbers import Real
 from pathlib import Path
@@ -13,6 +13,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from fp8lora.training.config import TrainingConfig
 from fp8lora.training.run.reports import Metrics
+from fp8lora.training.run.trackers import OUR_TRACKERS, make_trackers
 from fp8lora.training.world import World
 
 logger = logging.getLogger(__name__)
@@ -21,13 +22,21 @@ _REQUESTS = ("should_training_stop", "should_save", "should_evaluate", "should_l
 
 
 class Callbacks:
-    """`args` is the config as the user made it. `context` gives the keywords of every event."""
+    """`context` gives the keywords of every event."""
 
     def __init__(
-        self, args: Any, state: TrainerState, world: World, context: Callable[[], dict[str, Any]]
+        self,
+        args: TrainingConfig,
+        state: TrainerState,
+        world: World,
+        context: Callable[[], dict[str, Any]],
     ) -> None:
-        self.args, self._state, self._world, self._context = args, state, world, context
+        self._args, self._state, self._world, self._context = args, state, world, context
+        # The user's callbacks see the config as it was given. Trackers report ours, since TRL's
+        # may have a token in `model_init_kwargs`.
+        self.given_args: Any = args
         self.control = TrainerControl()
+        self._trackers = make_trackers(args.report_to) if world.is_main else []
         self._callbacks: list[TrainerCallback] = []
         self._has_warned = False
 
@@ -37,16 +46,15 @@ class Callbacks:
             if not isinstance(callback, TrainerCallback):
                 raise TypeError(f"{callback!r:.60} is not a transformers.TrainerCallback")
             self._callbacks.append(callback)
-        if self._callbacks and isinstance(self.args, TrainingConfig):
-            vars(self.args).update(self._transformers_arguments() | vars(self.args))
+        if self._callbacks or self._trackers:
+            vars(self._args).update(self._transformers_arguments() | vars(self._args))
 
     def __call__(self, event: str, **details: Any) -> None:
-        if not self._callbacks:
-            return
         keywords = self._context() | details
-        for callback in self._callbacks:
-            returned = getattr(callback, event)(self.args, self._state, self.control, **keywords)
-            self.control = self.control if returned is None else returned
+        for args, callbacks in ((self._args, self._trackers), (self.given_args, self._callbacks)):
+            for callback in callbacks:
+                returned = getattr(callback, event)(args, self._state, self.control, **keywords)
+                self.control = self.control if returned is None else returned
         if self.control.should_epoch_stop and not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -63,11 +71,14 @@ class Callbacks:
     @contextmanager
     def writing_to(self, folder: Path) -> Iterator[None]:
         """Meanwhile `args.output_dir` is the run's folder, whatever the working folder is."""
-        given, self.args.output_dir = self.args.output_dir, str(folder)
-        try:
+        with ExitStack() as stack:
+            for args in (self._args, self.given_args):
+                stack.callback(setattr, args, "output_dir", args.output_dir)
+                args.output_dir = str(folder)
+            for tracker in self._trackers:
+                if type(tracker) in OUR_TRACKERS.values():  # A run that fails has no last event.
+                    stack.callback(tracker.close)
             yield
-        finally:
-            self.args.output_dir = given
 
     def begin_training(self) -> None:
         self.control = TrainerControl()
@@ -77,10 +88,10 @@ class Callbacks:
         self.control.should_save = self.control.should_evaluate = self.control.should_log = False
         self("on_step_begin")
 
-    def log(self, logs: Metrics) -> None:
+    def log(self, logs: Metrics, samples: Sequence[dict[str, Any]] = ()) -> None:
         logs["epoch"] = self._state.epoch
         self._state.log_history.append(logs | {"step": self._state.global_step})
-        self("on_log", logs=logs)
+        self("on_log", logs=logs, samples=samples)
 
     def evaluated(self, metrics: Metrics) -> Metrics:
         """`metrics`, with the `eval_*` numbers that the main rank's callbacks added or changed."""

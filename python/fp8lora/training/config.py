@@ -7,9 +7,13 @@ from typing import Any, ClassVar
 
 import torch
 from torch.optim.lr_scheduler import LambdaLR
+from transformers import SchedulerType, get_scheduler
+from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 from fp8lora.guards.options import Options, option
-from fp8lora.training.schedule import SCHEDULES, rate_factor
+
+# Those two follow a metric, and so have a state of their own.
+SCHEDULES = tuple(s.value for s in SchedulerType if s not in ("reduce_lr_on_plateau", "greedy"))
 
 
 def in_steps(amount: float, total: int) -> int:
@@ -17,13 +21,15 @@ def in_steps(amount: float, total: int) -> int:
     return math.ceil(amount * total if amount < 1 else amount)
 
 
-class _LoadingOptions(Options):
-    # For a model that is given by name. It may hold a token, and fields are stored and reported.
-    model_init_kwargs: dict[str, Any] | None = None
+class _Secrets(Options):
+    """Settings that are not fields, since those are stored and reported."""
+
+    model_init_kwargs: dict[str, Any] | None = None  # It may hold a token.
+    hub_token: str | None = None
 
 
 @dataclass(kw_only=True)
-class TrainingConfig(_LoadingOptions):
+class TrainingConfig(_Secrets):
     headline: ClassVar[str] = "loss"  # The metric that a run is judged by.
 
     output_dir: str | None = option(None, "where the run is written; by default under outputs/")
@@ -89,11 +95,25 @@ class TrainingConfig(_LoadingOptions):
     greater_is_better: bool | None = option(None, "of that metric; none: unless it is a loss")
     load_best_model_at_end: bool = option(False, "make that checkpoint the run's result")
     report_to: list[str] = option(
-        [], "where else metrics go", choices=("none", "tensorboard", "wandb")
+        [], "where else metrics go", choices=("none", "all", *INTEGRATION_TO_CALLBACK)
     )
     logging_steps: float = option(1, "steps between reports to report_to, or a share", above=0)
-    run_name: str | None = option(None, "the run's name in Weights & Biases")
-    disable_tqdm: bool = option(False, "hide the progress bar", switch={None: False})
+    run_name: str | None = option(None, "the run's name in those trackers")
+    project: str = option("huggingface", "its project in Trackio", switch={None: "huggingface"})
+    trackio_space_id: str | None = option(None, "a Space for Trackio; none: it stays local")
+    disable_tqdm: bool = option(False, "hide the progress bar")
+
+    push_to_hub: bool = option(False, "upload the model to the Hugging Face Hub")
+    hub_model_id: str | None = option(None, "its repository; none: the output folder's name")
+    hub_private_repo: bool | None = option(None, "of a new one; none: as the account's default")
+    hub_revision: str | None = option(None, "the branch that is pushed to; none: main")
+    hub_strategy: str = option(
+        "every_save",
+        "what is pushed at a checkpoint: nothing, the model, or that checkpoint too",
+        choices=("end", "every_save", "checkpoint", "all_checkpoints"),
+        switch={None: "every_save"},
+    )
+    hub_always_push: bool = option(False, "push even while an earlier upload is under way")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -117,10 +137,18 @@ class TrainingConfig(_LoadingOptions):
         """One that drives `optimizer`, from after `done` of `total` steps."""
         warmup = in_steps(self.warmup_steps, total) or math.ceil((self.warmup_ratio or 0) * total)
         name, options, peak = self.lr_scheduler_type, self.lr_scheduler_kwargs, self.learning_rate
+        warm_name = "constant_with_warmup" if name == "constant" else name
+        placeholder = torch.optim.SGD([torch.zeros(1)], lr=peak)
+        try:
+            [factor] = get_scheduler(warm_name, placeholder, warmup, total, options).lr_lambdas
+        except (TypeError, ValueError, ZeroDivisionError) as error:
+            raise ValueError(
+                f"learning_rate and lr_scheduler_kwargs do not suit the {name} schedule: {error}"
+            ) from None
         for group in optimizer.param_groups:
             group["initial_lr"] = peak
-        factor = rate_factor(name, options, peak, warmup=warmup, total=total)
-        return LambdaLR(optimizer, factor, last_epoch=done - 1)
+        end = max(total, warmup)  # Past it, the rate stays as it was there.
+        return LambdaLR(optimizer, lambda step: factor(min(step, end)), last_epoch=done - 1)
 
     @property
     def saves_checkpoints(self) -> bool:

@@ -26,9 +26,10 @@ from fp8lora.training.optimizer import Optimizer
 from fp8lora.training.order import derive_seed
 from fp8lora.training.run import checkpoints, run_folder
 from fp8lora.training.run.best import Best
+from fp8lora.training.run.hub import Hub
 from fp8lora.training.run.plot import Plot
 from fp8lora.training.run.policy import PolicyFiles
-from fp8lora.training.run.reports import INITIAL, Metrics, Reporter, check_installed
+from fp8lora.training.run.reports import INITIAL, Metrics, Reporter
 from fp8lora.training.run.resuming import check_resumable, open_run, warn_of_changes
 from fp8lora.training.run.run_folder import Resume
 from fp8lora.training.run.saver import Saver
@@ -61,7 +62,6 @@ class Trainer(ABC, Generic[Config]):
         fsdp: bool = False,
     ) -> None:
         """`rows_fingerprint` stands for the raw rows, and `data_fingerprint` for their tokens."""
-        check_installed(args.report_to)
         check_trainable(model)
         if not any(weight.requires_grad for weight in model.parameters()):
             raise ValueError(
@@ -83,6 +83,7 @@ class Trainer(ABC, Generic[Config]):
         inner = language_model(model)
         add_end_tokens(inner, list(self._encoder.stop_token_ids))
         self._files = PolicyFiles(model, tokenizer, args.chat_template_kwargs)
+        self._hub = Hub(args, self._files, world, self._kind)
         # What a checkpoint holds besides the optimizer: see `TrainingState`. A subclass adds to it.
         self._identity = {
             "trainer": self._kind,
@@ -123,6 +124,8 @@ class Trainer(ABC, Generic[Config]):
                 history = self._saver.guard(self._run)
             self._world.gather(None)  # No rank returns before the result can be loaded.
             self._callbacks("on_train_end")
+            if self.args.push_to_hub:
+                self.push_to_hub()
         return history
 
     @abstractmethod
@@ -135,13 +138,36 @@ class Trainer(ABC, Generic[Config]):
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Writes the model as it is now, as `train` writes its result. Every rank must call it."""
-        given = output_dir or self.output_dir or run_folder.default_folder(self._kind, resume=False)
-        folder = self._started_in / given
+        folder = self._folder(output_dir)
         if folder.resolve() != self._own_folder:
             run_folder.check_not_a_run(folder)
         folder.mkdir(parents=True, exist_ok=True)
         self._files.save_result(folder, self._world)
         self._world.gather(None)
+        if self.args.push_to_hub:
+            self.push_to_hub("Model save")
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> Any:
+        """Uploads the model as it is now. `card` is any of `model_name`, `dataset_name` and `tags`.
+
+        Every rank must call it. The main one gets the commit, or without `blocking` its future.
+        """
+        (folder := self._folder()).mkdir(parents=True, exist_ok=True)
+        self._hub.connect(folder, token, private)
+        upload = self._hub.push(folder, commit_message, token=token, revision=revision, **card)
+        return upload.result() if upload and blocking else upload
+
+    def _folder(self, given: str | os.PathLike[str] | None = None) -> Path:
+        given = given or self.output_dir or run_folder.default_folder(self._kind, resume=False)
+        return self._started_in / given
 
     # The loop.
 
@@ -161,10 +187,13 @@ class Trainer(ABC, Generic[Config]):
             self._resume(start)
         elif state.global_step:
             raise ValueError("this trainer has already taken steps: resume, or make a new one")
+        if self.args.push_to_hub:  # A bad name or token must show before the first step.
+            self._hub.connect(folder)
         self._optimizer.schedule_from(state.global_step)
         if world.is_main:
             run_folder.set_aside_after(folder, state.global_step)
-            reporter = Reporter(folder, self.args, state.global_step, state.max_steps)
+            steps = state.global_step, state.max_steps
+            reporter = Reporter(folder, *steps, hides_bar=self.args.disable_tqdm)
             self._reporter = stack.enter_context(closing(reporter))
         self._own_folder = folder.resolve()
         self._best.recall(folder, world)
@@ -194,7 +223,7 @@ class Trainer(ABC, Generic[Config]):
                 self._reporter.step(state.global_step, metrics | initial, samples)
             callbacks("on_step_end")
             if callbacks.control.should_log or timeline.has_passed("steps", args.logging_steps):
-                callbacks.log(dict(metrics))
+                callbacks.log(dict(metrics), samples)
             if timeline.is_at_end or timeline.has_passed("epoch"):
                 callbacks("on_epoch_end")
             history.append({"step": state.global_step} | metrics | initial)
@@ -269,6 +298,8 @@ class Trainer(ABC, Generic[Config]):
     def _save_checkpoint(self) -> None:
         if self._saver.save():
             self._callbacks("on_save")
+            if self.args.push_to_hub:
+                self._hub.after_checkpoint(self._saver.folder, self.state.global_step)
 
     def _save_result(self) -> None:
         self._interrupts.hold()
@@ -314,7 +345,7 @@ class Trainer(ABC, Generic[Config]):
 
     def _start_callbacks(self, callbacks: Sequence[Any] | None, given_args: Any) -> None:
         """The last thing in a subclass's `__init__`. Callbacks see the config that was given."""
-        self._callbacks.args = given_args or self.args
+        self._callbacks.given_args = given_args or self.args
         self._callbacks.add(callbacks or ())
         self._callbacks("on_init_end")
 

@@ -30,8 +30,8 @@ class PolicyFiles:
     def __init__(self, model: Any, tokenizer: Any, template_kwargs: dict[str, Any] | None) -> None:
         self._model, self._tokenizer = model, tokenizer
         self.record = record_of(language_model(model), template_kwargs)
-        self._is_adapter = isinstance(model, PeftModel)
-        self._embeddings = own_embeddings(model) if self._is_adapter else []
+        self.is_adapter = isinstance(model, PeftModel)
+        self._embeddings = own_embeddings(model) if self.is_adapter else []
         # No text reaches these, so the adapters that a stored run has there were never trained.
         self.towers = tuple(f"{PEFT_PREFIX}{name}." for name in towers(language_model(model)))
 
@@ -40,7 +40,7 @@ class PolicyFiles:
 
         An adapter is always written. A model that has none is written only with `whole_model`.
         """
-        if not (self._is_adapter or whole_model):
+        if not (self.is_adapter or whole_model):
             return self._write_tokenizer
         weights = dict(self._model.named_parameters())
         embeddings = {name: whole(weights[name].detach()).cpu() for name in self._embeddings}
@@ -49,9 +49,9 @@ class PolicyFiles:
             options["state_dict"] = {
                 name: whole(weight.detach()).cpu()
                 for name, weight in weights.items()
-                if not self._is_adapter or weight.requires_grad or "lora_" in name
+                if not self.is_adapter or weight.requires_grad or "lora_" in name
             }
-        if self._is_adapter:
+        if self.is_adapter:
             # The default asks the Hub whether the base model's vocabulary has changed.
             options["save_embedding_layers"] = False
 
@@ -94,7 +94,7 @@ class PolicyFiles:
 
     def _adapter_folders(self, folder: Path) -> list[Path]:
         """PEFT puts an adapter with a name of its own in a folder of that name."""
-        names = self._model.peft_config if self._is_adapter else ()
+        names = self._model.peft_config if self.is_adapter else ()
         return [folder if name == "default" else folder / name for name in names]
 
     def _complete(self, adapter: Path, embeddings: dict[str, Tensor]) -> None:

@@ -1,9 +1,8 @@
-"""Where a run's numbers go: JSON Lines files, a progress bar, TensorBoard and Weights & Biases."""
+"""Where a run's numbers go: JSON Lines files and a progress bar."""
 
-import importlib.util
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,9 +13,7 @@ from tqdm.auto import tqdm
 from fp8lora.guards.disk import writing
 from fp8lora.guards.progress import messages_above_bars
 from fp8lora.guards.terminal import printable
-from fp8lora.training.config import TrainingConfig, in_steps
 from fp8lora.training.run.checkpoints import scratch_folder
-from fp8lora.training.run.wandb_run import WandbRun
 
 logger = logging.getLogger(__name__)
 
@@ -59,33 +56,17 @@ def series(records: Iterable[Mapping[str, Any]], name: str) -> Iterator[tuple[in
                 yield step, record[key]
 
 
-def check_installed(report_to: list[str]) -> None:
-    for name in report_to:
-        if name != "none" and importlib.util.find_spec(name) is None:
-            raise ModuleNotFoundError(f"report_to={name!r} needs: pip install 'fp8lora[{name}]'")
-
-
 class Reporter:
     """Continues the folder's records after step `done`, dropping any later ones."""
 
-    def __init__(self, folder: Path, args: TrainingConfig, done: int, total: int) -> None:
-        self._folder, self._logging_steps = folder, in_steps(args.logging_steps, total)
+    def __init__(self, folder: Path, done: int, total: int, *, hides_bar: bool) -> None:
+        self._folder = folder
         _rewind(folder / SAMPLES_FILE, done)
         kept = _rewind(folder / METRICS_FILE, done)
         self._last = kept[-1] if kept and kept[-1]["step"] == done else {}
         self._to_close = ExitStack()
-        self._board: Any = None
-        self._wandb: WandbRun | None = None
-        if "tensorboard" in args.report_to:
-            from torch.utils.tensorboard import SummaryWriter
-
-            board = SummaryWriter(str(folder / "tensorboard"), purge_step=done + 1)
-            self._board = self._to_close.enter_context(board)
-        if "wandb" in args.report_to:
-            self._wandb = WandbRun(folder, args, resumes=done > 0)
-            self._to_close.callback(self._wandb.finish)
         self._shown: dict[str, str] = {}
-        self._new_bar = partial(tqdm, total=total, initial=done, disable=args.disable_tqdm)
+        self._new_bar = partial(tqdm, total=total, initial=done, disable=hides_bar)
         self._bar: Any = None
 
     def start_bar(self) -> None:
@@ -103,18 +84,8 @@ class Reporter:
         self._last = {"step": step, **metrics}
         append_records(self._folder / METRICS_FILE, [self._last])
         if samples:
-            append_records(
-                self._folder / SAMPLES_FILE, [{"step": step, **sample} for sample in samples]
-            )
-        if initial := {
-            k.removeprefix(INITIAL): v for k, v in metrics.items() if k.startswith(INITIAL)
-        }:
-            self._send(0, initial)
-        if step % self._logging_steps == 0:
-            self._send(
-                step, {k: v for k, v in metrics.items() if not k.startswith(INITIAL)}, samples
-            )
-        self._show(initial | metrics)
+            append_records(self._folder / SAMPLES_FILE, ({"step": step} | s for s in samples))
+        self._show({name.removeprefix(INITIAL): value for name, value in metrics.items()})
         self._bar.update()
 
     def evaluation(self, metrics: Metrics) -> None:
@@ -126,7 +97,6 @@ class Reporter:
             if file.read() == old:
                 file.seek(start)
             file.write(json_line(self._last))
-        self._send(self._last["step"], metrics)
         self._show(metrics)
 
     def close(self) -> None:
@@ -136,13 +106,6 @@ class Reporter:
         self._shown |= {name: f"{metrics[name]:.3g}" for name in _ON_THE_BAR if name in metrics}
         if self._bar is not None:
             self._bar.set_postfix(self._shown, refresh=False)
-
-    def _send(self, step: int, metrics: Metrics, samples: Sequence[dict[str, Any]] = ()) -> None:
-        if self._board:
-            for name, value in metrics.items():
-                self._board.add_scalar(name, value, step)
-        if self._wandb:
-            self._wandb.log(step, metrics, samples)
 
 
 def json_line(record: Mapping[str, Any]) -> bytes:
