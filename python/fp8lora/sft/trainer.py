@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from fp8lora.compat.arguments import refuse_arguments
 from fp8lora.compat.sft_fields import SFT
 from fp8lora.data.chat.messages import as_chats
+from fp8lora.data.chat.weights import switched_on
 from fp8lora.data.encoding import Encoder, Example
 from fp8lora.data.files.reader import load_rows
 from fp8lora.data.fingerprint import rows_fingerprint
@@ -73,7 +75,7 @@ class SFTTrainer(Trainer[SFTConfig]):
         self._encoder = make_encoder(inner, processing_class, args.chat_template_kwargs)
         limit = min(filter(None, (args.max_length, context_length(inner))), default=None)
         self._limit = limit
-        self._train, kept_rows = _examples(train_rows, self._encoder, args, limit)
+        self._train, kept = _examples(train_rows, self._encoder, args, limit)
         self._eval, _ = _examples(eval_rows, self._encoder, args, limit)
         super().__init__(
             model,
@@ -81,8 +83,8 @@ class SFTTrainer(Trainer[SFTConfig]):
             processing_class,
             rows=len(self._train),
             rows_per_rank=args.sequences_per_rank,
-            rows_fingerprint=rows_fingerprint(kept_rows),
-            data_fingerprint=fingerprint(example.token_ids for example in self._train),
+            rows_fingerprint=rows_fingerprint(row for row, _ in kept),
+            data_fingerprint=fingerprint(_lesson(*pair) for pair in kept),
             has_held_out_rows=bool(self._eval),
             fsdp=args.fsdp,
         )
@@ -162,27 +164,38 @@ def _count_targets(examples: list[Example]) -> int:
     return sum(sum(example.is_target) for example in examples)
 
 
+def _lesson(row: Row, example: Example) -> list[int]:
+    """A row's tokens and, if its weights switch any off, which are taught."""
+    ids = example.token_ids
+    return ids if switched_on(row) == row else [*ids, *example.is_target]
+
+
 def _is_tokenized(row: Row) -> bool:
     return is_token_ids(row.get("prompt")) and is_token_ids(row.get("completion"))
 
 
 def _examples(
     rows: list[Row], encoder: Encoder, args: SFTConfig, limit: int | None
-) -> tuple[list[Example], list[Row]]:
-    """The examples that have something to learn, and the rows that they come from."""
+) -> tuple[list[Example], list[tuple[Row, Example]]]:
+    """The examples that have something to learn, and the rows that a checkpoint's digests cover."""
     examples, kept, cut, empty = [], [], [], []
+    encode = partial(
+        encoder.example,
+        completion_only=args.completion_only_loss,
+        assistant_only=args.assistant_only_loss,
+    )
     for row in rows:
-        whole = encoder.example(
-            row, completion_only=args.completion_only_loss, assistant_only=args.assistant_only_loss
-        )
+        whole = encode(row)
         example = Example(whole.token_ids[:limit], whole.is_target[:limit])
         if not any(example.is_target):
             empty.append(row)
+            if any(encode(Row(switched_on(row), row.origin)).is_target[:limit]):
+                kept.append((row, example))  # Stored digests cover it, whatever its weights say.
             continue
         if example != whole:
             cut.append(row)
         examples.append(example)
-        kept.append(row)
+        kept.append((row, example))
     if rows and not examples:
         raise DataError(
             f"no row has a token to learn within max_length = {limit}, as in {rows[0].origin}"

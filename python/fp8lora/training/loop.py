@@ -98,6 +98,7 @@ class Trainer(ABC, Generic[Config]):
         self._settings["training_tokens"] = data_fingerprint  # Some templates print the date.
         self._extra_state: dict[str, Tensor] = {}  # Restored in place.
         self._postponed: list[list[int]] = []
+        self._replaced: list[int] = []
 
         set_gradient_checkpointing(inner, bool(args.gradient_checkpointing))
         balancing = balancing_weight(inner, args.router_aux_loss_coef)
@@ -308,7 +309,7 @@ class Trainer(ABC, Generic[Config]):
     def _training_state(self) -> checkpoints.TrainingState:
         step = self.state.global_step
         return checkpoints.TrainingState(
-            step, self._identity, self._settings, postponed=self._postponed
+            step, self._identity, self._settings, postponed=self._postponed, replaced=self._replaced
         )
 
     def _callback_context(self) -> dict[str, Any]:
@@ -339,7 +340,7 @@ class Trainer(ABC, Generic[Config]):
         warn_of_changes(stored, self._settings)
         self._saver.start_from(checkpoint, stored.step)
         self._timeline.go_to(stored.step)
-        self._postponed = stored.postponed
+        self._postponed, self._replaced = stored.postponed, stored.replaced
 
     # What a subclass calls.
 
@@ -353,7 +354,9 @@ class Trainer(ABC, Generic[Config]):
         """A batch's rows, for all ranks."""
         return self._timeline.indices_of(batch)
 
-    def _apply_gradient(self, postponed: list[list[int]] | None = None) -> Metrics:
+    def _apply_gradient(
+        self, postponed: list[list[int]] | None = None, replaced: list[int] | None = None
+    ) -> Metrics:
         norm = self._optimizer.clip_gradients()
         self._callbacks("on_pre_optimizer_step")
         self._interrupts.hold()  # Until this step is whole, and in the log.
@@ -363,6 +366,7 @@ class Trainer(ABC, Generic[Config]):
         finally:  # The weights have changed, so the step counts.
             self._timeline.go_to(self.state.global_step + 1)
             self._postponed = self._postponed if postponed is None else postponed
+            self._replaced = self._replaced if replaced is None else replaced
             self._optimizer.advance()
         return {"grad_norm": norm, "learning_rate": rate}
 

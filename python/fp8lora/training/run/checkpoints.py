@@ -33,6 +33,8 @@ class TrainingState:
     format_version: int = FORMAT_VERSION
     # For each rank, the places in its order of rows that later ones have overtaken.
     postponed: list[list[int]] = field(default_factory=list)
+    # For each rank, how many groups were sampled and not trained.
+    replaced: list[int] = field(default_factory=list)
 
 
 def checkpoint_path(run: Path, step: int, *, rolling: bool = False) -> Path:
@@ -100,7 +102,8 @@ def read_state(checkpoint: Path) -> TrainingState:
             if "training_data" in identity:  # Version 1 knew the rows only by their tokens.
                 settings["training_tokens"] = identity.pop("training_data")
             postponed = [list(map(int, places)) for places in document.get("postponed", [])]
-            return TrainingState(int(document["step"]), identity, settings, version, postponed)
+            step, replaced = int(document["step"]), list(map(int, document.get("replaced", [])))
+            return TrainingState(step, identity, settings, version, postponed, replaced)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamageError(f"{path} is damaged: {error!r:.200}") from None
     raise ValueError(

@@ -57,10 +57,10 @@ def check_resumable(
         )
     if stored.step > last_step:
         raise ValueError(f"{checkpoint} is already past the last step, {last_step}")
-    if any(stored.postponed) and len(stored.postponed) != ranks:
+    if any([*stored.postponed, *stored.replaced]) and len(stored.postponed) != ranks:
         raise ValueError(
-            f"{checkpoint} has unfinished groups of {len(stored.postponed)} processes: resume "
-            "it with as many"
+            f"{checkpoint} has unfinished groups of {len(stored.postponed)} processes, or replaced "
+            "ones: resume it with as many"
         )
 
 
@@ -74,7 +74,10 @@ def warn_of_changes(stored: TrainingState, settings: dict[str, Any]) -> None:
         if name != "training_tokens":
             logger.warning("Resuming with %s changed from %r to %r.", name, was, value)
         elif "training_rows" in stored.identity:
-            logger.warning("The same rows now give other tokens, as when a template has a date.")
+            logger.warning(
+                "The same rows now give other tokens, as when a template has a date, or teach "
+                "other ones."
+            )
         else:
             logger.warning(
                 "The training tokens differ from the checkpoint's, whose format version "
