@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from fp8lora.data.chat import control
-from fp8lora.data.chat.conversation import Chat, render_chat
+from fp8lora.data.chat.conversation import Chat, Turn, render_chat
 from fp8lora.data.chat.messages import (
     Messages,
     check_text_only,
@@ -15,11 +15,9 @@ from fp8lora.data.chat.messages import (
     read_messages,
     read_variables,
 )
-from fp8lora.data.chat.template import ChatTemplate
+from fp8lora.data.chat.template import ChatTemplate, common_length
 from fp8lora.data.chat.thoughts import THINK_TAGS, with_think_tags
-from fp8lora.data.chat.turns import Turn
 from fp8lora.data.chat.weights import has_other_weight, is_taught
-from fp8lora.data.prefix import common_length
 from fp8lora.data.rows import Row, RowWarnings, is_token_ids
 
 

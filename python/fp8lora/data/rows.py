@@ -2,25 +2,19 @@
 
 import logging
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sized
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
 from typing import Any
 
 from fp8lora.data.chat import sharegpt
+from fp8lora.data.chat.weights import CHAT_COLUMNS
 from fp8lora.data.files import arrow
 from fp8lora.data.files.literals import parse_objects
 from fp8lora.guards.nesting import nests_deeper_than
 
 logger = logging.getLogger(__name__)
 
-KNOWN_COLUMNS = ("prompt", "completion", "messages", "text", "answer")
-TEMPLATE_COLUMNS = (
-    "prompt",
-    "completion",
-    "messages",
-    "tools",
-    "documents",
-    "chat_template_kwargs",
-)
+KNOWN_COLUMNS = (*CHAT_COLUMNS, "text", "answer")
+TEMPLATE_COLUMNS = (*CHAT_COLUMNS, "tools", "documents", "chat_template_kwargs")
 SHAREGPT_COLUMN = "conversations"
 MAX_NESTING = 64
 
@@ -62,19 +56,20 @@ class RowWarnings:
             logger.warning("%s: %s. Later rows like it are not listed.", row.origin, problem)
 
 
+def is_list_of(value: Any, fits: Callable[[Any], bool]) -> bool:
+    """An empty list is of nothing."""
+    return isinstance(value, list) and bool(value) and all(map(fits, value))
+
+
 def is_token_ids(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
+    return is_list_of(value, lambda item: type(item) is int)
 
 
 def is_chat(value: Any) -> bool:
     """Whether `value` is a list of chat messages. A message that calls a tool needs no content."""
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(
-            isinstance(m, dict) and "role" in m and ("content" in m or "tool_calls" in m)
-            for m in value
-        )
+    return is_list_of(
+        value,
+        lambda m: isinstance(m, dict) and "role" in m and ("content" in m or "tool_calls" in m),
     )
 
 
@@ -159,8 +154,8 @@ def _read_conversation(row: Row, kinds: Mapping[str, Any]) -> None:
         if column in kinds:
             cell = arrow.restored(cell, kinds[column], drop_nulls=True, parse_json=False)
         row["messages"] = _plain_copy(parse_objects(cell) or cell)
-    for name in ("messages", "prompt", "completion"):
-        if sharegpt.is_sharegpt(row.get(name)):
+    for name in CHAT_COLUMNS:
+        if is_list_of(row.get(name), sharegpt.is_turn):
             try:
                 row[name] = sharegpt.as_messages(row[name])
             except ValueError as error:

@@ -1,12 +1,12 @@
 """What a row holds for a chat template, checked and in one form."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 from unicodedata import normalize
 
 from fp8lora.data.chat.weights import without_weight
-from fp8lora.data.rows import Row, RowWarnings, is_chat
+from fp8lora.data.rows import Row, RowWarnings, is_chat, is_list_of
 
 Message = dict[str, Any]
 Messages = list[Message]
@@ -65,7 +65,7 @@ def _add_system_prompt(row: Row, text: str, warn: RowWarnings) -> None:
 
 def is_parts(value: Any) -> bool:
     """Whether a tool's result is a message's parts. Records that resemble them are not."""
-    return isinstance(value, list) and bool(value) and all(map(_is_part, value))
+    return is_list_of(value, _is_part)
 
 
 def text_of(content: str | list[Any]) -> str:
@@ -90,14 +90,14 @@ def read_variables(row: Row, warn: RowWarnings) -> dict[str, Any]:
     """The row's own `tools`, `documents` and `chat_template_kwargs`."""
     variables: dict[str, Any] = {}
     if not _is_blank(tools := row.get("tools")):
-        if _is_list_of(tools, lambda tool: isinstance(tool, Mapping) or callable(tool)):
+        if is_list_of(tools, lambda tool: isinstance(tool, Mapping) or callable(tool)):
             variables["tools"] = tools
-        elif _is_list_of(tools, lambda tool: isinstance(tool, str)):
+        elif is_list_of(tools, lambda tool: isinstance(tool, str)):
             warn(row, "'tools' holds names, not JSON schemas, so the chat template is not given it")
         else:
             raise row.error(f"'tools' must be a list of JSON schemas, not {tools!r:.60}")
     # In any other form, it is a column for the reward functions.
-    if _is_list_of(row.get("documents"), lambda document: isinstance(document, Mapping)):
+    if is_list_of(row.get("documents"), lambda document: isinstance(document, Mapping)):
         variables["documents"] = row["documents"]
     if not _is_blank(own := row.get("chat_template_kwargs")):
         if not isinstance(own, Mapping):
@@ -133,7 +133,7 @@ def _message(value: Any) -> Message:
     # Some templates ask only whether the key is there.
     if _is_blank(calls := message.pop("tool_calls", None)):
         pass
-    elif _is_list_of(calls, _is_call):
+    elif is_list_of(calls, _is_call):
         message["tool_calls"] = [_wrapped_call(call) for call in calls]
     else:
         raise ValueError(f"needs 'tool_calls' that each name a function, not {calls!r:.60}")
@@ -183,7 +183,7 @@ def _wrapped_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
     function = {key: part for key, part in call.items() if key not in ("type", "id")}
     return {
         "type": "function",
-        **{key: call[key] for key in call.keys() & {"id"}},
+        **({"id": call["id"]} if "id" in call else {}),
         "function": function,
     }
 
@@ -202,10 +202,6 @@ def _is_part(value: Any) -> bool:
 def _is_call(value: Any) -> bool:
     function = value.get("function", value) if isinstance(value, Mapping) else None
     return isinstance(function, Mapping) and isinstance(function.get("name"), str)
-
-
-def _is_list_of(value: Any, fits: Callable[[Any], bool]) -> bool:
-    return isinstance(value, list) and bool(value) and all(map(fits, value))
 
 
 def _is_blank(value: Any) -> bool:

@@ -13,9 +13,8 @@ _ROLES = {
 }
 
 
-def is_sharegpt(value: Any) -> bool:
-    has_turns = isinstance(value, list) and bool(value)
-    return has_turns and all(isinstance(t, dict) and "from" in t and "role" not in t for t in value)
+def is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and "from" in value and "role" not in value
 
 
 def as_messages(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ whatever it holds.
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,12 +14,12 @@ from typing import Any
 from fp8lora.data.chat import control
 from fp8lora.data.chat.messages import THOUGHT_KEYS, Message, Messages
 from fp8lora.data.files.literals import parse_literal
-from fp8lora.data.prefix import common_length
 
 _QUESTION, _ANSWER, _THOUGHT, _VALUE = "Qq1", "Aa2", "Tt3", "Vv4"
 _CALL_ID = "call00001"  # Mistral's templates demand nine letters and digits.
 _USER = {"role": "user", "content": _QUESTION}
 _REPLY = {"role": "assistant", "content": _ANSWER}
+_THOUGHTFUL_REPLY = _REPLY | dict.fromkeys(THOUGHT_KEYS, _THOUGHT)
 _RESULT = {"role": "tool", "name": "probe", "tool_call_id": _CALL_ID, "content": _ANSWER}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _FUNCTION = {"name": "probe", "description": "A tool.", "parameters": _PARAMETERS}
@@ -117,9 +117,8 @@ class ChatTemplate:
         prompts_always = last == self._trial([_USER, _REPLY], add_generation_prompt=True)
         closing = set((shared[:1] if prompts_always else shared[-1:]) or final[:1] + inner[:1])
 
-        call, tools = self.fitted(_call({"key": _VALUE})), _SAMPLE_VARIABLES["tools"]
-        called = self._trial([_USER, call], tools=tools)
-        answered = self._trial([_USER, call, _RESULT], tools=tools)
+        called = self._trial_with_tools([_USER, self._sample_call])
+        answered = self._trial_with_tools([_USER, self._sample_call, _RESULT])
         after_call, call_tags = [], self._tags(_between(called, _VALUE))
         if call_tags and not closing & set(call_tags):
             # GLM closes no turn: the model stops by writing the next one's tag.
@@ -127,7 +126,7 @@ class ChatTemplate:
             after_call = call_tags[-1:] if final else following[:1]
         closing.update(after_call, {_END_OF_CALL}.intersection(self._added_tokens))
 
-        thinking = self._trial([_USER, _REPLY | dict.fromkeys(THOUGHT_KEYS, _THOUGHT)])
+        thinking = self._trial([_USER, _THOUGHTFUL_REPLY])
         stopping = closing - set(self._tags(_between(thinking, _THOUGHT, _ANSWER)))
         missing = ("", "") if final else ("".join(inner[:1]), "".join(after_call or inner[:1]))
         return TurnEnds(frozenset(closing), frozenset(stopping), *missing)
@@ -142,11 +141,9 @@ class ChatTemplate:
     @cached_property
     def call_tags(self) -> set[str]:
         """Tags, or the starts of tags, that the model writes only to call a tool."""
-        call = self.fitted(_call({"key": _VALUE}))
-        reply = _REPLY | dict.fromkeys(THOUGHT_KEYS, _THOUGHT)
         called, replied = (
             self._trial_with_tools([_USER, message]).rpartition(_QUESTION)[2]
-            for message in (call, reply)
+            for message in (self._sample_call, _THOUGHTFUL_REPLY)
         )
         name = re.search(r"<[^<>]+(?=probe)", called)  # As in <function=probe>.
         first = self._tags(called.partition("probe")[0])
@@ -173,6 +170,10 @@ class ChatTemplate:
         return {number: token.content for number, token in added.items() if token.special}
 
     @property
+    def _sample_call(self) -> Message:
+        return self.fitted(_call({"key": _VALUE}))
+
+    @property
     def _source(self) -> str:
         return str(self._variables.get("chat_template") or self._tokenizer.chat_template)
 
@@ -183,9 +184,8 @@ class ChatTemplate:
         return bool(re.search(rf"\b{re.escape(variable)}\b", self._source))
 
     def _find_opening(self, role: str, variables: Mapping[str, Any]) -> tuple[str, ...] | None:
-        after_call = [_USER, self.fitted(_call({"key": _VALUE}))]
         usual: dict[str, list[Messages]] = {"user": [[]], "assistant": [[_USER]]}
-        contexts = usual.get(role, [after_call, [_USER, _REPLY], []])
+        contexts = usual.get(role, [[_USER, self._sample_call], [_USER, _REPLY], []])
         message = _RESULT | {"role": role} if role not in usual else {"role": role}
         contents: list[Any] = ["1", "2", {"key": 3}] if role == "tool" else ["1", "2"]
         options = {"add_generation_prompt": True, **variables}
@@ -228,7 +228,7 @@ class ChatTemplate:
     @cached_property
     def _needs_content(self) -> bool:
         """Beside a tool call. Without it, some templates fail, and some leave the turn open."""
-        message = self.fitted(_call({"key": _VALUE}))
+        message = self._sample_call
         bare = {key: value for key, value in message.items() if key != "content"}
         full_text, text = (self._trial_with_tools([_USER, m]) for m in (message, bare))
         return not text or self._tags(text)[-1:] != self._tags(full_text)[-1:]
@@ -294,6 +294,11 @@ class ChatTemplate:
     def _pieces(self, text: str) -> list[str]:
         """Tags, words and single characters: `<think>` has nothing in common with `<tool_call>`."""
         return re.findall(rf"{self._tag_pattern(text)}|\w+|.", text, re.DOTALL)
+
+
+def common_length(*sequences: Sequence[Any]) -> int:
+    columns = enumerate(zip(*sequences, strict=False))
+    return next((i for i, items in columns if len(set(items)) > 1), min(map(len, sequences)))
 
 
 def _call(arguments: Any) -> Message:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+CHAT_COLUMNS = ("prompt", "completion", "messages")
 # A ShareGPT turn's, once it is a message. Checkpoints' digests of rows have never covered it.
 SHAREGPT_WEIGHT = "sharegpt_weight"
 WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training", SHAREGPT_WEIGHT)
@@ -19,7 +20,7 @@ def switched_on(row: Mapping[str, Any]) -> dict[str, Any]:
         is_off = isinstance(message, Mapping) and not is_taught(message)
         return without_weight(message) if is_off else message
 
-    chats = (name for name in ("prompt", "completion", "messages") if type(row.get(name)) is list)
+    chats = (name for name in CHAT_COLUMNS if type(row.get(name)) is list)
     return {**row, **{name: list(map(taught, row[name])) for name in chats}}
 
 

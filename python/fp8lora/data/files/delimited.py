@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from fp8lora.data.chat.weights import CHAT_COLUMNS
 from fp8lora.data.files.literals import parse_objects
 from fp8lora.data.rows import KNOWN_COLUMNS, SHAREGPT_COLUMN, DataError, column_name, is_chat
 
@@ -18,7 +19,6 @@ MAX_TITLE_LINES = 50
 
 _SEPARATORS = ",;\t|"
 _HEADINGS = (*KNOWN_COLUMNS, SHAREGPT_COLUMN)
-_CHAT_COLUMNS = ("prompt", "completion", "messages")
 _LOOKS_LIKE_CHAT = re.compile(r"""\s*\[\s*'?\{\s*["'](role|content)["']\s*:""")
 _ENCODED_PARTS = re.compile(r'\[\{"type":"(text|image|audio|video)')
 
@@ -124,7 +124,7 @@ def _long_cells() -> Iterator[None]:
 
 def _cell_value(column: str, cell: str, origin: str) -> Any:
     """Chat messages reach a cell as JSON or, from pandas and `datasets`, as Python prints them."""
-    if column not in _CHAT_COLUMNS:
+    if column not in CHAT_COLUMNS:
         return cell
     value = parse_objects(cell)
     if not is_chat(value) and not _LOOKS_LIKE_CHAT.match(cell):
