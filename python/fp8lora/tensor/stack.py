@@ -2,17 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fp8lora.ops import checks
-from fp8lora.tensor.core import FP8Tensor, unsupported
+from fp8lora.tensor.core import FP8Tensor, handles, unsupported
 from fp8lora.tensor.quantization import quantize
 
 aten = torch.ops.aten
+
+_AS_FOR_A_MATRIX = {
+    *(aten.detach.default, aten.alias.default, aten.as_strided.default, aten.clone.default),
+    *(aten._to_copy.default, aten.copy_.default, aten.empty_like.default),
+    *(aten.is_pinned.default, aten._pin_memory.default),
+}
+_OPERATORS: dict[Any, Callable[..., Any]] = {}
+handles_stack = partial(handles, operators=_OPERATORS)
 
 
 class FP8Stack(FP8Tensor):
@@ -83,48 +91,12 @@ def quantize_stack(
     return FP8Stack.join(quantized, count)
 
 
-class FP8StackShard(FP8Stack):
-    """The experts that FSDP2 gives to one rank. They are gathered as FP8."""
-
-    def _flattened(self) -> Self:
-        # FSDP keeps this only to hold on to the storage.
-        return self._with(self.qdata.view(-1), self.scale)
-
-    def _assign(self, source: Tensor, non_blocking: bool) -> None:
-        """FSDP fills a slice of a padded shard. Experts share no scales, so that is safe."""
-        FP8Stack._assign(self._with(self.qdata, self.scale), source, non_blocking)
-
-    def fsdp_pre_all_gather(
-        self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
-    ) -> tuple[tuple[Tensor, ...], Any]:
-        count, (own, n, k) = outer_size[0], self.shape
-        if outer_size[1:] != (n, k):
-            raise NotImplementedError("stacked experts can be sharded along dimension 0 only")
-        parts = self.qdata.view(torch.uint8), self.scale.view(torch.uint8)
-        if count % mesh.size() == 0:
-            return parts, count
-        # With uneven shards, FSDP insists that every part has the padded shard's shape.
-        missing = checks.ceil_div(count, mesh.size()) - own
-        padded = (F.pad(t, (0, k - t.shape[2], 0, n - t.shape[1], 0, missing)) for t in parts)
-        return tuple(padded), count
-
-    def fsdp_post_all_gather(
-        self,
-        gathered: tuple[Tensor, ...],
-        count: int,
-        param_dtype: torch.dtype,
-        *,
-        out: FP8Stack | None = None,
-    ) -> tuple[FP8Stack, tuple[Tensor, ...]] | None:
-        scale_bytes = gathered[1][:count, : self.scale.shape[1], : self.scale.shape[2] * 4]
-        scale = scale_bytes.clone(memory_format=torch.contiguous_format).view(torch.float32)
-        if out is not None:
-            out.scale.data.copy_(scale)  # as for a matrix
-            return None
-        qdata = gathered[0][:count].view(checks.FP8)
-        return FP8Stack._wrap(qdata, scale, param_dtype, **self._settings()), (scale,)
+@handles_stack(aten.select.int)
+def _select(stack: FP8Stack, dim: int, index: int) -> Any:
+    return stack.expert(index) if dim == 0 else NotImplemented
 
 
+@handles_stack(aten.slice.Tensor)
 def _slice(
     stack: FP8Stack, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Any:
@@ -138,58 +110,35 @@ def _slice(
     return stack._view(stack.qdata[:, start:end], scale)
 
 
+@handles_stack(aten.split.Tensor)
 def _split(stack: FP8Stack, size: int, dim: int = 0) -> Any:
     pieces = [_slice(stack, dim, at, at + size) for at in range(0, stack.shape[dim], size)]
     return NotImplemented if any(piece is NotImplemented for piece in pieces) else pieces
 
 
+@handles_stack(aten.squeeze.default, aten.squeeze.dim)
 def _squeeze(stack: FP8Stack, dim: int = 0) -> Any:
     return stack.expert(0) if dim == 0 and len(stack) == 1 else NotImplemented
 
 
+@handles_stack(aten.unbind.int)
 def _unbind(stack: FP8Stack, dim: int = 0) -> Any:
     return list(map(stack.expert, range(len(stack)))) if dim == 0 else NotImplemented
 
 
+@handles_stack(aten.transpose.int)
 def _transpose(stack: FP8Stack, first: int, second: int) -> Any:
     if {first % 3, second % 3} != {1, 2}:
         return NotImplemented
     return stack._view(stack.qdata.mT, stack.scale.mT, block_size=stack.block_size[::-1])
 
 
+@handles_stack(aten.view.default)
 def _view(stack: FP8Stack, shape: list[int]) -> Any:
     if list(shape) in ([-1], [stack.numel()]):
         with torch.inference_mode(stack.is_inference()):
             return stack._flattened()
     return aten.alias.default(stack) if tuple(shape) == stack.shape else NotImplemented
 
-
-def _new_zeros(
-    stack: FP8Stack, size: list[int], *, dtype: torch.dtype | None = None, **options: Any
-) -> Tensor:
-    """FSDP makes room for a shard this way. Any other caller gets ordinary zeros."""
-    is_shard = torch.distributed.is_initialized() and tuple(size[1:]) == stack.shape[1:]
-    if dtype is not None or not is_shard:
-        return stack.scale.new_zeros(size, dtype=dtype or stack.dtype, **options)
-    parts = (t.new_zeros(size[0], *t.shape[1:], **options) for t in (stack.qdata, stack.scale))
-    return FP8StackShard._wrap(next(parts), next(parts), stack.dtype, **stack._settings())
-
-
-_AS_FOR_A_MATRIX = {
-    *(aten.detach.default, aten.alias.default, aten.as_strided.default, aten.clone.default),
-    *(aten._to_copy.default, aten.copy_.default, aten.empty_like.default),
-    *(aten.is_pinned.default, aten._pin_memory.default),
-}
-_OPERATORS: dict[Any, Callable[..., Any]] = {
-    aten.select.int: lambda stack, dim, index: stack.expert(index) if dim == 0 else NotImplemented,
-    aten.slice.Tensor: _slice,
-    aten.split.Tensor: _split,
-    aten.squeeze.default: _squeeze,
-    aten.squeeze.dim: _squeeze,
-    aten.transpose.int: _transpose,
-    aten.unbind.int: _unbind,
-    aten.view.default: _view,
-    aten.new_zeros.default: _new_zeros,
-}
 
 torch.serialization.add_safe_globals([FP8Stack])
