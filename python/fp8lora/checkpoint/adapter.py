@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import peft
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoTokenizer
@@ -17,7 +16,7 @@ from fp8lora.checkpoint.embeddings import make_room_for_embeddings
 from fp8lora.checkpoint.load import from_pretrained
 from fp8lora.checkpoint.origin import location, origin_of
 from fp8lora.checkpoint.record import RECORD_FILE, add_end_tokens, left_out, read_record
-from fp8lora.checkpoint.shards import diagnose
+from fp8lora.checkpoint.shards import open_tensors
 from fp8lora.checkpoint.source import CheckpointError, Source
 from fp8lora.guards.checksums import CHECKSUM_FILE, verify_checksums
 from fp8lora.guards.terminal import printable
@@ -62,14 +61,13 @@ class Adapter:
         self._access = access
         settings, weights = source.read_json(CONFIG_FILE), source.find(WEIGHT_FILE)
         if settings is None or weights is None:  # PEFT would go on to unpickle adapter_model.bin
-            inside = max(Path(source.name).glob(f"*/{WEIGHT_FILE}"), key=_age, default=None)
+            inside = max(
+                Path(source.name).glob(f"*/{WEIGHT_FILE}"), key=os.path.getmtime, default=None
+            )
             advice = f". There is an adapter in {inside.parent}" if inside else ""
             raise CheckpointError(f"{folder} lacks {CONFIG_FILE} or {WEIGHT_FILE}{advice}")
         self._weights = weights
-        try:
-            safe_open(weights, framework="pt")
-        except SafetensorError as error:
-            raise CheckpointError(f"{weights} {diagnose(weights, error)}") from None
+        open_tensors(weights)
         if Path(source.name, CHECKSUM_FILE).is_file():
             verify_checksums(weights.parent, only=WEIGHT_FILE)
         try:
@@ -198,10 +196,6 @@ def _load_misnamed(adapted: Any, tensors: dict[str, Tensor], missing: list[str])
     found = {key: tensors[name] for key, name in stored.items() if name in tensors}
     adapted.load_state_dict(found, strict=False)
     return set(found)
-
-
-def _age(path: Path) -> int:
-    return path.stat().st_mtime_ns
 
 
 def _normal(name: str, value: Any) -> Any:

@@ -100,8 +100,8 @@ def unloaded_names(model: Any, names: Iterable[str]) -> list[str]:
     """Those of a checkpoint's tensors for which the model, adapters aside, has no place."""
     own = {
         f"{prefix}.{key}".lstrip(".")
-        for prefix, layer in merge.layers(model)
-        for key in merge.own_tensors(merge.without_adapters(layer))
+        for prefix, layer in merge.plain_layers(model).items()
+        for key in merge.own_tensors(layer)
     }
     return [name for name, spellings in model_names(model, names) if own.isdisjoint(spellings)]
 

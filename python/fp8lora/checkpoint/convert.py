@@ -15,9 +15,10 @@ from fp8lora.checkpoint.export_format import (
     ExportFormat,
     matrix_shape,
     quantize_matrices,
+    selected_weights,
     writable_as_fp8,
 )
-from fp8lora.checkpoint.formats.deferred import DEFERRED_FIELD, DeferredExperts
+from fp8lora.checkpoint.formats import DEFERRED_FIELD, DeferredExperts
 from fp8lora.checkpoint.load import from_pretrained, resolve_device
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.checkpoint.reader import Checkpoint
@@ -35,7 +36,7 @@ from fp8lora.checkpoint.writer import (
     write_report,
     write_shards,
 )
-from fp8lora.models.selection import frozen_weights, select_layers, warn_of_unquantized_experts
+from fp8lora.models.selection import warn_of_unquantized_experts
 from fp8lora.tensor import resolve_block_size
 
 
@@ -62,11 +63,7 @@ def quantize_checkpoint(
         raise CheckpointError(f"{name_or_path} is FP8 already; `fp8lora export` converts it")
     config, _ = read_config(checkpoint, trust_remote_code=trust_remote_code)
     model = build_skeleton(config, trust_remote_code=trust_remote_code)
-    weights = {
-        f"{name}.{leaf}": weight
-        for name in select_layers(model, skip)
-        for leaf, weight in frozen_weights(model.get_submodule(name)).items()
-    }
+    weights = selected_weights(model, skip)
     warn_of_unquantized_experts(model, skip, selected=weights.keys())
     writable = writable_as_fp8(model, weights)
     selected = _stored_as(model, checkpoint, writable)
@@ -80,19 +77,19 @@ def quantize_checkpoint(
             stacklevel=2,
         )
     blocks = {
-        name: resolve_block_size(matrix_shape(*parameter), scaling, block_size)
-        for name, parameter in selected.items()
+        name: resolve_block_size(matrix_shape(name, weights[name]), scaling, block_size)
+        for name in selected.values()
     }
-    stored = ExportFormat(model, ((*selected[name], block) for name, block in blocks.items()))
+    stored = ExportFormat(model, weights, blocks)
     worker, meter = resolve_device(device), ErrorMeter()
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for name in tqdm(checkpoint.names, desc="Quantizing", unit="tensor", disable=None):
             tensor = checkpoint.read(name)
             checkpoint.shards.release()
-            if name in selected:
-                own_name, exact = selected[name][0], tensor.to(worker).float()
-                tensor = weight = quantize_matrices(own_name, exact, blocks[name])
+            if own_name := selected.get(name):
+                exact = tensor.to(worker).float()
+                tensor = weight = quantize_matrices(own_name, exact, blocks[own_name])
                 meter.add(name, exact, weight.dequantize())
             yield name, tensor
 
@@ -112,10 +109,8 @@ def quantize_checkpoint(
     return report
 
 
-def _stored_as(
-    model: Any, checkpoint: Checkpoint, weights: dict[str, Tensor]
-) -> dict[str, tuple[str, Tensor]]:
-    """The stored tensors behind `weights`, each with the name and the outline of its parameter."""
+def _stored_as(model: Any, checkpoint: Checkpoint, weights: dict[str, Tensor]) -> dict[str, str]:
+    """The stored tensors behind `weights`, each with the name of its parameter."""
     if not weights:
         raise CheckpointError(f"{type(model).__name__} has no nn.Linear layer left to quantize")
     sources: dict[str, list[str]] = {}
@@ -132,7 +127,7 @@ def _stored_as(
             raise CheckpointError(
                 f"config.json implies {name} {list(weight.shape)}, which the files do not hold"
             )
-    return {stored: (name, weights[name]) for name in sources for stored in sources[name]}
+    return {stored: name for name in sources for stored in sources[name]}
 
 
 def export_checkpoint(

@@ -5,7 +5,7 @@ Scales are repeated where those readers need finer blocks; FP8 bytes and values 
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, starmap
 from typing import Any
 
@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from fp8lora.checkpoint import merge
 from fp8lora.checkpoint.architecture import expert_matrix_names, loaded_names, rearranged_matrices
-from fp8lora.checkpoint.formats.finegrained import COARSE_BLOCK_FIELD
+from fp8lora.checkpoint.formats import COARSE_BLOCK_FIELD
 from fp8lora.interop.experts import DOWN, STACKS, holds_experts
+from fp8lora.models.selection import frozen_weights, select_layers
 from fp8lora.nn.experts import matrices_of
 from fp8lora.tensor import FP8Stack, FP8Tensor, quantize, quantize_stack
 
@@ -36,6 +37,13 @@ def quantize_matrices(name: str, weight: Tensor, block: Shape) -> FP8Tensor:
 
 def _parts(name: str, weight: Tensor) -> int:
     return STACKS[name.rpartition(".")[2]] if weight.dim() == 3 else 1
+
+
+def selected_weights(model: Any, skip: Sequence[str]) -> dict[str, Tensor]:
+    """Those that are FP8 or could be, by their names in the model without its adapters."""
+    plain = merge.plain_layers(model)
+    names = select_layers(model, skip, plain.items())
+    return {f"{n}.{leaf}": w for n in names for leaf, w in frozen_weights(plain[n]).items()}
 
 
 def writable_as_fp8(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -64,17 +72,16 @@ class ExportFormat:
     """
 
     def __init__(
-        self, model: Any, weights: Iterable[tuple[str, Tensor, Shape]], activations: str = "fp8"
+        self, model: Any, weights: Mapping[str, Tensor], block_of: Mapping[str, Shape]
     ) -> None:
-        """`weights` are the model's that will be FP8, each with its name and its block size."""
-        weights = list(weights)
-        shapes, blocks = [matrix_shape(name, w) for name, w, _ in weights], [b for *_, b in weights]
-        has_experts = any(weight.dim() == 3 for _, weight, _ in weights)
+        """Those of the model's `weights` that have a block size will be FP8."""
+        shapes = [matrix_shape(name, weights[name]) for name in block_of]
+        blocks, chosen = list(block_of.values()), {weights[name] for name in block_of}
+        has_experts = any(weight.dim() == 3 for weight in chosen)
         self._matrix_names = expert_matrix_names(model) if has_experts else {}
-        self._activations = activations
-        plain = {name: merge.without_adapters(layer) for name, layer in merge.layers(model)}
+        self._activations = getattr(weights[next(iter(block_of))], "activations", "fp8")
+        plain = merge.plain_layers(model)
         linears = {f"{n}.weight": m.weight for n, m in plain.items() if isinstance(m, nn.Linear)}
-        chosen = {weight for _, weight, _ in weights}
         # By the model's names; `flatten` adds the stored ones.
         self._unquantized = {name for name, weight in linears.items() if weight not in chosen}
         self._unquantized |= {

@@ -21,7 +21,7 @@ from fp8lora.checkpoint.experts import (
     stand_in,
     stored_matrices,
 )
-from fp8lora.checkpoint.formats.deferred import DeferredExperts
+from fp8lora.checkpoint.formats import DeferredExperts
 from fp8lora.checkpoint.origin import Origin, is_text_of, location, vocab_size
 from fp8lora.checkpoint.reader import Checkpoint, check_bytes
 from fp8lora.checkpoint.source import HUB_OPTIONS, CheckpointError, Source

@@ -48,6 +48,10 @@ def layers(module: Any, name: str = "") -> Iterator[tuple[str, nn.Module]]:
             yield from layers(child, f"{name}.{key}" if name else key)
 
 
+def plain_layers(model: Any) -> dict[str, Any]:
+    return {name: without_adapters(layer) for name, layer in layers(model)}
+
+
 def without_adapters(layer: Any) -> Any:
     return layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
 

@@ -8,8 +8,13 @@ from typing import Any
 
 import torch
 
-from fp8lora.checkpoint.formats import Describe, Layout, read_format
-from fp8lora.checkpoint.formats.deferred import DEFERRED_FIELD, DeferredExperts
+from fp8lora.checkpoint.formats import (
+    DEFERRED_FIELD,
+    DeferredExperts,
+    Describe,
+    Layout,
+    read_format,
+)
 from fp8lora.checkpoint.shards import Shards
 from fp8lora.checkpoint.source import CheckpointError, Source
 from fp8lora.ops.checks import FP8, scale_grid

@@ -101,7 +101,7 @@ def _scaling(weights: list[FP8Tensor]) -> str | None:
 
 def left_out(model: Any) -> list[str]:
     """The layers of an FP8 model that could be FP8 too, and are not."""
-    plain = {name: merge.without_adapters(layer) for name, layer in merge.layers(model)}
+    plain = merge.plain_layers(model)
     names = select_layers(model, layers=plain.items())
     ordinary = [name for name in names if not is_fp8(plain[name])]
     return [] if ordinary == names else ordinary

@@ -20,6 +20,7 @@ from fp8lora.checkpoint.export_format import (
     Shape,
     matrix_shape,
     quantize_matrices,
+    selected_weights,
     writable_as_fp8,
 )
 from fp8lora.checkpoint.origin import origin_of
@@ -34,7 +35,6 @@ from fp8lora.checkpoint.writer import (
     write_report,
     write_shards,
 )
-from fp8lora.models.selection import frozen_weights, select_layers
 from fp8lora.tensor import FP8Tensor, resolve_block_size
 
 
@@ -67,9 +67,14 @@ def save_merged(
     if scaling is not None and format != "fp8":
         raise ValueError("scaling applies only to format='fp8'")
     base = merge.base_model(model)
-    blocks = _plan_blocks(base, scaling, block_size, skip) if format == "fp8" else {}
+    blocks, stored = {}, None
+    if format == "fp8":
+        weights = writable_as_fp8(base, selected_weights(base, skip))
+        if not weights:
+            raise ValueError(f"{type(base).__name__} has no nn.Linear layer to write as FP8")
+        blocks = _plan_blocks(weights, scaling, block_size)
+        stored = ExportFormat(base, weights, blocks)
     exporter = _Exporter(base, blocks, torch.bfloat16 if format == "bf16" else base.dtype)
-    stored = ExportFormat(base, exporter.fp8_weights(), exporter.activations()) if blocks else None
     tensors, published = exporter.tensors(), Published.of(base)
     if published:
         tensors = published.complete(tensors, exporter.dtype)
@@ -86,17 +91,9 @@ def save_merged(
 
 
 def _plan_blocks(
-    model: Any, scaling: str | None, block_size: Sequence[int], skip: Sequence[str]
+    weights: dict[str, Tensor], scaling: str | None, block_size: Sequence[int]
 ) -> dict[str, Shape]:
     """The block size of each weight that will be written as FP8."""
-    plain = {name: merge.without_adapters(layer) for name, layer in merge.layers(model)}
-    names = select_layers(model, skip, plain.items())
-    weights = {
-        f"{name}.{leaf}": w for name in names for leaf, w in frozen_weights(plain[name]).items()
-    }
-    weights = writable_as_fp8(model, weights)
-    if not weights:
-        raise ValueError(f"{type(model).__name__} has no nn.Linear layer to write as FP8")
     already = {name: w for name, w in weights.items() if isinstance(w, FP8Tensor)}
     if already and scaling is None:
         return {name: weight.block_size for name, weight in already.items()}
@@ -113,15 +110,6 @@ class _Exporter:
         self.model, self.blocks, self.dtype = model, blocks, dtype
         self.meter = ErrorMeter()
         self.is_untied = False
-
-    def fp8_weights(self) -> Iterator[tuple[str, Tensor, Shape]]:
-        for prefix, layer in merge.layers(self.model):
-            for key, weight in merge.own_tensors(merge.without_adapters(layer)).items():
-                if (name := f"{prefix}.{key}") in self.blocks:
-                    yield name, weight, self.blocks[name]
-
-    def activations(self) -> str:
-        return getattr(next(self.fp8_weights())[1], "activations", "fp8")
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         def decoder_layer(item: tuple[str, Tensor]) -> str:

@@ -43,7 +43,14 @@ def _shard_paths(source: Source, variant: str | None) -> tuple[list[Path], list[
     return list(paths.values()), list(weight_map)
 
 
-def diagnose(path: Path, error: Exception) -> str:
+def open_tensors(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except SafetensorError as error:
+        raise CheckpointError(f"{path} {_diagnose(path, error)}") from None
+
+
+def _diagnose(path: Path, error: Exception) -> str:
     """Why safetensors refuses a file, in terms of its tensors where that is possible."""
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -86,10 +93,7 @@ class Shards:
 
     def _open(self, path: Path) -> Any:
         if path not in self._open_files:
-            try:
-                self._open_files[path] = safe_open(path, framework="pt")
-            except SafetensorError as error:
-                raise CheckpointError(f"{path} {diagnose(path, error)}") from None
+            self._open_files[path] = open_tensors(path)
         return self._open_files[path]
 
     def read(self, name: str) -> torch.Tensor:
