@@ -63,6 +63,31 @@ def test_experts_that_the_usual_names_miss_are_named(kind, wrap, checkpoint, our
     assert sum(LEFT_OUT in str(warning.message) for warning in caught) == 1
 
 
+def add_second_adapter(base, config):
+    peft.get_peft_model(base, peft.LoraConfig(target_modules=ATTENTION)).add_adapter("b", config)
+
+
+@pytest.mark.parametrize(
+    "add",
+    [peft.get_peft_model, add_second_adapter, lambda base, config: base.add_adapter(config)],
+    ids=["peft", "second", "transformers"],
+)
+@pytest.mark.parametrize("targets", ["all-linear", SEVEN, ["q_proj", "input_linear"]], ids=str)
+def test_every_route_names_the_experts_that_it_misses(targets, add, checkpoint, ours):
+    with pytest.warns(UserWarning, match=LEFT_OUT) as caught:
+        add(ours(checkpoint("granitemoe")), peft.LoraConfig(target_modules=targets))
+    assert sum(LEFT_OUT in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.filterwarnings(f"error:.*{LEFT_OUT}")
+def test_peft_is_left_alone_on_a_base_that_is_not_ours(checkpoint, ours, stock, adapt):
+    ours(checkpoint("granitemoe"))
+    for kind in ("granitemoe", "qwen3_5"):
+        model = adapt(stock(checkpoint(kind)))
+        assert type(model) is peft.PeftModelForCausalLM
+        assert "inject_adapter" not in vars(model.base_model)
+
+
 @pytest.mark.filterwarnings(f"error:.*{LEFT_OUT}")
 @pytest.mark.parametrize(
     ("kind", "settings"),

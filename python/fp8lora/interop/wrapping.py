@@ -1,14 +1,15 @@
 """Notices when PEFT wraps one of our bases without `fp8lora.get_peft_model`, as TRL makes it do."""
 
+import copy
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
-from peft import LoraModel, PeftModel
+from peft import LoraModel
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from fp8lora.interop.modules import attribute_set
+from fp8lora.interop.modules import ReplacedForward, attribute_set
 from fp8lora.models.adapter_names import accept_either_names
 from fp8lora.models.published_adapters import save_own_adapters_alike, save_with_published_names
 from fp8lora.models.targets import exclude_unadaptable_towers, warn_if_experts_are_left_out
@@ -34,16 +35,19 @@ def _start_watching() -> None:
 
 
 def _notice(parent: Any, name: str, child: Any) -> None:
-    if isinstance(parent, LoraModel) and name == "model" and getattr(child, _IS_WATCHED, False):
-        parent._pre_injection_hook = partial(_before_injection, parent)
-    is_wrapping = isinstance(parent, PeftModel) and isinstance(child, LoraModel)
-    if is_wrapping and getattr(child.model, _IS_WATCHED, False):
+    """torch calls this whenever any module is given a child. It changes only wrappers of ours."""
+    if name == "model" and isinstance(parent, LoraModel) and hasattr(child, _IS_WATCHED):
+        parent.inject_adapter = ReplacedForward(parent, _inject_adapter)
+    if name == "base_model" and isinstance(child, LoraModel) and hasattr(child.model, _IS_WATCHED):
         save_with_published_names(parent, child.model)
-        if not (config := child.peft_config[parent.active_adapter]).inference_mode:
-            warn_if_experts_are_left_out(child.model, config)
 
 
-def _before_injection(tuner: Any, base: nn.Module, config: Any, adapter_name: str) -> None:
-    del tuner._pre_injection_hook
-    exclude_unadaptable_towers(base, config)
-    tuner._pre_injection_hook(base, config, adapter_name)
+def _inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    """Every route to an adapter, the first or a later one, goes through this method of PEFT's."""
+    config, is_watched = tuner.peft_config[adapter_name], getattr(model, _IS_WATCHED, False)
+    asked = copy.deepcopy(config)
+    if is_watched:
+        exclude_unadaptable_towers(model, config)
+    type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+    if is_watched and not config.inference_mode:
+        warn_if_experts_are_left_out(model, asked)

@@ -15,7 +15,11 @@ from fp8lora.interop.lora import is_refused
 from fp8lora.models.multimodal import towers
 from fp8lora.models.selection import is_linear_in_name_only
 
-_MLP_LAYERS = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
+# The last are what Granite's and Mixtral's files call their experts' matrices.
+_MLP_LAYERS = (
+    *("gate_proj", "up_proj", "gate_up_proj", "down_proj"),
+    *("input_linear", "output_linear", "w1", "w2", "w3"),
+)
 
 
 def expert_layers(model: nn.Module) -> list[str]:
@@ -118,7 +122,7 @@ def with_expert_rank(model: Any, settings: dict[str, Any], rank: int) -> dict[st
 
 
 def warn_if_experts_are_left_out(model: nn.Module, config: Any) -> None:
-    """After PEFT has adapted `model`, by a config that would reach a dense model's MLPs."""
+    """After PEFT has adapted `model`. `config` is as it was before: PEFT rewrites its targets."""
     targets = config.target_modules
     if not targets or config.target_parameters == [] or expert_wrappers(model):
         return
