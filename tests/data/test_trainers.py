@@ -118,3 +118,19 @@ def test_a_processor_supplies_a_template_that_its_tokenizer_lacks(lesson):
     template, tokenizer.chat_template = tokenizer.chat_template, None
     assert text_tokenizer(Processor(tokenizer, template)).chat_template == template
     assert tokenizer.chat_template is None
+
+
+def test_a_run_from_before_weights_counted_resumes_with_a_warning(lesson, tmp_path, caplog):
+    """Those releases read these rows as if they had no `loss`."""
+    tokenizer = lesson().tokenizer
+
+    def trainer(steps, **off):
+        ask, wrong = {"from": "human", "value": "Well?"}, {"from": "gpt", "value": "No", **off}
+        chats = [ask, wrong, ask, {"from": "gpt", "value": "Yes"}], [ask, wrong]
+        config = SFTConfig(tmp_path, max_steps=steps, save_steps=1, assistant_only_loss=True)
+        rows = [{"conversations": chat} for chat in chats]
+        return SFTTrainer(tiny_model(tokenizer), config, rows, None, tokenizer)
+
+    trainer(1).train()
+    assert [line["step"] for line in trainer(2, loss=False).train(True)] == [2]
+    assert "other tokens" in caplog.text
