@@ -1,4 +1,4 @@
-"""The declared families. Each is the `FAMILY` of one file here, and no other file lists them."""
+"""The declared families. Each is declared in one file here, and no other file lists them."""
 
 import importlib
 import pkgutil
@@ -9,7 +9,10 @@ from fp8lora.models.family import Family
 _modules = [importlib.import_module(f".{m.name}", __name__) for m in pkgutil.iter_modules(__path__)]
 
 FAMILIES: dict[str, Family] = {
-    module.FAMILY.model_type: module.FAMILY for module in _modules if hasattr(module, "FAMILY")
+    family.model_type: family
+    for module in _modules
+    for family in vars(module).values()
+    if isinstance(family, Family)
 }
 
 # Sibling projections that read one input, and so run as one GEMM.

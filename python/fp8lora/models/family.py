@@ -1,4 +1,7 @@
-"""The parts from which a family is declared. Names are those in transformers' model file."""
+"""The parts from which a family is declared. Names are those in transformers' model file.
+
+The defaults are Llama's. A class is named without its family's `prefix`, if it has that.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,8 +15,11 @@ class Norm:
     """An RMSNorm, `(weight + offset) * x / rms(x)`."""
 
     attribute: str
-    class_name: str
+    class_name: str = "RMSNorm"
     offset: float = 0.0
+
+
+HEAD_NORMS = Norm("q_norm"), Norm("k_norm")
 
 
 @dataclass(frozen=True)
@@ -23,8 +29,8 @@ class Attention:
     The functions read the attention module.
     """
 
-    class_name: str
-    norm: Norm | None
+    class_name: str = "Attention"
+    norm: Norm | None = Norm("input_layernorm")
     norm_after: Norm | None = None
     # Of the queries and of the keys: head by head, or all at once if their weights are that wide.
     head_norms: tuple[Norm, Norm] | None = None
@@ -45,8 +51,8 @@ class Attention:
 class GatedMLP:
     """`stream + norm_after(down(activation(gate(norm(stream))) * up(norm(stream))))`."""
 
-    class_name: str
-    norm: Norm | None
+    class_name: str = "MLP"
+    norm: Norm | None = Norm("post_attention_layernorm")
     norm_after: Norm | None = None
     attribute: str = "mlp"
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
@@ -58,7 +64,7 @@ class GatedMLP:
 class SharedExpert:
     """`sigmoid(gate(x)) * mlp(x)`, which is added to the routed experts' sum."""
 
-    class_name: str
+    class_name: str = "MLP"
     attribute: str = "shared_expert"
     gate: str = "shared_expert_gate"
 
@@ -71,9 +77,9 @@ class Mixture:
     `is_normalized` reads the router, and says whether those weights add up to 1.
     """
 
-    class_name: str
-    norm: Norm
-    router_class: str
+    class_name: str = "SparseMoeBlock"
+    norm: Norm = Norm("post_attention_layernorm")
+    router_class: str = "TopKRouter"
     is_normalized: Callable[[Any], bool] = lambda router: True
     shared: SharedExpert | None = None
     dense_class: str | None = None  # of the gated MLP that some layers have in its place
@@ -102,8 +108,8 @@ class ExpertsBeside:
 class DeltaNet:
     """A gated delta net, which some layers have in place of attention, between the same norms."""
 
-    class_name: str
-    gated_norm: Norm
+    class_name: str = "GatedDeltaNet"
+    gated_norm: Norm = Norm("norm", "RMSNormGated")
     attribute: str = "linear_attn"
     qkv_gates: tuple[str, ...] = ("in_proj_qkv", "in_proj_z")
     output: str = "out_proj"
@@ -130,10 +136,10 @@ class LayerInputs:
 
 @dataclass(frozen=True)
 class Layer:
-    class_name: str
-    mixer: Attention
-    feed_forward: GatedMLP | Mixture
+    mixer: Attention = Attention()
+    feed_forward: GatedMLP | Mixture = GatedMLP()
     experts_beside: ExpertsBeside | None = None
+    class_name: str = "DecoderLayer"
     multiplier: str | None = None  # the layer's attribute that scales each update to the stream
     dropouts: tuple[str, ...] = ()  # of those updates; a layer is fused while they drop nothing
     scale: str | None = None  # the layer's buffer that multiplies its result
@@ -153,14 +159,14 @@ class Family:
     """Declaring a family says that its tokens meet only in causal attention and in its
     `delta_net`, so that sequences can share a row.
 
-    With the class of its `decoder` and its `layer`, those layers are fused too. A family that wraps
-    another's text model needs neither.
+    With a `layer`, those layers are fused too. A family that wraps another's text model has none.
     """
 
     model_type: str
-    decoder: str | None = None
+    prefix: str = ""  # of the names of its classes
     layer: Layer | None = None
     delta_net: DeltaNet | None = None
+    decoder: str = "Model"  # its class
     layer_inputs: LayerInputs | None = None
     embedding: str | None = None  # its class, if that is not `nn.Embedding`
     embedding_multiplier: str | None = None  # an attribute of the decoder
@@ -186,7 +192,7 @@ class Family:
 
     def defines(self, cls: type, class_name: str | None) -> bool:
         """Whether `cls` is transformers' own class of that name, with its own `forward`."""
-        if cls.__name__ != class_name:
+        if class_name not in (cls.__name__, cls.__name__.removeprefix(self.prefix)):
             return False
         package = self.package or self.model_type
         forward: Any = getattr(cls, "forward", None)

@@ -1,14 +1,18 @@
 """Granite: Llama, with multipliers on its embeddings, its updates and its logits."""
 
-from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Family, Layer, Mixture
 
 FAMILY = Family(
     "granite",
-    "GraniteModel",
+    "Granite",
+    Layer(multiplier="residual_multiplier"),
+    embedding_multiplier="embedding_multiplier",
+)
+WITH_EXPERTS = Family(
+    "granitemoe",
+    "GraniteMoe",
     Layer(
-        "GraniteDecoderLayer",
-        Attention("GraniteAttention", Norm("input_layernorm", "GraniteRMSNorm")),
-        GatedMLP("GraniteMLP", Norm("post_attention_layernorm", "GraniteRMSNorm")),
+        feed_forward=Mixture("MoE", attribute="block_sparse_moe", router="router"),
         multiplier="residual_multiplier",
     ),
     embedding_multiplier="embedding_multiplier",

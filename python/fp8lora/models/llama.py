@@ -1,13 +1,5 @@
 """Llama, and the models that reuse its class, such as SmolLM2."""
 
-from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Family, Layer
 
-FAMILY = Family(
-    "llama",
-    "LlamaModel",
-    Layer(
-        "LlamaDecoderLayer",
-        Attention("LlamaAttention", Norm("input_layernorm", "LlamaRMSNorm")),
-        GatedMLP("LlamaMLP", Norm("post_attention_layernorm", "LlamaRMSNorm")),
-    ),
-)
+FAMILY = Family("llama", "Llama", Layer())

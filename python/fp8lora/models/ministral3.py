@@ -1,10 +1,11 @@
-"""Ministral 3 with no vision tower. Its queries grow with their position."""
+"""Ministral 3: its queries grow with their position."""
 
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
-from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
+from fp8lora.models.family import Attention, Family, Layer
 
 
 def _query_scale(attention: Any, positions: Tensor) -> Tensor:
@@ -15,15 +16,7 @@ def _query_scale(attention: Any, positions: Tensor) -> Tensor:
 
 FAMILY = Family(
     "ministral3",
-    "Ministral3Model",
-    Layer(
-        "Ministral3DecoderLayer",
-        Attention(
-            "Ministral3Attention",
-            Norm("input_layernorm", "Ministral3RMSNorm"),
-            window=lambda attention: attention.config.sliding_window,
-            query_scale=_query_scale,
-        ),
-        GatedMLP("Ministral3MLP", Norm("post_attention_layernorm", "Ministral3RMSNorm")),
-    ),
+    "Ministral3",
+    Layer(Attention(window=attrgetter("config.sliding_window"), query_scale=_query_scale)),
 )
+WITH_TOWER = Family("mistral3")  # Mistral Small 3's too

@@ -1,18 +1,13 @@
 """Qwen2.5-VL, with its vision tower."""
 
-from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
+from operator import attrgetter
+
+from fp8lora.models.family import Attention, Family, GatedMLP, Layer
 
 FAMILY = Family(
     "qwen2_5_vl",
-    "Qwen2_5_VLTextModel",
-    Layer(
-        "Qwen2_5_VLDecoderLayer",
-        Attention(
-            "Qwen2_5_VLAttention",
-            Norm("input_layernorm", "Qwen2_5_VLRMSNorm"),
-            window=lambda attention: attention.sliding_window,
-        ),
-        GatedMLP("Qwen2MLP", Norm("post_attention_layernorm", "Qwen2_5_VLRMSNorm")),
-    ),
+    "Qwen2_5_VL",
+    Layer(Attention(window=attrgetter("sliding_window")), GatedMLP("Qwen2MLP")),
+    decoder="TextModel",
     position_axes=3,
 )

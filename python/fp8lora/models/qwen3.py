@@ -1,18 +1,9 @@
 """Qwen3: each query and key head has a norm."""
 
-from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
+from operator import attrgetter
+
+from fp8lora.models.family import HEAD_NORMS, Attention, Family, Layer
 
 FAMILY = Family(
-    "qwen3",
-    "Qwen3Model",
-    Layer(
-        "Qwen3DecoderLayer",
-        Attention(
-            "Qwen3Attention",
-            Norm("input_layernorm", "Qwen3RMSNorm"),
-            head_norms=(Norm("q_norm", "Qwen3RMSNorm"), Norm("k_norm", "Qwen3RMSNorm")),
-            window=lambda attention: attention.sliding_window,
-        ),
-        GatedMLP("Qwen3MLP", Norm("post_attention_layernorm", "Qwen3RMSNorm")),
-    ),
+    "qwen3", "Qwen3", Layer(Attention(head_norms=HEAD_NORMS, window=attrgetter("sliding_window")))
 )

@@ -1,5 +1,40 @@
-"""Qwen3.5 with its vision tower."""
+"""Qwen3.5: most layers have a delta net, and the others gate their attention."""
 
-from fp8lora.models.family import Family
+from dataclasses import replace
+from functools import partial
 
-FAMILY = Family("qwen3_5")
+from fp8lora.models.family import (
+    Attention,
+    DeltaNet,
+    Family,
+    GatedMLP,
+    Layer,
+    Mixture,
+    Norm,
+    SharedExpert,
+)
+
+_norm = partial(Norm, offset=1.0)
+_ATTENTION = Attention(
+    norm=_norm("input_layernorm"), head_norms=(_norm("q_norm"), _norm("k_norm")), has_gates=True
+)
+
+FAMILY = Family(
+    "qwen3_5_text",
+    "Qwen3_5",
+    Layer(_ATTENTION, GatedMLP(norm=_norm("post_attention_layernorm"))),
+    DeltaNet(),
+    decoder="TextModel",
+    position_axes=3,
+    package="qwen3_5",
+)
+WITH_EXPERTS = replace(
+    FAMILY,
+    model_type="qwen3_5_moe_text",
+    prefix="Qwen3_5Moe",
+    layer=Layer(_ATTENTION, Mixture(norm=_norm("post_attention_layernorm"), shared=SharedExpert())),
+    dense_sibling="qwen3_5_text",
+    package="qwen3_5_moe",
+)
+WITH_TOWER = Family("qwen3_5")
+WITH_EXPERTS_AND_TOWER = Family("qwen3_5_moe")

@@ -1,18 +1,11 @@
 """SmolLM3: some of its layers have no rotary."""
 
-from fp8lora.models.family import Attention, Family, GatedMLP, Layer, Norm
+from operator import attrgetter
+
+from fp8lora.models.family import Attention, Family, Layer
 
 FAMILY = Family(
     "smollm3",
-    "SmolLM3Model",
-    Layer(
-        "SmolLM3DecoderLayer",
-        Attention(
-            "SmolLM3Attention",
-            Norm("input_layernorm", "SmolLM3RMSNorm"),
-            window=lambda attention: attention.sliding_window,
-            has_rotary=lambda attention: attention.use_rope,
-        ),
-        GatedMLP("SmolLM3MLP", Norm("post_attention_layernorm", "SmolLM3RMSNorm")),
-    ),
+    "SmolLM3",
+    Layer(Attention(window=attrgetter("sliding_window"), has_rotary=attrgetter("use_rope"))),
 )

@@ -1,5 +1,0 @@
-"""Qwen3.5 with experts, and with its vision tower."""
-
-from fp8lora.models.family import Family
-
-FAMILY = Family("qwen3_5_moe")
