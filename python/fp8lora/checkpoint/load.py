@@ -26,7 +26,7 @@ from fp8lora.checkpoint.origin import Origin, is_text_of, location, vocab_size
 from fp8lora.checkpoint.reader import Checkpoint, check_bytes
 from fp8lora.checkpoint.source import HUB_OPTIONS, CheckpointError, Source
 from fp8lora.interop.experts import has_fp8_experts
-from fp8lora.interop.save_guard import guard_save_pretrained
+from fp8lora.interop.pretrained import guard_save_pretrained
 from fp8lora.interop.wrapping import expect_adapters
 from fp8lora.models.selection import select_layers, skipped_layers, warn_of_unquantized_experts
 from fp8lora.nn import FP8Linear

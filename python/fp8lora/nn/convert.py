@@ -9,10 +9,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fp8lora.interop.experts import has_fp8_experts
-from fp8lora.interop.hub_kernels import remove_hub_kernels
 from fp8lora.interop.lora_checks import check_lora_config
 from fp8lora.interop.modules import ReplacedForward, hooks
-from fp8lora.interop.save_guard import guard_save_pretrained
+from fp8lora.interop.pretrained import guard_save_pretrained, remove_hub_kernels
 from fp8lora.interop.wrapping import expect_adapters, unwatched
 from fp8lora.models import FAMILIES, text_family
 from fp8lora.models.published_adapters import save_with_published_names
@@ -145,7 +144,7 @@ def fuse(model: nn.Module) -> None:
         for family in FAMILIES.values():
             if family.layer and family.defines(type(module), family.layer.class_name):
                 module.__class__ = fused_class(module.__class__, family.model_type)
-            elif family.defines(type(module), family.decoder):
+            elif family.layer and family.defines(type(module), family.decoder):
                 fuse_decoder(module, family)
         if is_stock_language_model(module):
             if (declared := text_family(module)) and declared.layer:
