@@ -155,16 +155,18 @@ KINDS = {
     ],
     "what stands around a number": [
         ("5", r"[5] cm; [5] half-dollars; - [5]; [5]. Millions agree; It is USD 5; [EUR 5]; "
-         r"It adds up to 5; [5] pies; It needs at least [5]",
+         r"It adds up to 5; [5] pies; [5]^\circ; It needs at least [5]",
          r"[5] million; $[5]$ billion dollars; \([5]\) thousand; $[5] \text{ million}$; x = -[5]; "
          r"**[5]** million; [5] and a half; [5] squared; [5] or more; It is negative $[5]$; "
          r"[at least 5]; [\text{at most } 5]; [\text{At least 5}]; [over 5]; [up to 5]; "
          r"[5 at most]; <answer>at least 5</answer>; It is larger than 5; It is half of 5; "
+         r"[5]M; [5]^2; [5] \times 10^3; [5]\pi; [5]/2; [5 grand]; It is 5 mil; It is 5-million; "
+         "It is 4 or 5; It is between 3 and 5; x = - 5; It is \N{MINUS SIGN} 5; "
          "It is at least 5; It is at most $5; It is not USD 5; "
          r"-USD 5; It is -EUR 5.; It is minus USD 5; It is -Rs. 5; It is -$ 5; [-USD 5]; -SEK 5; "
          r"[-\text{USD } 5]; It is -US$5; #### under 5; It is 12-5; It takes 3-5 days"),
         ("-5", r"-USD 5; x = -[5]", "It is USD 5; It is 10-5"),
-        ("5000000", r"$[5]$ million", "[5] billion"),
+        ("5000000", r"$[5]$ million; [5] \times 10^6", "[5] billion"),
     ],
     "times, bases and ratios": [
         (r"4:30 \text{ p.m.}", r"[4:30 PM]; [\text{4:30 p.m.}]; It ends at 4:30 p.m.; [04:30pm]",

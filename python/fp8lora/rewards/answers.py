@@ -27,6 +27,7 @@ _SIGN_BEFORE = re.compile(
 )
 _MODIFIER_AFTER = re.compile(
     rf"\}}(?:[ $*~]|\\[ ,;)\]]|\\text\w*\{{){{0,12}}({quantities.MODIFIER})(?![\w-])"
+    r"|(?<=\d)\}(\^\{?-?\d+\}?|/\d+|[kMB]\b| ?\\pi\b| ?\\(?:times|cdot) ?10\^\{?-?\d+\}?)"
 )
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _HASHED = re.compile(r"####(.*)")
@@ -52,6 +53,7 @@ _SEPARATOR = re.compile(
     r"(\\[A-Za-z]+[.,:;]?)"  # Kept.
     r"|<<[^<>]*>>|</?[a-z]+>|(?<!\d)\*\*|\*\*(?!\d)|[`\"#~?]"  # GSM8K's notes, and markup.
     r"|(?<=\w)\u2014|(?<=[A-Za-z]{2})[.,:;]+|[.,:;](?=[A-Za-z]{2})"
+    rf"|(?<=\d)-(?=(?:{quantities.MODIFIER})\b)"  # 5-million
     r"|(?<=\d)(?:-[a-z]{3,}|'s\b)|(?<=\w) ?/ ?(?!sqrt)[a-z]{3,}"  # 5-year-old, $5/day
     r"|[\u0400-\u1fff\u2018-\u2026→⇒≈]"
     r"|(?![万亿千百])[\u2600-\U0001faff]"  # But for the Chinese scales.
@@ -59,12 +61,12 @@ _SEPARATOR = re.compile(
 _OPERATOR = (
     r"[-+*/^=<>±·\u00d7÷≠≤≥]|[<>!]=|\\(?:times|cdot|div|pm|[lgn]eq?)"
     r"|(?<=\d )(?:x|:|plus|minus|times|over|divided by|to the(?: power of)?|mod|base|remainder"
-    r"|(?:hours?|feet)(?: and)?|and(?= \d+/))(?= \$?\d)"
+    r"|(?:hours?|feet)(?: and)?|and(?= \d+/)|or(?= \d))(?= \$?\d)"
 )
 # Words that say that the number after them is not itself the answer.
 _BEFORE = (
     r"negative|minus|not|\w+n't|than|at (?:least|most)|^up to|(?<!left )over|under|above|below"
-    r"|exceeds|twice|(?:half|root|square|cube) of|half|sqrt|log|ln|sin|cos|tan"
+    r"|between \S+ and|exceeds|twice|(?:half|root|square|cube) of|half|sqrt|log|ln|sin|cos|tan"
 )
 # It parts a number from its sign, or from such words.
 _CURRENCY = rf"(?:{quantities.CURRENCY}|[A-Z]{{3}})"
@@ -77,6 +79,7 @@ _EXPRESSION = re.compile(
     # 5 million km
     rf"| (?!in |(?i:{_BEFORE}) \S*\d)(?=(?:{quantities.SUFFIX})(?![A-Za-z])))\S+)*"
 )
+_LOOSE_MINUS = re.compile(r"((?:=|\bis) [-\u2212]) (?=[$\d])")
 _UNIT_LETTER = re.compile(r"(?<=\d) ([mgsL])\b(?!/)")
 
 
@@ -127,7 +130,7 @@ def _last_expression(prose: str) -> str:
     line = next(filter(_QUANTITY.search, reversed(prose.splitlines())), "")
     line = _TUPLE_OR_UNIT.sub(lambda match: match[0].replace(" ", _SPACE), line)
     line = " ".join(_SEPARATOR.sub(lambda match: match[1] or " ", line).split())
-    line = _UNIT_LETTER.sub(r"\\text{\1}", line)
+    line = _UNIT_LETTER.sub(r"\\text{\1}", _LOOSE_MINUS.sub(r"\1", line))
     last = next(filter(_QUANTITY.search, reversed(_EXPRESSION.findall(line))), "")
     last = last.replace(_SPACE, " ").lstrip("*_' ").rstrip("*_'$.,;:!?\\ ")
     opened = sum(map(last.count, "([{")) - sum(map(last.count, ")]}"))
@@ -160,7 +163,7 @@ def _boxed(text: str) -> list[str]:
     if is_cut_off or not text[last]:
         return [""] * has_box
     after = _MODIFIER_AFTER.match(text, last.stop)
-    content = f"{text[last]} {after[1]}" if after else text[last]
+    content = text[last] + ((after[2] or f" {after[1]}") if after else "")
     is_negated = _SIGN_BEFORE.search(text, max(last.start - 32, 0), last.start)
     return [f"-({content})" if is_negated else content]
 

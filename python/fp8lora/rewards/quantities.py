@@ -56,7 +56,7 @@ _SCALE = f"(?i:{'|'.join(_SCALES)})"
 _CHANGES_VALUE = (
     r"(?i:half|halves|thirds|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand|million)ths"
     r"|squared|cubed|factorial|pi|\w+illions?|below zero|and (?:a|one|two|three)[ -](?:half|third"
-    r"|quarter)s?|or (?:more|less|fewer)|at (?:least|most))"
+    r"|quarter)s?|or (?:more|less|fewer)|at (?:least|most)|grand(?! total)|mil|mn|per mille)"
 )
 # What may follow a number and make it another, and all that may follow it and belong to it.
 MODIFIER = f"{_SCALE}s?|{_CHANGES_VALUE}"
@@ -64,7 +64,7 @@ SUFFIX = f"{_UNIT}|{MODIFIER}"
 CURRENCY = r"(?:\bUS)?\\?\$|[€£¥₹]|\b(?:USD|EUR|GBP|INR|JPY|CNY|CAD|AUD|CHF|Rs)(?![A-Za-z])\.?"
 # Words that stand where a unit might.
 _NO_UNIT = re.compile(
-    rf"\b(?:{MODIFIER}|mn|or|and|not|plus|minus|negative|below|zero|binary|octal"
+    rf"\b(?:{MODIFIER}|or|and|not|plus|minus|negative|below|zero|binary|octal"
     r"|sqrt|abcd|alpha|beta|gamma|delta|theta|lambda|sigma|omega|[eikxyzMB])\b"
 )
 
