@@ -48,6 +48,19 @@ def test_a_call_is_read_and_its_result_follows_as_the_template_writes_it(lesson,
     assert "14" in after and whole.endswith(written[-12:] + after)
 
 
+@pytest.mark.parametrize("name", [*TEMPLATES, "gemma3", "phi3", "cohere", "llama3"])
+def test_the_users_next_message_follows_as_the_template_writes_it(lesson, name):
+    made, answer = lesson(name), {"role": "assistant", "content": "It is 13."}
+    again = {"role": "user", "content": "Try again."}
+    _, [written] = made({"messages": [QUESTION, answer]})
+    after = ToolFormat(made.encoder, []).tokens_between(encode(made, written), [again], {})
+    whole = made.prompt({"prompt": [QUESTION, answer, again]})
+    end, *between = encode(made, whole.partition("It is 13.")[2].lstrip())
+    assert (
+        after == between and made.tokenizer.decode([end]) in made.encoder.template.turn_ends.closing
+    )
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_an_answer_has_no_call(lesson, name):
     made, format_ = tool_format(lesson, name)

@@ -10,6 +10,7 @@ import sqlite3
 import sys
 import threading
 import time
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -397,6 +398,73 @@ def test_a_group_whose_tasks_still_differ_is_warned_of_once(make, caplog, shows,
     trainer = make(["."], environment=Unseeded)
     trainer.generate(ROWS * 2)
     assert caplog.text.count(f"Unseeded.reset differs in {where}.") == 1
+
+
+def test_a_task_that_is_changed_in_place_is_compared_too(make, caplog):
+    class Cards(Lottery):
+        def __init__(self):
+            self.deck = random.SystemRandom().sample(range(52), 52)  # As earlier games left it.
+
+        def reset(self, **row):
+            random.shuffle(self.deck)
+
+    make(["."], environment=Cards).generate()
+    assert "Cards.reset differs in self.deck." in caplog.text
+
+
+def test_reset_gets_the_groups_seed_unless_a_column_has_that_name(make):
+    class Seeded(Lottery):
+        def reset(self, seed, **row):
+            self.task = seed
+
+    trainer = make(["."], environment=Seeded)
+    first, same, second, _, own, _ = tasks(trainer.generate([*ROWS * 2, ROWS[0] | {"seed": "x"}]))
+    assert first == same != second and 0 <= first < 2**31 and own == "x"
+
+
+class Haggler:
+    def reset(self, **row):
+        self.heard = []
+
+    async def on_reply(self, text):
+        self.heard.append(text)
+        return None if text == "14" else f"Not {text}<|im_end|>"
+
+
+@pytest.mark.parametrize("tools", [[], [double]])
+def test_an_environment_answers_as_the_user(make, tools):
+    turns = ["<think>Hm.</think>\n13", *[call("double", n=7)] * len(tools), "14"]
+    trainer = make(turns, ["14"], environment=Haggler, tools=tools)
+    batch = scored(trainer)
+    assert [episode.environment.heard for episode in batch.episodes] == [["13", "14"], ["14"]]
+    assert batch.texts[0][1] == {"role": "user", "content": "Not 13<|im_end|>"}
+    ids, mask = batch.completions[0].token_ids, batch.completions[0].loss_mask
+    assert TOKENIZER.decode(ids).startswith(
+        f"{turns[0]}<|im_end|>\n<|im_start|>user\nNot 13<|im_end|><|im_end|>\n<|im_start|>assistant"
+    )
+    assert ids.count(TOKENIZER.eos_token_id) == 2 * len(turns) - 1  # The user's own stays text.
+    assert TOKENIZER.decode(list(compress(ids, mask))) == "".join(t + TAGS[0] for t in turns)
+    assert batch.rewards.total == [1, 1] and batch.metrics["tools/turns"] == (len(turns) + 1) / 2
+    assert ("tools/call_frequency" in batch.metrics) == bool(tools)
+    assert trainer.update(batch)["logprob_gap"] < 1e-5
+
+
+def test_a_user_who_never_stops_is_cut_off(make):
+    batch = scored(make(["1"] * 9, environment=Haggler, max_completion_length=70))
+    assert batch.completions[0].truncated and batch.texts[0][-1]["role"] == "assistant"
+
+
+@pytest.mark.parametrize(
+    ("on_reply", "message"),
+    [
+        (lambda self, text: int(text), "on_reply, given 'many', raised ValueError"),
+        (lambda self, text: sys.exit(), "on_reply ended with SystemExit"),
+        (lambda self, text: 7, "on_reply must return text or None, not 7"),
+    ],
+)
+def test_a_user_that_fails_is_named(make, on_reply, message):
+    with pytest.raises(DataError, match=message):
+        make(["many"], environment=type("Odd", (Haggler,), {"on_reply": on_reply})).generate()
 
 
 @pytest.mark.parametrize("parallel_tools", [True, False])

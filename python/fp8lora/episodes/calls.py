@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fp8lora.data.chat.messages import is_parts, text_of
 from fp8lora.episodes.toolbox import Seat
-from fp8lora.user_code.copies import own_copy
+from fp8lora.user_code.arguments import own_copy
 from fp8lora.user_code.runner import Job
 
 FAILURES = ("malformed", "unknown", "raised", "timed_out", "too_long")
@@ -37,12 +37,7 @@ def carry_out(call: Call, seat: Seat, timeout: float | None) -> Generator[Job, A
         problem = f"No tool is named {call.name!r:.60}. Use {', '.join(seat.tools)}."
         return _failed(call, "unknown", problem)
     tool = partial(seat.tools[call.name], **own_copy(call.arguments))
-    job = seat.runner.start(f"The tool {call.name}", tool, timeout)
-    try:
-        yield job
-    finally:
-        job.abandon()  # If the episode was dropped meanwhile.
-        seat.is_spoiled |= job.is_abandoned
+    job = yield from seat.awaited(f"The tool {call.name}", tool, timeout)
     if job.is_abandoned:
         return _failed(call, "timed_out", f"No result within {timeout:g} seconds.")
     try:

@@ -18,17 +18,20 @@ class Prompt(NamedTuple):
 
 @dataclass(frozen=True)
 class Dialogue:
-    """The turns of an episode that could call tools."""
+    """The turns of an episode that could have several."""
 
-    messages: Messages  # The assistant's and the tools'.
-    results: tuple[Result, ...]
-    met_turn_limit: bool
+    messages: Messages  # All that follow the prompt.
+    results: tuple[Result, ...] | None = None  # None: there were no tools to call.
+    met_turn_limit: bool = False
 
     def statistics(self) -> dict[str, list[float]]:
         """Values whose means over a batch are its metrics: one for the episode, or one a call."""
+        turns = [float(sum(message["role"] == "assistant" for message in self.messages))]
+        if self.results is None:
+            return {"tools/turns": turns}
         failures = [result.failure for result in self.results]
         return {
-            "tools/turns": [sum(message["role"] != "tool" for message in self.messages)],
+            "tools/turns": turns,
             "tools/turn_limit_ratio": [self.met_turn_limit],
             "tools/call_frequency": [len(failures)],
             "tools/failure_frequency": [failure is not None for failure in failures],

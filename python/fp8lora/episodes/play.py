@@ -1,19 +1,22 @@
 """The kinds of episode. Each is a script for `rollout.driver`, which returns an `Episode`."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from fp8lora.data.chat.messages import Messages, read_variables
+from fp8lora.data.chat.messages import Message, Messages, read_variables
+from fp8lora.data.chat.thoughts import without_thoughts
 from fp8lora.data.encoding import Encoder
 from fp8lora.data.rows import Row, RowWarnings
 from fp8lora.episodes.calls import Result, carry_out
 from fp8lora.episodes.episode import Dialogue, Episode, Prompt
 from fp8lora.episodes.format import ToolFormat
-from fp8lora.episodes.toolbox import Lease, Toolbox
+from fp8lora.episodes.toolbox import Lease, Seat, Toolbox
 from fp8lora.guards.terminal import printable
 from fp8lora.rollout.driver import Script, Turn
 from fp8lora.rollout.protocol import Completion, Sampling
+from fp8lora.user_code.runner import Job
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,14 @@ class Player:
 
     def __init__(self, encoder: Encoder, toolbox: Toolbox | None, limits: ToolLimits) -> None:
         self._encoder, self._toolbox, self._limits = encoder, toolbox, limits
-        self._warn, self.has_turns = RowWarnings(), bool(toolbox and toolbox.schemas)
+        self._warn, self._has_tools = RowWarnings(), bool(toolbox and toolbox.schemas)
+        self.has_turns = self._has_tools or bool(toolbox and toolbox.has_user)
         if toolbox and encoder.tokenizer is None:
             raise ValueError("tools and environments need a tokenizer, and prompts of messages")
         if toolbox and self.has_turns:
             self._format = ToolFormat(encoder, toolbox.schemas)
+            if toolbox.has_user:
+                self._format.check_user_turns()
 
     def prompt_ids(self, row: Row) -> list[int]:
         shown = self._toolbox.shown(row) if self._toolbox else row
@@ -68,7 +74,7 @@ class Player:
             seen = Row(row | {"prompt": shown["prompt"]}, row.origin)
             script = _one_turn(seen, ids, own, lease)
             if self.has_turns:
-                script = self._with_tools(seen, ids, own, lease, read_variables(shown, self._warn))
+                script = self._many_turns(seen, ids, own, lease, read_variables(shown, self._warn))
             openings.append(Opening(script, lease))
         return openings
 
@@ -90,10 +96,10 @@ class Player:
         self._warn(row, f"completions stop early: {problem}", kind="room")
         return shown, ids, replace(sampling, max_new_tokens=longest - len(ids))
 
-    def _with_tools(
+    def _many_turns(
         self, row: Row, prompt: list[int], sampling: Sampling, lease: Lease, variables: Any
     ) -> Script[Episode]:
-        """Tokens are only ever appended. The tools' count against `sampling`'s limit too."""
+        """Tokens are only ever appended. The tools' and the user's count against the limit too."""
         tokens, before, end = list(prompt), prompt, len(prompt) + sampling.max_new_tokens
         logprobs: list[float] = []
         is_sampled: list[bool] = []
@@ -108,24 +114,31 @@ class Player:
             is_sampled += [True] * len(turn.token_ids)
             message, calls = self._format.read(before, turn.token_ids, variables)
             messages.append(message)
-            if (truncated := turn.truncated) or not (calls and lease.seat.tools):
+            if truncated := turn.truncated:
                 break
-            if met_turn_limit := rounds == self._limits.rounds:
-                break
-            rounds, whole = rounds + 1, []
-            for call in calls:
-                whole.append((yield from carry_out(call, lease.seat, self._limits.seconds)))
-            shown, before = self._fitted(whole, turn.token_ids, end - len(tokens), variables)
-            self._warn_of_failures(row, shown)
-            results += shown
+            if calls and lease.seat.tools:
+                if met_turn_limit := rounds == self._limits.rounds:
+                    break
+                rounds, whole = rounds + 1, []
+                for call in calls:
+                    whole.append((yield from carry_out(call, lease.seat, self._limits.seconds)))
+                shown, before = self._fitted(whole, turn.token_ids, end - len(tokens), variables)
+                self._warn_of_failures(row, shown)
+                results += shown
+                answers = [{"role": "tool", "name": r.call.name, "content": r.text} for r in shown]
+            else:
+                if (text := (yield from _users_answer(row, lease.seat, message))) is None:
+                    break
+                answers = [{"role": "user", "content": text}]
+                before = self._format.tokens_between(turn.token_ids, answers, variables)
             if truncated := len(tokens) + len(before) >= end:
                 break
-            messages += [{"role": "tool", "name": r.call.name, "content": r.text} for r in shown]
+            messages += answers
             tokens += before
             logprobs += [0.0] * len(before)
             is_sampled += [False] * len(before)
         completion = Completion(tokens[len(prompt) :], logprobs, truncated, is_sampled)
-        dialogue = Dialogue(messages, tuple(results), met_turn_limit)
+        dialogue = Dialogue(messages, tuple(results) if self._has_tools else None, met_turn_limit)
         return Episode(row, prompt, completion, lease, dialogue, turn_start)
 
     def _fitted(
@@ -148,6 +161,22 @@ class Player:
                 problem = f"the tool {call.name} failed ({failure}), and the model was told: "
                 shown = text if len(text) < 200 else f"...{text[-200:]}"
                 self._warn(row, problem + printable(shown), kind=(call.name, failure))
+
+
+def _users_answer(row: Row, seat: Seat, reply: Message) -> Generator[Job, Any, str | None]:
+    """What the environment says next, if it plays the user. It is not shown the thoughts."""
+    if not hasattr(seat.environment, "on_reply"):
+        return None
+    name, text = f"{type(seat.environment).__name__}.on_reply", without_thoughts(reply["content"])
+    job = yield from seat.awaited(name, partial(seat.environment.on_reply, text.strip()))
+    try:
+        answer = job.result()
+    except Exception as error:
+        problem = f"{name}, given {text!r:.200}, raised {type(error).__name__}: {error}"
+        raise row.error(problem) from error
+    if not isinstance(answer, str | None):
+        raise row.error(f"{name} must return text or None, not {answer!r:.60}")
+    return answer
 
 
 def _one_turn(

@@ -1,6 +1,6 @@
 """Starts a group's environments on one task, so that its rewards can be compared."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from typing import Any
 
@@ -9,11 +9,12 @@ from torch import Tensor
 
 from fp8lora.data.chat.messages import is_parts, text_of
 from fp8lora.data.rows import Row, RowWarnings
-from fp8lora.user_code.copies import own_copy
+from fp8lora.user_code.arguments import own_copy, seed_if_named
 from fp8lora.user_code.randomness import generators_kept, generators_position, seed_generators
 from fp8lora.user_code.runner import Runner, running_jobs
 
 _TRIES_BESIDE_TOOLS = 3
+_MOST_ITEMS = 1000  # A larger attribute is a data set rather than a task, and slow to compare.
 
 
 class Resets:
@@ -28,7 +29,7 @@ class Resets:
         group is reset again, and in the end only after those tools have returned.
         """
         kind = type(group[0][0]).__name__
-        before = [dict(_attributes(environment)) for environment, _ in group]
+        before = [_attributes(environment) for environment, _ in group]
         for tries in range(_TRIES_BESIDE_TOOLS + 1):
             if tries == _TRIES_BESIDE_TOOLS:
                 wait(running_jobs())
@@ -49,8 +50,8 @@ class Resets:
         if differences:
             problem = (
                 f"within one group, {kind}.reset differs in {differences[0]}. If that is part of "
-                "the task, the group's rewards cannot be compared. Take it from the row, or from "
-                "the global generator of random, numpy or torch, which is seeded for reset"
+                "the task, the group's rewards cannot be compared. Make it anew from the row, "
+                "from reset's seed, or from the global generator of random, numpy or torch"
             )
             self._warn(row, problem, kind=kind)
         return observations
@@ -58,6 +59,7 @@ class Resets:
 
 def _reset(environment: Any, runner: Runner, row: Row, seed: int) -> str:
     name, columns = f"{type(environment).__name__}.reset", own_copy(dict(row))
+    columns = seed_if_named(environment.reset, seed) | columns
 
     def seeded() -> Any:
         seed_generators(seed)  # On its own thread, which leaves others the least time to draw.
@@ -77,21 +79,25 @@ def _reset(environment: Any, runner: Runner, row: Row, seed: int) -> str:
         raise row.error(f"what {name} returned {error}") from None
 
 
-def _attributes(environment: Any) -> dict[str, Any]:
-    return getattr(environment, "__dict__", {})
+def _attributes(environment: Any) -> dict[str, tuple[Any, str]]:
+    """Those of plain data, each with its text, which shows a change that is made in place."""
+    attributes = dict(getattr(environment, "__dict__", {}))
+    return {name: (value, repr(value)) for name, value in attributes.items() if _is_plain(value)}
 
 
-def _differing(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> Iterator[str]:
-    """The attributes of plain data that `reset` set, and not alike: a secret, say."""
-    for name in list(after[0]):
-        values = [attributes.get(name) for attributes in after]
-        is_set = any(old.get(name) is not new for old, new in zip(before, values, strict=True))
-        if is_set and all(map(_is_plain, values)) and len(set(map(repr, values))) > 1:
+def _differing(before: Sequence[Mapping], after: Sequence[Mapping]) -> Iterator[str]:
+    """The attributes that `reset` set, and not alike: a secret, say."""
+    for name in (name for name in after[0] if all(name in each for each in after)):
+        is_set = any(
+            name not in old or old[name][0] is not new[name][0] or old[name][1] != new[name][1]
+            for old, new in zip(before, after, strict=True)
+        )
+        if is_set and len({each[name][1] for each in after}) > 1:
             yield f"self.{name}"
 
 
 def _is_plain(value: Any, depth: int = 2) -> bool:
     if depth and isinstance(value, list | tuple | dict):
         parts = value.values() if isinstance(value, dict) else value
-        return all(_is_plain(part, depth - 1) for part in parts)
-    return isinstance(value, int | float | str | np.generic | np.ndarray | Tensor)
+        return len(parts) <= _MOST_ITEMS and all(_is_plain(part, depth - 1) for part in parts)
+    return isinstance(value, int | float | str | np.generic | np.ndarray | Tensor | None)

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ Tool = Callable[..., Any]
 
 ROUTE_COLUMN = "environment"
 EMPTY_PROMPT = [{"role": "user", "content": ""}]
+_NOT_TOOLS = ("reset", "on_reply", "get_reward")
 
 
 @dataclass(eq=False)
@@ -33,6 +34,18 @@ class Seat:
     leases: int = 0
     is_lent: bool = False
     is_spoiled: bool = False  # A call timed out, and may still be changing the environment.
+
+    def awaited(
+        self, name: str, call: Callable[[], Any], timeout: float | None = None
+    ) -> Generator[Job, Any, Job]:
+        """A part of an episode's script, which returns the call's job once that is done."""
+        job = self.runner.start(name, call, timeout)
+        try:
+            yield job
+        finally:
+            job.abandon()  # If the episode was dropped meanwhile.
+            self.is_spoiled |= job.is_abandoned
+        return job
 
 
 class Lease(NamedTuple):
@@ -87,6 +100,11 @@ class Toolbox:
         """Of all that any rollout may call."""
         return [schema for schemas in self._schemas.values() for schema in schemas]
 
+    @property
+    def has_user(self) -> bool:
+        """Whether an environment answers the model as its user."""
+        return any(hasattr(kind, "on_reply") for kind in self._classes.values())
+
     def reward_functions(self) -> list[Tool]:
         """One for each class of environment that has `get_reward`, under the class's name."""
         classes = dict.fromkeys(self._classes.values())
@@ -98,12 +116,13 @@ class Toolbox:
 
     def shown(self, row: Row, observation: str = "") -> Row:
         """The row as the model sees it: with its tools' schemas, and what `reset` returned."""
-        schemas = self._schemas[self._route(row)]
+        schemas = self._schemas[name := self._route(row)]
+        has_turns = schemas or hasattr(self._classes[name], "on_reply")
         shown = Row(row | ({"tools": schemas} if schemas else {}), row.origin)
         if self.has_environments and row.get("prompt") is None:
             shown["prompt"] = EMPTY_PROMPT
         prompt = shown.require("prompt")
-        if is_token_ids(prompt) or (schemas and isinstance(prompt, str)):
+        if is_token_ids(prompt) or (has_turns and isinstance(prompt, str)):
             raise row.error(
                 "tools and environments need a prompt of chat messages. --chat, or chat=True, "
                 "makes one of text"
@@ -198,7 +217,7 @@ def _methods(environment: Any) -> list[Tool]:
     names = [name for name, _ in inspect.getmembers(kind, inspect.isfunction)]
     if "reset" not in names:
         raise TypeError(f"an environment needs a reset(**row) method, and {kind.__name__} has none")
-    public = (name for name in names if name[0] != "_" and name not in ("reset", "get_reward"))
+    public = (name for name in names if name[0] != "_" and name not in _NOT_TOOLS)
     return [getattr(environment, name) for name in public]
 
 

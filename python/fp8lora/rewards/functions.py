@@ -1,6 +1,5 @@
 """Calls reward functions as TRL does, and checks what they return."""
 
-import inspect
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from fp8lora.rewards.classifier import RewardModel
 from fp8lora.rewards.identity import digest
 from fp8lora.rewards.logs import RewardLog
 from fp8lora.rewards.verifiers import accuracy, check_answers
-from fp8lora.user_code.copies import own_copy
+from fp8lora.user_code.arguments import accepted, own_copy
 from fp8lora.user_code.runner import Job, Overdue, Reminder, Runner
 
 RewardFunc = Callable[..., Any]
@@ -157,16 +156,8 @@ def with_reward_models(
 
 
 def _call(function: RewardFunc, arguments: dict[str, Any]) -> Any:
-    result = function(**own_copy(_accepted(function, arguments)))
+    result = function(**own_copy(accepted(function, arguments)))
     return list(result) if isinstance(result, Iterator) else result
-
-
-def _accepted(function: RewardFunc, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Everything for a function with `**kwargs`; otherwise only what it names."""
-    parameters = inspect.signature(function).parameters
-    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        return arguments
-    return {name: value for name, value in arguments.items() if name in parameters}
 
 
 def _numbers(name: str, result: Any, rows: list[Row]) -> list[float]:

@@ -1,12 +1,27 @@
-"""Keeps a user's function from changing the run's own data."""
+"""What a user's function is given: the keywords that it takes, and copies of the run's data."""
 
 import copy
+import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from transformers import TrainerState
+
+
+def accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Everything for a function with `**kwargs`; otherwise only what it names."""
+    parameters = inspect.signature(function).parameters
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return arguments
+    return {name: value for name, value in arguments.items() if name in parameters}
+
+
+def seed_if_named(function: Callable[..., Any], seed: int) -> dict[str, int]:
+    """It has 31 bits, which any library's generator takes."""
+    return {"seed": seed % 2**31} if "seed" in inspect.signature(function).parameters else {}
 
 
 def own_copy(value: Any) -> Any:
