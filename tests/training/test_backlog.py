@@ -63,7 +63,7 @@ def run(lengths, rounds, size, late, restart_at=None):
             backlog.clear()
         count = size * min(late + 1, rounds - round_)
         upcoming = list(islice(upcoming_places(round_ * size, postponed), count))
-        groups = backlog.sample(stream := Ticks(round_), upcoming, open_group, round_, seed=0)
+        groups, _ = backlog.sample(stream := Ticks(round_), upcoming, open_group, round_, seed=0)
         postponed = postponed_after([group.place for group in groups], round_ * size, postponed)
         yield groups, stream
 

@@ -1,5 +1,6 @@
 """The kinds of episode. Each is a script for `rollout.driver`, which returns an `Episode`."""
 
+import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,6 +32,8 @@ class Opening(NamedTuple):
 
     script: Script[Episode]
     lease: Lease | None = None
+    seed: int | None = None  # These two are `Driver.start`'s.
+    patience: float = math.inf
 
 
 class Player:

@@ -183,7 +183,7 @@ class _OwnReward:
         self._pools, self._timeout = pools, timeout
 
     def __call__(self, environments: list[Any]) -> list[Any]:
-        seats = {id(seat.environment): seat for pool in self._pools.values() for seat in pool}
+        seats = {id(seat.environment): seat for pool in self._pools.values() for seat in [*pool]}
         own = [seats[id(each)] for each in environments if type(each) is self._kind]
         jobs: dict[Seat, Job] = {}
         try:

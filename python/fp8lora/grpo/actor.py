@@ -13,7 +13,7 @@ from fp8lora.data.tokenizer import text_tokenizer
 from fp8lora.episodes.episode import Episode, Prompt
 from fp8lora.episodes.play import Opening, Player, ToolLimits
 from fp8lora.episodes.toolbox import Toolbox
-from fp8lora.grpo.backlog import Backlog, Group
+from fp8lora.grpo.backlog import Backlog, Choice
 from fp8lora.grpo.config import SamplerConfig
 from fp8lora.grpo.prompts import room_after
 from fp8lora.grpo.sampler import start_rollout
@@ -126,7 +126,7 @@ class Actor:
     ) -> list[Episode]:
         """A group for each prompt, in their order. The sampler keeps its cache."""
         backlog = Backlog(len(prompts), copies)
-        groups = self.sample_round(backlog, dict(enumerate(prompts)), sampling, 0, seed)
+        groups, _ = self.sample_round(backlog, dict(enumerate(prompts)), sampling, 0, seed)
         return [episode for group in groups for episode in group.episodes]
 
     def sample_round(
@@ -136,7 +136,7 @@ class Actor:
         sampling: Sampling,
         round_: int,
         seed: int,
-    ) -> list[Group]:
+    ) -> Choice:
         def open_group(place: int) -> list[Opening]:
             return self._player.open(upcoming[place], backlog.group_size, sampling, self._longest)
 
@@ -158,7 +158,8 @@ class Actor:
     def _stream(self, backlog: Backlog, seed: int) -> AbstractContextManager[Stream]:
         """Where no request has to join a running batch, a sampler is just asked to `generate`."""
         rollout: Any = self.rollout
-        if hasattr(rollout, "stream") and (self._player.has_turns or backlog.most_rounds_late):
+        is_gradual = self._player.has_turns or backlog.most_rounds_late or backlog.judge
+        if is_gradual and hasattr(rollout, "stream"):
             return rollout.stream()
         if self._player.has_turns and isinstance(rollout, TransformersRollout):
             return nullcontext(rollout.rounds(seed, backlog.group_size))

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -45,9 +45,12 @@ class Batch:
     """Whole groups, one after another. The properties are columns of its records."""
 
     episodes: list[Episode]
-    # Of a batch that the trainer chose: each group's place in this rank's order of prompts.
+    # Of a batch that the trainer chose: the places that it used in this rank's order of prompts.
     places: list[int] = field(default_factory=list)
     metrics: Metrics = field(default_factory=dict)
+    # If groups were scored as they ended: the batch's own, and the flat ones that they replaced.
+    verdicts: list["Verdict"] = field(default_factory=list)
+    replaced: list["Verdict"] = field(default_factory=list)
 
     # Set by scoring.
     scored: list[Scored] = field(default_factory=list)
@@ -127,6 +130,18 @@ class Outcome:
             "completions/max_length": max(self.lengths),
             "completions/clipped_ratio": _mean(self.truncated),
         }
+
+
+class Verdict(NamedTuple):
+    """What some whole groups earned."""
+
+    scored: list[Scored]
+    outcome: Outcome
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether no reward differs from another, which leaves nothing to learn."""
+        return len({reward for reward in self.outcome.total if not math.isnan(reward)}) < 2
 
 
 def _by_function(scored: list[Scored]) -> dict[str, list[float]]:

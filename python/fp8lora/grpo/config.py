@@ -159,6 +159,11 @@ class GRPOConfig(TrainingConfig, RewardConfig, SamplerConfig):
         "updates for which an unfinished group is carried over, so that vLLM's batch stays full",
         at_least=0,
     )
+    dynamic_sampling: bool = option(False, "replace groups whose rewards are all equal")
+    dynamic_sampling_limit: int = option(
+        4, "a step then samples at most this many times its groups", at_least=2
+    )
+    overlap_rewards: bool = option(False, "score each group as it ends, while others decode")
 
     log_completions: bool = option(True, "record each step's first group in completions.jsonl")
 

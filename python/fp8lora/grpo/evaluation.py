@@ -11,10 +11,11 @@ import numpy as np
 
 from fp8lora.episodes.episode import Episode, Prompt
 from fp8lora.grpo.actor import Actor
-from fp8lora.grpo.batch import Outcome, Scored
+from fp8lora.grpo.batch import Outcome, Scored, Verdict
 from fp8lora.grpo.config import RewardConfig
 from fp8lora.rewards.answers import is_still_thinking
 from fp8lora.rewards.functions import RewardFunctions, with_reward_models
+from fp8lora.rollout.driver import Script, finish
 from fp8lora.rollout.protocol import Sampling
 from fp8lora.training.model import language_model
 from fp8lora.training.run.reports import Metrics
@@ -28,22 +29,33 @@ class Judge:
     """The reward functions, reward models and environments' own rewards for an actor's batches."""
 
     def __init__(
-        self, actor: Actor, args: RewardConfig, rewards: Any, tokenizers: Any = None
+        self,
+        actor: Actor,
+        args: RewardConfig,
+        rewards: Any,
+        tokenizers: Any = None,
+        *,
+        has_thread: bool = False,
     ) -> None:
         device, variables = language_model(actor.model).device, actor.args.chat_template_kwargs
         functions = with_reward_models(rewards, tokenizers, device, variables)
         own = actor.toolbox.reward_functions() if actor.toolbox else []
-        self.functions = RewardFunctions(functions, args.reward_weights, args.reward_timeout, own)
+        self.functions = RewardFunctions(
+            functions, args.reward_weights, args.reward_timeout, own, has_thread=has_thread
+        )
         self._actor, self.args = actor, args
 
-    def reward(self, episodes: list[Episode], state: Any) -> tuple[list[Scored], Outcome]:
+    def reward(self, episodes: list[Episode], state: Any) -> Verdict:
+        return finish(self.scoring(episodes, state))
+
+    def scoring(self, episodes: list[Episode], state: Any) -> Script[Verdict]:
         environments = [each.environment for each in episodes if each.environment is not None]
         if environments and not all(each.lease and each.lease.is_latest for each in episodes):
             raise ValueError("the batch's environments were reset: score it before sampling again")
         rows, texts = [episode.row for episode in episodes], self._actor.texts(episodes)
         ids = [episode.completion.token_ids for episode in episodes]
         thinking = list(map(self._is_still_thinking, episodes))
-        rewards = self.functions(rows, texts, ids, state, thinking, environments)
+        rewards = yield from self.functions.scoring(rows, texts, ids, state, thinking, environments)
         scored = [
             Scored(
                 episode,
@@ -54,7 +66,7 @@ class Judge:
             )
             for index, episode in enumerate(episodes)
         ]
-        return scored, Outcome.of(scored, rewards.logged_metrics)
+        return Verdict(scored, Outcome.of(scored, rewards.logged_metrics))
 
     def evaluate(
         self,
@@ -64,7 +76,7 @@ class Judge:
         seed: int,
         state: Any,
         per_call: int | None = None,
-    ) -> Iterator[tuple[list[Scored], Outcome]]:
+    ) -> Iterator[Verdict]:
         """Scored batches of whole groups, of `per_call` completions or else a step's worth.
 
         So a `reward_timeout`, or a reward's memory, that suits a step suits any held-out set.

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -90,7 +90,13 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         sampler: Any = {"max_num_seqs": args.sequences_per_rank, "rollout": rollout}
         self._actor = Actor(model, args, tokenizer, tools, environment_factory, **sampler)
         self._encoder = self._actor.encoder
-        self._judge = Judge(self._actor, args, reward_funcs, reward_processing_classes)
+        self._judge = Judge(
+            self._actor,
+            args,
+            reward_funcs,
+            reward_processing_classes,
+            has_thread=args.overlap_rewards,
+        )
         self._train, self._eval = self._prompts(train_rows), self._prompts(eval_rows)
         self._sampling = self._actor.prepare(self._train + self._eval)
         super().__init__(
@@ -114,11 +120,15 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         self._gradient = PolicyGradient(
             self._scorer, args, self._sampling, self._weights, reference
         )
-        self._backlog = Backlog(
+        groups, rounds_late = (
             args.sequences_per_rank // args.num_generations,
-            args.num_generations,
             args.max_staleness // args.num_iterations,
         )
+        self._backlog = Backlog(groups, args.num_generations, rounds_late)
+        if args.dynamic_sampling or args.overlap_rewards:
+            self._backlog.judge = partial(self._judge.scoring, state=self.state)
+        if args.dynamic_sampling:
+            self._backlog.most_replaced = groups * (args.dynamic_sampling_limit - 1)
         self._batch: Batch | None = None
         self._has_kept_cache, self._signs = False, Signs(self._world.is_main)
         self._start_callbacks(callbacks, given_args)
@@ -177,9 +187,11 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         """Gives the batch its rewards and advantages."""
         args = self.args
         with self._timed("score", batch.metrics):
-            scored, outcome = self._judge.reward(batch.episodes, self.state)
-            outcomes = self._world.gather(outcome)
-            everything = Outcome.join(outcomes)
+            verdicts = batch.verdicts or [self._judge.reward(batch.episodes, self.state)]
+            scored = [each for verdict in verdicts for each in verdict.scored]
+            own = [Outcome.join(v.outcome for v in part) for part in (verdicts, batch.replaced)]
+            outcomes, replaced = zip(*self._world.gather(own), strict=True)
+            everything, sampled = Outcome.join(outcomes), Outcome.join(outcomes + replaced)
             rewards = torch.tensor(everything.total, dtype=torch.float64)
             advantages = group_advantages(rewards, args.num_generations, args.scale_rewards)
             start = sum(len(outcome.total) for outcome in outcomes[: self._world.rank])
@@ -192,11 +204,13 @@ class GRPOTrainer(Trainer[GRPOConfig]):
                 if not (truncated and args.mask_truncated_completions)
             )
             is_flat = (advantages.view(-1, args.num_generations) == 0).all(-1)
-            batch.metrics |= everything.metrics() | {
-                "frac_reward_zero_std": is_flat.float().mean().item()
-            }
+            batch.metrics |= sampled.metrics()  # Those that were kept would be a biased sample.
+            batch.metrics["frac_reward_zero_std"] = is_flat.float().mean().item()
+            if args.dynamic_sampling:
+                share = 1 - len(everything.total) / len(sampled.total)
+                batch.metrics["dynamic_sampling/replaced_ratio"] = share
         if seconds := batch.metrics.get("time/generate"):
-            batch.metrics["time/tokens_per_second"] = sum(everything.lengths) / seconds
+            batch.metrics["time/tokens_per_second"] = sum(sampled.lengths) / seconds
         self._signs.after_scoring(self.state.global_step + 1, batch)
 
     def update(self, batch: Batch) -> Metrics:
@@ -217,7 +231,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
                 sampler=self.rollout,
                 temperature=self.args.temperature,
             )
-            applied = self._apply_gradient(self._postponed_after(batch))
+            applied = self._apply_gradient(*self._position_after(batch))
             metrics |= {"loss": sums.loss, **applied, "logprob_gap": gap}
             metrics["entropy"] = sums.mean_entropy
             metrics["sampler_kl"] = sums.sampler_kl / fresh_tokens
@@ -279,16 +293,22 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         return self.state.global_step // self.args.num_iterations
 
     def _position(self) -> tuple[int, list[int]]:
-        """How many groups this rank has trained, and the places that it has postponed."""
+        """How many groups this rank has used, and the places that it has postponed."""
         postponed = self._postponed[self._world.rank] if any(self._postponed) else []
-        return self._round * self._backlog.groups_per_round, postponed
+        return self._round * self._backlog.groups_per_round + self._own_replaced, postponed
+
+    @property
+    def _own_replaced(self) -> int:
+        return self._replaced[self._world.rank] if any(self._replaced) else 0
 
     def _upcoming_prompts(self) -> dict[int, Prompt]:
         """By place. None starts that the run would end without training."""
         size = self._backlog.groups_per_round
         later_rounds = (self.state.max_steps - 1) // self.args.num_iterations - self._round
         rounds = 1 + max(0, min(self._backlog.most_rounds_late, later_rounds))
-        places = islice(upcoming_places(*self._position()), rounds * size)
+        places = islice(
+            upcoming_places(*self._position()), rounds * size + self._backlog.most_replaced
+        )
         rows_of, tasks = cache(self._indices_of), derive_seed(self.args.seed, "tasks")
 
         def prompt_at(place: int) -> Prompt:
@@ -299,22 +319,31 @@ class GRPOTrainer(Trainer[GRPOConfig]):
 
         return {place: prompt_at(place) for place in places}
 
-    def _postponed_after(self, batch: Batch) -> list[list[int]] | None:
-        is_used_up = (self.state.global_step + 1) % self.args.num_iterations == 0
-        if not (batch.places and is_used_up and (self.args.max_staleness or any(self._postponed))):
-            return None
-        return self._world.gather(postponed_after(batch.places, *self._position()))
+    def _position_after(self, batch: Batch) -> list[Any]:
+        """Each rank's postponed places and its count of replaced groups, unless they stay."""
+        args = self.args
+        is_used_up = (self.state.global_step + 1) % args.num_iterations == 0
+        may_move = args.max_staleness or args.dynamic_sampling or any(self._postponed)
+        if not (batch.places and is_used_up and may_move):
+            return []
+        own = (
+            postponed_after(batch.places, *self._position()),
+            self._own_replaced + len(batch.replaced),
+        )
+        return list(map(list, zip(*self._world.gather(own), strict=True)))
 
     def _sample_upcoming(self) -> Batch:
         if self._backlog.most_rounds_late and not hasattr(self.rollout, "stream"):
             logger.warning("max_staleness has no effect: only vLLM can carry a group over.")
             self._backlog.most_rounds_late = 0
         upcoming, seed = self._upcoming_prompts(), self._seed_for("sampling")
-        groups = self._actor.sample_round(
+        groups, replaced = self._actor.sample_round(
             self._backlog, upcoming, self._sampling, self._round, seed
         )
         episodes = [episode for group in groups for episode in group.episodes]
-        batch = Batch(episodes, [group.place for group in groups])
+        batch = Batch(episodes, [group.place for group in groups + replaced])
+        batch.verdicts = [group.scoring.result for group in groups if group.scoring]
+        batch.replaced = [group.scoring.result for group in replaced if group.scoring]
         if self._backlog.most_rounds_late:
             waited = self._round - groups[0].first_round
             batch.metrics["stale/most_updates"] = waited * self.args.num_iterations

@@ -1,8 +1,9 @@
 """Calls reward functions as TRL does, and checks what they return."""
 
 import math
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -45,8 +46,10 @@ class RewardFunctions:
         weights: list[float] | None,
         timeout: float | None = None,
         of_environments: Sequence[RewardFunc] = (),
+        *,
+        has_thread: bool = False,
     ) -> None:
-        """Those `of_environments` have a weight of 1."""
+        """Those `of_environments` have a weight of 1. `has_thread` is `Runner`'s."""
         functions = as_list(functions)
         if not (functions or of_environments):
             raise ValueError("reward_funcs is empty, and no environment has a get_reward method")
@@ -63,7 +66,9 @@ class RewardFunctions:
         self._weights = [*self._weights, *[1.0] * len(of_environments)]
         self._functions = dict(zip(_distinct_names(functions), functions, strict=True))
         self._timeout, self._log = timeout, RewardLog()
-        self._runner = Runner(reminder=Reminder("reward_timeout sets when the run gives up on it"))
+        reminder = Reminder("reward_timeout sets when the run gives up on it")
+        self._runner = Runner(has_thread=has_thread, reminder=reminder)
+        weakref.finalize(self, self._runner.stop)
 
     @property
     def identity(self) -> list[str]:
@@ -75,7 +80,7 @@ class RewardFunctions:
         if any(_unwrapped(function) is accuracy for function in self._functions.values()):
             check_answers(rows)
 
-    def __call__(
+    def scoring(
         self,
         rows: list[Row],
         completions: list[Any],
@@ -83,8 +88,8 @@ class RewardFunctions:
         trainer_state: Any,
         still_thinking: list[bool] | None = None,
         environments: list[Any] | None = None,
-    ) -> Rewards:
-        """`rows` has an entry for each completion."""
+    ) -> Generator[Job, Any, Rewards]:
+        """A script for `rollout.driver`. `rows` has an entry for each completion."""
         rewards = Rewards()
         columns = dict.fromkeys(key for row in rows for key in row if key not in _NOT_FROM_COLUMNS)
         arguments = {column: [row.get(column) for row in rows] for column in columns} | {
@@ -109,6 +114,7 @@ class RewardFunctions:
                 if job.done() and job.exception():
                     self._result(name, job, list(arguments), rows)
             for name, job in jobs.items():
+                yield job
                 values = self._result(name, job, list(arguments), rows)
                 rewards.by_function[name] = _numbers(name, values, rows)
         for values in zip(*rewards.by_function.values(), strict=True):

@@ -5,12 +5,13 @@ An episode is a script: a generator that yields what it needs next, and returns 
 """
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from fp8lora.rollout.protocol import NOTHING_YET, Completion, Sampling, Stream, joined
@@ -34,6 +35,7 @@ class Play:
     key: int
     script: Script[Any]
     seed: int | None = None
+    patience: float = math.inf  # Seconds for which a round is held up while it waits.
     turn: Turn | None = None
     so_far: Completion = NOTHING_YET  # Of that turn, from earlier streams.
     earlier_tokens: int = 0  # Sampled in the turns before it.
@@ -73,16 +75,17 @@ class Driver:
         for key, piece in stream.interrupt().items() if self._asking else ():
             self._extend(self._asking[key], piece)
 
-    def start(self, script: Script[Any]) -> Play:
-        self._resume(play := Play(next(self._keys), script), None)
+    def start(
+        self, script: Script[Any], seed: int | None = None, patience: float = math.inf
+    ) -> Play:
+        """Its draws follow from the stream's seed and from `seed`, or else its first prompt."""
+        own = None if seed is None else mixed(self._seed, seed)
+        self._resume(play := Play(next(self._keys), script, own, patience), None)
         return play
 
     def advance(self) -> None:
         """Goes on until a turn has been sampled, or something that a play waits for is done."""
-        # Rounds are whole batches, whose members must not depend on how fast their tools are.
-        if self._waiting and (isinstance(self._stream, Rounds) or not self._asking):
-            self._woken.put(self._woken.get())
-        elif self._asking:
+        if not self._has_waited() and self._asking:
             while not (turns := self._stream.step()) and self._woken.empty():
                 pass
             for key, piece in turns.items():
@@ -95,6 +98,18 @@ class Driver:
         self._asking.pop(play.key, None)
         self._waiting.discard(play)
         play.script.close()
+
+    def _has_waited(self) -> bool:
+        """Whether a play was woken, in as long as sampling should wait for one."""
+        # Rounds are whole batches, whose members must not depend on how fast their tools are.
+        if not self._waiting or (self._asking and not isinstance(self._stream, Rounds)):
+            return False
+        seconds = max(play.patience for play in self._waiting) if self._asking else math.inf
+        try:
+            self._woken.put(self._woken.get(timeout=None if seconds == math.inf else seconds))
+        except Empty:
+            return False
+        return True
 
     def _wake(self) -> None:
         while not self._woken.empty():
@@ -140,6 +155,17 @@ class Driver:
         del self._asking[play.key]
         completion, play.earlier_tokens, play.so_far = play.so_far, play.sampled_tokens, NOTHING_YET
         self._resume(play, completion)
+
+
+def finish(script: Script[Result]) -> Result:
+    """The result of a script that asks for no turn."""
+    with closing(script):
+        try:
+            while isinstance(need := next(script), Future):
+                wait([need])
+        except StopIteration as end:
+            return end.value
+    raise TypeError("only a driver can sample a turn")
 
 
 def generate(

@@ -63,14 +63,22 @@ class Reminder:
 
 
 class Job(Future[Any]):
-    """One call. It is done by its deadline, whatever the function does."""
+    """One call. It is done by its deadline, whatever the function does.
+
+    `is_excused` tells whether a call that is late is only waiting for the run.
+    """
 
     def __init__(self, name: str, timeout: float | None, reminder: Reminder | None) -> None:
         super().__init__()
-        self.name, self._reminder, self._started = name, reminder, time.monotonic()
-        self._deadline = self._started + (timeout or math.inf)
+        self.name, self._timeout, self._reminder = name, timeout or math.inf, reminder
+        self.is_excused: Callable[[], bool] = lambda: False
+        self._started = self._deadline = math.inf  # Its time in a queue does not count.
         self._task: asyncio.Task[None] | None = None
         self.is_abandoned = self.holds_main_thread = False
+
+    def start_clock(self) -> None:
+        self._started = time.monotonic()
+        self._deadline = self._started + self._timeout
 
     def wait(self) -> Any:
         """Its result. If a signal ends the wait, it ends the call too."""
@@ -89,6 +97,9 @@ class Job(Future[Any]):
             self._end()
 
     def run(self, call: Callable[[], Any]) -> None:
+        if self.done():
+            return
+        self.start_clock()
         is_main = threading.current_thread() is threading.main_thread()
         try:
             try:
@@ -110,7 +121,7 @@ class Job(Future[Any]):
 
     def check(self, now: float) -> None:
         """The watchdog's look at it."""
-        if now >= self._deadline:
+        if now >= self._deadline and not self.is_excused():
             self._deadline = now + _REPEAT_SECONDS
             self.abandon()
             if self.holds_main_thread:
