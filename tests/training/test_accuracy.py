@@ -168,6 +168,12 @@ KINDS = {
         ("-5", r"-USD 5; x = -[5]", "It is USD 5; It is 10-5"),
         ("5000000", r"$[5]$ million; [5] \times 10^6", "[5] billion"),
     ],
+    "the sum must be done": [
+        ("42", r"6 * 7 = 42; [6 \times 7 = 42]; What is 6 * 7? 42; It is 42. Any more?; [84/2]; "
+         r"[4.2 \times 10^1]",
+         r"What is 6 * 7?; 6 * 7; 6 x 7 =; [6 \times 7]; [(50 - 8)]; [84 ÷ 2]; What is 84/2?; "
+         r"84/2 = ?; What is $\sqrt{1764}$?; It is 40 + 2; Is it 42?"),
+    ],
     "times, bases and ratios": [
         (r"4:30 \text{ p.m.}", r"[4:30 PM]; [\text{4:30 p.m.}]; It ends at 4:30 p.m.; [04:30pm]",
          r"[4:30 \text{ a.m.}]; [4:30]; [2:15 \text{ p.m.}]; It ends at 4:30 am"),

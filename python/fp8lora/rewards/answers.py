@@ -79,6 +79,8 @@ _EXPRESSION = re.compile(
     # 5 million km
     rf"| (?!in |(?i:{_BEFORE}) \S*\d)(?=(?:{quantities.SUFFIX})(?![A-Za-z])))\S+)*"
 )
+# It ends in a question about its last number, or before the result.
+_UNANSWERED = re.compile(r"[\d)}!] ?[?=][ ?$]*\Z")
 _LOOSE_MINUS = re.compile(r"((?:=|\bis) [-\u2212]) (?=[$\d])")
 _UNIT_LETTER = re.compile(r"(?<=\d) ([mgsL])\b(?!/)")
 
@@ -128,6 +130,8 @@ def _last_expression(prose: str) -> str:
     """The last number in `prose`, with all that bears on its value: signs, operators and units."""
     prose = _DELIMITED.sub(_kept_together, _DISPLAY.sub("", prose))
     line = next(filter(_QUANTITY.search, reversed(prose.splitlines())), "")
+    if _UNANSWERED.search(line):
+        return ""
     line = _TUPLE_OR_UNIT.sub(lambda match: match[0].replace(" ", _SPACE), line)
     line = " ".join(_SEPARATOR.sub(lambda match: match[1] or " ", line).split())
     line = _UNIT_LETTER.sub(r"\\text{\1}", _LOOSE_MINUS.sub(r"\1", line))

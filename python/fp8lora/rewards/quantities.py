@@ -77,7 +77,7 @@ _SUPERSCRIPTS = "[⁻⁰¹²³⁴-⁹]+"
 _SYMBOLS = str.maketrans(
     dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\u2014\uff0d", "-")
     | dict.fromkeys("\u00d7·", r"\times ")
-    | {"÷": "/", "\u2044": "/", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm "}
+    | {"÷": r"\div ", "\u2044": "/", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm "}
     | {"√": r"\sqrt", "°": r"^\circ ", "≤": r"\le ", "≥": r"\ge "}
 )
 
@@ -146,6 +146,10 @@ _LABEL = re.compile(r"\d+([-/.])\d+\1\d+|\d+-\d+|[A-Z]+\d\w*")
 _ONLY_AS_WRITTEN = re.compile(
     r"\b\d\d?:[0-5]\d\b|:.*:|^\d+([-/.])\d+\1\d+$|[\d)]_|^[-\d.]+ \d|dots|\.\.|[a-z]'|\d\^\{T"
 )
+# Plain numbers with an operator between them. 1/2 and 1e-3 are numbers.
+_UNDONE_SUM = re.compile(
+    r"(?=.*[\d)] ?(?:[-+*]|\\(?:times|cdot|div)|/ ))(?:[-+*/\d.,() ]|\\(?:times|cdot|div))+"
+)
 
 
 class Quantity(NamedTuple):
@@ -207,6 +211,8 @@ def _is_same_value(expected: str, given: str) -> bool:
         may_be_rounded = "." in expected + given and re.search("/|frac", expected + given)
         if want == got or not may_be_rounded:
             return want == got
+    if want is not None and got is None and _UNDONE_SUM.fullmatch(given):
+        return False  # Or copying the question would pay.
     if not given or has_words(given) or any(map(_ONLY_AS_WRITTEN.search, (expected, given))):
         return False
     return are_equal(expected, given)
