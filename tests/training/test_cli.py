@@ -84,9 +84,16 @@ def test_full_finetuning_writes_a_model(kit, run, recipe):
     assert not torch.equal(trained.model.norm.weight, kit.base().model.norm.weight)
 
 
+@pytest.mark.parametrize("flag", ["--expert-rank 2", "--lora-r 2", "--skip mlp"])
+def test_full_finetuning_refuses_what_only_an_adapter_has(run, capsys, flag):
+    assert run(f"sft --data texts.jsonl --full-finetuning {flag}") == 1
+    assert "is for a frozen base" in capsys.readouterr().err
+
+
 def test_flags_override_yaml_which_overrides_defaults(run):
     yaml = (
-        "# notes\nLearning-Rate: 3e-4\nseed: 010\nmax_steps: 9\nload_in_fp8: off\nreport_to: none\n"
+        "# notes\nsave_steps: null\n"
+        "Learning-Rate: 3e-4\nseed: 010\nmax_steps: 9\nload_in_fp8: off\nreport_to: none\n"
         "scale_rewards: false\nsave_total_limit:\nchat_template_kwargs:\n  enable_thinking: false\n"
     )
     Path("run.yaml").write_bytes(yaml.replace("\n", "\r\n").encode("utf-8-sig"))
@@ -94,6 +101,7 @@ def test_flags_override_yaml_which_overrides_defaults(run):
     expected = {
         "learning_rate": 3e-4,
         "seed": 10,
+        "save_steps": 50,
         "max_steps": 2,
         "top_k": 7,
         "shuffle_dataset": False,

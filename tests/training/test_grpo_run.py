@@ -188,6 +188,14 @@ def test_long_prompts(kit, tmp_path, caplog):
         ({"report_to": "paper"}, "report_to must be one of"),
         ({"max_steps": 0}, "max_steps"),
         ({"lr_scheduler_type": "cosine_with_min_lr"}, "lr_scheduler_kwargs do not suit"),
+        (
+            {
+                "lr_scheduler_type": "cosine",
+                "warmup_steps": 5,
+                "lr_scheduler_kwargs": {"num_cycles": "1"},
+            },
+            "lr_scheduler_kwargs do not suit",
+        ),
         ({"stop_strings": ["a", ""]}, "stop_strings must be texts"),
         ({"load_best_model_at_end": True, "save_steps": 0}, "evaluations and checkpoints"),
         ({"metric_for_best_model": "loss"}, "no held-out loss"),
@@ -217,6 +225,13 @@ def test_schedules_are_transformers(name):
         assert ours.get_last_lr() == schedule.get_last_lr()
         optimizer.step()
         schedule.step()
+
+
+@pytest.mark.parametrize("name", ["polynomial", "cosine", "inverse_sqrt"])
+def test_a_run_may_end_with_its_warm_up(name):
+    args = GRPOConfig(learning_rate=0.5, lr_scheduler_type=name, warmup_ratio=1)
+    schedules = (args.scheduler(torch.optim.SGD([torch.zeros(1)]), done=n, total=2) for n in (1, 2))
+    assert [schedule.get_last_lr() for schedule in schedules] == [[0.25], [0.5]]
 
 
 def test_the_constant_schedule_warms_up(kit, tmp_path):

@@ -123,11 +123,11 @@ def test_zero_and_false_are_named_like_any_other_value(setting):
         GRPOConfig(**setting)
 
 
-def test_none_turns_off_what_is_off_by_default():
+def test_none_is_off_or_the_default_as_in_trl():
     off = "beta", "weight_decay", "warmup_steps", "mask_truncated_completions", "push_to_hub"
     assert GRPOConfig(**dict.fromkeys(off), save_steps=None, stop_strings=None) == GRPOConfig()
-    with pytest.raises(ValueError, match="shuffle_dataset"):  # It could mean either.
-        GRPOConfig(shuffle_dataset=None)
+    assert GRPOConfig(shuffle_dataset=None).shuffle_dataset is False
+    assert SFTConfig(num_train_epochs=None, completion_only_loss=None) == SFTConfig()
 
 
 def test_a_zero_that_asks_for_nothing_is_taken():

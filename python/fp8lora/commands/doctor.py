@@ -4,6 +4,14 @@ import argparse
 import platform
 from importlib import metadata
 
+import peft
+import torch
+
+import fp8lora
+from fp8lora.diagnostics import self_check
+from fp8lora.guards.terminal import printable
+from fp8lora.ops import backend
+
 _PACKAGES = ("torch", "transformers", "peft", "vllm", "trl", "torchao")
 # One step of bf16. Rounding gives a third of it; a wrong kernel gives an error near 1.
 TOLERANCE = 2**-7
@@ -27,31 +35,19 @@ def _show(name: str, text: object) -> None:
 
 def _explain(name: str, device: object) -> None:
     """As `fp8lora grpo --model` would load it."""
-    import peft
-
-    from fp8lora import explain, from_pretrained, get_peft_model
-    from fp8lora.guards.terminal import printable
-
-    base = from_pretrained(name, device_map=device, dtype="bfloat16")
-    model = get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
+    base = fp8lora.from_pretrained(name, device_map=device, dtype="bfloat16")
+    model = fp8lora.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
     _show("model", printable(name))
-    print(*map(printable, str(explain(model.train())).splitlines()), sep="\n")
+    print(*map(printable, str(fp8lora.explain(model.train())).splitlines()), sep="\n")
 
 
 def run(args: argparse.Namespace) -> int:
-    import torch
-
-    from fp8lora import __version__
-    from fp8lora.diagnostics import self_check
-    from fp8lora.ops import backend
-
+    default = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        device = torch.empty(
-            0, device=args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
+        device = torch.empty(0, device=args.device or default).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"--device {args.device} cannot be used: {error}") from error
-    _show("fp8lora", __version__)
+    _show("fp8lora", fp8lora.__version__)
     _show("python", platform.python_version())
     for package in _PACKAGES:
         _show(package, _version(package))

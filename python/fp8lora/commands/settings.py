@@ -103,11 +103,12 @@ def _parse(spec: Field[Any], value: Any) -> Any:
     """What a flag's text, or its list of them, spells. Text that spells nothing stays as it is."""
     kind, *others = kinds_of(spec)
     texts = value if isinstance(value, list) else [value]
-    if NoneType in others and len(texts) == 1 and _word(texts[0]) in _NONE:
+    switch = spec.metadata.get("switch", ())
+    if (NoneType in others or None in switch) and len(texts) == 1 and _word(texts[0]) in _NONE:
         return None
     if get_origin(kind) is list:
         return [_parse_as(get_args(kind)[0], text, spec) for text in texts if text != ""]
-    return _parse_as(bool if True in spec.metadata.get("switch", ()) else kind, value, spec)
+    return _parse_as(bool if True in switch else kind, value, spec)
 
 
 def _parse_as(kind: Any, text: Any, spec: Field[Any]) -> Any:

@@ -1,7 +1,7 @@
 """`fp8lora sft`."""
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -12,15 +12,7 @@ from fp8lora.commands.settings import add_settings, build, given_settings
 from fp8lora.guards.options import Options, option
 from fp8lora.sft import SFTConfig, SFTTrainer
 
-_FROZEN_BASE_ONLY = (
-    "load_in_fp8",
-    "skip",
-    "activations",
-    "backward",
-    "adapter",
-    "use_rslora",
-    "lora_",
-)
+_FROZEN_BASE_ONLY = {spec.name for spec in fields(ModelOptions)} - {"model", "tokenizer", "dtype"}
 _DEMO = {"max_steps": 20, "per_device_train_batch_size": 16, "eval_steps": 10}
 
 
@@ -55,17 +47,15 @@ def run(args: argparse.Namespace) -> int:
     settings = given_settings(args, _SECTIONS)
     data, full = build(DataOptions, settings), build(FullOptions, settings)
     for name in settings:
-        if full.full_finetuning and name.startswith(_FROZEN_BASE_ONLY):
+        if full.full_finetuning and name in _FROZEN_BASE_ONLY:
             raise ValueError(f"{name} is for a frozen base, and full_finetuning trains all of it")
         if not full.full_finetuning and name.startswith("fp8_"):
             raise ValueError(f"{name} needs full_finetuning")
     defaults: dict[str, Any] = {} if data.data else dict(_DEMO)
     if full.full_finetuning:
         defaults |= {"load_in_fp8": "off", "learning_rate": 2e-5}
-    options, config = (
-        build(ModelOptions, defaults | settings),
-        build(SFTConfig, defaults | settings),
-    )
+    options = build(ModelOptions, defaults | settings)
+    config = build(SFTConfig, defaults | settings)
     train_rows, eval_rows = data.load()
 
     with training_process(config, data) as world:

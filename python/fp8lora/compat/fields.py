@@ -12,33 +12,31 @@ from fp8lora.training.config import TrainingConfig
 
 Config = TypeVar("Config", bound=TrainingConfig)
 
-_HARMLESS = frozenset(
-    {
-        # Precision follows the model, and the trainers see to memory and speed themselves.
-        *("bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "tf32", "use_cache"),
-        *("activation_checkpointing", "activation_checkpointing_kwargs", "auto_find_batch_size"),
-        *("gradient_checkpointing_kwargs", "torch_empty_cache_steps", "pad_to_multiple_of"),
-        *("torch_compile", "torch_compile_backend", "torch_compile_mode"),
-        *("use_liger_kernel", "liger_kernel_config", "per_device_eval_batch_size"),
-        *("eval_accumulation_steps", "eval_do_concat_batches", "eval_use_gather_object"),
-        *("batch_eval_metrics", "include_for_metrics", "prediction_loss_only"),
-        # Rows are in memory, every batch is full, and every process takes its share.
-        *("dataloader_drop_last", "dataloader_num_workers", "dataloader_pin_memory"),
-        *("dataloader_persistent_workers", "dataloader_prefetch_factor", "dataloader_in_order"),
-        *("dataloader_multiprocessing_context", "remove_unused_columns", "label_names"),
-        *("length_column_name", "accelerator_config", "fsdp_config", "local_rank"),
-        *("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers"),
-        *("ddp_static_graph", "ddp_backend", "ddp_timeout", "average_tokens_across_devices"),
-        # Every step is logged, and a checkpoint is whole and is also written on the way out.
-        *("logging_strategy", "logging_first_step", "logging_nan_inf_filter", "logging_dir"),
-        *("log_on_each_node", "log_level", "log_level_replica", "include_num_input_tokens_seen"),
-        *("skip_memory_metrics", "debug", "save_only_model", "save_on_each_node"),
-        "enable_jit_checkpoint",
-        # These are for the script, a tracker or the Hub to read.
-        *("do_train", "do_eval", "do_predict", "resume_from_checkpoint"),
-        *("trackio_bucket_id", "trackio_static_space_id", "hub_token"),
-    }
-)
+_HARMLESS = {
+    # Precision follows the model, and the trainers see to memory and speed themselves.
+    *("bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "tf32", "use_cache"),
+    *("activation_checkpointing", "activation_checkpointing_kwargs", "auto_find_batch_size"),
+    *("gradient_checkpointing_kwargs", "torch_empty_cache_steps", "pad_to_multiple_of"),
+    *("torch_compile", "torch_compile_backend", "torch_compile_mode"),
+    *("use_liger_kernel", "liger_kernel_config", "per_device_eval_batch_size"),
+    *("eval_accumulation_steps", "eval_do_concat_batches", "eval_use_gather_object"),
+    *("batch_eval_metrics", "include_for_metrics", "prediction_loss_only"),
+    # Rows are in memory, every batch is full, and every process takes its share.
+    *("dataloader_drop_last", "dataloader_num_workers", "dataloader_pin_memory"),
+    *("dataloader_persistent_workers", "dataloader_prefetch_factor", "dataloader_in_order"),
+    *("dataloader_multiprocessing_context", "remove_unused_columns", "label_names"),
+    *("length_column_name", "accelerator_config", "fsdp_config", "local_rank"),
+    *("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers"),
+    *("ddp_static_graph", "ddp_backend", "ddp_timeout", "average_tokens_across_devices"),
+    # Every step is logged, and a checkpoint is whole and is also written on the way out.
+    *("logging_strategy", "logging_first_step", "logging_nan_inf_filter", "logging_dir"),
+    *("log_on_each_node", "log_level", "log_level_replica", "include_num_input_tokens_seen"),
+    *("skip_memory_metrics", "debug", "save_only_model", "save_on_each_node"),
+    "enable_jit_checkpoint",
+    # These are for the script, a tracker or the Hub to read.
+    *("do_train", "do_eval", "do_predict", "resume_from_checkpoint"),
+    *("trackio_bucket_id", "trackio_static_space_id", "hub_token"),
+}
 # The optimizer is AdamW with fp32 states, which the others only store in less room.
 _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit")
 _LACKING: dict[str, tuple[Any, ...]] = {
@@ -64,7 +62,7 @@ class Dialect:
         translate: does the same for an instance of TRL's class, where a name may mean otherwise.
     """
 
-    harmless: frozenset[str]
+    harmless: set[str]
     lacking: Mapping[str, tuple[Any, ...]]
     translate: Callable[[dict[str, Any]], None]
     respell: Callable[[dict[str, Any]], None] = lambda settings: None

@@ -46,13 +46,9 @@ def _respell(settings: dict[str, Any]) -> None:
         del settings["steps_per_generation"]
     if (cap := settings.pop("vllm_importance_sampling_cap", None)) is not None:
         settings["vllm_importance_sampling_clip_max"] = cap
-    sources = {
-        "generation_kwargs": as_mapping(
-            "generation_kwargs", settings.pop("generation_kwargs", None)
-        ),
-        "vllm_sampling_params": _changed(settings.pop("vllm_sampling_params", None)),
-    }
-    for source, options in sources.items():
+    generation = as_mapping("generation_kwargs", settings.pop("generation_kwargs", None))
+    vllm = _changed(settings.pop("vllm_sampling_params", None))
+    for source, options in (("generation_kwargs", generation), ("vllm_sampling_params", vllm)):
         for name, value in options.items():
             if name not in _SAMPLING_HARMLESS:
                 settings[_SAMPLING.get(name, f"{source}.{name}")] = value
@@ -78,4 +74,4 @@ def _translate(settings: dict[str, Any]) -> None:
         settings["vllm_importance_sampling_correction"] = False
 
 
-GRPO = Dialect(frozenset(_HARMLESS), _LACKING, _translate, _respell)
+GRPO = Dialect(_HARMLESS, _LACKING, _translate, _respell)

@@ -26,4 +26,4 @@ def _translate(settings: dict[str, Any]) -> None:
         settings["shuffle_dataset"] = True
 
 
-SFT = Dialect(frozenset(_HARMLESS), _LACKING, _translate)
+SFT = Dialect(_HARMLESS, _LACKING, _translate)

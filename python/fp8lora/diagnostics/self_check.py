@@ -67,38 +67,24 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
                 inputs: tuple = (*forward, *w, random(n), low, random(n, 8))
                 yield f"gemm, {name}", ops.gemm, inputs, reference.gemm(*inputs)
                 inputs = (*backward, *w, low, random(k, 8))
-                yield (
-                    f"backward, {name}",
-                    ops.gemm_backward,
-                    inputs,
-                    reference.gemm_backward(*inputs),
-                )
+                dx = reference.gemm_backward(*inputs)
+                yield f"backward, {name}", ops.gemm_backward, inputs, dx
         yield f"quantize_activations, {scaling}", ops.quantize_activations, (x, block[1]), x8
 
         stack = w[0].repeat(2, 1, 1), w[1].repeat(2, 1, 1), block
         ends, up = torch.tensor([130, 300], dtype=torch.int32), random(n, 8)
-        dense: tuple = (*x8, *w, None, low, up)
         inputs = (*x8, *stack, ends, low, up.repeat(2, 1, 1))
-        yield (
-            f"grouped gemm, {scaling}",
-            ops.grouped_gemm,
-            inputs,
-            reference.gemm(*dense),
-        )
-        dense = (*dy8, *w)
-        inputs, dx = (*dy8, *stack, ends), reference.gemm_backward(*dense)
+        y = reference.gemm(*x8, *w, None, low, up)
+        yield f"grouped gemm, {scaling}", ops.grouped_gemm, inputs, y
+        inputs, dx = (*dy8, *stack, ends), reference.gemm_backward(*dy8, *w)
         yield f"grouped backward, {scaling}", ops.grouped_gemm_backward, inputs, dx
 
     x, dy, a, b = random(8, k), random(8, k), random(8, k) / 32, random(n, 8)
     adapted = reference.gemm(x, None, *w, None, x @ a.t(), b)
     yield "linear, with an adapter", ops.linear, (x, *w, None, a, b, "bf16"), adapted
     norm = (random(k), 1e-6)
-    yield (
-        "rms_norm",
-        ops.rms_norm,
-        (x, dy, *norm),
-        (x + dy, fused_reference.rms_norm(x + dy, *norm)),
-    )
+    normed = fused_reference.rms_norm(x + dy, *norm)
+    yield "rms_norm", ops.rms_norm, (x, dy, *norm), (x + dy, normed)
     dx = fused_reference.rms_norm_backward(dy, x, *norm) + x
     yield "rms_norm_backward", ops.rms_norm_backward, (dy, x, x, *norm), dx
     yield "swiglu", ops.swiglu, (x,), fused_reference.swiglu(x)

@@ -75,10 +75,10 @@ def checked(spec: Field[Any], value: Any) -> Any:
     kinds = kinds_of(spec)
     if isinstance(value, bool | None):
         value = spec.metadata.get("switch", {}).get(value, value)
-    if value is None and spec.default == 0:  # What is off by default, None turns off too.
-        value = spec.default
     if value is None and NoneType in kinds:
         return None
+    if value is None and (kinds[0] is bool or spec.default == 0):
+        value = 0  # Off, as TRL reads it.
     if get_origin(kinds[0]) is not list:
         return _checked_item(spec, kinds, value)
     if hasattr(value, "tolist"):  # an array or a tensor

@@ -36,7 +36,9 @@ class TrainingConfig(_Secrets):
     seed: int = option(42, "decides data order, sampling and dropout", at_least=0, below=2**32)
 
     max_steps: int = option(-1, "optimizer steps; -1 leaves it to num_train_epochs", at_least=-1)
-    num_train_epochs: float = option(1.0, "passes over the data", above=0)
+    num_train_epochs: float = option(
+        1.0, "passes over the data", above=0, below=2**32, switch={None: 1}
+    )
     shuffle_dataset: bool = option(True, "draw a new order of rows for each epoch")
     chat_template_kwargs: dict[str, Any] | None = option(None, "passed to the chat template")
 
@@ -97,9 +99,11 @@ class TrainingConfig(_Secrets):
     report_to: list[str] = option(
         [], "where else metrics go", choices=("none", "all", *INTEGRATION_TO_CALLBACK)
     )
-    logging_steps: float = option(1, "steps between reports to report_to, or a share", above=0)
+    logging_steps: float = option(
+        1, "steps between reports to report_to, or a share", above=0, switch={None: 1}
+    )
     run_name: str | None = option(None, "the run's name in those trackers")
-    project: str = option("huggingface", "its project in Trackio", switch={None: "huggingface"})
+    project: str = option("huggingface", "its project in Trackio")
     trackio_space_id: str | None = option(None, "a Space for Trackio; none: it stays local")
     disable_tqdm: bool = option(False, "hide the progress bar")
 
@@ -111,7 +115,6 @@ class TrainingConfig(_Secrets):
         "every_save",
         "what is pushed at a checkpoint: nothing, the model, or that checkpoint too",
         choices=("end", "every_save", "checkpoint", "all_checkpoints"),
-        switch={None: "every_save"},
     )
     hub_always_push: bool = option(False, "push even while an earlier upload is under way")
 
@@ -139,15 +142,18 @@ class TrainingConfig(_Secrets):
         name, options, peak = self.lr_scheduler_type, self.lr_scheduler_kwargs, self.learning_rate
         warm_name = "constant_with_warmup" if name == "constant" else name
         placeholder = torch.optim.SGD([torch.zeros(1)], lr=peak)
+        end = max(total, warmup + 1)  # Some divide by the steps that follow the warm-up.
         try:
-            [factor] = get_scheduler(warm_name, placeholder, warmup, total, options).lr_lambdas
+            [factor] = get_scheduler(warm_name, placeholder, warmup, end, options).lr_lambdas
+            for step in (warmup, end - 1, end):  # A bad option may show only late in the run.
+                factor(step)
         except (TypeError, ValueError, ZeroDivisionError) as error:
             raise ValueError(
                 f"learning_rate and lr_scheduler_kwargs do not suit the {name} schedule: {error}"
             ) from None
         for group in optimizer.param_groups:
             group["initial_lr"] = peak
-        end = max(total, warmup)  # Past it, the rate stays as it was there.
+        # Past the end, the rate stays as it was there.
         return LambdaLR(optimizer, lambda step: factor(min(step, end)), last_epoch=done - 1)
 
     @property

@@ -53,9 +53,8 @@ def sampling_model(model: Any) -> tuple[Any, dict[str, Any] | None]:
         base = from_pretrained(model, dtype=default_dtype(resolve_device(None)))
         # A new adapter changes no output, and lets vLLM share the weights.
         targets = linear_layers(base) if expert_layers(base) else "all-linear"
-        return get_peft_model(
-            base, LoraConfig(target_modules=targets, target_parameters=[])
-        ).eval(), None
+        lora = LoraConfig(target_modules=targets, target_parameters=[])
+        return get_peft_model(base, lora).eval(), None
     adapter = Adapter(model)
     return adapter.load(None), adapter.record.chat_template_kwargs if adapter.record else None
 

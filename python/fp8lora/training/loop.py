@@ -19,9 +19,14 @@ from fp8lora.interop.lora_checks import check_trainable
 from fp8lora.runtime.scoring.scorer import Scorer
 from fp8lora.training.callbacks import Callbacks
 from fp8lora.training.config import TrainingConfig
-from fp8lora.training.experts import announce_expert_adapters, balancing_weight
 from fp8lora.training.interrupts import Interrupts
-from fp8lora.training.model import describe, language_model, set_gradient_checkpointing
+from fp8lora.training.model import (
+    announce_expert_adapters,
+    balancing_weight,
+    describe,
+    language_model,
+    set_gradient_checkpointing,
+)
 from fp8lora.training.optimizer import Optimizer
 from fp8lora.training.order import derive_seed
 from fp8lora.training.run import checkpoints, run_folder
@@ -30,8 +35,8 @@ from fp8lora.training.run.hub import Hub
 from fp8lora.training.run.plot import Plot
 from fp8lora.training.run.policy import PolicyFiles
 from fp8lora.training.run.reports import INITIAL, Metrics, Reporter
-from fp8lora.training.run.resuming import check_resumable, open_run, warn_of_changes
-from fp8lora.training.run.run_folder import Resume
+from fp8lora.training.run.resuming import check_resumable, warn_of_changes
+from fp8lora.training.run.run_folder import Resume, open_run
 from fp8lora.training.run.saver import Saver
 from fp8lora.training.sharding import shard
 from fp8lora.training.timeline import Timeline

@@ -19,8 +19,6 @@ class World:
     @classmethod
     def join(cls) -> "World":
         """Joins torchrun's process group, if there is one, and takes this rank's GPU."""
-        if not dist.is_available():
-            return cls()
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             if torch.cuda.is_available():
                 torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))

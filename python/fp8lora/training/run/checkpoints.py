@@ -130,11 +130,7 @@ def read_tensors(
     checkpoint: Path, shapes: Mapping[str, torch.Size], idle: tuple[str, ...]
 ) -> dict[str, Tensor]:
     """The checkpoint's tensors, which must be those of `shapes`, and any inside `idle` modules."""
-    path = checkpoint / TENSOR_FILE
-    try:
-        tensors = load_file(path)
-    except (SafetensorError, OSError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+    tensors = load_file(checkpoint / TENSOR_FILE)
     needed = {name for name in tensors if not name.partition("/")[2].startswith(idle)}
     for name in sorted(needed | shapes.keys()):
         stored = list(tensors[name].shape) if name in tensors else "absent"

@@ -1,45 +1,16 @@
-"""Where a run starts, and whether a checkpoint is one of this run's."""
+"""Whether a checkpoint is one of this run's, and what has changed since."""
 
 import json
 import logging
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from fp8lora.rewards.identity import are_unchanged
-from fp8lora.training.run import run_folder
 from fp8lora.training.run.checkpoints import TrainingState
-from fp8lora.training.run.run_folder import Resume
-from fp8lora.training.world import World
 
 logger = logging.getLogger(__name__)
 
 _CHANGE_NO_RESULT = ("output_dir", "gradient_checkpointing", "pass_reward")
-
-
-def open_run(
-    folder: Path | None, kind: str, resume: Resume, world: World, stack: ExitStack
-) -> tuple[Path, Path | None]:
-    """The run's folder and the checkpoint to start from, as the main rank finds them.
-
-    That rank owns the folder until `stack` closes.
-    """
-    found: Any = None
-    if world.is_main:
-        folder = folder or run_folder.default_folder(kind, resume=resume is True)
-        try:
-            run_folder.possible_starts(folder, resume)  # Refuse before leaving a lock file.
-            stack.enter_context(run_folder.owning(folder))
-            found = folder, run_folder.find_start(folder, resume)
-        except (OSError, ValueError) as error:
-            found = error
-    found = world.gather(found)[0]
-    if isinstance(found, Exception):
-        raise found
-    folder, start = found
-    if resume and not start:
-        logger.warning("%s has no checkpoint yet: starting from step 0.", folder)
-    return found
 
 
 def check_resumable(

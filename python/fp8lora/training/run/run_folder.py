@@ -4,9 +4,9 @@ import itertools
 import logging
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -21,6 +21,7 @@ from fp8lora.training.run.checkpoints import (
     step_of,
 )
 from fp8lora.training.run.reports import METRICS_FILE
+from fp8lora.training.world import World
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,36 @@ def default_folder(kind: str, *, resume: bool) -> Path:
     return last.absolute()
 
 
-def find_start(folder: Path, resume: Resume) -> Path | None:
+def open_run(
+    folder: Path | None, kind: str, resume: Resume, world: World, stack: ExitStack
+) -> tuple[Path, Path | None]:
+    """The run's folder and the checkpoint to start from, as the main rank finds them.
+
+    That rank keeps other runs out until `stack` closes.
+    """
+    found: Any = None
+    if world.is_main:
+        folder = folder or default_folder(kind, resume=resume is True)
+        try:
+            possible_starts(folder, resume)  # Refuse before leaving a lock file.
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / ".fp8lora-lock", blocking=False))
+            for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):  # A killed run was writing these.
+                shutil.rmtree(scratch)
+            found = folder, _find_start(folder, resume)
+        except Timeout:
+            found = FileExistsError(f"another run is writing to {folder} right now")
+        except (OSError, ValueError) as error:
+            found = error
+    found = world.gather(found)[0]
+    if isinstance(found, Exception):
+        raise found
+    if resume and not found[1]:
+        logger.warning("%s has no checkpoint yet: starting from step 0.", found[0])
+    return found
+
+
+def _find_start(folder: Path, resume: Resume) -> Path | None:
     """The intact checkpoint to continue from, or None to start at step 0. Changes nothing."""
     candidates, damage = possible_starts(folder, resume), []
     for checkpoint in candidates:
@@ -60,7 +90,7 @@ def find_start(folder: Path, resume: Resume) -> Path | None:
 
 
 def set_aside_after(folder: Path, step: int) -> None:
-    """Frees the names that `find_start` passed over: of damaged checkpoints, or a rolling one."""
+    """Frees the names that `open_run` passed over: of damaged checkpoints, or a rolling one."""
     for path in list_checkpoints(folder):
         if step_of(path) <= step:
             continue
@@ -100,23 +130,6 @@ def possible_starts(folder: Path, resume: Resume) -> list[Path]:
             "(resume_from_checkpoint=True), or choose"
         )
     raise FileExistsError(f"{folder} {problem} another output folder")
-
-
-@contextmanager
-def owning(folder: Path) -> Iterator[None]:
-    """Keeps other runs out, and clears away what a killed one was in the middle of writing."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".fp8lora-lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise FileExistsError(f"another run is writing to {folder} right now") from None
-    try:
-        for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
-            shutil.rmtree(scratch)
-        yield
-    finally:
-        lock.release()
 
 
 def check_not_a_run(folder: Path) -> None:

@@ -81,8 +81,9 @@ def make_trackers(report_to: list[str]) -> list[TrainerCallback]:
     names = get_available_reporting_integrations() if "all" in report_to else []
     trackers = []
     for name in dict.fromkeys(n for n in (*names, *report_to) if n not in ("all", "none")):
-        if name in OUR_TRACKERS and importlib.util.find_spec(name) is None:
-            raise ModuleNotFoundError(f"report_to={name!r} needs: pip install 'fp8lora[{name}]'")
+        # MLflow's callback would follow its own refusal with a traceback.
+        if name in (*OUR_TRACKERS, "mlflow") and importlib.util.find_spec(name) is None:
+            raise ModuleNotFoundError(f"report_to={name!r} needs: pip install {name}")
         try:
             trackers.append((INTEGRATION_TO_CALLBACK | OUR_TRACKERS)[name]())
         except RuntimeError as error:  # transformers' way to say that a package is missing.
