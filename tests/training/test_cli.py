@@ -90,6 +90,14 @@ def test_full_finetuning_refuses_what_only_an_adapter_has(run, capsys, flag):
     assert "is for a frozen base" in capsys.readouterr().err
 
 
+def test_rows_with_nothing_to_teach_are_refused_before_the_model_loads(run, capsys):
+    line = "sft --data sums.csv --max-steps 2 --rename-columns question=prompt"
+    assert run(f"{line} --model absent") == 1
+    assert "--rename-columns NAME=completion" in capsys.readouterr().err
+    assert run(f"{line} answer=completion") == 0
+    assert "Training loss" in capsys.readouterr().out
+
+
 def test_flags_override_yaml_which_overrides_defaults(run):
     yaml = (
         "# notes\nsave_steps: null\n"

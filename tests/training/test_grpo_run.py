@@ -192,7 +192,7 @@ def test_long_prompts(kit, tmp_path, caplog):
             {
                 "lr_scheduler_type": "cosine",
                 "warmup_steps": 5,
-                "lr_scheduler_kwargs": {"num_cycles": "1"},
+                "lr_scheduler_kwargs": {"num_cycles": "many"},
             },
             "lr_scheduler_kwargs do not suit",
         ),

@@ -73,7 +73,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.add_argument("--kernels", choices=KERNELS, help="what runs the FP8 ops")
             command.add_argument("--traceback", action="store_true", help="show an error's stack")
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}. See fp8lora {args.command} -h")
     if args.kernels:
         fp8lora.set_kernels(args.kernels)
     try:

@@ -219,8 +219,8 @@ def training_process(config: TrainingConfig, data: DataOptions) -> Iterator[Worl
 
 
 def print_summary(history: list[Metrics], metric: str, folder: Path | None) -> None:
-    held_out = list(series(history, f"eval_{metric}"))
-    if held_out:
-        ends = dict([held_out[0], held_out[-1]]).items()
-        print(f"Held-out {metric}:", ", ".join(f"{v:.3f} at step {step}" for step, v in ends))
+    for kind, name in (("Training", metric), ("Held-out", f"eval_{metric}")):
+        if points := list(series(history, name)):
+            ends = dict([points[0], points[-1]]).items()
+            print(f"{kind} {metric}:", ", ".join(f"{v:.3f} at step {step}" for step, v in ends))
     print(f"Saved to {printable(folder)}")

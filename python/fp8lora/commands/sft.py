@@ -57,6 +57,11 @@ def run(args: argparse.Namespace) -> int:
     options = build(ModelOptions, defaults | settings)
     config = build(SFTConfig, defaults | settings)
     train_rows, eval_rows = data.load()
+    if not any(row.keys() & {"text", "messages", "completion"} for row in train_rows):
+        raise ValueError(  # The trainer would say so too, but only once the model is loaded.
+            f"a row needs 'text', 'messages', or 'prompt' and 'completion', and {data.data} has "
+            f"{list(train_rows[0])}. Use --rename-columns NAME=completion"
+        )
 
     with training_process(config, data) as world:
         if full.full_finetuning:

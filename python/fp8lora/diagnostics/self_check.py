@@ -56,12 +56,12 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
     n, k = 576, 1536
     for scaling, block in (("row", (1, k)), ("block", (128, 128))):
         values = random(n, k) / 32
-        w = (*reference.quantize(values, block), block)
+        w: tuple = (*reference.quantize(values, block), block)
         yield f"quantize, {scaling}", ops.quantize, (values, block), w[:2]
         for size, tokens in (("decode", 8), ("train", 300)):
             x, dy, low = random(tokens, k), random(tokens, n), random(tokens, 8)
-            x8 = reference.quantize_activations(x, block[1])
-            dy8 = reference.quantize_activations(dy, *backward_quantization(w[1], block, n))
+            x8: tuple = reference.quantize_activations(x, block[1])
+            dy8: tuple = reference.quantize_activations(dy, *backward_quantization(w[1], block, n))
             for mode, forward, backward in (("fp8", x8, dy8), ("bf16", (x, None), (dy, None))):
                 name = f"{scaling} {mode} {size}"
                 inputs: tuple = (*forward, *w, random(n), low, random(n, 8))

@@ -59,7 +59,7 @@ class Hub:
     ) -> Future[Any] | None:
         """Uploads a copy, made in `folder`, since training goes on and prunes its checkpoints."""
         write = self._files.writer(whole_model=True)
-        if not self._repository:
+        if not (repository := self._repository):
             return None
         with ExitStack() as stack:
             copy = stack.enter_context(scratch_folder(folder))
@@ -68,15 +68,17 @@ class Hub:
                 shutil.copytree(checkpoint, copy / name)
             for path in copy.rglob("README.md"):  # The Hub refuses PEFT's for a local base.
                 path.unlink()
-            (copy / "README.md").write_text(self._card(self._repository, **card), encoding="utf-8")
+            (copy / "README.md").write_text(self._card(repository, **card), encoding="utf-8")
             removal = stack.pop_all()
 
         def upload() -> Any:
             with removal:
-                options = {"commit_message": message, "token": token}
-                options["revision"] = revision or self._args.hub_revision
                 return self._api.upload_folder(
-                    repo_id=self._repository, folder_path=copy, **options
+                    repo_id=repository,
+                    folder_path=copy,
+                    commit_message=message,
+                    token=token,
+                    revision=revision or self._args.hub_revision,
                 )
 
         self._upload = self._api.run_as_future(upload)
