@@ -56,12 +56,12 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
     n, k = 576, 1536
     for scaling, block in (("row", (1, k)), ("block", (128, 128))):
         values = random(n, k) / 32
-        w: tuple = (*reference.quantize(values, block), block)
+        w = (*reference.quantize(values, block), block)
         yield f"quantize, {scaling}", ops.quantize, (values, block), w[:2]
         for size, tokens in (("decode", 8), ("train", 300)):
             x, dy, low = random(tokens, k), random(tokens, n), random(tokens, 8)
-            x8: tuple = reference.quantize_activations(x, block[1])
-            dy8: tuple = reference.quantize_activations(dy, *backward_quantization(w[1], block, n))
+            x8 = reference.quantize_activations(x, block[1])
+            dy8 = reference.quantize_activations(dy, *backward_quantization(w[1], block, n))
             for mode, forward, backward in (("fp8", x8, dy8), ("bf16", (x, None), (dy, None))):
                 name = f"{scaling} {mode} {size}"
                 inputs: tuple = (*forward, *w, random(n), low, random(n, 8))
@@ -73,10 +73,11 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
 
         stack = w[0].repeat(2, 1, 1), w[1].repeat(2, 1, 1), block
         ends, up = torch.tensor([130, 300], dtype=torch.int32), random(n, 8)
+        dense: tuple = (*x8, *w, None, low, up)
         inputs = (*x8, *stack, ends, low, up.repeat(2, 1, 1))
-        y = reference.gemm(*x8, *w, None, low, up)
-        yield f"grouped gemm, {scaling}", ops.grouped_gemm, inputs, y
-        inputs, dx = (*dy8, *stack, ends), reference.gemm_backward(*dy8, *w)
+        yield f"grouped gemm, {scaling}", ops.grouped_gemm, inputs, reference.gemm(*dense)
+        dense = (*dy8, *w)
+        inputs, dx = (*dy8, *stack, ends), reference.gemm_backward(*dense)
         yield f"grouped backward, {scaling}", ops.grouped_gemm_backward, inputs, dx
 
     x, dy, a, b = random(8, k), random(8, k), random(8, k) / 32, random(n, 8)
