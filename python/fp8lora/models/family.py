@@ -1,6 +1,6 @@
 """The parts from which a family is declared. Names are those in transformers' model file.
 
-The defaults are Llama's. A class is named without its family's `prefix`, if it has that.
+The defaults are Llama's. A class's name may leave out its family's `prefix`.
 """
 
 from collections.abc import Callable
@@ -108,7 +108,7 @@ class ExpertsBeside:
 class DeltaNet:
     """A gated delta net, which some layers have in place of attention, between the same norms."""
 
-    class_name: str = "GatedDeltaNet"
+    class_name: str
     gated_norm: Norm = Norm("norm", "RMSNormGated")
     attribute: str = "linear_attn"
     qkv_gates: tuple[str, ...] = ("in_proj_qkv", "in_proj_z")

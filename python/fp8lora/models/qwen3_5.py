@@ -23,7 +23,7 @@ FAMILY = Family(
     "qwen3_5_text",
     "Qwen3_5",
     Layer(_ATTENTION, GatedMLP(norm=_norm("post_attention_layernorm"))),
-    DeltaNet(),
+    DeltaNet("Qwen3_5GatedDeltaNet"),
     decoder="TextModel",
     position_axes=3,
     package="qwen3_5",
@@ -33,6 +33,7 @@ WITH_EXPERTS = replace(
     model_type="qwen3_5_moe_text",
     prefix="Qwen3_5Moe",
     layer=Layer(_ATTENTION, Mixture(norm=_norm("post_attention_layernorm"), shared=SharedExpert())),
+    delta_net=DeltaNet("Qwen3_5MoeGatedDeltaNet"),
     dense_sibling="qwen3_5_text",
     package="qwen3_5_moe",
 )
