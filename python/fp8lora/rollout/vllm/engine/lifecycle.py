@@ -1,5 +1,6 @@
 """The life of vLLM's engine in this process: start, sample, sleep, shut down."""
 
+import atexit
 import gc
 import sys
 import traceback
@@ -39,6 +40,7 @@ class Engine:
             traceback.clear_frames(error.__traceback__)  # they hold the KV cache
             self.close()
             raise
+        atexit.register(self._wake)  # before vLLM's allocator frees what it takes to be mapped
 
     @classmethod
     def close_running(cls) -> None:
@@ -97,6 +99,7 @@ class Engine:
         if Engine._running is not self:
             return
         Engine._running = None
+        atexit.unregister(self._wake)
         if self._llm is not None:
             self._wake()  # vLLM's allocator can free only what is mapped
             _shut_down_worker(self._llm.llm_engine)

@@ -57,6 +57,8 @@ def engine_arguments(
         defaults["enforce_eager"] = True
     arguments = defaults | _for_layers(model, weights, max_model_len) | overrides | FIXED
     if isinstance(weights, PlannedWeights):
+        # vLLM would compile kernels in advance that our class never launches.
+        arguments.setdefault("kernel_config", {"enable_jit_warmup": False})
         arguments |= _uncompiled(overrides)
 
     # vLLM keys its compile cache on its own configuration, and reuses a graph without checking it.

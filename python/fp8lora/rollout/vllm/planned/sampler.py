@@ -55,6 +55,10 @@ class Sampler:
 
 
 class ModelState(DefaultModelState):
+    def dummy_sampler_run(self, sampler: Any, hidden_states: Tensor) -> bool:
+        """Skips vLLM's, which would spend a minute compiling a top-p that we do not use."""
+        return isinstance(sampler, Sampler)
+
     def custom_sampler(self, sampler: Any) -> tuple[Sampler, None] | None:
         weights = self.model.weights
         if self.vllm_config.speculative_config is not None or weights.after_head.cap:
