@@ -159,7 +159,7 @@ def test_quantize_command(scaling, bf16_checkpoint, tmp_path, logits, error, cap
     assert command(quantize, "--model", bf16_checkpoint, "--output-dir", out, *options) == 0
     assert "relative error of 0.02" in capsys.readouterr().out
     assert (out / "tokenizer_config.json").is_file()
-    wanted = AutoModelForCausalLM.from_pretrained(bf16_checkpoint)
+    wanted = AutoModelForCausalLM.from_pretrained(bf16_checkpoint, use_kernels=False)
     fp8lora.quantize_model(wanted, scaling, skip=["o_proj"], activations="bf16")
     found = fp8lora.from_pretrained(out, activations="bf16", device_map="cpu")
     assert torch.equal(logits(found), logits(wanted))

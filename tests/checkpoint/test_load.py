@@ -16,7 +16,9 @@ from fp8lora.runtime.storage import join_weights
 def test_equals_quantizing_in_memory(load_in_fp8, bf16_checkpoint, device, logits):
     modes = {"activations": "bf16", "backward": "fp8", "block_size": (64, 128)}
     model = fp8lora.from_pretrained(bf16_checkpoint, load_in_fp8, device_map=device, **modes)
-    stock = transformers.AutoModelForCausalLM.from_pretrained(bf16_checkpoint).to(device)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(
+        bf16_checkpoint, use_kernels=False
+    ).to(device)
     fp8lora.quantize_model(stock, "row" if load_in_fp8 is True else load_in_fp8, **modes)
     assert torch.equal(logits(model), logits(stock))
     assert {t.device.type for t in (*model.parameters(), *model.buffers())} == {device}

@@ -38,7 +38,7 @@ DELTA_NET = {
     **{f"linear_{side}_head_dim": 32 for side in ("key", "value")},
 }
 GEMMA4_UNIFIED = WINDOW | {"global_head_dim": 64, "final_logit_softcapping": 30.0}
-GEMMA4 = GEMMA4_UNIFIED | {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8}
+GEMMA4 = GEMMA4_UNIFIED | {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 32}
 # Its queries grow with their position, here from the fourth token on.
 MINISTRAL = {
     "max_position_embeddings": 256,
