@@ -12,39 +12,125 @@ void sum_rows_op(Tensor x, Tensor rows, OptionalTensor offsets, Tensor out) {
                       call.stream());
 }
 
+// A table of int32 whose rows are records.
+template <class Record>
+Record* records(const Call& call, const Tensor& table, const char* name) {
+  STD_TORCH_CHECK(table.size(table.dim() - 1) * sizeof(int) == sizeof(Record), name,
+                  " is misshapen");
+  return reinterpret_cast<Record*>(call.contiguous<int>(table, name));
+}
+
+attention::Tiles tiles_of(const Call& call, const Tensor& table, const char* name) {
+  return {records<attention::Tile>(call, table, name), Call::size(table, 0)};
+}
+
 // Heads lie side by side in the rows of each matrix.
 void attention_backward_op(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse,
                            Tensor query_tiles, Tensor key_tiles, double scale, int64_t window,
                            Tensor delta, Tensor dq, Tensor dk, Tensor dv) {
   const Call call(q);
-  auto tiles = [&](const Tensor& table, const char* name) {
-    STD_TORCH_CHECK(table.size(1) * sizeof(int) == sizeof(attention::Tile), name, " is misshapen");
-    return attention::Tiles{
-        reinterpret_cast<const attention::Tile*>(call.contiguous<int>(table, name)),
-        Call::size(table, 0)};
-  };
   const int heads = Call::size(lse, 0), dim = Call::size(q, 1) / heads;
-  attention::backward({call.matrix(q, "q"), call.matrix(k, "k"), call.matrix(v, "v"),
-                       call.matrix(out, "out"), call.matrix(d_out, "d_out"), call.matrix(dq, "dq"),
-                       call.matrix(dk, "dk"), call.matrix(dv, "dv"),
-                       call.contiguous<float>(lse, "lse"), call.contiguous<float>(delta, "delta"),
-                       tiles(query_tiles, "query_tiles"), tiles(key_tiles, "key_tiles"), heads,
-                       Call::size(k, 1) / dim, dim, int(window), float(scale)},
-                      call.stream());
+  attention::backward(
+      {call.matrix(q, "q"), call.matrix(k, "k"), call.matrix(v, "v"), call.matrix(out, "out"),
+       call.matrix(d_out, "d_out"), call.matrix(dq, "dq"), call.matrix(dk, "dk"),
+       call.matrix(dv, "dv"), call.contiguous<float>(lse, "lse"),
+       call.contiguous<float>(delta, "delta"), tiles_of(call, query_tiles, "query_tiles"),
+       tiles_of(call, key_tiles, "key_tiles"), heads, Call::size(k, 1) / dim, dim, int(window),
+       float(scale)},
+      call.stream());
 }
 
-void decode_attention_op(Tensor q, Tensor keys, Tensor values, Tensor page_table, Tensor key_counts,
-                         double scale, Tensor out) {
+attention::Forward forward_of(const Call& call, const Tensor& q, const Tensor& out,
+                              const attention::Keys& keys, int kv_heads, int dim, int64_t window,
+                              double scale) {
+  const int heads = Call::size(q, 1) / dim;
+  STD_TORCH_CHECK(heads % kv_heads == 0, "the query heads must be a multiple of the key heads");
+  STD_TORCH_CHECK(scale > 0, "scale must be positive");
+  return {call.matrix(q, "q"),
+          call.matrix(out, "out"),
+          keys,
+          heads,
+          kv_heads,
+          dim,
+          Divisor(heads / kv_heads),
+          int(window),
+          float(scale)};
+}
+
+// `key_rows` has the token of each of the segments' keys, unless no segment shares any.
+void attention_op(Tensor q, Tensor k, Tensor v, OptionalTensor key_rows, Tensor query_tiles,
+                  double scale, int64_t window, OptionalTensor folded, Tensor out, Tensor lse) {
   const Call call(q);
+  const int dim = Call::size(q, 1) / Call::size(lse, 0);
+  const attention::Keys keys{call.matrix(k, "k"),
+                             call.matrix(v, "v"),
+                             call.optional<int>(key_rows, "key_rows"),
+                             Divisor(1),
+                             1,
+                             0,
+                             2 * dim,
+                             false};
+  attention::prefill({forward_of(call, q, out, keys, Call::size(k, 1) / dim, dim, window, scale),
+                      tiles_of(call, query_tiles, "query_tiles"), nullptr,
+                      call.contiguous<float>(lse, "lse"), call.optional<float>(folded, "folded")},
+                     call.stream());
+}
+
+void plan_attention_op(Tensor page_table, Tensor query_starts, Tensor key_counts, int64_t page_size,
+                       int64_t window, int64_t few_queries, int64_t piece_queries, Tensor counts,
+                       Tensor pieces, Tensor tiles) {
+  const Call call(page_table);
+  const int sequences = Call::size(key_counts, 0);
   STD_TORCH_CHECK(page_table.stride(1) == 1, "page_table must be row-major");
-  attention::decode(
-      {call.contiguous(q, "q"), call.strided<bf16>(keys, "keys"),
-       call.strided<bf16>(values, "values"), call.contiguous(out, "out"),
-       call.strided<int>(page_table, "page_table"), call.strided<int>(key_counts, "key_counts"),
-       page_table.stride(0), keys.stride(0), keys.stride(2), uint32_t(keys.stride(1)),
-       Divisor(keys.size(1)), Call::size(q, 0), Call::size(q, 1), Call::size(keys, 2),
-       Call::size(q, 2), float(scale)},
+  STD_TORCH_CHECK(sequences * page_table.stride(0) * page_size <= INT_MAX,
+                  "page_table has room for 2^31 keys or more");
+  STD_TORCH_CHECK(sequences <= 12288, "a step has over 12288 sequences");
+  attention::plan(
+      {call.strided<int>(page_table, "page_table"), call.strided<int>(query_starts, "query_starts"),
+       call.strided<int>(key_counts, "key_counts"), page_table.stride(0), sequences,
+       ceil_div(page_table.size(1) * page_size, attention::kSpan), int(page_size), int(window),
+       int(few_queries), int(piece_queries), records<attention::Counts>(call, counts, "counts"),
+       records<attention::Piece>(call, pieces, "pieces"),
+       records<attention::Tile>(call, tiles, "tiles")},
       call.stream());
+}
+
+// `keys` and `values` are [pages, page_size, heads, dim].
+attention::Keys cache_of(const Call& call, const Tensor& keys, const Tensor& values,
+                         const Tensor& page_table) {
+  constexpr int kUnit = 64;  // elements. Counted in these, an int reaches through 256 GiB
+  for (int dim = 0; dim < 4; ++dim) {
+    const bool is_whole = dim == 3 ? keys.stride(dim) == 1 : keys.stride(dim) % kUnit == 0;
+    STD_TORCH_CHECK(keys.size(dim) == 1 || (is_whole && keys.stride(dim) == values.stride(dim)),
+                    "keys and values must have the same strides, in whole 128 bytes");
+  }
+  return {{call.strided<bf16>(keys, "keys"), 0, 0, 2 * kUnit},
+          {call.strided<bf16>(values, "values"), 0, 0, 2 * kUnit},
+          call.strided<int>(page_table, "page_table"),
+          Divisor(keys.size(1)),
+          int(keys.stride(0) / kUnit),
+          int(keys.stride(1) / kUnit),
+          2 * keys.stride(2),
+          true};
+}
+
+void paged_attention_op(Tensor q, Tensor keys, Tensor values, Tensor page_table, double scale,
+                        int64_t window, Tensor counts, Tensor pieces, Tensor tiles, Tensor arrivals,
+                        Tensor sums, Tensor totals, OptionalTensor folded, Tensor out) {
+  const Call call(q);
+  STD_TORCH_CHECK(q.is_contiguous() && out.is_contiguous(), "q and out must be contiguous");
+  const auto shared = forward_of(call, q, out, cache_of(call, keys, values, page_table),
+                                 Call::size(keys, 2), Call::size(keys, 3), window, scale);
+  const auto* found = records<attention::Counts>(call, counts, "counts");
+  attention::decode(
+      {shared, found, records<attention::Piece>(call, pieces, "pieces"), Call::size(pieces, 0),
+       Call::size(sums, 2), call.contiguous<int>(arrivals, "arrivals"),
+       call.contiguous<float>(sums, "sums"), call.contiguous<float>(totals, "totals")},
+      call.stream());
+  if (tiles.size(0) == 0) return;
+  attention::prefill({shared, tiles_of(call, tiles, "tiles"), &found->tiles, nullptr,
+                      call.optional<float>(folded, "folded")},
+                     call.stream());
 }
 
 }  // namespace
@@ -56,14 +142,24 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_fp8lora, m) {
       "Tensor query_tiles, Tensor key_tiles, float scale, int window, Tensor(a!) delta, "
       "Tensor(b!) dq, Tensor(c!) dk, Tensor(d!) dv) -> ()");
   m.def(
-      "decode_attention(Tensor q, Tensor keys, Tensor values, Tensor page_table, Tensor "
-      "key_counts, float scale, Tensor(a!) out) -> ()");
+      "attention(Tensor q, Tensor k, Tensor v, Tensor? key_rows, Tensor query_tiles, float scale, "
+      "int window, Tensor(a!)? folded, Tensor(b!) out, Tensor(c!) lse) -> ()");
+  m.def(
+      "plan_attention(Tensor page_table, Tensor query_starts, Tensor key_counts, int page_size, "
+      "int window, int few_queries, int piece_queries, Tensor(a!) counts, Tensor(b!) pieces, "
+      "Tensor(c!) tiles) -> ()");
+  m.def(
+      "paged_attention(Tensor q, Tensor keys, Tensor values, Tensor page_table, float scale, "
+      "int window, Tensor counts, Tensor pieces, Tensor tiles, Tensor(a!) arrivals, "
+      "Tensor(b!) sums, Tensor(c!) totals, Tensor(d!)? folded, Tensor(e!) out) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("sum_rows", TORCH_BOX(&sum_rows_op));
   m.impl("attention_backward", TORCH_BOX(&attention_backward_op));
-  m.impl("decode_attention", TORCH_BOX(&decode_attention_op));
+  m.impl("attention", TORCH_BOX(&attention_op));
+  m.impl("plan_attention", TORCH_BOX(&plan_attention_op));
+  m.impl("paged_attention", TORCH_BOX(&paged_attention_op));
 }
 
 }  // namespace fp8lora

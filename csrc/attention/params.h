@@ -1,10 +1,14 @@
-// What the host hands to attention's kernels. `ops/attention/causal.py` defines what they compute.
+// What the host hands to attention's kernels. `ops/attention/` defines what they compute, and
+// `forward/softmax.cuh` how the forward rounds.
 #pragma once
 
 #include "../common.h"
 #include "../quant/params.h"
 
 namespace fp8lora::attention {
+
+constexpr int kSpan = 512;      // keys whose softmax starts from nothing
+constexpr int kTileRows = 128;  // of a `Tile`
 
 // Up to 128 of one sequence's queries, or of its keys, and the rows of the other kind that they
 // may meet. All ranges are half-open.
@@ -19,7 +23,7 @@ struct Tiles {
   int count;
 };
 
-struct Params {
+struct Backward {
   Matrix q, k, v, out, d_out, dq, dk, dv;  // bf16 [tokens, heads * dim]
   const float* lse;                        // [heads, queries]: the log of each softmax's sum
   float* delta;                            // the same shape: scratch, for the dot of out and d_out
@@ -29,18 +33,83 @@ struct Params {
   float scale;
 };
 
-void backward(const Params& params, cudaStream_t stream);
+void backward(const Backward& params, cudaStream_t stream);
 
-// One query for each sequence, over a sampler's cache. `ops/attention/paged.py` defines the result.
-struct Decode {
-  const bf16 *q, *keys, *values;  // [sequences, heads, dim], and [pages, page_size, kv_heads, dim]
-  bf16* out;
-  const int *page_table, *key_counts;  // read before the previous kernel has ended
-  int64_t table_stride, page_stride, head_stride;
-  uint32_t token_stride;
+// Keys and values, read where they are. Each sequence has a range of key numbers, and key n is in
+// page `table[n / page_size]`. A trainer's tokens are pages of one.
+struct Keys {
+  Matrix k, v;       // in a cache, a "row" is 128 bytes of it
+  const int* table;  // null: key n is row n
   Divisor page_size;
-  int sequences, heads, kv_heads, dim;
+  int page_step, token_step;  // in rows
+  int64_t head_bytes;
+  bool is_cache;
+};
+
+// What both of the forward's kernels take.
+struct Forward {
+  Matrix q, out;  // bf16 [tokens, heads * dim]
+  Keys keys;
+  int heads, kv_heads, dim;
+  Divisor group;  // query heads to a key head
+  int window;
   float scale;
+};
+
+// For sequences with many queries. A block takes a tile of them through all its spans.
+struct Prefill : Forward {
+  Tiles tiles;
+  const int* tile_count;  // null, or how many of `tiles` there really are
+  float* lse;             // null, or as in `Backward`
+  float* folded;          // for heads of 256: scratch, [multiprocessors, 128, dim]
+};
+
+void prefill(const Prefill& params, cudaStream_t stream);
+
+// One span, and the few queries that read it: a sequence's own, or those of several that share it.
+struct Piece {
+  static constexpr int kMostQueries = 16;
+
+  struct alignas(16) Query {
+    int token, position;
+    int slot;  // in `Decode`'s scratch
+  };
+
+  int key_zero;    // the number of the sequence's first key
+  int first, end;  // positions: no other key may be read
+  int count;
+  Query queries[kMostQueries];
+};
+
+struct alignas(16) Counts {
+  int pieces, tiles;
+  int tokens;  // the rest are padding
+};
+
+// Divides a sampler's step between `decode` and `prefill`.
+struct Plan {
+  const int *page_table, *query_starts, *key_counts;
+  int64_t table_stride;
+  int sequences, spans, page_size, window;
+  int few_queries;    // a sequence with more is prefilled
+  int piece_queries;  // at most
+  Counts* counts;     // zeros at first
+  Piece* pieces;
+  Tile* tiles;
+};
+
+void plan(const Plan& params, cudaStream_t stream);
+
+// For sequences with few queries. A block takes a piece, and a query's last block folds its spans.
+// The page table and the plan are read before the previous kernel has ended.
+struct Decode : Forward {
+  const Counts* counts;
+  const Piece* pieces;
+  int most_pieces;
+  int spans;      // that one query sees, at most
+  int* arrivals;  // [slots, heads]: zeros, before and after
+  float* sums;    // scratch, [slots, heads, spans, dim]
+  float* totals;  // scratch, [slots, heads, spans, 2]
 };
 
 void decode(const Decode& params, cudaStream_t stream);

@@ -31,8 +31,7 @@ def test_every_declared_family_has_a_row():
 @pytest.mark.parametrize("kind", TABLE)
 def test_a_row(kind, checkpoint, ours, adapt, monkeypatch):
     monkeypatch.setattr(support, "installed_version", lambda: "0.36.0+cpu")
-    changes = {"sliding_window": None} if kind == "phi3" else {}  # as in Phi-4
-    model = adapt(ours(checkpoint(kind, **changes)), fp8lora.get_peft_model)
+    model = adapt(ours(checkpoint(kind)), fp8lora.get_peft_model)
     report = fp8lora.explain(model)
     has_vllm = report.sampler == "vllm"
     # The rest of exactness depends on the GPU, and not on the family.

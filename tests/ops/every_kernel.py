@@ -107,15 +107,18 @@ def adapters():
 
 
 def attention():
-    for dim, window in itertools.product((64, 128), (None, 70)):
-        attention = Attention(
-            Segments([350, 1, 77], [None, 0, 0], torch.device("cuda")), 0.1, window
-        )
-        saved = attention.forward(*(random(428, heads, dim) for heads in (4, 2, 2)))
-        attention.backward(random(428, 4, dim), saved)
-        table, counts = torch.arange(66).int().view(3, 22), torch.tensor([350, 0, 17]).int()
-        cache = paged.Paged(*random(2, 66, 16, 2, dim), table, None, counts, 1, 350)
-        paged.decode(random(3, 18, dim), cache, 0.1)
+    segments = Segments([650, 1, 77], [None, 0, 0], torch.device("cuda"))
+    table = torch.arange(4 * 42).int().view(4, 42)
+    table[3, :32] = table[0, :32]
+    counts = torch.tensor([650, 0, 170, 600]).int()
+    for dim, window in itertools.product((64, 128, 256), (None, 70)):
+        attention = Attention(segments, 0.1, window)
+        saved = attention.forward(*(random(728, heads, dim) for heads in (2, 1, 1)))
+        attention.backward(random(728, 2, dim), saved)
+        for starts, most_queries in (([0, 2, 2, 3, 5], 2), ([0, 1, 2, 142, 143], 140)):
+            step = paged.Step(table, torch.tensor(starts).int(), counts, most_queries)
+            cache = paged.Paged(*random(2, table.numel(), 16, 2, dim), step)
+            paged.attend(random(starts[-1] + 2, 6, dim), cache, 0.1, window)
 
 
 def rows():

@@ -5,7 +5,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8lora.ops.attention import flash
 from fp8lora.ops.attention.causal import attention
 from fp8lora.ops.attention.segments import Segments
 
@@ -43,11 +42,8 @@ def with_gradients(attend, qkv, heads, d_out):
 
 @pytest.fixture
 def check(device, random, assert_accurate):
-    def check(lengths, parents, heads, dim, window=None, dtype=torch.bfloat16, segments=None):
-        segments, scale = (
-            segments or Segments(lengths, parents, torch.device(device)),
-            1.3 * dim**-0.5,
-        )
+    def check(lengths, parents, heads, dim, window=None, dtype=torch.bfloat16):
+        segments, scale = Segments(lengths, parents, torch.device(device)), 1.3 * dim**-0.5
         sees = dense_mask(lengths, parents, window).to(device)
         qkv, d_out = (random(sum(lengths), n, dim, dtype=dtype) for n in (sum(heads), heads[0]))
         found = with_gradients(lambda *x: attention(*x, segments, scale, window), qkv, heads, d_out)
@@ -79,21 +75,21 @@ def test_other_head_sizes_and_dtypes(check, dim, dtype, window):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize("window", [None, 300])
-@pytest.mark.parametrize("forward", ["fastest", "torch"])
-@pytest.mark.parametrize("dim", [64, 128])
-def test_more_tiles_than_multiprocessors(check, monkeypatch, dim, forward, window):
-    if forward == "torch":
-        monkeypatch.setattr(flash, "flash3", lambda: None)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_more_tiles_than_multiprocessors(check, dim, window):
     check([900, 1100, 30, 517, 1000], [None, 0, 0, 0, None], (16, 8, 8), dim, window)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
-@pytest.mark.parametrize(("batch", "length"), [(3, 150), (1, 19)])
-def test_whole_rows_without_flash_attention_3(check, monkeypatch, batch, length):
-    monkeypatch.setattr(flash, "flash3", lambda: None)
-    rows = Segments.rows(batch, length, torch.device("cuda"))
-    check([length] * batch, [None] * batch, (4, 2, 2), 128, segments=rows)
+@pytest.mark.parametrize("window", [None, 600])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_shared_prompt_gives_the_bits_of_a_copy(random, dim, window):
+    q, k, v = (random(1900, heads, dim) for heads in (4, 2, 2))
+    shared = Segments([700, 300, 900], [None, 0, 0], q.device)
+    own = torch.cat([torch.arange(700), torch.arange(1000, 1900)])
+    alone = attention(q[own], k[own], v[own], Segments.rows(1, 1600, q.device), 0.1, window)
+    assert torch.equal(attention(q, k, v, shared, 0.1, window)[own], alone)
 
 
 @pytest.mark.gpu
@@ -114,8 +110,8 @@ def test_shared_keys_take_our_kernel_at_every_head_size(random, dim):
     inputs = random(853, 4, dim), (2, 1, 1), random(853, 2, dim)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         with_gradients(lambda *x: attention(*x, segments, 0.1), *inputs)
-    # Keys and values: gathered in each direction, and their gradients added up.
-    assert [event.name for event in profile.events()].count("_fp8lora::sum_rows") == 6
+    # Keys and values: gathered for the backward alone, and their gradients added up.
+    assert [event.name for event in profile.events()].count("_fp8lora::sum_rows") == 4
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)

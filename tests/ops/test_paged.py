@@ -1,44 +1,135 @@
+"""A sampler's steps over pages, against the trainer's forward over the same sequences."""
+
+import random as seeded
+
+import numpy as np
 import pytest
 import torch
 
-from fp8lora.ops.attention import flash, paged
+from fp8lora.ops.attention import paged
+from fp8lora.ops.attention.causal import attention, padded
 from fp8lora.ops.attention.segments import Segments
 
-pytestmark = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
-COUNTS = [1, 15, 16, 17, 127, 128, 129, 257, 700, 2500, 0]
+SCALE = 0.11
+# Around the ends of pages, tiles and spans. The last ones continue two prompts.
+ALONE = [1, 16, 17, 127, 128, 129, 511, 512, 513, 1025, 2500]
+LENGTHS = [*ALONE, 1100, 1, 30, 436, 437, 700, 512, *[9] * 20]
+PARENTS = [*[None] * len(ALONE), None, *[len(ALONE)] * 5, None, *[len(ALONE) + 6] * 20]
+
+on_the_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 layouts = pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "page_size"),
-    [(32, 8, 128, 16), (9, 3, 64, 16), (20, 1, 128, 48), (4, 4, 64, 256)],
+    [
+        (32, 8, 128, 16),
+        (9, 3, 64, 16),
+        (4, 2, 256, 16),
+        (20, 1, 96, 48),
+        (4, 4, 64, 1024),
+        (72, 1, 64, 16),
+    ],
 )
+windows = pytest.mark.parametrize("window", [None, 5, 512, 700])
 
 
-def make_cache(random, kv_heads, dim, page_size):
-    """Its pages are shuffled, and hold NaN wherever no key is."""
-    pages = -(-max(COUNTS) // page_size)
-    table = torch.randperm(len(COUNTS) * pages, device="cuda").view(len(COUNTS), pages)
-    whole = random(table.numel(), kv_heads, page_size, 2 * dim).transpose(1, 2)
-    counts = torch.tensor(COUNTS, device="cuda", dtype=torch.int32)
-    is_unused = torch.arange(pages * page_size, device="cuda") >= counts[:, None]
-    whole[table] = whole[table].masked_fill(is_unused.view(-1, pages, page_size, 1, 1), torch.nan)
-    starts = torch.arange(len(COUNTS) + 1, device="cuda", dtype=torch.int32)
-    return paged.Paged(*whole.split(dim, -1), table.int(), starts, counts, 1, max(COUNTS))
+class Sequences:
+    """Random heads for a row of segments, and caches that hold no more of them than they must."""
+
+    def __init__(self, random, heads, kv_heads, dim, page_size, lengths=LENGTHS, parents=PARENTS):
+        self.q = 2 * random(sum(lengths), heads, dim)
+        self.k, self.v = random(2, sum(lengths), kv_heads, dim)
+        self.segments, self.page_size = Segments(lengths, parents, self.q.device), page_size
+        tokens = self.segments.keys_from_tokens.rows.cpu().numpy()
+        self.tokens = np.split(tokens, np.cumsum(self.segments.key_counts)[:-1])
+
+    def trainers(self, window, dtype=torch.bfloat16):
+        heads = (x.to(dtype) for x in (self.q, self.k, self.v))
+        return attention(*heads, self.segments, SCALE, window)
+
+    def step(self, requests, window):
+        """Of `(sequence, keys, queries)`: the queries' tokens, and the cache. Pages are shuffled,
+        shared where their keys are, and hold NaN wherever no query looks."""
+        size, pages, rows, stored = self.page_size, {}, [], {}
+        for sequence, keys, queries in requests:
+            tokens = self.tokens[sequence][:keys]
+            ends = [tokens[first : first + size][-1] for first in range(0, keys, size)]
+            rows.append([pages.setdefault(end, len(pages)) for end in ends])
+            for place in range(max(0, keys - queries + 1 - (window or keys)), keys):
+                stored[rows[-1][place // size], place % size] = tokens[place]
+        order, width = np.random.default_rng(0).permutation(len(pages)), max(map(len, rows)) + 3
+        table = order[np.array([row + [0] * (width - len(row)) for row in rows])]
+
+        heads = torch.cat([padded(self.k), padded(self.v)], dim=2)
+        whole = heads.new_full((len(pages), heads.shape[1], size, heads.shape[2]), torch.nan)
+        page, slot = np.array(list(stored)).T
+        whole.transpose(1, 2)[order[page], slot] = heads[np.array(list(stored.values()))]
+        _, keys, queries = zip(*requests, strict=True)
+        tables = table, np.cumsum([0, *queries]), keys
+        tables = (torch.tensor(t, dtype=torch.int32, device=heads.device) for t in tables)
+        asked = np.concatenate([self.tokens[s][k - q : k] for s, k, q in requests])
+        step = paged.Step(*tables, max(queries))
+        return asked, paged.Paged(*whole.transpose(1, 2).chunk(2, dim=-1), step)
+
+    def requests(self, most_queries, seed):
+        """For seed 0 each sequence's last tokens, and otherwise any."""
+        draw, requests = seeded.Random(seed), []
+        for sequence, tokens in enumerate(self.tokens):
+            keys = draw.randint(1, len(tokens)) if seed else len(tokens)
+            queries = draw.choice([1, most_queries, draw.randint(1, most_queries)])
+            requests.append((sequence, keys, min(keys, queries)))
+        return requests
 
 
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize("most_queries", [1, 3, 40])
+def test_a_step_matches_fp32(random, assert_accurate, most_queries, window):
+    sequences = Sequences(random, 4, 2, 64, 16, [1, 17, 600, 3, 40], [None, None, None, 2, 2])
+    asked, cache = sequences.step(sequences.requests(most_queries, 0), window)
+    found = paged.attend(sequences.q[asked], cache, SCALE, window)
+    assert_accurate(found, sequences.trainers(window, torch.float32)[asked])
+
+
+@on_the_gpu
 @layouts
-def test_decode_matches_fp32(random, assert_accurate, heads, kv_heads, dim, page_size):
-    q, cache = 3 * random(len(COUNTS), heads, dim), make_cache(random, kv_heads, dim, page_size)
-    assert_accurate(paged.decode(q, cache, 0.1), paged.reference(q.float(), cache, 0.1))
+@windows
+def test_any_step_gives_the_trainers_bits(random, heads, kv_heads, dim, page_size, window):
+    sequences = Sequences(random, heads, kv_heads, dim, page_size)
+    trainers = sequences.trainers(window)
+    for most_queries, seed in [(1, 0), (1, 1), (3, 0), (3, 2), (700, 0), (700, 3)]:
+        asked, cache = sequences.step(sequences.requests(most_queries, seed), window)
+        for _ in range(2):  # as two layers would, on one plan
+            found = paged.attend(sequences.q[asked], cache, SCALE, window)
+            assert torch.equal(found, trainers[asked]), (most_queries, seed)
 
 
-@layouts
-def test_decode_gives_the_trainers_bits(random, heads, kv_heads, dim, page_size):
-    if flash.flash3() is None:
-        pytest.skip("needs vLLM's FlashAttention 3")
-    assert paged.has_decode_kernel(torch.device("cuda", 0), dim)
-    cache, counts = make_cache(random, kv_heads, dim, page_size), COUNTS[:-1]
-    rows = list(zip(cache.page_table, counts, strict=False))
-    k, v = (torch.cat([x[pages].flatten(0, 1)[:n] for pages, n in rows]) for x in cache[:2])
-    q, segments = 3 * random(len(k), heads, dim), Segments(counts, [None] * len(counts), k.device)
-    trainers = flash.fastest_forward(q, k, v, segments, dim**-0.5, None)[0]
-    last = cache.key_counts.cumsum(0) - 1
-    assert torch.equal(paged.attend(q[last], cache, dim**-0.5)[:-1], trainers[last[:-1]])
+@on_the_gpu
+def test_a_group_reads_its_prompts_spans_once(random):
+    sequences = Sequences(random, 8, 2, 64, 16, [1100, *[9] * 8], [None, *[0] * 8])
+    asked, cache = sequences.step(sequences.requests(1, 0)[1:], None)
+    paged.attend(sequences.q[asked], cache, SCALE)
+    [plan] = cache.step._plans.values()
+    assert plan.counts[0] == 2 + 8
+
+
+def test_padding_gets_zeros(random):
+    sequences = Sequences(random, 4, 2, 64, 16, [600, 20, 30], [None] * 3)
+    asked, cache = sequences.step(sequences.requests(1, 0), None)
+    cache.step.key_counts[1] = 0
+    q = torch.cat([sequences.q[asked], torch.full_like(sequences.q[:5], torch.nan)])
+    is_zero = (paged.attend(q, cache, SCALE) == 0).flatten(1).all(1)
+    assert is_zero.tolist() == [False, True, False, *[True] * 5]
+
+
+@on_the_gpu
+@windows
+def test_a_graph_follows_the_lengths(random, window):
+    sequences = Sequences(random, 8, 2, 128, 16, [2500] * 3, [None] * 3)
+    _, cache = sequences.step([(index, 2500, 1) for index in range(3)], None)
+    trainers, q, step = sequences.trainers(window), sequences.q[:3].clone(), cache.step
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = paged.attend(q, cache, SCALE, window)
+    for counts in ([1, 512, 2500], [2049, 513, 7]):
+        asked = [tokens[count - 1] for tokens, count in zip(sequences.tokens, counts, strict=True)]
+        step.key_counts.copy_(torch.tensor(counts))
+        q.copy_(sequences.q[np.array(asked)])
+        graph.replay()
+        assert torch.equal(out, trainers[np.array(asked)])

@@ -12,7 +12,7 @@ from twins import calls
 
 import fp8lora
 from fp8lora.interop.experts import TARGET_PARAMETERS
-from fp8lora.ops.attention.paged import Paged
+from fp8lora.ops.attention.paged import Paged, Step
 from fp8lora.ops.elementwise import stages
 from fp8lora.ops.elementwise.rotary import Rotary
 from fp8lora.rollout.vllm.planned.exactness import why_inexact, why_never_exact, why_not_planned
@@ -103,9 +103,9 @@ class Engine:
             for values in (ids, positions, slots + [-1] * padding)
         )
         tables = self.table, torch.tensor([0, *accumulate(lengths)]), torch.tensor(self.counts)
-        step = *(table.to(device, torch.int32) for table in tables), max(lengths), max(self.counts)
+        step = Step(*(table.to(device, torch.int32) for table in tables), max(lengths))
         states = self.weights.model.hidden_states(
-            ids, positions, lambda layer: Pages(Paged(*self.caches[layer], *step), slots)
+            ids, positions, lambda layer: Pages(Paged(*self.caches[layer], step), slots)
         )
         return states[: len(places)].split(lengths)
 

@@ -14,7 +14,7 @@ from fp8lora.models import text_family
 from fp8lora.models.selection import unquantized_experts
 from fp8lora.nn.decoder import FusedLayer
 from fp8lora.ops import backend
-from fp8lora.ops.attention import causal, flash
+from fp8lora.ops.attention import causal
 from fp8lora.ops.gemm import dense
 from fp8lora.rollout.vllm import why_unusable
 from fp8lora.rollout.vllm.planned.exactness import why_inexact
@@ -155,9 +155,7 @@ def _why_slow_kernels(model: Any, weights: list[FP8Tensor]) -> list[str]:
     layers = model.get_decoder().modules()
     sizes = {causal.padded_dim(m.head_dim) for m in layers if hasattr(m, "head_dim")}
     if model.dtype != torch.bfloat16 or sizes.difference(causal.KERNEL_HEAD_DIMS):
-        reasons.append("Attention takes torch's slower backward: ours needs bf16 heads up to 128.")
-    elif flash.flash3() is None:
-        reasons.append("Attention's forward is faster with vLLM's: pip install 'fp8lora[vllm]'.")
+        reasons.append("Attention takes torch's slower kernels: ours need bf16 heads up to 256.")
     return reasons
 
 

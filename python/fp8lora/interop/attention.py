@@ -51,7 +51,7 @@ def _attend_packed(
     q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     if _is_too_wide(q, q.shape[2]):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    return attention(q, k, v, kwargs[SEGMENTS], scaling, sliding_window).unsqueeze(0), None
+    return attention(q, k, v, kwargs[SEGMENTS], scaling, sliding_window, module)[None], None
 
 
 def _is_too_wide(like: Tensor, head_dim: int) -> bool:
@@ -76,6 +76,13 @@ def segments_of(module: Any, x: Tensor, batch: int, options: dict[str, Any]) -> 
     mask, window = options.get("attention_mask"), options.get("sliding_window")
     is_plain = mask is None or _is_window_alone(mask, window, len(x) // batch)
     return rows_of(x, batch) if is_plain else None
+
+
+def rotary_by_length(model: Any) -> str | None:
+    """The kind of its rotary embedding, if every angle changes once a sequence is long enough."""
+    rope = model.get_decoder().rotary_emb.rope_type  # or one for each type of layer
+    kinds = [rope] if isinstance(rope, str) else rope.values()
+    return next((kind for kind in kinds if kind in ("dynamic", "longrope")), None)
 
 
 def has_cache(options: dict[str, Any]) -> bool:

@@ -83,7 +83,7 @@ class Lab:
     def start(self, model, **options):
         if self.device == "cuda":
             options.setdefault("compilation_config", {"cudagraph_capture_sizes": [4, 8]})
-        return VLLMRollout(model, max_model_len=320, max_num_seqs=8, **options)
+        return VLLMRollout(model, **({"max_model_len": 320, "max_num_seqs": 8} | options))
 
     def sample_with_stock_vllm(self, folder, prompt, lora_request=None, **options):
         device = torch.empty(0, device=self.device).device

@@ -30,14 +30,19 @@ TOWER = {"hidden_size": 32, "intermediate_size": 48, "depth": 1, "num_heads": 2,
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 GROWING = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16}
 GRANITE = {"residual_multiplier": 0.22}
-# The other families with full attention, each with what sets it apart.
+WINDOW = {"sliding_window": 37, "layer_types": ["sliding_attention", "full_attention"]}
+# The other families, each with what sets it apart.
 FAMILIES = {
     "gemma": {"head_dim": 256},
+    "gemma3_text": WINDOW | {"head_dim": 256},
+    "gemma4_text": WINDOW | {"global_head_dim": 128, "vocab_size_per_layer_input": 300},
     "granite": GRANITE | {"logits_scaling": 3.0, "embedding_multiplier": 12.0, "vocab_size": 49155},
     "granitemoe": GRANITE | {"num_local_experts": 12, "num_experts_per_tok": 3, "vocab_size": 1003},
     "ministral3": {"rope_parameters": ROPE | GROWING | {"llama_4_scaling_beta": 0.5}},
+    "mistral": {"sliding_window": 37},
     "olmo2": {"head_dim": 128},
-    "phi3": {"head_dim": 96, "partial_rotary_factor": 0.5},
+    "olmo3": WINDOW,
+    "phi3": {"head_dim": 96, "partial_rotary_factor": 0.5, "sliding_window": 37},
     "qwen2_5_vl": {
         "rope_parameters": ROPE | {"mrope_section": [8, 12, 12]},
         "vision_config": TOWER,
@@ -234,3 +239,24 @@ def test_another_familys_logits_are_the_trainers(lab, family):
         found = scores(model, prompts, completions, sampling)
     assert len(trained) > 100 and len(trained - sampled) == 0
     assert (found - torch.tensor([c.logprobs for c in completions]).flatten()).abs().max() < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("head_dim", "window"), [(64, 700), (128, 300), (256, 1024)])
+def test_long_shared_prompts_and_windows_keep_the_trainers_logits(lab, head_dim, window):
+    """Prompts end on both sides of a span's end, come in chunks, and outgrow the cache."""
+    sizes = {"head_dim": head_dim, "sliding_window": window, "max_position_embeddings": 2048}
+    model = lab.policy(fp8lora.quantize_model(lab.base("gemma3_text", **WINDOW | sizes)))
+    lab.update(model, seed=0)
+    tight = {"block_size": 16, "num_gpu_blocks_override": 270, "max_num_batched_tokens": 300}
+    rollout = lab.start(model, max_model_len=1800, **tight)
+    prompts, sampling = [lab.prompt(length) for length in (1500, 500, 1030)], Sampling(280)
+    scheduler = rollout.llm.llm_engine.engine_core.engine_core.scheduler
+    preempt = mock.patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request)
+    with recorded_logits(sampler_side) as sampled, preempt as preemptions:
+        completions = rollout.generate(prompts, 4, sampling, seed=0)
+    rollout.close()
+    with recorded_logits(head) as trained:
+        scores(model, prompts, completions, sampling)
+    assert rollout.exact and preemptions.called
+    assert len(trained) > 3000 and len(trained - sampled) == 0

@@ -231,7 +231,7 @@ def test_our_attention_reads_vllms_pages_as_it_frees_and_shares_them(lab, case, 
         rollout.close()
     assert lab.gap(model, prompt, completions) < 0.05
     last_step = attend.call_args_list[-model.config.num_hidden_layers :]
-    is_freed = [bool(call.args[1].page_table[0, 0] == 0) for call in last_step]  # the null page
+    is_freed = [bool(call.args[1].step.page_table[0, 0] == 0) for call in last_step]  # to null
     assert is_freed == [kind == SLIDING for kind in model.config.layer_types]
 
 

@@ -1,5 +1,6 @@
 """Causal attention over the segments of one row, with no padding."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,29 +9,36 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fp8lora.ops.attention import flash
-from fp8lora.ops.attention.segments import Gather, Segments
-from fp8lora.ops.backend import aligned, autocast, has_kernels, use_kernel
+from fp8lora.ops.attention.segments import TILE_ROWS, Gather, Segments
+from fp8lora.ops.backend import aligned, autocast, has_kernels, multiprocessors, use_kernel
 from fp8lora.ops.ordered import sum_by_owner
 
-KERNEL_HEAD_DIMS = (64, 128)  # of our backward and our decode
+KERNEL_HEAD_DIMS = (64, 128, 256)
+NO_WINDOW = 2**30  # as the kernels are told it
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    scale: float,
+    window: int | None = None,
+    layer: Hashable = None,
 ) -> Tensor:
     """`[tokens, heads, dim]` in and out. A query sees its last `window` keys, itself included."""
-    return _Function.apply(Attention(segments, scale, window), *map(autocast, (q, k, v)))
+    return _Function.apply(Attention(segments, scale, window, layer), *map(autocast, (q, k, v)))
 
 
 def has_kernel(like: Tensor, head_dim: int) -> bool:
-    """Whether both directions run on flash kernels: ours, or for wide heads torch's backward."""
-    fits = like.dtype == torch.bfloat16 and padded_dim(head_dim) in flash.FLASH3_FEWEST_QUERIES
-    return fits and like.numel() > 0 and has_kernels(like.device)
+    """Whether our kernels run, so that a query's result depends on its own sequence alone."""
+    fits = like.dtype == torch.bfloat16 and padded_dim(head_dim) in KERNEL_HEAD_DIMS
+    return fits and has_kernels(like.device)
 
 
 def padded_dim(head_dim: int) -> int:
     """On Hopper, zeros fill a head up to a size that the kernels take. They change no sum."""
-    sizes = (size for size in flash.FLASH3_FEWEST_QUERIES if size >= head_dim)
+    sizes = (size for size in KERNEL_HEAD_DIMS if size >= head_dim)
     return head_dim if head_dim % 8 else next(sizes, head_dim)
 
 
@@ -44,10 +52,11 @@ def unpadded(heads: Tensor, dim: int) -> Tensor:
     return heads if heads.shape[-1] == dim else heads[..., :dim].contiguous()
 
 
-def is_batch_invariant(like: Tensor, head_dim: int) -> bool:
-    """Whether, with no window, a query's result depends on its own sequence alone."""
-    fits = like.dtype == torch.bfloat16 and padded_dim(head_dim) in flash.FLASH3_FEWEST_QUERIES
-    return fits and has_kernels(like.device) and flash.flash3() is not None
+def room_to_fold(q: Tensor) -> Tensor | None:
+    """Scratch for each block's finished spans, where they do not fit in its shared memory."""
+    if q.shape[2] <= 128:
+        return None
+    return q.new_empty(multiprocessors(q.device), TILE_ROWS, q.shape[2], dtype=torch.float32)
 
 
 def reference(
@@ -83,24 +92,28 @@ class Attended(NamedTuple):
 
 
 class Attention:
-    """The two directions, without autograd."""
+    """The two directions, without autograd. `layer` is its key in any `Prefix` of the segments."""
 
-    def __init__(self, segments: Segments, scale: float, window: int | None) -> None:
-        self._segments, self._scale = segments, scale
+    def __init__(
+        self, segments: Segments, scale: float, window: int | None, layer: Hashable = None
+    ) -> None:
+        self.segments, self._scale, self._layer = segments, scale, layer
         self._window = window if window and window < segments.most_keys else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         """All that it returns has padded heads."""
         q, k, v = padded(q), padded(k), padded(v)
-        arguments = q, *self._gathered(k, v), self._segments, self._scale, self._window
-        if is_batch_invariant(q, q.shape[2]) or _use_kernel(q):
-            return Attended(q, k, v, *flash.fastest_forward(*arguments))
-        if _torch_has_flash(q):
-            return Attended(q, k, v, *flash.torch_forward(*arguments))
+        if prefix := self.segments.makes:
+            prefix.keep(self._layer, k, v)
+        if use_kernel(q.device, has_kernel(q, q.shape[2]), "attention of this dtype or head size"):
+            return self._launch_forward(q, k, v)
+        arguments = q, *self._gathered(k, v), self.segments, self._scale, self._window
+        if flash.has_kernel(q):
+            return Attended(q, k, v, *flash.forward(*arguments))
         return Attended(q, k, v, reference(*arguments), None)
 
     def backward(self, d_out: Tensor, saved: Attended) -> tuple[Tensor, Tensor, Tensor]:
-        segments, scale, window = self._segments, self._scale, self._window
+        segments, scale, window = self.segments, self._scale, self._window
         dim, d_out = d_out.shape[2], padded(d_out)
         inputs = saved.q, *self._gathered(saved.k, saved.v)
         if saved.lse is None:
@@ -108,21 +121,48 @@ class Attention:
                 q, k, v = (x.detach().requires_grad_() for x in inputs)
                 out = reference(q, k, v, segments, scale, window)
             dq, dk, dv = torch.autograd.grad(out, (q, k, v), d_out)
-        elif _use_kernel(saved.q):
+        elif has_kernel(saved.q, dim):
             dq, dk, dv = self._launch_backward(d_out, inputs, saved.out, saved.lse)
         else:
-            dq, dk, dv = flash.torch_backward(
+            dq, dk, dv = flash.backward(
                 d_out, *inputs, saved.out, saved.lse, segments=segments, scale=scale, window=window
             )
         if segments.shares_keys:
             dk, dv = (_sum_rows(x, segments.tokens_from_keys) for x in (dk, dv))
+        if segments.after:
+            dk, dv = segments.after.take_gradients(self._layer, dk, dv)
+        if segments.makes:
+            dk, dv = segments.makes.give_gradients(self._layer, dk, dv)
         return unpadded(dq, dim), unpadded(dk, dim), unpadded(dv, dim)
 
+    def again(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None) -> Attended:
+        """What `forward` returned, given the part of it that was costly."""
+        return Attended(padded(q), padded(k), padded(v), out, lse)
+
+    def _after_prefix(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        prefix = self.segments.after
+        return prefix.followed_by(self._layer, k, v) if prefix else (k, v)
+
     def _gathered(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if not self._segments.shares_keys:
+        if not self.segments.shares_keys:
             return k, v
-        gather = self._segments.keys_from_tokens
+        (k, v), gather = self._after_prefix(k, v), self.segments.keys_from_tokens
         return _sum_rows(k, gather), _sum_rows(v, gather)
+
+    def _launch_forward(self, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        segments, out = self.segments, q.new_empty(q.shape)
+        lse = q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+        torch.ops._fp8lora.attention.default(
+            *(aligned(x.flatten(1)) for x in (q, *self._after_prefix(k, v))),
+            segments.keys_from_tokens.rows if segments.shares_keys else None,
+            segments.query_tiles,
+            self._scale,
+            self._window or NO_WINDOW,
+            room_to_fold(q),
+            out.flatten(1),
+            lse,
+        )
+        return Attended(q, k, v, out, lse)
 
     def _launch_backward(
         self, d_out: Tensor, inputs: tuple[Tensor, ...], out: Tensor, lse: Tensor
@@ -131,10 +171,10 @@ class Attention:
         torch.ops._fp8lora.attention_backward.default(
             *(aligned(x.flatten(1)) for x in (d_out, *inputs, out)),
             lse,
-            self._segments.query_tiles,
-            self._segments.key_tiles,
+            self.segments.query_tiles,
+            self.segments.key_tiles,
             self._scale,
-            self._window or self._segments.most_keys,
+            self._window or NO_WINDOW,
             torch.empty_like(lse),
             *(gradient.flatten(1) for gradient in gradients),
         )
@@ -153,21 +193,6 @@ class _Function(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.attention.backward(d_out, Attended(*ctx.saved_tensors))
-
-
-def _is_tuned(like: Tensor, head_dim: int) -> bool:
-    return like.dtype == torch.bfloat16 and head_dim in KERNEL_HEAD_DIMS
-
-
-def _use_kernel(q: Tensor) -> bool:
-    return use_kernel(q.device, _is_tuned(q, q.shape[2]), "attention of this dtype or head size")
-
-
-def _torch_has_flash(q: Tensor) -> bool:
-    if not (q.is_cuda and q.itemsize == 2 and q.shape[2] % 8 == 0 and q.shape[2] <= 256):
-        return False
-    is_built = torch.backends.cuda.is_flash_attention_available()
-    return is_built and torch.cuda.get_device_capability(q.device) >= (8, 0)
 
 
 def _sum_rows(x: Tensor, gather: Gather) -> Tensor:

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fp8lora.ops.attention.prefix import Prefix
 from fp8lora.ops.transfer import to_device
 
-TILE_ROWS = 128  # of the backward kernel
+TILE_ROWS = 128  # as `kTileRows` in `csrc/attention/params.h`
 
 
 class Gather(NamedTuple):
@@ -34,24 +35,36 @@ class Segments:
 
     A segment's queries are its own tokens. Its keys are its ancestors' tokens, then its own. With
     the keys gathered so, this is ordinary causal attention with fewer queries than keys.
+
+    Those with no parent continue the prefix `after`, if there is one, whose keys and values then
+    come before the row's own. A row that `makes` a prefix leaves its keys and values there.
     """
 
     def __init__(
-        self, lengths: Sequence[int], parents: Sequence[int | None], device: torch.device
+        self,
+        lengths: Sequence[int],
+        parents: Sequence[int | None],
+        device: torch.device,
+        *,
+        after: Prefix | None = None,
+        makes: Prefix | None = None,
     ) -> None:
-        self.device, self.is_rows = device, False
+        self.device, self.after, self.makes = device, after, makes
+        self.keeps_outputs = False  # whether a layer that will be recomputed keeps attention's
         self.query_counts, self.parents = list(lengths), list(parents)
         self._query_starts = np.cumsum([0, *lengths])
         self._keys: list[np.ndarray] = []
         self._taps: dict[int, Taps] = {}
+        prefix = np.arange(after.length if after else 0)
         for index, (length, parent) in enumerate(zip(lengths, parents, strict=True)):
             if length < 1 or not (parent is None or 0 <= parent < index):
                 raise ValueError(
                     f"segment {index} has {length} tokens and parent {parent}: it needs at least "
                     "one token, and a parent must come before it"
                 )
-            own = np.arange(*self._query_starts[index : index + 2])
-            self._keys.append(own if parent is None else np.concatenate([self._keys[parent], own]))
+            own = len(prefix) + np.arange(*self._query_starts[index : index + 2])
+            earlier = prefix if parent is None else self._keys[parent]
+            self._keys.append(np.concatenate([earlier, own]))
         self.key_counts = [len(keys) for keys in self._keys]
         self._key_starts = np.cumsum([0, *self.key_counts])
         self.shares_keys = self.key_counts != self.query_counts
@@ -60,9 +73,7 @@ class Segments:
     @classmethod
     def rows(cls, batch: int, length: int, device: torch.device) -> Self:
         """A `[batch, length]` input, flattened."""
-        segments = cls([length] * batch, [None] * batch, device)
-        segments.is_rows = True
-        return segments
+        return cls([length] * batch, [None] * batch, device)
 
     def positions(self) -> np.ndarray:
         """Each token's place in its own sequence."""

@@ -6,21 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp8lora.interop.attention import rotary_by_length
 from fp8lora.interop.lora import active_adapters
 from fp8lora.interop.modules import ReplacedForward, hooks, is_observed
 from fp8lora.models import text_family
 from fp8lora.nn.decoder import FusedLayer, layer_inputs_of
 from fp8lora.nn.norm import is_frozen_norm
 from fp8lora.ops import backend
-from fp8lora.ops.attention import causal
 from fp8lora.ops.elementwise.rotary import WIDEST_HEAD
 from fp8lora.ops.gemm import dense
 from fp8lora.runtime.mixers.attention import AttentionMixer
 from fp8lora.runtime.scoring.head import is_plain_frozen
 from fp8lora.tensor import FP8Stack, FP8Tensor
-
-# These change every position's angles once a sequence passes some length.
-_ROPE_BY_LENGTH = ("dynamic", "longrope")
 
 
 def plans_of(model: Any) -> list[Any]:
@@ -51,10 +48,8 @@ def why_not_planned(model: Any) -> str | None:
         return f"its {type(other.module).__name__} runs on other libraries' kernels"
     if isinstance(inputs := layer_inputs_of(decoder, family), str):
         return f"its inputs for each layer are unfused, because {inputs}"
-    rope = decoder.rotary_emb.rope_type  # or one for each type of layer
-    for kind in [rope] if isinstance(rope, str) else rope.values():
-        if kind in _ROPE_BY_LENGTH:
-            return f"its {kind} rotary embedding depends on the longest sequence in a batch"
+    if kind := rotary_by_length(model):
+        return f"its {kind} rotary embedding depends on the longest sequence in a batch"
     embeddings = model.get_input_embeddings()
     is_stock = type(embeddings) is nn.Embedding or family.defines(
         type(embeddings), family.embedding
@@ -92,8 +87,6 @@ def _inexact_parts(model: Any) -> Iterator[str]:
     mixers = [plan.mixer for plan in plans]
     if mixers[0].module.attention_dropout or any(getattr(module, "p", 0) for module in dropouts):
         yield "training uses dropout, and sampling does not"
-    if any(mixer.window for mixer in mixers):
-        yield "it has a sliding window, whose result depends on how a sequence is cut into steps"
     if getattr(model.config.get_text_config(), "final_logit_softcapping", None):
         yield "its logits are capped, so vLLM draws from them with a softmax of its own"
     for dim in (mixer.head_dim for mixer in mixers):
@@ -104,9 +97,8 @@ def _inexact_parts(model: Any) -> Iterator[str]:
 def _missing_kernels(model: Any) -> Iterator[str]:
     if not backend.has_kernels(model.device):
         yield "it needs the kernels for a Hopper GPU"
-    like = torch.empty(0, dtype=model.dtype, device=model.device)
-    if not all(causal.is_batch_invariant(like, plan.mixer.head_dim) for plan in plans_of(model)):
-        yield "vLLM's FlashAttention 3 does not load"
+    if model.dtype != torch.bfloat16:
+        yield f"the kernels need bfloat16, and it is {model.dtype}"
     for weight in model.parameters():
         w = weight.expert(0) if isinstance(weight, FP8Stack) else weight
         if isinstance(w, FP8Tensor) and not dense.has_kernel(

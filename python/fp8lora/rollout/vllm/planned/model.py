@@ -9,7 +9,6 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 
 from fp8lora.ops.attention import causal, paged
-from fp8lora.rollout.vllm.engine.cache import WIDEST_FLASH_HEAD
 from fp8lora.rollout.vllm.engine.plugin import attention_layers, shared_weights
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 from fp8lora.runtime.mixers.attention import Pages, Past
@@ -21,7 +20,7 @@ def has_own_attention(weights: PlannedWeights, cache_config: Any) -> bool:
     """Whether our kernels read the pages. Otherwise vLLM's attention does."""
     dims = {shape.head_dim for shape in weights.attentions}
     is_plain = cache_config.cache_dtype in ("auto", "bfloat16")
-    return is_plain and all(causal.is_batch_invariant(weights.head, dim) for dim in dims)
+    return is_plain and all(causal.has_kernel(weights.head, dim) for dim in dims)
 
 
 class PlannedModel(nn.Module):
@@ -37,36 +36,33 @@ class PlannedModel(nn.Module):
             from fp8lora.rollout.vllm.planned.sampler import ModelState
 
             self.get_model_state_cls = lambda: ModelState  # vLLM's CPU build refuses one
-            dims = {shape.head_dim for shape in weights.attentions}
-            for dim in dims:
-                paged.has_decode_kernel(weights.device, dim)
-            if max(dims) <= WIDEST_FLASH_HEAD:  # the engine's arguments name another if not
-                options["attn_backend"] = FlashAttentionBackend  # for its layout of the cache
+            options["attn_backend"] = FlashAttentionBackend  # for its layout of the cache
         self.caches = nn.ModuleList(attention_layers(weights.attentions, vllm_config, **options))
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.weights.model.embed(input_ids)
 
     def forward(self, input_ids: Tensor, positions: Tensor, **unused: Any) -> Tensor:
-        return self.weights.model.hidden_states(input_ids, positions, self._past_of)
+        return self.weights.model.hidden_states(input_ids, positions, partial(self._past_of, {}))
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         logits = self.weights.model.logits(hidden_states)
         return logits if self.weights.has_own_sampler else self.weights.after_head.in_fp32(logits)
 
-    def _past_of(self, index: int) -> Past:
-        """Layers with a window have pages and a table of their own, so each layer asks for its."""
+    def _past_of(self, steps: dict[int, paged.Step], index: int) -> Past:
+        """vLLM gives each group of like layers a page table. `steps` has this forward's so far."""
         layer: Any = self.caches[index]
         if not self._reads_pages:
             return partial(_attend_as_vllm, layer)
-        step, _, cache, slots = get_attention_context(layer.layer_name)
-        if step is None:  # a trial run, before there is a cache
+        group, _, cache, slots = get_attention_context(layer.layer_name)
+        if group is None:  # a trial run, before there is a cache
             return lambda q, k, v: q
         halves = cache.transpose(1, 2).split(layer.head_size, dim=-1)
         keys, values = map(canonicalize_singleton_dim_strides, halves)  # for a single head
-        sequences = step.block_table, step.query_start_loc, step.seq_lens
-        longest = step.max_query_len, step.max_seq_len
-        return Pages(paged.Paged(keys, values, *sequences, *longest), slots)
+        if id(group) not in steps:
+            sequences = group.block_table, group.query_start_loc, group.seq_lens
+            steps[id(group)] = paged.Step(*sequences, group.max_query_len)
+        return Pages(paged.Paged(keys, values, steps[id(group)]), slots)
 
 
 def _attend_as_vllm(layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -6,20 +6,22 @@
 // clear and convert, and the same inputs always give the same bits.
 //
 //   warps 0-7   two consumer warpgroups, 64 held rows each. While one does its arithmetic, the
-//               other has the tensor cores
+//               other has the tensor cores. With heads of 256 they hold the same rows, and each
+//               does half of the products
 //   warp  8     loads tiles by TMA, and the streamed queries' statistics
 //
 //   full[s], empty[s]       guard stages[s] and statistics[s]: the first from the consumers, until
 //                           TMA's bytes are in; the second from the producer, until every consumer
 //                           warp is done
-//   held_full, held_empty   do the same for each warpgroup's part of `held`
+//   held_full, held_empty   do the same for each part of `held`
+//   passed_full, passed_empty   do the same for `passed`, between the two warpgroups
 //   staged_output[w]        belongs to warp w
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <algorithm>
 
-#include "../hopper/tensor_map.h"
-#include "../launch.cuh"
+#include "../../hopper/tensor_map.h"
+#include "../../launch.cuh"
 #include "gradients.cuh"
 #include "producer.cuh"
 
@@ -28,15 +30,17 @@ namespace {
 
 template <class C>
 __global__ void __launch_bounds__(kThreads, 1)
-    fp8lora_attention_backward(const __grid_constant__ Params p,
+    fp8lora_attention_backward(const __grid_constant__ Backward p,
                                const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& smem = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
   if (threadIdx.x == 0) {
-    for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
-      smem.held_full[warpgroup].init(1);
-      smem.held_empty[warpgroup].init(128);
+    for (int block = 0; block < C::kHeldBlocks; ++block) {
+      smem.held_full[block].init(1);
+      smem.held_empty[block].init(32 * kConsumerWarps / C::kHeldBlocks);
     }
+    smem.passed_full.init(128);
+    smem.passed_empty.init(128);
     for (int stage = 0; stage < C::kStages; ++stage) {
       smem.full[stage].init(C::kHoldsKeys ? 1 + 32 : 1);
       smem.empty[stage].init(32 * kConsumerWarps);
@@ -57,7 +61,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     cutlass::arch::warpgroup_reg_alloc<240>();
     Consumer<C> consumer(p, smem);
     for_each_work<C>(p, [&](const Work<C>& work) {
-      if constexpr (C::kHoldsKeys) {
+      if constexpr (C::kIsWide) {
+        consumer.warpgroup == 0 ? wide_gradients<C, true>(consumer, work)
+                                : wide_gradients<C, false>(consumer, work);
+      } else if constexpr (C::kHoldsKeys) {
         key_gradients(consumer, work);
       } else {
         query_gradient(consumer, work);
@@ -67,30 +74,26 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <class C>
-void launch(const Params& p, cudaStream_t stream) {
+void launch(const Backward& p, cudaStream_t stream) {
   constexpr int kSharedBytes = sizeof(SharedStorage<C>);
   reserve_shared_memory(fp8lora_attention_backward<C>, kSharedBytes);
   auto map = [](const Matrix& matrix) { return tensor_map(matrix, 2, kRows, kRowBytes); };
   TensorMaps maps{{map(p.q), map(p.d_out)}, {map(p.k), map(p.v)}, map(p.out)};
   if (C::kHoldsKeys) std::swap(maps.held, maps.streamed);
   const int works = C::kHoldsKeys ? p.key_tiles.count * p.kv_heads : p.query_tiles.count * p.heads;
-  const Grid grid{dim3(std::min(works, multiprocessors())), kThreads, kSharedBytes};
+  const Grid grid{dim3(std::min(works * 2 / C::kHeldBlocks, multiprocessors())), kThreads,
+                  kSharedBytes};
   launch_early("launching attention's backward", fp8lora_attention_backward<C>, grid, stream, p,
                maps);
 }
 
-template <int dim>
-void launch_both(const Params& p, cudaStream_t stream) {
-  launch<Config<Holds::kQueries, dim>>(p, stream);
-  launch<Config<Holds::kKeys, dim>>(p, stream);
-}
-
 }  // namespace
 
-void backward(const Params& p, cudaStream_t stream) {
-  if (p.dim == 64) return launch_both<64>(p, stream);
-  if (p.dim == 128) return launch_both<128>(p, stream);
-  throw std::invalid_argument("fp8lora: attention's backward takes heads of 64 or 128");
+void backward(const Backward& p, cudaStream_t stream) {
+  with_head_dim(p.dim, [&](auto dim) {
+    launch<Config<Holds::kQueries, dim>>(p, stream);
+    launch<Config<Holds::kKeys, dim>>(p, stream);
+  });
 }
 
 }  // namespace fp8lora::attention

@@ -4,16 +4,13 @@
 #include <cuda.h>
 #include <cutlass/arch/barrier.h>
 
-#include "../hopper/wgmma.cuh"
-#include "params.h"
+#include "../blocks.cuh"
+#include "../params.h"
 
 namespace fp8lora::attention {
 
-constexpr int kRows = 64;  // that one warpgroup holds, and that one stage streams
 constexpr int kConsumerWarps = 8;
 constexpr int kThreads = 32 * kConsumerWarps + 128;
-constexpr int kBoxColumns = kRowBytes / 2, kBoxBytes = kRows * kRowBytes;
-constexpr float kLog2E = 1.4426950408889634f;
 
 enum class Holds { kQueries, kKeys };
 
@@ -22,6 +19,9 @@ struct Config {
   static constexpr bool kHoldsKeys = holds == Holds::kKeys;
   static constexpr int kDim = dim, kBoxes = dim / kBoxColumns;
   static constexpr int kStages = 8 / kBoxes;
+  // A wide head's two gradients do not fit in one warpgroup, so both take the same rows.
+  static constexpr bool kIsWide = dim > 128;
+  static constexpr int kHeldBlocks = kIsWide ? 1 : 2;
 };
 
 template <class C>
@@ -32,33 +32,31 @@ struct SharedStorage {
     float log2_sum[kRows], delta[kRows];
   };
 
-  Pair held[2];  // by warpgroup
+  Pair held[C::kHeldBlocks];
   Pair stages[C::kStages];
-  uint8_t staged_output[kConsumerWarps][16 * kRowBytes];
-  Statistics statistics[C::kStages];  // of a stage's queries
+  uint8_t staged_output[kConsumerWarps][kStagedBytes];
+  Statistics statistics[C::kStages];               // of a stage's queries
+  float4 passed[C::kIsWide ? kRows / 8 : 1][128];  // probabilities, from warpgroup 0 to 1
   cutlass::arch::ClusterTransactionBarrier held_full[2], full[C::kStages];
-  cutlass::arch::ClusterBarrier held_empty[2], empty[C::kStages];
+  cutlass::arch::ClusterBarrier held_empty[2], empty[C::kStages], passed_full, passed_empty;
 };
 
 struct TensorMaps {
   CUtensorMap held[2], streamed[2], out;
 };
 
-// One head of one tile. A held row meets a band of streamed rows: `window` of them, from
-// `band_start(row)` on, less those outside the sequence.
+// One head of one tile, or of half of one. A held row meets a band of streamed rows: `window` of
+// them, from `band_start(row)` on, less those outside the sequence.
 template <class C>
 class Work {
  public:
-  __device__ __forceinline__ Work(const Params& p, const Tile& tile, int head)
-      : first(tile.first),
-        end(tile.end),
-        head(head),
-        window_(p.window),
-        other_end_(tile.other_end) {
+  __device__ __forceinline__ Work(const Backward& p, const Tile& tile, int first, int head)
+      : first(first), end(tile.end), head(head), window_(p.window), other_end_(tile.other_end) {
     // A sequence's last query and its last key are the same token.
     offset_ = tile.other_end - tile.end + (C::kHoldsKeys ? 0 : 1 - p.window);
     stream_first_ = max(tile.other_first, band_start(first));
-    steps = ceil_div(max(0, band_end(min(first + 2 * kRows, end) - 1) - stream_first_), kRows);
+    steps = ceil_div(max(0, band_end(min(first + C::kHeldBlocks * kRows, end) - 1) - stream_first_),
+                     kRows);
   }
 
   // The tiles in flight start where all their bands overlap, so they share their reads in L2.
@@ -87,18 +85,16 @@ class Work {
   int offset_, stream_first_;
 };
 
-// Every warp of a block walks the same sequence. The work is sorted by size and dealt out back
-// and forth, which evens the blocks' loads with no counter to share.
 template <class C, class Body>
-__device__ __forceinline__ void for_each_work(const Params& p, Body&& body) {
+__device__ __forceinline__ void for_each_work(const Backward& p, Body&& body) {
   const Tiles& tiles = C::kHoldsKeys ? p.key_tiles : p.query_tiles;
-  const uint32_t heads = C::kHoldsKeys ? p.kv_heads : p.heads;
-  CUTE_NO_UNROLL
-  for (uint32_t round = 0;; ++round) {
-    const uint32_t i = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (i >= tiles.count * heads) return;
-    body(Work<C>(p, tiles.data[i / heads], i % heads));
-  }
+  constexpr int kParts = 2 / C::kHeldBlocks;
+  for_each_dealt(tiles.count * kParts, C::kHoldsKeys ? p.kv_heads : p.heads,
+                 [&](uint32_t part, int head) {
+                   const Tile tile = tiles.data[part / kParts];
+                   const int first = tile.first + part % kParts * kRows;
+                   if (!C::kIsWide || first < tile.end) body(Work<C>(p, tile, first, head));
+                 });
 }
 
 }  // namespace fp8lora::attention

@@ -8,7 +8,7 @@ namespace fp8lora::attention {
 template <class C>
 class Producer {
  public:
-  __device__ Producer(const Params& p, const TensorMaps& maps, SharedStorage<C>& smem)
+  __device__ Producer(const Backward& p, const TensorMaps& maps, SharedStorage<C>& smem)
       : p_(p), maps_(maps), smem_(smem), group_(p.heads / p.kv_heads) {}
 
   // The held rows cannot be replaced until the last work is done. Meanwhile they get as far as L2,
@@ -59,20 +59,20 @@ class Producer {
     __syncwarp();
     if (!cute::elect_one_sync()) return;
     CUTE_UNROLL
-    for (int i = 0; i < 4 * C::kBoxes; ++i) {
-      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&maps_.held[i % 2],
-                                             work.head * C::kDim + i / 4 * kBoxColumns,
-                                             work.first + i / 2 % 2 * kRows);
+    for (int i = 0; i < 2 * C::kHeldBlocks * C::kBoxes; ++i) {
+      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(
+          &maps_.held[i % 2], work.head * C::kDim + i / 2 / C::kHeldBlocks * kBoxColumns,
+          work.first + i / 2 % C::kHeldBlocks * kRows);
     }
   }
 
   __device__ __forceinline__ void load_held(const Work<C>& work) {
     held_phase_ ^= 1;
     CUTE_NO_UNROLL
-    for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
-      smem_.held_empty[warpgroup].wait(held_phase_);
-      load_pair(smem_.held[warpgroup], smem_.held_full[warpgroup], maps_.held[0], maps_.held[1],
-                work.first + warpgroup * kRows, 0, work.head);
+    for (int block = 0; block < C::kHeldBlocks; ++block) {
+      smem_.held_empty[block].wait(held_phase_);
+      load_pair(smem_.held[block], smem_.held_full[block], maps_.held[0], maps_.held[1],
+                work.first + block * kRows, 0, work.head);
     }
   }
 
@@ -103,7 +103,7 @@ class Producer {
     fill_stage(maps_.streamed[0], maps_.streamed[1], row, 0, head);
   }
 
-  const Params& p_;
+  const Backward& p_;
   const TensorMaps& maps_;
   SharedStorage<C>& smem_;
   const int group_;  // query heads to a key head

@@ -1,0 +1,236 @@
+// Attention for sequences with few queries. A block takes one span of one key head, so that a long
+// sequence spreads over the GPU. Its 64 rows are the piece's queries times that head's query heads:
+// the span is read once for all of them.
+//
+// Row r belongs to warp r % 4, which alone stores it. If the row's query sees other spans too, each
+// leaves its sums in scratch and counts itself in `arrivals`. The last to arrive folds them all.
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <algorithm>
+
+#include "consumer.cuh"
+#include "producer.cuh"
+
+namespace fp8lora::attention::forward {
+namespace {
+
+// Two blocks share a multiprocessor, so that one loads while the other finishes, unless their
+// queries take too much room.
+template <int dim>
+using DecodeConfig = Config<dim, 1, dim == 128 ? 3 : 6>;
+template <int dim>
+constexpr int kBlocksPerMultiprocessor = dim > 128 ? 1 : 2;
+
+// The plan may be newer than what L1 holds.
+__device__ __forceinline__ int4 read_plan(const void* fields) {
+  return __ldcg(static_cast<const int4*>(fields));
+}
+
+// One query and head of a piece.
+struct Row {
+  int head_row;  // in q and out, as matrices with a row for each head
+  int position;
+  int slot;  // in `arrivals`
+  bool is_real;
+
+  __device__ __forceinline__ int first_span(const Decode& p) const {
+    return max(0, position + 1 - p.window) / kSpan;
+  }
+  __device__ __forceinline__ int spans(const Decode& p) const {
+    return position / kSpan + 1 - first_span(p);
+  }
+};
+
+class Work {
+ public:
+  __device__ __forceinline__ Work(const Decode& p, int index, int head)
+      : head(head), p_(p), piece_(p.pieces[index]) {
+    const int4 fields = read_plan(&piece_);
+    band = {fields.x, fields.y, fields.z};
+    queries_ = fields.w;
+  }
+
+  // Of this warp's 16. Spare rows repeat the last query, so that they need no mask of their own.
+  __device__ __forceinline__ Row row(int own) const {
+    const uint32_t index = 4 * own + threadIdx.x / 32 % 4;
+    const int member = index / p_.group;
+    const int4 query = read_plan(&piece_.queries[min(member, queries_ - 1)]);
+    const int query_head = (head - member) * p_.group.value + index;
+    return {query.x * p_.heads + query_head, query.y, query.z * p_.heads + query_head,
+            member < queries_};
+  }
+
+  Band band;
+  const int head;
+
+ private:
+  const Decode& p_;
+  const Piece& piece_;
+  int queries_;
+};
+
+template <int dim>
+__device__ __forceinline__ uint32_t* pairs_of_result(const Decode& p, int head_row) {
+  return static_cast<uint32_t*>(p.out.data) + int64_t(head_row) * (dim / 2);
+}
+
+// A warp folds one row's spans, in order. It loads several at once: each comes from L2.
+template <int dim>
+__device__ __forceinline__ void fold_row(const Decode& p, int head_row, int slot, int spans) {
+  constexpr int kPairs = dim / 64, kAtOnce = dim > 128 ? 8 : 16;
+  const int lane = threadIdx.x % 32;
+  const auto* totals = reinterpret_cast<const float2*>(p.totals) + int64_t(slot) * p.spans;
+  const auto* sums = reinterpret_cast<const float2*>(p.sums) + int64_t(slot) * p.spans * (dim / 2);
+  Total total;
+  float2 folded[kPairs] = {};
+  CUTE_NO_UNROLL
+  for (int first = 0; first < spans; first += kAtOnce) {
+    float2 of_total[kAtOnce], of_sums[kAtOnce][kPairs];
+    CUTE_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int span = min(first + i, spans - 1);
+      of_total[i] = __ldcg(totals + span);
+      CUTE_UNROLL
+      for (int j = 0; j < kPairs; ++j)
+        of_sums[i][j] = __ldcg(sums + span * (dim / 2) + 32 * j + lane);
+    }
+    CUTE_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i >= spans) break;
+      const Weights weights = total.fold({of_total[i].x, of_total[i].y});
+      CUTE_UNROLL
+      for (int j = 0; j < kPairs; ++j) {
+        folded[j] = {weights(folded[j].x, of_sums[i][j].x), weights(folded[j].y, of_sums[i][j].y)};
+      }
+    }
+  }
+  const float inverse = total.inverse();
+  CUTE_UNROLL
+  for (int j = 0; j < kPairs; ++j) {
+    pairs_of_result<dim>(p, head_row)[32 * j + lane] =
+        to_bf16x2(folded[j].x * inverse, folded[j].y * inverse);
+  }
+}
+
+// Stores one of the thread's two rows, and returns whether it went to scratch.
+template <int dim>
+__device__ __forceinline__ bool store_span(const Decode& p, const Row& row, int span, Total total,
+                                           const Accumulator<dim>& sums, int half) {
+  const int own_span = span - row.first_span(p), pair = threadIdx.x % 4;
+  if (!row.is_real || own_span < 0 || own_span >= row.spans(p)) return false;
+  if (row.spans(p) == 1) {
+    const float inverse = total.inverse();
+    CUTE_UNROLL
+    for (int i = 2 * half; i < dim / 2; i += 4) {
+      pairs_of_result<dim>(p, row.head_row)[i / 4 * 4 + pair] =
+          to_bf16x2(sums[i] * inverse, sums[i + 1] * inverse);
+    }
+    return false;
+  }
+  const int64_t at = int64_t(row.slot) * p.spans + own_span;
+  CUTE_UNROLL
+  for (int i = 2 * half; i < dim / 2; i += 4) {
+    reinterpret_cast<float2*>(p.sums + at * dim)[i / 4 * 4 + pair] = {sums[i], sums[i + 1]};
+  }
+  if (pair == 0) reinterpret_cast<Total*>(p.totals)[at] = total;
+  return true;
+}
+
+// Lanes that `arrive` count a span of their row. The warp then folds the rows that are complete.
+template <int dim>
+__device__ __forceinline__ void fold_complete_rows(const Decode& p, const Row& row, bool arrives) {
+  if (!__any_sync(~0u, arrives)) return;
+  __threadfence();
+  __syncwarp();
+  // Its last arrival takes the count back to zero.
+  const uint32_t others = row.spans(p) - 1;
+  auto* arrivals = reinterpret_cast<uint32_t*>(p.arrivals) + row.slot;
+  uint32_t complete = __ballot_sync(~0u, arrives && atomicInc(arrivals, others) == others);
+  if (complete) __threadfence();
+  CUTE_NO_UNROLL
+  for (; complete; complete &= complete - 1) {
+    auto of_row = [&](int value) { return __shfl_sync(~0u, value, __ffs(complete) - 1); };
+    fold_row<dim>(p, of_row(row.head_row), of_row(row.slot), of_row(others + 1));
+  }
+}
+
+template <class C>
+__device__ __forceinline__ void consume(const Decode& p, Ring<C>& ring, int pieces) {
+  Consumer<C> consumer(ring);
+  for_each_dealt(pieces, p.kv_heads, [&](int index, int head) {
+    const Work work(p, index, head);
+    const int lane = threadIdx.x % 32;
+    const Row rows[2] = {work.row(lane / 4), work.row(lane / 4 + 8)};
+    // When they arrive, the first two of a quad's lanes speak for its two rows.
+    const Row spoken_for = work.row(lane / 4 + lane % 2 * 8);
+    SpanSoftmax<C::kKeys> softmax({rows[0].position, rows[1].position}, p.window, p.scale);
+    Accumulator<C::kDim> sums;
+    NoFold no_fold;
+    consumer.attend(work.band, softmax, sums, no_fold);
+    const int span = work.band.first / kSpan;
+    const bool waits[2] = {store_span<C::kDim>(p, rows[0], span, softmax.close(0), sums, 0),
+                           store_span<C::kDim>(p, rows[1], span, softmax.close(1), sums, 1)};
+    const bool arrives = lane % 4 == 0 ? waits[0] : lane % 4 == 1 && waits[1];
+    fold_complete_rows<C::kDim>(p, spoken_for, arrives);
+  });
+}
+
+template <class C>
+__device__ __forceinline__ void produce(const Decode& p, Ring<C>& ring, const Counts& counts) {
+  Producer<C> producer(p.keys, nullptr, ring);
+  bool is_first = true;
+  for_each_dealt(counts.pieces, p.kv_heads, [&](int index, int head) {
+    const Work work(p, index, head);
+    const Row row = work.row(threadIdx.x % 16);
+    if (is_first) {
+      producer.prefetch_first_tile(work.band, head);
+      await_previous_kernel();
+      is_first = false;
+    }
+    producer.load(work.band, head, [&](auto& full) {
+      producer.template gather<kRows>(ring.queries[0], full, static_cast<uint8_t*>(p.q.data),
+                                      2 * C::kDim, row.head_row);
+    });
+  });
+  await_previous_kernel();
+  for (int token = counts.tokens + blockIdx.x; token < p.out.rows; token += gridDim.x) {
+    for (int column = threadIdx.x % 128 * 8; column < p.out.columns; column += 128 * 8) {
+      *vector_at(p.out, token, column) = {};
+    }
+  }
+  producer.finish();
+}
+
+// The consumers store nothing before the producers have loaded, so only those have to wait.
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, kBlocksPerMultiprocessor<C::kDim>)
+    fp8lora_decode_attention(const __grid_constant__ Decode p) {
+  start_next_kernel();
+  const int4 fields = read_plan(p.counts);
+  const Counts counts{fields.x, fields.y, fields.z};
+  auto& ring = shared_storage<Ring<C>>();
+  ring.start();
+  constexpr bool kLacksRegisters = kBlocksPerMultiprocessor<C::kDim> == 2;
+  if (cutlass::canonical_warp_idx_sync() >= 4) {
+    if constexpr (kLacksRegisters) cutlass::arch::warpgroup_reg_dealloc<48>();
+    produce<C>(p, ring, counts);
+  } else {
+    if constexpr (kLacksRegisters) cutlass::arch::warpgroup_reg_alloc<208>();
+    consume<C>(p, ring, counts.pieces);
+  }
+}
+
+}  // namespace
+}  // namespace fp8lora::attention::forward
+
+void fp8lora::attention::decode(const Decode& p, cudaStream_t stream) {
+  using namespace forward;
+  with_head_dim(p.dim, [&](auto dim) {
+    using C = DecodeConfig<dim>;
+    reserve_shared_memory(fp8lora_decode_attention<C>, sizeof(Ring<C>));
+    const int resident = kBlocksPerMultiprocessor<dim> * multiprocessors();
+    const dim3 blocks(std::min<int64_t>(int64_t(p.most_pieces) * p.kv_heads, resident));
+    launch_early("launching attention's decode", fp8lora_decode_attention<C>,
+                 {blocks, C::kThreads, sizeof(Ring<C>), dim3(1), true}, stream, p);
+  });
+}

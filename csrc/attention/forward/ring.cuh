@@ -1,0 +1,59 @@
+// The forward's thread block: one or two consumer warpgroups of 64 queries each, and then a
+// producer warpgroup. Tiles of keys and of values share a ring, in the order in which they are
+// multiplied: K0, K1, V0, K2, V1, ... and the last V.
+//
+//   full[s]          guards stages[s] from the consumers, until every producer's bytes are in
+//   empty[s]         guards it from the producers, until every consumer warp is done
+//   queries_full, queries_empty   do the same for `queries`
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include "../blocks.cuh"
+#include "../params.h"
+
+namespace fp8lora::attention::forward {
+
+template <int dim, int consumers, int stages>
+struct Config {
+  static constexpr int kDim = dim, kConsumers = consumers, kStages = stages;
+  static constexpr int kKeys = dim > 128 ? 64 : 128;  // in a tile. It is part of the rounding
+  static constexpr int kThreads = 128 * (consumers + 1);
+};
+
+template <class C>
+struct Ring {
+  uint8_t queries[C::kConsumers][kRows * C::kDim * 2];
+  uint8_t stages[C::kStages][C::kKeys * C::kDim * 2];
+  cutlass::arch::ClusterTransactionBarrier queries_full, full[C::kStages];
+  cutlass::arch::ClusterBarrier queries_empty, empty[C::kStages];
+
+  // The whole block must call it.
+  __device__ __forceinline__ void start() {
+    if (threadIdx.x == 0) {
+      queries_full.init(128);
+      queries_empty.init(4 * C::kConsumers);
+      for (int stage = 0; stage < C::kStages; ++stage) {
+        full[stage].init(128);
+        empty[stage].init(4 * C::kConsumers);
+      }
+      cutlass::arch::fence_barrier_init();
+    }
+    __syncthreads();
+  }
+};
+
+// The keys that a block's queries see between them, by position. Their pages are in use, and any
+// other may have been freed, and hold NaN.
+struct Band {
+  int key_zero;  // the number of the key at position 0
+  int first, end;
+
+  // An empty band still has one tile.
+  template <class C>
+  __device__ __forceinline__ int first_tile() const {
+    return first & -C::kKeys;
+  }
+};
+
+}  // namespace fp8lora::attention::forward
