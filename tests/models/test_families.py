@@ -65,9 +65,13 @@ def twins(request, checkpoint, ours, stock, adapt):
 
 def with_gradients(model, values):
     (values * torch.linspace(1, 2, values.numel())).sum().backward()
+    return values.detach(), gradients_of(model)
+
+
+def gradients_of(model):
     gradients = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
     assert gradients and all(gradient.any() for gradient in gradients.values())
-    return values.detach(), gradients
+    return gradients
 
 
 def alone(model, sample):
@@ -104,6 +108,27 @@ def test_a_packed_row_against_each_sequence_alone(twins):
         model.zero_grad()
         with scorer.scoring():
             assert_close(with_gradients(model, scorer(SAMPLES).logprobs), wanted)
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_passes_that_continue_a_prefix_against_each_sequence_alone(twins, recomputes):
+    model, twin = twins
+    scorer = Scorer(model.get_base_model())
+    if "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
+        assert scorer.longest_prefix == 0
+        return
+    prompt = list(range(11, 24))
+    samples = [Sample(prompt, list(range(30 + n, 30 + 3 * n)), 0) for n in (1, 4, 2)]
+    wanted = torch.cat([alone(twin, sample) for sample in samples])
+    wanted.sum().backward()
+    if recomputes:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    found = []
+    with scorer.scoring(), scorer.continuing(prompt[:-1], 9):
+        for members in (samples[:2], samples[2:]):
+            found.append(scorer(members).logprobs)
+            found[-1].sum().backward()
+    assert_close((torch.cat(found), gradients_of(model)), (wanted, gradients_of(twin)))
 
 
 def test_every_layer_runs_on_its_plan(twins):

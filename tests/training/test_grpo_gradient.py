@@ -104,6 +104,25 @@ def test_accumulation_does_not_change_the_gradient(kit, tmp_path, loss_type, lev
         torch.testing.assert_close(parts, whole, atol=1e-6, rtol=1e-3)
 
 
+@pytest.mark.parametrize("beta", [0.0, 0.5])
+def test_a_group_larger_than_a_pass_computes_its_prompt_once(kit, tmp_path, beta):
+    options = {"max_grad_norm": 0, "max_tokens_per_pass": 3, "beta": beta}
+    trainer = kit.grpo(tmp_path, scripted=True, **options)
+    batch = scored_batch(trainer)
+    expected = textbook_gradient(kit, trainer.model, batch, trainer.args)
+    fed = []
+    embeddings = trainer.model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0][0].tolist()))
+    trainer.update(batch)
+    torch.testing.assert_close(kit.last_gradient(trainer), expected, atol=1e-6, rtol=1e-3)
+    prompts = batch.prompts[:: trainer.args.num_generations]
+    for prompt in prompts:
+        starts = [row[: len(prompt) - 1] for row in fed]
+        assert starts.count(prompt[:-1]) == (2 if beta else 1) * [p[:-1] for p in prompts].count(
+            prompt[:-1]
+        )
+
+
 def test_the_reference_is_the_starting_adapter(kit, tmp_path):
     options = {"beta": 0.5, "max_grad_norm": 0, "adam_beta1": 0.0}
     trainer = kit.grpo(tmp_path, None, flat_for_even_rows, scripted=True, **options)

@@ -9,7 +9,7 @@ from workloads import WORKLOADS
 from fp8lora.rollout import Sampling
 from fp8lora.rollout.transformers import TransformersRollout
 from fp8lora.runtime.scoring.batch import Sample, TokenBatch
-from fp8lora.training.passes import plan_passes
+from fp8lora.training.passes import plan_passes, plan_stages
 
 lengths = st.integers(1, 40)
 
@@ -50,6 +50,35 @@ def test_passes_are_few_and_even(workload, count):
 def test_a_long_prompt_is_not_repeated_to_fill_a_pass():
     samples = [Sample([1] * 3000, [2] * 200, i // 8) for i in range(32)]
     assert sizes(samples, plan_passes(samples, 8192, 64, packed=True)) == [3000 + 8 * 199] * 4
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(
+    groups=st.lists(
+        st.tuples(lengths, st.lists(lengths, min_size=1, max_size=6)), min_size=1, max_size=6
+    ),
+    budget=st.integers(1, 300),
+    most=st.integers(1, 12),
+)
+def test_stages_cover_every_sample_within_their_limits(groups, budget, most):
+    samples = [Sample([g] * p, [2] * n, g) for g, (p, ns) in enumerate(groups) for n in ns]
+    stages = plan_stages(samples, budget, most, packed=True, longest_prefix=30)
+    planned = [index for stage in stages for members in stage.passes for index in members]
+    assert sorted(planned) == list(range(len(samples)))
+    for prefix, passes, largest in stages:
+        assert len(prefix) <= 30
+        assert all(samples[i].prompt[: len(prefix)] == prefix for p in passes for i in p)
+        tokens = sizes([sample.after(len(prefix)) for sample in samples], passes)
+        assert max(tokens) == largest
+        assert all(n <= budget or len(p) == 1 for n, p in zip(tokens, passes, strict=True))
+
+
+@pytest.mark.parametrize(("workload", "prefixes"), [("documents", [8191] * 4), ("reasoning", [0])])
+def test_only_a_costly_prompt_is_computed_apart(workload, prefixes):
+    prompt, generations, completions = WORKLOADS[workload]
+    samples = [Sample([1] * prompt, [2] * n, i // generations) for i, n in enumerate(completions)]
+    stages = plan_stages(samples, 8192, 64, packed=True, longest_prefix=2**16)
+    assert [len(stage.prefix) for stage in stages] == prefixes
 
 
 @pytest.mark.parametrize("packed", [True, False])

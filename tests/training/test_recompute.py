@@ -12,7 +12,7 @@ import torch
 from twins import bf16_or_fp32_base, calls
 
 from fp8lora.ops.attention.causal import Attention
-from fp8lora.runtime.scoring import recompute
+from fp8lora.runtime.scoring import recompute, scorer
 from fp8lora.sft import SFTConfig, SFTTrainer
 
 LAYERS = 6
@@ -77,6 +77,18 @@ def test_auto_recomputes_what_does_not_fit(kit, tmp_path, room, recomputed):
     (plain := sft(kit, tmp_path, gradient_checkpointing=False))._step()
     torch.testing.assert_close(kit.last_gradient(trainer), kit.last_gradient(plain))
     assert all(m.gradient_checkpointing for m in trainer.model.get_base_model().model.layers)
+
+
+@pytest.mark.parametrize(("spare", "runs"), [(2**25, 1), (2**16, 2)])
+def test_a_long_sequence_keeps_attentions_output_if_that_fits(
+    kit, tmp_path, monkeypatch, device, spare, runs
+):
+    monkeypatch.setattr(scorer, "_COSTLY_KEYS", 100)
+    trainer = sft(kit, tmp_path, free=(2**30 + spare) / 0.85, device=device)
+    trainer._step()  # which learns that no layer fits whole
+    (plain := sft(kit, tmp_path, device=device, gradient_checkpointing=False))._step()
+    torch.testing.assert_close(kit.last_gradient(trainer), kit.last_gradient(plain))
+    assert forwards(trainer._step) == 3 * runs * LAYERS
 
 
 @pytest.mark.parametrize("kind", ["sft", "grpo"])

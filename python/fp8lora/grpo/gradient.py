@@ -1,6 +1,6 @@
 """A scored batch's policy gradient, with no forward pass that cannot change it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from fp8lora.rollout.protocol import Sampling
 from fp8lora.runtime.scoring.batch import Sample, per_token
 from fp8lora.runtime.scoring.scorer import Scorer
 from fp8lora.training.model import swapped
-from fp8lora.training.passes import plan_passes
+from fp8lora.training.passes import Stage, plan_stages
 
 
 class Sums(NamedTuple):
@@ -55,16 +55,16 @@ class PolicyGradient:
         """Fills each weight's `.grad` and returns `Sums`' fields, with no wait for the device."""
         trained = [i for i in range(len(batch.scored)) if self._has_gradient(batch, i)]
         # A wrong policy earns equal rewards everywhere, so the gap is measured even then.
-        passes = self._plan(batch, trained or list(range(self.args.num_generations)))
+        stages = self._plan(batch, trained or list(range(self.args.num_generations)))
 
         def run_passes() -> Tensor:
-            sums = torch.zeros(len(Sums._fields), device=self.scorer.device)
-            for number, members in enumerate(passes):
-                sums += self._pass(batch, number, members, references.get(number))
-            return sums
+            sums = self._each_pass(
+                stages, lambda n, members: self._pass(batch, n, members, references.get(n))
+            )
+            return torch.stack(sums).sum(0)
 
         with self.scorer.scoring():
-            references = self._reference_logprobs(batch, passes if trained else [])
+            references = self._reference_logprobs(batch, stages if trained else [])
             self.scorer.train()
             with torch.set_grad_enabled(bool(trained)):
                 return self.scorer.recomputation.retrying(run_passes)
@@ -84,10 +84,25 @@ class PolicyGradient:
             samples.append(Sample(prompt, completion.token_ids, first, completion.loss_mask))
         return samples
 
-    def _plan(self, batch: Batch, indices: list[int]) -> list[list[int]]:
+    def _plan(self, batch: Batch, indices: list[int]) -> list[Stage]:
         limits = self.args.max_tokens_per_pass, self.args.per_device_train_batch_size
-        passes = plan_passes(self._samples(batch, indices), *limits, packed=self.scorer.packs)
-        return [[indices[i] for i in members] for members in passes]
+        stages = plan_stages(
+            self._samples(batch, indices),
+            *limits,
+            packed=self.scorer.packs,
+            longest_prefix=self.scorer.longest_prefix,
+        )
+        return [s._replace(passes=[[indices[i] for i in p] for p in s.passes]) for s in stages]
+
+    def _each_pass(
+        self, stages: list[Stage], run: Callable[[int, list[int]], Tensor]
+    ) -> list[Tensor]:
+        """`run` is given a pass's number and its members."""
+        results: list[Tensor] = []
+        for prefix, passes, largest_pass in stages:
+            with self.scorer.continuing(prefix, largest_pass):
+                results += [run(n, members) for n, members in enumerate(passes, len(results))]
+        return results
 
     def _pass(
         self, batch: Batch, number: int, members: list[int], reference: Tensor | None
@@ -138,12 +153,13 @@ class PolicyGradient:
         return torch.stack(sums)
 
     @torch.no_grad()
-    def _reference_logprobs(self, batch: Batch, passes: list[list[int]]) -> dict[int, Tensor]:
-        if not self.reference or not passes or batch.fixed:
+    def _reference_logprobs(self, batch: Batch, stages: list[Stage]) -> dict[int, Tensor]:
+        if not self.reference or not stages or batch.fixed:
             return {}
+
+        def score(number: int, members: list[int]) -> Tensor:
+            return self.scorer(self._samples(batch, members), self.sampling).logprobs
+
         self.scorer.eval()
         with swapped(self.weights, self.reference):
-            scores = (
-                self.scorer(self._samples(batch, members), self.sampling) for members in passes
-            )
-            return {number: score.logprobs for number, score in enumerate(scores)}
+            return dict(enumerate(self._each_pass(stages, score)))

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fp8lora.runtime.scoring.batch import Sample
 
@@ -10,6 +11,18 @@ _CHEAP_PROMPT = 1 / 16
 # Padding that a pass may have: this share of its real tokens, or this many if that is more.
 _PADDING_SHARE, _PADDING_TOKENS = 0.5, 512
 _OPEN = 16  # passes in which a piece looks for room, which keeps planning linear
+# A prompt gets a pass of its own if that saves more than this share of a pass.
+_COSTLY_REPEATS = 1 / 4
+# The backward gives each completion a copy of its prompt's keys. So many take the room of a token.
+_COPIED_KEYS = 16
+
+
+class Stage(NamedTuple):
+    """Passes, and the tokens that all their samples continue, if those are computed apart."""
+
+    prefix: list[int]
+    passes: list[list[int]]  # indices of samples
+    largest_pass: int  # in tokens
 
 
 class _Pass:
@@ -44,6 +57,40 @@ class _Pass:
         return real, max(self._longest, *lengths)
 
 
+def plan_stages(
+    samples: Sequence[Sample],
+    max_tokens: int,
+    max_sequences: int,
+    *,
+    packed: bool,
+    longest_prefix: float,
+) -> list[Stage]:
+    """A group that would repeat a long prompt in several passes gets a stage to itself."""
+
+    def plan(indices: list[int], prefix: list[int]) -> Stage:
+        rests = [samples[index].after(len(prefix)) for index in indices]
+        most = (
+            min(max_sequences, max(1, _COPIED_KEYS * max_tokens // len(prefix)))
+            if prefix
+            else max_sequences
+        )
+        passes = _fill_passes(rests, max_tokens, most, packed)
+        return Stage(prefix, [[indices[i] for i in p.members] for p in passes], passes[0].tokens)
+
+    stages, others = [], []
+    for members in _groups(samples, packed):
+        prefix = samples[members[0]].prompt[:-1]  # the last token predicts, so it is each pass's
+        may_pay = len(prefix) * (len(members) - 1) > _COSTLY_REPEATS * max_tokens
+        repeats = (
+            len(plan(members, []).passes) - 1 if may_pay and len(prefix) <= longest_prefix else 0
+        )
+        if repeats * len(prefix) > _COSTLY_REPEATS * max_tokens:
+            stages.append(plan(members, prefix))
+        else:
+            others += members
+    return stages + ([plan(sorted(others), [])] if others else [])
+
+
 def plan_passes(
     samples: Sequence[Sample], max_tokens: int, max_sequences: int, *, packed: bool
 ) -> list[list[int]]:
@@ -51,6 +98,12 @@ def plan_passes(
 
     The largest pass comes first, so that the later ones find their memory already allocated.
     """
+    return [p.members for p in _fill_passes(samples, max_tokens, max_sequences, packed)]
+
+
+def _fill_passes(
+    samples: Sequence[Sample], max_tokens: int, max_sequences: int, packed: bool
+) -> list[_Pass]:
     pieces = _pieces(samples, max_tokens, max_sequences, packed)
 
     def fill(tokens: int) -> list[_Pass]:
@@ -64,19 +117,24 @@ def plan_passes(
 
     fewest = len(fill(max_tokens))
     even = bisect_left(range(max_tokens), True, key=lambda tokens: len(fill(tokens)) <= fewest)
-    return [p.members for p in sorted(fill(even), key=lambda p: -p.tokens)]
+    return sorted(fill(even), key=lambda p: -p.tokens)
+
+
+def _groups(samples: Sequence[Sample], packed: bool) -> list[list[int]]:
+    """Those that can share a prompt. The longest samples come first."""
+    groups: dict[tuple[bool, int], list[int]] = {}
+    for index in sorted(range(len(samples)), key=lambda i: -samples[i].inputs):
+        group = samples[index].group if packed else None
+        groups.setdefault((group is None, index if group is None else group), []).append(index)
+    return list(groups.values())
 
 
 def _pieces(
     samples: Sequence[Sample], max_tokens: int, max_sequences: int, packed: bool
 ) -> list[list[int]]:
     """What is put into a pass as a whole, longest first. Packed groups stay next to each other."""
-    groups: dict[tuple[bool, int], list[int]] = {}
-    for index in sorted(range(len(samples)), key=lambda i: -samples[i].inputs):
-        group = samples[index].group if packed else None
-        groups.setdefault((group is None, index if group is None else group), []).append(index)
     pieces = []
-    for members in groups.values():
+    for members in _groups(samples, packed):
         is_costly = len(samples[members[0]].prompt) > _CHEAP_PROMPT * max_tokens
         fits = _Pass(samples, packed).has_room(members, max_tokens, max_sequences)
         stays_whole = fits and (is_costly or len(members) == max_sequences)

@@ -129,7 +129,7 @@ class AttentionMixer:
             return None
         if (segments := segments_of(module, stream, context.batch, options)) is None:
             return None
-        return Attention(segments, module.scaling, options.get("sliding_window"))
+        return Attention(segments, module.scaling, options.get("sliding_window"), module)
 
     def _around_stock_attention(self, context: TrainerContext, *inputs: Any) -> Tensor:
         q, k, v, stream, *gates = context.run(self.before, *inputs)
@@ -249,6 +249,11 @@ class Heads:
         return Rotary(self.q_heads, cos, sin, *weights, eps, offset, query_scale, self.has_gates)
 
 
+class _Output(NamedTuple):
+    out: Tensor
+    lse: Tensor | None
+
+
 class _OverSegments(NamedTuple):
     """From `(q, k, v, *others)` to `(attended, *others)`."""
 
@@ -259,7 +264,14 @@ class _OverSegments(NamedTuple):
 
     def forward(self, inputs: tuple[Tensor, ...], tape: Tape) -> tuple[Tensor, ...]:
         q, k, v, *others = inputs
-        saved = self.attention.forward(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        keeps = self.attention.segments.keeps_outputs
+        if keeps and tape.is_replay:
+            saved = self.attention.again(q, k, v, *tape.recall(_Output))
+        else:
+            saved = self.attention.forward(q, k, v)
+            if keeps:
+                tape.keep(_Output(saved.out, saved.lse))
         tape.save(saved)
         return unpadded(saved.out, self.head_dim).flatten(1), *others
 

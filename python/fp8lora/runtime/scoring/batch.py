@@ -11,7 +11,7 @@ completion, and a completion's last token not at all, since nothing is predicted
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Self
 
@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fp8lora.ops.attention.prefix import Prefix
 from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.transfer import to_device
 
@@ -36,6 +37,10 @@ class Sample:
     def inputs(self) -> int:
         return len(self.prompt) + len(self.completion) - 1
 
+    def after(self, tokens: int) -> Self:
+        """Without so many of its prompt's first tokens."""
+        return replace(self, prompt=self.prompt[tokens:])
+
 
 @dataclass(frozen=True)
 class TokenBatch:
@@ -46,7 +51,18 @@ class TokenBatch:
     segments: Segments | None = None
 
     @classmethod
-    def packed(cls, samples: Sequence[Sample], device: torch.device) -> Self:
+    def of_prefix(cls, tokens: list[int], prefix: Prefix, device: torch.device) -> Self:
+        """It scores nothing, and only leaves its keys and values in `prefix`."""
+        segments = Segments([len(tokens)], [None], device, makes=prefix)
+        ids, positions = (to_device(row, device) for row in ([tokens], segments.positions()[None]))
+        return cls(ids, ids[0, :0], ids[0, :0], positions, segments)
+
+    @classmethod
+    def packed(
+        cls, samples: Sequence[Sample], device: torch.device, prefix: Prefix | None = None
+    ) -> Self:
+        """Every prompt begins with `prefix`, if there is one, and the row leaves that out."""
+        samples = [sample.after(prefix.length) for sample in samples] if prefix else samples
         ids: list[int] = []
         lengths: list[int] = []
         parents: list[int | None] = []
@@ -72,7 +88,7 @@ class TokenBatch:
                 parent, prompt_end = prompts[sample.group]
                 add_segment(fed, parent)
             predictors.append(np.r_[prompt_end, len(ids) - len(fed) : len(ids)])
-        segments = Segments(lengths, parents, device)
+        segments = Segments(lengths, parents, device, after=prefix)
         positions = to_device(segments.positions()[None], device)
         scored = _scored(samples, predictors, device)
         return cls(to_device([ids], device), *scored, positions, segments)

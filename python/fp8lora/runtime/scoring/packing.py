@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fp8lora.interop.attention import packed_attention
+from fp8lora.interop.attention import packed_attention, rotary_by_length
 from fp8lora.interop.delta_net import packed_delta_nets
 from fp8lora.models import FAMILIES, text_family
 
@@ -27,6 +27,24 @@ def why_not_packable(model: Any) -> str | None:
             if "forward" in vars(net) or not family.defines(type(net), stock):
                 return f"a delta net does not run transformers' own {stock}.forward"
     return None
+
+
+def _attentions(model: Any) -> list[Any]:
+    return [m for m in model.get_decoder().modules() if hasattr(m, "num_key_value_groups")]
+
+
+def attended_token_bytes(model: Any) -> int:
+    """Of attention's output, in all the layers of a model that can be packed."""
+    return sum(module.o_proj.in_features for module in _attentions(model)) * model.dtype.itemsize
+
+
+def prefix_token_bytes(model: Any) -> int | None:
+    """What a `Prefix` holds for a token. None if the model cannot go on from one."""
+    family = text_family(model)
+    if family is None or family.delta_nets(model) or rotary_by_length(model):
+        return None
+    keys = sum(m.o_proj.in_features // m.num_key_value_groups for m in _attentions(model))
+    return 4 * keys * model.dtype.itemsize  # with the values, and the gradients of both
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """`gradient_checkpointing="auto"`: recomputes only as many layers as free memory demands."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +18,7 @@ _USABLE_SHARE = 0.85  # of free memory; the rest is for fragmentation
 _HEAD_BYTES = 2**30  # a chunk of logits, and its gradient
 _WORKING_LAYERS = 2  # one layer recomputed, and as much again for its gradients
 _LONG_SHARE = 1 / 4  # of the budget, taken by the layers' inputs alone
+_ATTENDED_SHARE = 0.4  # the most that those may take together with attention's outputs
 
 
 class GPUMemory:
@@ -63,8 +65,9 @@ class Recomputation:
         self._layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
         self._budget: float | None = None  # bytes for one pass, during a step
         self._token_bytes: float | None = None  # that one layer keeps
-        self._ceiling = float("inf")  # on tokens times layers that keep them
+        self._ceiling = math.inf  # on tokens times layers that keep them
         self._attempted = 0  # that product, in the latest pass
+        self._together = 0, 0  # see `together`
         self._step = ExitStack()
         self._is_unfragmented = False  # until the step ends
 
@@ -96,29 +99,45 @@ class Recomputation:
         return self._keeping(tokens, self._free_for_a_pass(self._memory)) == len(self._layers)
 
     @contextmanager
-    def forward(self, tokens: int) -> Iterator[None]:
-        """The context for a pass's forward."""
-        if self._memory is None or self._budget is None or not torch.is_grad_enabled():
+    def together(self, tokens: int, held_bytes: int) -> Iterator[None]:
+        """For passes that are alive at once, with so many `tokens` between them at most."""
+        self._together = tokens, held_bytes
+        try:
             yield
+        finally:
+            self._together = 0, 0
+
+    @contextmanager
+    def forward(self, tokens: int, attended_token_bytes: int = 0) -> Iterator[bool]:
+        """The context for a pass's forward. It says whether layers that are recomputed should keep
+        attention's output, which is offered at `attended_token_bytes` in all."""
+        if self._memory is None or self._budget is None or not torch.is_grad_enabled():
+            yield False
             return
-        if self._input_bytes(tokens) > _LONG_SHARE * self._budget and not self._is_unfragmented:
+        alive, budget = max(tokens, self._together[0]), self._budget - self._together[1]
+        attended = alive * attended_token_bytes
+        has_failed = self._ceiling < math.inf
+        if has_failed or self._input_bytes(alive) + attended > _ATTENDED_SHARE * budget:
+            attended = 0
+        if self._input_bytes(alive) + attended > _LONG_SHARE * budget and not self._is_unfragmented:
             self._step.enter_context(self._memory.unfragmented())
             self._is_unfragmented = True
-        keeping = self._keeping(tokens, self._budget)
-        self._attempted = keeping * tokens
+        keeping = self._keeping(alive, budget - attended)
+        self._attempted = keeping * alive or int(attended > 0)
         layers = self._layers[len(self._layers) - keeping :]
         were = [layer.gradient_checkpointing for layer in layers]
         before = self._memory.allocated()
         try:
             for layer in layers:
                 layer.gradient_checkpointing = False
-            yield
+            yield bool(attended)
         finally:
             for layer, was in zip(layers, were, strict=True):
                 layer.gradient_checkpointing = was
         if keeping:
             kept_bytes = self._memory.allocated() - before - self._input_bytes(tokens)
-            self._token_bytes = max(1.0, kept_bytes / self._attempted)
+            kept_bytes -= attended * tokens // alive
+            self._token_bytes = max(1.0, kept_bytes / (keeping * tokens))
 
     @property
     def _trained(self) -> list[torch.Tensor]:

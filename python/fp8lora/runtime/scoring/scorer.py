@@ -1,8 +1,9 @@
 """Log-probs of completions under a causal language model."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,15 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from fp8lora.interop.attention import SEGMENTS
+from fp8lora.ops.attention.prefix import Prefix
 from fp8lora.ops.ordered import take_rows
 from fp8lora.rollout.distribution import log_kept_mass, truncates
 from fp8lora.rollout.protocol import Sampling
 from fp8lora.runtime.scoring.batch import Sample, TokenBatch
 from fp8lora.runtime.scoring.logits import CHUNK_TOKENS, Head, is_pending, lazy_head
-from fp8lora.runtime.scoring.packing import packed, why_not_packable
+from fp8lora.runtime.scoring.packing import (
+    attended_token_bytes,
+    packed,
+    prefix_token_bytes,
+    why_not_packable,
+)
 from fp8lora.runtime.scoring.recompute import GPUMemory, Recomputation
 
 logger = logging.getLogger(__name__)
+
+_PREFIX_SHARE = 1 / 4  # of the memory that the weights leave
+# From this many keys on, attention's output saves more time than as many bytes of anything else.
+_COSTLY_KEYS = 4096
 
 
 class Scores(NamedTuple):
@@ -55,10 +66,48 @@ class Scorer(nn.Module):
         if obstacle and warns_of_padding:
             logger.warning("Training on padded batches, which is slower: %s.", obstacle)
         self._has_warned_of_logits = False
+        self._prefix: Prefix | None = None
+        self._attended_token_bytes = 0 if obstacle else attended_token_bytes(model)
+        # The balancing loss is of all the tokens in a pass, so those of a prompt must stay in it.
+        self._prefix_token_bytes = (
+            None if obstacle or balancing_weight else prefix_token_bytes(model)
+        )
 
     def scoring(self) -> AbstractContextManager[None]:
         """The context for calls to this module, and for their backward passes."""
         return packed(self.model) if self.packs else nullcontext()
+
+    @property
+    def longest_prefix(self) -> float:
+        """That `continuing` takes. It does not follow free memory, so a run repeats its bits."""
+        if self._prefix_token_bytes is None:
+            return 0
+        if self.device.type != "cuda":
+            return math.inf
+        total = torch.cuda.get_device_properties(self.device).total_memory
+        weights = sum(getattr(weight, "qdata", weight).nbytes for weight in self.model.parameters())
+        return _PREFIX_SHARE * (total - weights) / self._prefix_token_bytes
+
+    @contextmanager
+    def continuing(self, tokens: list[int], largest_pass: int) -> Iterator[None]:
+        """For passes, and their backward passes, whose prompts all go on from `tokens`, if any.
+
+        Those go through the model once as it begins, and back once as it ends.
+        """
+        if not tokens:
+            yield
+            return
+        prefix, held = Prefix(len(tokens)), len(tokens) * (self._prefix_token_bytes or 0)
+        with self.recomputation.together(len(tokens) + largest_pass, held):
+            with self._recomputing(batch := TokenBatch.of_prefix(tokens, prefix, self.device)):
+                states, *_ = self._states(batch)
+            try:
+                self._prefix = prefix
+                yield
+            finally:
+                self._prefix = None
+        if states.requires_grad:  # The gradient comes in at each layer's keys and values.
+            states.backward(torch.zeros_like(states))
 
     def forward(
         self,
@@ -67,9 +116,12 @@ class Scorer(nn.Module):
         *,
         as_sampled: bool = False,
     ) -> Scores:
-        batch = (TokenBatch.packed if self.packs else TokenBatch.padded)(samples, self.device)
+        if self.packs:
+            batch = TokenBatch.packed(samples, self.device, self._prefix)
+        else:
+            batch = TokenBatch.padded(samples, self.device)
         temperature = sampling.temperature if sampling else 1.0
-        with self.recomputation.forward(batch.input_ids.numel()):
+        with self._recomputing(batch):
             states, head, balancing = self._states(batch)
             states = take_rows(states.flatten(0, 1), batch.predictors)
         logprobs, entropy = head.logprobs(states, batch.targets, temperature)
@@ -82,6 +134,16 @@ class Scorer(nn.Module):
             chunks = zip(states.split(CHUNK_TOKENS), batch.targets.split(CHUNK_TOKENS), strict=True)
             kept = [log_kept_mass(head.as_sampled(rows), ids, sampling) for rows, ids in chunks]
             return Scores(logprobs, logprobs - torch.cat(kept), entropy, balancing)
+
+    @contextmanager
+    def _recomputing(self, batch: TokenBatch) -> Iterator[None]:
+        segments = batch.segments
+        is_costly = segments and segments.most_keys >= _COSTLY_KEYS
+        offered = self._attended_token_bytes if is_costly else 0
+        with self.recomputation.forward(batch.input_ids.numel(), offered) as keeps_outputs:
+            if segments:
+                segments.keeps_outputs = keeps_outputs
+            yield
 
     def _states(self, batch: TokenBatch) -> tuple[Tensor, Head, Tensor | None]:
         """As far as the model must go for every token at once, the rest of it, and `balancing`."""
