@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter, itemgetter
@@ -17,6 +18,7 @@ from shapes import MODELS, lora_targets
 from torch import Tensor, nn
 from train_step import with_liger
 from transformers import AutoModelForCausalLM, PreTrainedConfig
+from workloads import Lengths
 
 import fp8lora
 from fp8lora.rollout import Completion, Sampling
@@ -34,7 +36,7 @@ class Workload:
     generations: int
     prompt_tokens: int
     new_tokens: int
-    longest: int  # completion of any workload
+    others: tuple[Lengths, ...]  # that the engines must have room for too
 
     @property
     def batch(self) -> int:
@@ -45,36 +47,43 @@ class Workload:
         return peft.LoraConfig(r=self.rank, lora_alpha=self.rank, **lora_targets(empty_model(self)))
 
     @property
-    def kv_cache_bytes(self) -> int:
-        """Room for one step, with each prompt stored once, and no more: contenders share a GPU."""
-        config, cpu = self.config, self.device.type == "cpu"
-        spare = 256 if cpu else 32  # two blocks for each sequence
-        tokens = self.prompts * self.prompt_tokens + self.batch * (self.new_tokens + spare)
+    def lengths(self) -> Lengths:
+        return Lengths(self.prompt_tokens, self.generations, [self.new_tokens] * self.batch)
+
+    def sized(self, lengths: Lengths) -> Lengths:
+        return lengths.shrunk(32) if self.device.type == "cpu" else lengths
+
+    def kv_cache_bytes(self, lengths: Lengths) -> int:
+        """Room for one step, and no more: contenders share a GPU."""
+        config = self.config
+        tokens = lengths.most_cached(256 if self.device.type == "cpu" else 32)  # two blocks
         return tokens * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
 
     @property
     def engine(self) -> dict[str, Any]:
         """What every contender's engine is given."""
+        needs = [self.lengths, *map(self.sized, self.others)]
+        batch = max(len(lengths.completions) for lengths in needs)
         shared = {
-            "max_model_len": self.prompt_tokens + self.longest,
-            "max_num_seqs": self.batch,
+            "max_model_len": max(lengths.longest for lengths in needs),
+            "max_num_seqs": batch,
             "max_num_batched_tokens": 4096,
-            "kv_cache_memory_bytes": self.kv_cache_bytes,
+            "kv_cache_memory_bytes": max(map(self.kv_cache_bytes, needs)),
         }
         if self.device.type == "cpu":
             return shared | {"enforce_eager": True, "compilation_config": {"custom_ops": ["all"]}}
-        sizes = [1, 2, 4, 8, 16, 24, 32, 48, self.batch]
+        sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, batch + 1, 32)]
         return shared | {"compilation_config": {"cudagraph_capture_sizes": sizes}}
 
 
-def workload(tiny: bool, model: str) -> Workload:
+def workload(tiny: bool, model: str, others: Iterable[Lengths] = ()) -> Workload:
     """`tiny` tries the scripts out on vLLM's CPU build. Its timings mean nothing."""
     shape = MODELS["tiny" if tiny else model]
     architecture = f"{shape.family.removesuffix('Text')}ForCausalLM"
     config = shape.config(max_position_embeddings=40960, architectures=[architecture])
     if tiny:
-        return Workload(config, torch.device("cpu"), 8, 2, 2, 16, 16, 128)
-    return Workload(config, torch.device("cuda", 0), 32, 8, 8, 256, 512, 4096)
+        return Workload(config, torch.device("cpu"), 8, 2, 2, 16, 16, tuple(others))
+    return Workload(config, torch.device("cuda", 0), 32, 8, 8, 256, 512, tuple(others))
 
 
 def empty_model(work: Workload) -> Any:
@@ -118,7 +127,8 @@ class Shared:
     def __init__(self, work: Workload, scaling: str = "row", activations: str = "fp8") -> None:
         self.model = random_policy(work, scaling, activations)
         # With `max_staleness`, long sequences fill the batch.
-        arguments = work.engine | {"kv_cache_memory_bytes": 3 * work.kv_cache_bytes}
+        room = max(work.engine["kv_cache_memory_bytes"], 3 * work.kv_cache_bytes(work.lengths))
+        arguments = work.engine | {"kv_cache_memory_bytes": room}
         if "linear_attention" in getattr(work.config, "layer_types", ()):
             del arguments["kv_cache_memory_bytes"]  # the sampler knows the size of the states
         self.rollout = VLLMRollout(self.model, **arguments)

@@ -13,6 +13,7 @@ from contenders import Contender, Shared, Workload
 from routing import spread
 from torch.profiler import ProfilerActivity, profile
 from train_step import busy_ms
+from workloads import CONTEXTS
 
 from fp8lora.rollout import Sampling
 
@@ -43,6 +44,23 @@ def time_decode(contender: Contender, work: Workload, batch: int, repeats: int) 
         "tokens_per_s": round(batch / step),
         "prefill_ms": round(1e3 * prefill, 1),
     }
+
+
+def time_context(contender: Contender, work: Workload, name: str, repeats: int) -> turns.Result:
+    """The prompts are in the prefix cache by the time that the clock runs."""
+    lengths = work.sized(CONTEXTS[name])
+    prompts, steps = (
+        random_prompts(work, lengths.prompts, lengths.prompt),
+        lengths.completions[0] - 1,
+    )
+
+    def generate(new_tokens: int) -> float:
+        request = prompts, lengths.generations, Sampling(new_tokens), 0
+        return turns.seconds(work, contender.rollout.generate, *request)[0]
+
+    generate(2)
+    step = statistics.median((generate(1 + steps) - generate(1)) / steps for _ in range(repeats))
+    return {"benchmark": "decode", "context": name, "step_ms": round(1e3 * step, 3)}
 
 
 def count_experts(contender: Contender, work: Workload) -> turns.Result:
@@ -82,6 +100,8 @@ def measure(
 ) -> Iterator[turns.Result]:
     yield time_decode(contender, work, work.batch, args.repeats)
     yield time_decode(contender, work, work.generations, repeats=1)
+    for context in args.contexts:
+        yield time_context(contender, work, context, args.repeats)
     if work.lora.target_parameters:
         yield {"benchmark": "decode routing"} | count_experts(contender, work)
 

@@ -1,8 +1,8 @@
 """A whole GRPO step: fp8lora against vLLM's own FP8 and LoRA, with a bf16 PEFT and Liger update.
 
-Qwen3-8B's shapes, random weights, r=32, 8 prompts of 256 tokens x 8 completions, and no group with
-equal rewards. Both sides run the same `GRPOTrainer`, so the peer also trains without padding and
-computes a group's prompt once. Peak memory is of the process's live tensors.
+Qwen3-8B's shapes, random weights, r=32, the lengths in workloads.py, and no group with equal
+rewards. Both sides run the same `GRPOTrainer`, so the peer also trains without padding, on our
+attention, and computes a group's prompt once. Peak memory is of the process's live tensors.
 """
 
 import argparse
@@ -21,25 +21,25 @@ from workloads import WORKLOADS, arbitrary_reward
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
 
 PEER = "vllm-fp8-lora"
-STALENESS = {"equal": 0, "long-tailed": 0, "long-tailed-stale": 2}
+README_WORKLOADS = ["equal", "long-tailed", "long-tailed-stale"]
 
 
 def make_trainer(contender: Contender, work: Workload, name: str, steps: int) -> GRPOTrainer:
-    lengths = WORKLOADS[name.removesuffix("-stale")].completions[: work.batch]
-    lengths = [max(1, length * work.longest // 4096) for length in lengths]  # for --tiny
-    steps += STALENESS[name]  # never taken: near its end, a run starts no extra groups
-    prompts = decode.random_prompts(work, work.prompts * steps, work.prompt_tokens)
+    lengths = work.sized(WORKLOADS[name.removesuffix("-stale")])
+    staleness = 2 if name.endswith("-stale") else 0
+    steps += staleness  # never taken: near its end, a run starts no extra groups
+    prompts = decode.random_prompts(work, lengths.prompts * steps, lengths.prompt)
     config = GRPOConfig(
-        per_device_train_batch_size=work.batch,
-        num_generations=work.generations,
-        max_completion_length=max(lengths),
+        per_device_train_batch_size=len(lengths.completions),
+        num_generations=lengths.generations,
+        max_completion_length=max(lengths.completions),
         max_steps=steps,
-        max_staleness=STALENESS[name],
+        max_staleness=staleness,
         learning_rate=1e-6,
         max_logprob_gap=None,  # the stock engine has random weights of its own
     )
     rows = [{"prompt": prompt} for prompt in prompts]
-    rollout = ScriptedLengths(contender.rollout, work.prompt_tokens, lengths)
+    rollout = ScriptedLengths(contender.rollout, lengths.prompt, lengths.completions)
     return GRPOTrainer(contender.model, arbitrary_reward, config, rows, rollout=rollout)
 
 
@@ -86,14 +86,16 @@ def time_steps(
 def measure_steps(
     contender: Contender, work: Workload, args: argparse.Namespace
 ) -> Iterator[turns.Result]:
-    if "equal" in args.workloads:
-        # The first update measures its memory, and the second may then keep the KV cache mapped.
-        yield time_steps(contender, work, "equal", 2, args.repeats)
-    if "long-tailed" in args.workloads:
-        yield time_steps(contender, work, "long-tailed", int("equal" not in args.workloads), 1)
-    if "long-tailed-stale" in args.workloads and isinstance(contender, Shared):
-        # The first three steps fill the backlog, and sample far more than they train on.
-        yield time_steps(contender, work, "long-tailed-stale", 3, 4)
+    for index, name in enumerate(args.workloads):
+        if name.endswith("-stale"):
+            if isinstance(contender, Shared):
+                # The first three steps fill the backlog, and sample far more than they train on.
+                yield time_steps(contender, work, name, 3, 4)
+        elif name in ("equal", "documents"):
+            # The first update measures its memory, and the second may then keep the cache mapped.
+            yield time_steps(contender, work, name, 2, args.repeats)
+        else:
+            yield time_steps(contender, work, name, int(index == 0), 1)
 
 
 def measure(
@@ -113,7 +115,12 @@ def measure(
 
 if __name__ == "__main__":
     parser = turns.parser(__doc__, ["fp8lora", PEER])
-    parser.add_argument("--workloads", nargs="+", choices=STALENESS, default=list(STALENESS))
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=[*README_WORKLOADS, "wide", "reasoning", "documents"],
+        default=README_WORKLOADS,
+    )
     parser.add_argument("--decode", action="store_true", help="also run decode.py's measurements")
     parser.add_argument("--tools", action="store_true", help="also run tool_turns.py's")
     parser.add_argument("--trl", action="store_true", help="also run trl_step.py's")

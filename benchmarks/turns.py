@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from contenders import CONTENDERS, Contender, Workload, workload
 from shapes import MODELS
+from workloads import CONTEXTS, WORKLOADS
 
 Result = dict[str, Any]
 Measure = Callable[[str, Contender, Workload, argparse.Namespace], Iterator[Result]]
@@ -30,6 +31,7 @@ def parser(description: str | None, contenders: Sequence[str]) -> argparse.Argum
     parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=contenders)
     parser.add_argument("--model", choices=MODELS, default="qwen3-8b")
     parser.add_argument("--repeats", type=int, default=3, help="timed runs, after one to warm up")
+    parser.add_argument("--contexts", nargs="+", choices=CONTEXTS, default=[], help="to decode at")
     parser.add_argument("--profile", action="store_true", help="list fp8lora's decode kernels")
     parser.add_argument("--tiny", action="store_true", help="a trial on vLLM's CPU build")
     parser.add_argument("--output", type=Path, help="a JSON Lines file to append results to")
@@ -50,7 +52,8 @@ def seconds(work: Workload, function: Callable[..., Any], *arguments: Any) -> tu
 
 
 def _contend(name: str, measure: Measure, args: argparse.Namespace, parent: Connection) -> None:
-    work = workload(args.tiny, args.model)
+    steps = [WORKLOADS[name.removesuffix("-stale")] for name in getattr(args, "workloads", ())]
+    work = workload(args.tiny, args.model, [*steps, *map(CONTEXTS.get, args.contexts)])
     start_seconds, contender = seconds(work, CONTENDERS[name], work)
     contender.rollout.release()
     device = "cpu" if args.tiny else torch.cuda.get_device_name()
