@@ -24,6 +24,7 @@ from fp8lora.commands.settings import add_settings, build, given_settings, only
 from fp8lora.data import demo
 from fp8lora.data.chat.messages import as_chats
 from fp8lora.data.rows import Row, rows_in_memory
+from fp8lora.episodes.agent.play import AgentError
 from fp8lora.episodes.toolbox import EMPTY_PROMPT
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
 from fp8lora.grpo.batch import Outcome
@@ -42,7 +43,7 @@ FORMAT_VERSION = 1
 # A part moves the progress bar. vLLM idles while its longest completions end, so it is large.
 _BATCHES_IN_A_PART = 16
 
-_CONFIG_FIELDS = "seed", "max_prompt_length", "disable_tqdm", *SAMPLER_FIELDS
+_CONFIG_FIELDS = "seed", "max_prompt_length", "disable_tqdm", "agent_timeout", *SAMPLER_FIELDS
 
 
 @dataclass(kw_only=True)
@@ -118,9 +119,12 @@ def run(args: argparse.Namespace) -> int:
             del model, actor, judge  # The next model needs their memory.
             gc.collect()
             torch.cuda.empty_cache()
+        samples = [sample for result in results.values() for sample in result.samples]
+        if all(result.metrics.get("agent/failure_ratio") == 1 for result in results.values()):
+            raise AgentError(f"every rollout failed. In the first, {samples[0]['failure']}")
         report = _report(results, options.num_generations, settings)
         _print(report, results, judging.pass_reward)
-        append_records(folder / COMPLETIONS_FILE, (s for r in results.values() for s in r.samples))
+        append_records(folder / COMPLETIONS_FILE, samples)
         with writing(folder / REPORT_FILE):
             (folder / REPORT_FILE).write_bytes(json_line(report))
     print(f"Saved to {printable(folder)}")
@@ -129,7 +133,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _rows(data: RowOptions, tools: ToolOptions, count: int | None) -> list[Row]:
     if data.data or not tools.environment_factory:
-        return rows_in_memory(data.load_for_evaluation(tools=tools.tools)[:count], "the demo")
+        rows = data.load_for_evaluation(tools=tools.tools, agent=tools.agent)
+        return rows_in_memory(rows[:count], "the demo")
     if count is None:
         raise ValueError("with no --data, --num-prompts must say how many the environment makes")
     rows = rows_in_memory([{"prompt": EMPTY_PROMPT}] * count, "the environment")
@@ -190,7 +195,9 @@ def _evaluate(
     outcome = Outcome.join(outcomes)
     means = zip((id(prompt.row) for prompt in prompts), prompt_means(outcome.total, k), strict=True)
     metrics = judge.scores(outcome, k) | outcome.metrics()
-    return Result(metrics, dict(means), samples, [*by_reward(outcome)], judge.deciding(outcome))
+    paying = [name for name, values in by_reward(outcome).items() if not np.isnan(values).all()]
+    deciding = [name for name in judge.deciding(outcome) if name in paying or not paying]
+    return Result(metrics, dict(means), samples, paying, deciding)
 
 
 def _report(results: dict[str, Result], k: int, settings: dict[str, Any]) -> dict[str, Any]:
@@ -228,3 +235,8 @@ def _print(report: dict[str, Any], results: dict[str, Result], pass_reward: floa
     rule = f"1 or more from {' and from '.join(result.deciding)}"
     rule = rule if pass_reward is None else f"a reward of {pass_reward:g} or more in all"
     print(f"A completion passes with {printable(rule)}.")
+    for policy, result in results.items():
+        if share := result.metrics.get("agent/failure_ratio"):
+            print(
+                f"The agent failed in {share:.1%} of the {policy}'s rollouts, which are left out."
+            )

@@ -1,4 +1,4 @@
-"""The rewards, tools and environments that a command is given, from the user's own files."""
+"""The rewards, tools, environments and agent that a command is given, from the user's files."""
 
 import importlib
 import importlib.util
@@ -27,7 +27,7 @@ class RewardOptions(Options):
 
     def load(self, given: Collection[str], tables: Mapping[str | None, Any]) -> list[Any]:
         """`given` names what the user set. `tables` has the rows by file; the demo's is None."""
-        is_replaced = self.reward_models or "environment_factory" in given
+        is_replaced = self.reward_models or "environment_factory" in given or "agent" in given
         names = [] if is_replaced and "reward_funcs" not in given else self.reward_funcs
         built_in = accuracy if any(tables) else demo.accuracy
         rewards = [built_in if name == "accuracy" else _load(name, "a reward") for name in names]
@@ -47,6 +47,9 @@ class ToolOptions(Options):
     environment_factory: str | None = option(
         None, "FILE.py:NAME of a class, a function or a dict of them; alone, it replaces accuracy"
     )
+    agent: str | None = option(
+        None, "FILE.py:FUNCTION that calls the model at an address; alone, it replaces accuracy"
+    )
 
     def load(self) -> dict[str, Any]:
         """As the trainer's keywords."""
@@ -54,6 +57,7 @@ class ToolOptions(Options):
         return {
             "tools": [_load(tool, "a tool") for tool in self.tools],
             "environment_factory": _load(name, "an environment", or_dict=True) if name else None,
+            "agent": _load(self.agent, "an agent") if self.agent else None,
         }
 
 

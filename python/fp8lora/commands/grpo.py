@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         system_prompt, data = data.system_prompt, replace(data, system_prompt=None)
         train_rows, eval_rows = None, data.load_held_out()
     else:
-        train_rows, eval_rows = data.load(tools=tools.tools)
+        train_rows, eval_rows = data.load(tools=tools.tools, agent=tools.agent)
     tables = {data.data: train_rows, data.eval_data: eval_rows}
     rewards = build(RewardOptions, settings).load(settings, tables)
     keywords: dict[str, Any] = tools.load() | {"system_prompt": system_prompt}

@@ -1,5 +1,6 @@
 """What an episode starts from, and what it leaves."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,10 +10,12 @@ from fp8lora.episodes.calls import FAILURES, Result
 from fp8lora.episodes.toolbox import Lease
 from fp8lora.rollout.protocol import Completion
 
+AGENT_FAILURES = ("raised", "timed_out", "silent")
+
 
 class Prompt(NamedTuple):
     row: Row
-    ids: list[int]  # With an environment, they lack what its `reset` will add.
+    ids: list[int]  # They lack what `reset` will add. An agent writes its own, and has none.
     task_seed: int  # What `reset` draws from, for every rollout of a group.
 
 
@@ -39,9 +42,36 @@ class Dialogue:
         }
 
 
+class Branch(NamedTuple):
+    """One sequence to train on."""
+
+    prompt: list[int]
+    completion: Completion
+    order: Sequence[int]  # For each token that was sampled: how many its episode sampled before.
+
+
+@dataclass(frozen=True)
+class AgentRun:
+    """What an agent did. One that failed leaves no branch to train on."""
+
+    branches: tuple[Branch, ...]
+    turns: int
+    reward: float | None
+    failure: str | None = None  # One of `AGENT_FAILURES`.
+    problem: str = ""
+
+    def statistics(self) -> dict[str, list[float]]:
+        return {
+            "agent/turns": [self.turns],
+            "agent/branches": [len(self.branches)],
+            "agent/failure_ratio": [self.failure is not None],
+            **{f"agent/{kind}_ratio": [self.failure == kind] for kind in AGENT_FAILURES},
+        }
+
+
 @dataclass(frozen=True)
 class Episode:
-    """One rollout, played to its end."""
+    """One rollout, played to its end. An agent's has the tokens of its latest branch."""
 
     row: Row  # Its prompt has what `reset` added.
     prompt: list[int]
@@ -50,6 +80,21 @@ class Episode:
     dialogue: Dialogue | None = None
     last_turn_start: int = 0  # In the completion.
     stale_tokens: int = 0  # How many of the model's tokens, the first, an earlier policy sampled.
+    agent: AgentRun | None = None
+
+    @property
+    def branches(self) -> tuple[Branch, ...]:
+        if self.agent:
+            return self.agent.branches
+        return (Branch(self.prompt, self.completion, range(len(self.completion.sampled_logprobs))),)
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(branch.order) for branch in self.branches)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.agent and self.agent.failure)
 
     @property
     def environment(self) -> Any:

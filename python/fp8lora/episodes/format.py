@@ -5,10 +5,16 @@ from typing import Any
 
 from fp8lora.data.chat import control
 from fp8lora.data.chat.messages import Message, Messages
+from fp8lora.data.chat.template import common_length
 from fp8lora.data.encoding import Encoder
 from fp8lora.episodes.calls import Call, Result
 from fp8lora.episodes.response import ResponseReader
+from fp8lora.rewards.answers import is_still_thinking
 
+LONGEST_TOKEN = 256  # No token has so many bytes.
+
+_END_TOKENS = 24  # Enough for a tag that opens thoughts, even a byte at a time.
+_QUESTION = {"role": "user", "content": "?"}
 _TURN_MARK, _ANSWER_MARK = "fp8loraturnmark", "fp8loraanswermark"
 
 
@@ -71,10 +77,31 @@ class ToolFormat:
         opens_result = text[closing.end() :][:1].isalpha()
         return ids if opens_result and turn[-1:] != tag else ids[len(tag) :]
 
+    def call_opening(self, names: list[str], variables: Mapping[str, Any]) -> list[int]:
+        """The tokens with which a turn starts that calls any of `names`."""
+        prompt = self._render([_QUESTION], variables, add_generation_prompt=True)
+        turns = []
+        # The last name is none of them, so the model is left to choose where it has a choice.
+        for name in [names[0], names[0], *["?"] * (len(names) > 1)]:
+            arguments = {} if turns else {"key": _TURN_MARK}
+            text = self._render([_QUESTION, _calling(name, "call00001", arguments)], variables)
+            start = common_length(prompt, text)
+            if start < len(prompt):  # They part within a tag, such as one for empty thoughts.
+                start = text.rfind("<", 0, start + 1)
+            turns.append(self._encode(text[start:]))
+        whole = turns[1]
+        end = next(
+            (i for i, t in enumerate(whole) if t in self._encoder.stop_token_ids), len(whole)
+        )
+        _, calls = self.read(self._encode(prompt), whole[: end + 1], variables)
+        if [call.name for call in calls] != names[:1] or not (length := common_length(*turns)):
+            raise ValueError(f"{self._template.name} has no fixed start for one")
+        return whole[:length]
+
     def shortened(self, result: Result, most_tokens: int) -> Result:
         """With a note in place of whatever is over the limit."""
-        # No token is this long, and so a huge result is never tokenized whole.
-        head = _whole_characters(result.text[: 256 * (most_tokens + 1)])
+        # A huge result is never tokenized whole.
+        head = _whole_characters(result.text[: LONGEST_TOKEN * (most_tokens + 1)])
         ids = self._encode(self._template.quoting.data(head))
         if len(ids) <= most_tokens and len(head) == len(result.text):
             return result
@@ -84,21 +111,32 @@ class ToolFormat:
 
     def _text_after(self, answers: Messages, variables: Mapping[str, Any]) -> str:
         """From the tag that closes the model's turn, through the next generation prompt."""
-        turn: Message = {"role": "assistant", "content": _TURN_MARK}
-        if answers[0]["role"] == "tool":
-            function = {"name": answers[0]["name"], "arguments": {"key": _TURN_MARK}}
-            call = {"type": "function", "id": answers[0]["tool_call_id"], "function": function}
-            turn |= {"content": "", "tool_calls": [call]}
-        messages, template = [{"role": "user", "content": "?"}, turn, *answers], self._template
-        shown = [template.quoting.message(template.fitted(message)) for message in messages]
-        text = template.render(shown, variables, add_generation_prompt=True)
+        first, turn = answers[0], {"role": "assistant", "content": _TURN_MARK}
+        if first["role"] == "tool":
+            turn = _calling(first["name"], first["tool_call_id"], {"key": _TURN_MARK})
+        text = self._render([_QUESTION, turn, *answers], variables, add_generation_prompt=True)
         rest = text.partition(_TURN_MARK)[2]
         if not (closing := self._closing.search(rest)):
             raise ValueError("no tag closes the model's turn")
         return rest[closing.start() :]
 
+    def _render(self, messages: Messages, variables: Mapping[str, Any], **options: bool) -> str:
+        template = self._template
+        shown = [template.quoting.message(template.fitted(message)) for message in messages]
+        return template.render(shown, variables, **options)
+
     def _encode(self, text: str) -> list[int]:
         return control.encode(self._tokenizer, text)
+
+
+def is_left_thinking(tokenizer: Any, before: list[int], turn: list[int]) -> bool:
+    # Decoding keeps special tokens, which the tags around thoughts may be.
+    return is_still_thinking(tokenizer.decode(before[-_END_TOKENS:]), tokenizer.decode(turn))
+
+
+def _calling(name: str, id_: str, arguments: dict[str, Any]) -> Message:
+    call = {"type": "function", "id": id_, "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 def _as_messages(results: Sequence[Result]) -> Messages:

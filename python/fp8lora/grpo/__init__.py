@@ -1,5 +1,6 @@
 """Group Relative Policy Optimization on token ids."""
 
+from fp8lora.episodes.agent.play import AgentError
 from fp8lora.grpo.advantages import group_advantages
 from fp8lora.grpo.config import GRPOConfig
 from fp8lora.grpo.gap import PolicyMismatchError
@@ -9,6 +10,7 @@ from fp8lora.rewards.functions import RewardError
 from fp8lora.rewards.verifiers import accuracy
 
 __all__ = [
+    "AgentError",
     "GRPOConfig",
     "GRPOTrainer",
     "PolicyMismatchError",

@@ -1,6 +1,6 @@
 """From rows to completions: the same for training, for evaluating and for chatting."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ from peft import PeftModel
 
 from fp8lora.data.rows import Row, is_token_ids
 from fp8lora.data.tokenizer import text_tokenizer
+from fp8lora.episodes.agent.play import AgentPlayer
 from fp8lora.episodes.episode import Episode, Prompt
 from fp8lora.episodes.play import Opening, Player, ToolLimits
 from fp8lora.episodes.toolbox import Toolbox
@@ -43,6 +44,7 @@ class Actor:
         environment_factory: Any = None,
         *,
         max_num_seqs: int,
+        agent: Callable[..., Any] | None = None,
         rollout: Rollout | None = None,
         spare_tokens: int = 0,
     ) -> None:
@@ -50,7 +52,11 @@ class Actor:
             raise ValueError(f"max_num_seqs must be at least 1, not {max_num_seqs}")
         self.model, self.args, self.max_num_seqs = model, args, max_num_seqs
         self.encoder = make_encoder(language_model(model), tokenizer, args.chat_template_kwargs)
-        self.toolbox = None
+        self.toolbox, self._agents, self.has_agent = None, None, agent is not None
+        if agent is not None:
+            if tools or environment_factory is not None:
+                raise ValueError("an agent brings its own tools: leave tools and environments out")
+            self._agents = AgentPlayer(agent, self.encoder, args.agent_timeout)
         if tools or environment_factory is not None:
             how: Any = {"is_threaded": args.parallel_tools, "timeout": args.tool_timeout}
             self.toolbox = Toolbox(tools, environment_factory, **how)
@@ -59,7 +65,7 @@ class Actor:
         self._rollout, self._owns_rollout = rollout, rollout is None
         self._context = context_length(language_model(model))
         self._spare_tokens, self._longest = spare_tokens, 0
-        if environment_factory is not None:  # What `reset` will add is not known yet.
+        if environment_factory is not None or self.has_agent:  # The prompts are not known yet.
             self._spare_tokens = args.max_prompt_length or PROMPT_ROOM
 
     @property
@@ -73,14 +79,13 @@ class Actor:
         return self._rollout
 
     def close(self) -> None:
-        if self.toolbox:
-            self.toolbox.close()
-        if self._rollout is not None:
-            self._rollout.close()
+        for part in (self.toolbox, self._agents, self._rollout):
+            if part is not None:
+                part.close()
 
-    def prompts(self, rows: Sequence[Row], seed: int) -> list[Prompt]:
+    def prompts(self, rows: Sequence[Row], seed: int, *, by_agent: bool = True) -> list[Prompt]:
         """`seed` decides the tasks that environments draw for them."""
-        encode = self._player.prompt_ids
+        encode = (lambda row: []) if self.has_agent and by_agent else self._player.prompt_ids
         return [Prompt(row, encode(row), mixed(seed, index)) for index, row in enumerate(rows)]
 
     def prepare(self, prompts: Sequence[Prompt], new_tokens: int | None = None) -> Sampling:
@@ -138,15 +143,16 @@ class Actor:
         seed: int,
     ) -> Choice:
         def open_group(place: int) -> list[Opening]:
-            return self._player.open(upcoming[place], backlog.group_size, sampling, self._longest)
+            player = self._agents if self._agents and not upcoming[place].ids else self._player
+            return player.open(upcoming[place], backlog.group_size, sampling, self._longest)
 
         with self._stream(backlog, seed) as stream:
             return backlog.sample(stream, upcoming, open_group, round_, seed)
 
     def texts(self, episodes: Sequence[Episode]) -> list[Any]:
         """Each completion in its prompt's form: text, messages or, with no tokenizer, ids."""
-        if self._player.has_turns:
-            return [episode.dialogue and episode.dialogue.messages for episode in episodes]
+        if dialogues := [episode.dialogue.messages for episode in episodes if episode.dialogue]:
+            return dialogues
         ids = [episode.completion.token_ids for episode in episodes]
         if self.encoder.tokenizer is None:
             return ids
@@ -158,10 +164,11 @@ class Actor:
     def _stream(self, backlog: Backlog, seed: int) -> AbstractContextManager[Stream]:
         """Where no request has to join a running batch, a sampler is just asked to `generate`."""
         rollout: Any = self.rollout
-        is_gradual = self._player.has_turns or backlog.most_rounds_late or backlog.judge
+        has_turns = self._player.has_turns or self.has_agent
+        is_gradual = has_turns or backlog.most_rounds_late or backlog.judge
         if is_gradual and hasattr(rollout, "stream"):
             return rollout.stream()
-        if self._player.has_turns and isinstance(rollout, TransformersRollout):
+        if has_turns and isinstance(rollout, TransformersRollout):
             return nullcontext(rollout.rounds(seed, backlog.group_size))
         return nullcontext(Rounds(rollout, seed, backlog.group_size))
 

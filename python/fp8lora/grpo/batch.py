@@ -28,7 +28,7 @@ class Scored:
 
     def sample(self) -> dict[str, Any]:
         """For people to read."""
-        row = self.episode.row
+        row, agent = self.episode.row, self.episode.agent
         return {
             "prompt": row["prompt"],
             "completion": self.text,
@@ -36,6 +36,7 @@ class Scored:
             "reward": _number(self.reward),
             **{f"rewards/{name}": _number(value) for name, value in self.by_function.items()},
             **({} if self.advantage is None else {"advantage": self.advantage}),
+            **({"failure": agent.problem} if agent and agent.failure else {}),
             **self.logged,
         }
 
@@ -97,12 +98,12 @@ class Outcome:
     @classmethod
     def of(cls, scored: list[Scored], logged: Mapping[str, list[float]]) -> "Outcome":
         named = {f"rewards/{name}/mean": values for name, values in _by_function(scored).items()}
-        for dialogue in filter(None, (each.episode.dialogue for each in scored)):
-            for name, values in dialogue.statistics().items():
+        episodes = [each.episode for each in scored]
+        for record in filter(None, (episode.agent or episode.dialogue for episode in episodes)):
+            for name, values in record.statistics().items():
                 named.setdefault(name, []).extend(values)
-        completions = [each.episode.completion for each in scored]
-        lengths = [len(completion.sampled_logprobs) for completion in completions]
-        truncated = [completion.truncated for completion in completions]
+        lengths = [episode.sampled_tokens for episode in episodes]
+        truncated = [episode.completion.truncated for episode in episodes]
         return cls(lengths, truncated, [each.reward for each in scored], named | dict(logged))
 
     @classmethod

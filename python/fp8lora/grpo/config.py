@@ -42,7 +42,7 @@ class SamplerConfig(Options):
     )
     temperature: float = option(1.0, "sampling temperature", above=0)
     top_p: float = option(1.0, "nucleus sampling's mass", above=0, at_most=1)
-    top_k: int = option(0, "sample from this many tokens; 0: all", at_least=-1, switch={None: 0})
+    top_k: int = option(0, "sample from this many tokens; 0: all", at_least=-1)
     min_p: float | None = option(
         None, "drop tokens below this share of the likeliest's probability", at_least=0, at_most=1
     )
@@ -57,6 +57,10 @@ class SamplerConfig(Options):
     )
     parallel_tools: bool = option(
         True, "give each rollout's tools a thread; false: plain ones run on the trainer's"
+    )
+
+    agent_timeout: float | None = option(
+        600.0, "seconds that an agent may take before its next request; none: any", above=0
     )
 
     use_vllm: bool | None = option(None, "sample with vLLM; none: when it is installed and usable")

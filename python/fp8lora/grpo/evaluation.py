@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from fp8lora.episodes.episode import Episode, Prompt
+from fp8lora.episodes.format import is_left_thinking
 from fp8lora.grpo.actor import Actor
 from fp8lora.grpo.batch import Outcome, Scored, Verdict
 from fp8lora.grpo.config import RewardConfig
-from fp8lora.rewards.answers import is_still_thinking
 from fp8lora.rewards.functions import RewardFunctions, with_reward_models
 from fp8lora.rollout.driver import Script, finish
 from fp8lora.rollout.protocol import Sampling
@@ -22,7 +22,6 @@ from fp8lora.training.run.reports import Metrics
 
 CONFIDENCE = 0.95
 _RESAMPLES = 2000
-_PROMPT_END_TOKENS = 24  # Enough for a tag that opens thoughts, even a byte at a time.
 
 
 class Judge:
@@ -41,7 +40,12 @@ class Judge:
         functions = with_reward_models(rewards, tokenizers, device, variables)
         own = actor.toolbox.reward_functions() if actor.toolbox else []
         self.functions = RewardFunctions(
-            functions, args.reward_weights, args.reward_timeout, own, has_thread=has_thread
+            functions,
+            args.reward_weights,
+            args.reward_timeout,
+            own,
+            has_agent=actor.has_agent,
+            has_thread=has_thread,
         )
         self._actor, self.args = actor, args
 
@@ -49,14 +53,28 @@ class Judge:
         return finish(self.scoring(episodes, state))
 
     def scoring(self, episodes: list[Episode], state: Any) -> Script[Verdict]:
+        """Reward functions are not shown an episode that failed. It has no reward."""
+        whole = [episode for episode in episodes if not episode.has_failed]
+        judged, logged = (yield from self._scoring(whole, state)) if whole else (iter([]), {})
+        nothing = dict.fromkeys(self.functions.names, math.nan)
+        scored = [
+            Scored(each, self._actor.texts([each])[0], math.nan, nothing, {})
+            if each.has_failed
+            else next(judged)
+            for each in episodes
+        ]
+        return Verdict(scored, Outcome.of(scored, logged))
+
+    def _scoring(self, episodes: list[Episode], state: Any) -> Script[tuple[Iterator[Scored], Any]]:
         environments = [each.environment for each in episodes if each.environment is not None]
         if environments and not all(each.lease and each.lease.is_latest for each in episodes):
             raise ValueError("the batch's environments were reset: score it before sampling again")
         rows, texts = [episode.row for episode in episodes], self._actor.texts(episodes)
         ids = [episode.completion.token_ids for episode in episodes]
         thinking = list(map(self._is_still_thinking, episodes))
-        rewards = yield from self.functions.scoring(rows, texts, ids, state, thinking, environments)
-        scored = [
+        own = environments, [episode.agent and episode.agent.reward for episode in episodes]
+        rewards = yield from self.functions.scoring(rows, texts, ids, state, thinking, *own)
+        scored = (
             Scored(
                 episode,
                 texts[index],
@@ -65,8 +83,8 @@ class Judge:
                 _entries(rewards.logged_columns, index),
             )
             for index, episode in enumerate(episodes)
-        ]
-        return Verdict(scored, Outcome.of(scored, rewards.logged_metrics))
+        )
+        return scored, rewards.logged_metrics
 
     def evaluate(
         self,
@@ -83,8 +101,8 @@ class Judge:
         """
         actor = self._actor
         scored = copies * max(1, (per_call or actor.max_num_seqs) // copies)
-        # With tools, each rollout holds a thread and an environment until it is scored.
-        sampled = scored // copies if actor.toolbox else max(1, len(prompts))
+        # With tools or an agent, each rollout holds a thread, and perhaps an environment.
+        sampled = scored // copies if actor.toolbox or actor.has_agent else max(1, len(prompts))
         for start in range(0, len(prompts), sampled):
             whole = actor.sample(prompts[start : start + sampled], copies, sampling, seed + start)
             actor.rollout.release()
@@ -117,9 +135,7 @@ class Judge:
         if (tokenizer := self._actor.encoder.tokenizer) is None:
             return False
         ids, start = episode.completion.token_ids, episode.last_turn_start
-        before = (episode.prompt + ids[:start])[-_PROMPT_END_TOKENS:]
-        # Decoding keeps special tokens, which the tags around thoughts may be.
-        return is_still_thinking(tokenizer.decode(before), tokenizer.decode(ids[start:]))
+        return is_left_thinking(tokenizer, episode.prompt + ids[:start], ids[start:])
 
 
 def _entries(columns: dict[str, list[Any]], index: int) -> dict[str, Any]:

@@ -84,7 +84,7 @@ def replies(
 ) -> list[tuple[Any, bool]]:
     """Each whole completion, as a reward function gets it, and whether it was truncated."""
     rows = rows_in_memory(prompts, "prompts")
-    encoded = actor.prompts(as_asked(rows, chat, system_prompt), seed)
+    encoded = actor.prompts(as_asked(rows, chat, system_prompt), seed, by_agent=False)
     sampling = at_temperature(actor.prepare(encoded, max_completion_length), temperature)
     with actor.publishing(adapter=adapter):
         episodes = actor.sample(encoded, 1, sampling, seed)

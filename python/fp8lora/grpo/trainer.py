@@ -1,7 +1,7 @@
 """The GRPO step: publish, generate, score, update."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
@@ -15,6 +15,7 @@ from fp8lora.compat.grpo_fields import GRPO
 from fp8lora.data.files.reader import load_rows
 from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import Row
+from fp8lora.episodes.agent.play import AgentError
 from fp8lora.episodes.episode import Prompt
 from fp8lora.episodes.toolbox import EMPTY_PROMPT, ROUTE_COLUMN
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
@@ -48,7 +49,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
 
     As in TRL, `model` may be a name, `peft_config` adds an adapter, `args` may be TRL's own config,
     and a reward may be a sequence classifier or its name. `tools` and `environment_factory` give
-    the model functions to call, over several turns.
+    the model functions to call, over several turns. An `agent` is a program that calls the model
+    itself, at an address that serves OpenAI's chat completions.
 
     `chat` sends prompts of text through the chat template, as a user's turn. `system_prompt` does
     too, and puts a system message first. Both apply to every row that the trainer is ever given.
@@ -70,6 +72,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         peft_config: Any = None,
         tools: Sequence[Any] | None = None,
         environment_factory: Any = None,
+        agent: Callable[..., Any] | None = None,
         rollout: Rollout | None = None,
         chat: bool = False,
         system_prompt: str | None = None,
@@ -87,7 +90,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         if given_args not in (None, args) and not args.use_vllm and rollout is None:
             args = _despite_trls_default(model, args, given_args)
         tokenizer = tokenizer_for(model, train_rows + eval_rows, processing_class)
-        sampler: Any = {"max_num_seqs": args.sequences_per_rank, "rollout": rollout}
+        sampler: Any = {"max_num_seqs": args.sequences_per_rank, "rollout": rollout, "agent": agent}
         self._actor = Actor(model, args, tokenizer, tools, environment_factory, **sampler)
         self._encoder = self._actor.encoder
         self._judge = Judge(
@@ -192,6 +195,9 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             own = [Outcome.join(v.outcome for v in part) for part in (verdicts, batch.replaced)]
             outcomes, replaced = zip(*self._world.gather(own), strict=True)
             everything, sampled = Outcome.join(outcomes), Outcome.join(outcomes + replaced)
+            if all(sampled.named.get("agent/failure_ratio", [False])):
+                problem = scored[0].sample()["failure"]
+                raise AgentError(f"every rollout of the step failed. In the first, {problem}")
             rewards = torch.tensor(everything.total, dtype=torch.float64)
             advantages = group_advantages(rewards, args.num_generations, args.scale_rewards)
             start = sum(len(outcome.total) for outcome in outcomes[: self._world.rank])
@@ -351,7 +357,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
 
     def _make_room_for(self, batch: Batch) -> None:
         """Unmapping vLLM's cache takes time, so it stays if the update is as fast beside it."""
-        lengths = [len(each.prompt) + len(each.completion.token_ids) for each in batch.episodes]
+        branches = (branch for episode in batch.episodes for branch in episode.branches)
+        lengths = [len(each.prompt) + len(each.completion.token_ids) for each in branches]
         largest_pass = max([self.args.max_tokens_per_pass, *lengths])
         may_keep = getattr(self.rollout, "may_keep_cache", False)
         self._has_kept_cache = may_keep and self._scorer.recomputation.is_needless(largest_pass)
@@ -374,7 +381,9 @@ def _rows_for_environment(factory: Any, args: GRPOConfig) -> list[dict[str, Any]
 def _despite_trls_default(model: Any, args: GRPOConfig, trls: Any) -> GRPOConfig:
     """In TRL's config, `use_vllm=False` may only mean that nobody set it."""
     if (getattr(model, "fp8lora_rollout_options", None) or {}).get("fast_inference"):
-        corrects = trls.vllm_importance_sampling_correction
-        return replace(args, use_vllm=True, vllm_importance_sampling_correction=corrects)
+        args.use_vllm = True
+        args.vllm_importance_sampling_correction = trls.vllm_importance_sampling_correction
+        args.__post_init__()
+        return args
     logger.warning("Sampling with transformers, as in TRL. use_vllm=True would be faster.")
     return args

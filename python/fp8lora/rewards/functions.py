@@ -47,11 +47,12 @@ class RewardFunctions:
         timeout: float | None = None,
         of_environments: Sequence[RewardFunc] = (),
         *,
+        has_agent: bool = False,
         has_thread: bool = False,
     ) -> None:
-        """Those `of_environments` have a weight of 1. `has_thread` is `Runner`'s."""
-        functions = as_list(functions)
-        if not (functions or of_environments):
+        """Those `of_environments`, and an agent's, have a weight of 1."""
+        functions, own = as_list(functions), [*of_environments, *[agent] * has_agent]
+        if not (functions or own):
             raise ValueError("reward_funcs is empty, and no environment has a get_reward method")
         for function in functions:
             if not callable(function):
@@ -62,13 +63,17 @@ class RewardFunctions:
                 f"reward_weights must be {len(functions)} finite numbers, one for each reward "
                 f"function, not {weights}"
             )
-        functions = [*functions, *of_environments]
-        self._weights = [*self._weights, *[1.0] * len(of_environments)]
+        functions = [*functions, *own]
+        self._weights = [*self._weights, *[1.0] * len(own)]
         self._functions = dict(zip(_distinct_names(functions), functions, strict=True))
         self._timeout, self._log = timeout, RewardLog()
         reminder = Reminder("reward_timeout sets when the run gives up on it")
         self._runner = Runner(has_thread=has_thread, reminder=reminder)
         weakref.finalize(self, self._runner.stop)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._functions)
 
     @property
     def identity(self) -> list[str]:
@@ -88,6 +93,7 @@ class RewardFunctions:
         trainer_state: Any,
         still_thinking: list[bool] | None = None,
         environments: list[Any] | None = None,
+        of_agents: list[Any] | None = None,
     ) -> Generator[Job, Any, Rewards]:
         """A script for `rollout.driver`. `rows` has an entry for each completion."""
         rewards = Rewards()
@@ -107,7 +113,8 @@ class RewardFunctions:
             jobs = {}
             # Every async function starts before any is awaited, so that they overlap.
             for name, function in self._functions.items():
-                call = partial(_call, function, arguments)
+                own = {"returned": of_agents} if function is agent else arguments
+                call = partial(_call, function, own)
                 job = self._runner.start(f"The reward function {name}", call, self._timeout)
                 jobs[name] = job
                 stack.callback(job.abandon)
@@ -136,6 +143,11 @@ class RewardFunctions:
                 f"It was given the keywords {keywords}, for the rows "
                 f"{'; '.join(origins[:8])}{'; ...' if origins[8:] else ''}"
             ) from error
+
+
+def agent(returned: list[Any]) -> list[Any]:
+    """The reward that each rollout's agent gave itself."""
+    return returned
 
 
 def as_list(value: Any) -> list[Any]:

@@ -24,10 +24,11 @@ class Request(NamedTuple):
     key: Any
     prompt: list[int]
     room: int
+    stops: tuple[str, ...] = ()
 
 
 class Rounds:
-    """Its keys must be sortable, and its requests' `Sampling`s differ only in their lengths.
+    """Its keys must be sortable, and its requests' `Sampling`s differ only in length and stops.
 
     `seed` takes the place of the requests' own. Equal prompts are asked for in groups of up to
     `group_size`, which can then share their work.
@@ -36,23 +37,32 @@ class Rounds:
     def __init__(self, rollout: Rollout, seed: int, group_size: int) -> None:
         self._rollout, self._seed, self._group_size = rollout, seed, group_size
         self._requests: list[Request] = []
+        self._samplings: dict[tuple[str, ...], Sampling] = {}  # By their stop strings.
 
     def __len__(self) -> int:
         return len(self._requests)
 
     def add(self, key: Hashable, prompt: list[int], sampling: Sampling, seed: int) -> None:
-        self._requests.append(Request(key, prompt, sampling.max_new_tokens))
-        self._sampling = sampling
+        stops = sampling.stop_strings.strings if sampling.stop_strings else ()
+        self._requests.append(Request(key, prompt, sampling.max_new_tokens, stops))
+        self._samplings[stops] = sampling
 
     def interrupt(self) -> dict[Hashable, Completion]:
         requests, self._requests = self._requests, []
         return {request.key: NOTHING_YET for request in requests}
 
     def step(self) -> dict[Hashable, Completion]:
-        """A request that its call's limit cuts short is asked again, for exactly the rest."""
         requests, self._requests = self._requests, []
+        turns = dict[Hashable, Completion]()
+        for stops in sorted({request.stops for request in requests}):
+            self._sampling = self._samplings[stops]
+            turns |= self._turns([request for request in requests if request.stops == stops])
+        return turns
+
+    def _turns(self, requests: list[Request]) -> dict[Hashable, Completion]:
+        """A request that its call's limit cuts short is asked again, for exactly the rest."""
         turns, rests = dict[Hashable, Completion](), []
-        for (key, prompt, room), limit, piece in self._sample(requests, _ALIKE_ROOM):
+        for (key, prompt, room, _), limit, piece in self._sample(requests, _ALIKE_ROOM):
             turns[key] = piece
             if piece.truncated and len(piece.token_ids) == limit < room:
                 rests.append(Request(key, prompt + piece.token_ids, room - limit))

@@ -186,7 +186,7 @@ class _Rounds(Rounds):
 
     def step(self) -> dict[Hashable, Completion]:
         for key in self._pasts.keys() - {request.key for request in self._requests}:
-            del self._pasts[key]  # Every episode that goes on is in every round.
+            del self._pasts[key]  # Only a slow agent misses a round and goes on.
         return super().step()
 
     def _calls(self, requests: list[Request], alike: float) -> Iterator[tuple[list[Request], int]]:

@@ -4,7 +4,6 @@ from collections import Counter
 from typing import Any
 
 from fp8lora.data.chat.template import ChatTemplate
-from fp8lora.data.tokenizer import text_tokenizer
 from fp8lora.rollout.protocol import PROMPT_ROOM, Rollout, Sampling
 from fp8lora.rollout.seeds import mixed
 
@@ -41,6 +40,8 @@ class _RolloutFunc:
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """TRL has already repeated each prompt for its group."""
+        from fp8lora.data.tokenizer import text_tokenizer  # `import fp8lora` spares transformers.
+
         args, tokenizer = trainer.args, text_tokenizer(trainer.processing_class)
         _check(trainer, self._model)
         if isinstance(prompts[0], str):

@@ -1,0 +1,196 @@
+"""The script of an agent's episode: it runs the user's function, and serves its requests."""
+
+import importlib.util
+import math
+import traceback
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from fp8lora.data.chat.messages import Messages
+from fp8lora.data.encoding import Encoder
+from fp8lora.data.rows import Row, RowWarnings
+from fp8lora.episodes.agent.session import Session
+from fp8lora.episodes.agent.wire import MODEL, Refusal, Request, read_request
+from fp8lora.episodes.episode import AgentRun, Dialogue, Episode, Prompt
+from fp8lora.episodes.format import ToolFormat
+from fp8lora.episodes.play import Opening
+from fp8lora.guards.terminal import printable
+from fp8lora.rollout.driver import Script
+from fp8lora.rollout.protocol import Completion, Sampling
+from fp8lora.rollout.seeds import mixed
+from fp8lora.user_code.arguments import accepted, own_copy, seed_if_named
+from fp8lora.user_code.runner import Job, Runner
+
+if TYPE_CHECKING:
+    from fp8lora.episodes.agent.server import Server
+
+# A sampler's round waits no longer for an agent, which may itself be waiting for another's answer.
+_PATIENCE_SECONDS = 1.0
+
+
+class AgentError(ValueError):
+    """No rollout of a batch came through."""
+
+
+class AgentPlayer:
+    """`timeout` is the seconds that an agent may take between an answer and its next request."""
+
+    def __init__(self, agent: Callable[..., Any], encoder: Encoder, timeout: float | None) -> None:
+        if not callable(agent):
+            raise TypeError(f"agent must be a function, not {agent!r:.60}")
+        if not importlib.util.find_spec("aiohttp"):
+            raise ModuleNotFoundError("an agent needs a server: pip install 'fp8lora[agents]'")
+        templates = (
+            getattr(encoder.tokenizer, "chat_template", None),
+            encoder.chat_template_kwargs.get("chat_template"),
+        )
+        if not any(templates):
+            raise ValueError("an agent needs a tokenizer with a chat template")
+        self._agent, self._encoder, self._timeout = agent, encoder, timeout
+        self._formats: dict[tuple[str, ...], ToolFormat] = {}
+        self._server: Server | None = None
+        self._warn = RowWarnings()
+
+    def open(self, prompt: Prompt, copies: int, sampling: Sampling, longest: int) -> list[Opening]:
+        """A group's episodes. Each has its seed already, since their requests come in any order."""
+        session = partial(
+            Session, self._encoder, self._format, sampling, longest, prompt.row.origin
+        )
+        return [
+            Opening(
+                self._script(prompt, session()),
+                None,
+                mixed(prompt.task_seed, copy),
+                _PATIENCE_SECONDS,
+            )
+            for copy in range(copies)
+        ]
+
+    def close(self) -> None:
+        if self._server:
+            self._close_server()
+        self._server = None
+
+    def _script(self, prompt: Prompt, session: Session) -> Script[Episode]:
+        from fp8lora.episodes.agent.server import Line, Server  # It needs aiohttp.
+
+        if self._server is None:
+            self._server = Server()
+            self._close_server = weakref.finalize(self, self._server.close)
+        line, runner, refused = Line(), Runner(has_thread=True), ""
+        with ExitStack() as stack:
+            self._server.lines[line.key] = line
+            stack.callback(self._server.lines.pop, line.key)
+            stack.callback(runner.stop)
+            address = {"base_url": self._server.url, "api_key": line.key, "model": MODEL}
+            call = partial(self._agent, **self._arguments(prompt, address))
+            job = runner.start("The agent", call, self._timeout)
+            job.is_excused = line.is_busy
+            job.add_done_callback(lambda _: line.close())
+            yield line.news()
+            while line.is_open:
+                try:
+                    session.check_size(line.request)
+                    self._warn_of_overruled(
+                        prompt.row, request := read_request(line.request), session.sampling
+                    )
+                    answer = yield from session.serve(request, lambda: line.is_open)
+                    job.start_clock()
+                except Refusal as refusal:
+                    answer, refused = refusal.answer, str(refusal)
+                line.answer(answer)
+                yield line.news()
+        return self._episode(prompt.row, session, job, refused, line.key)
+
+    def _arguments(self, prompt: Prompt, address: dict[str, str]) -> dict[str, Any]:
+        row = prompt.row
+        for name in row.keys() & address.keys():
+            self._warn(row, f"the agent's {name} is the endpoint's, so it is not given that column")
+        arguments = seed_if_named(self._agent, prompt.task_seed) | own_copy(dict(row)) | address
+        return accepted(self._agent, arguments)
+
+    def _format(self, tools: list[dict[str, Any]]) -> ToolFormat:
+        if (names := tuple(tool["function"]["name"] for tool in tools)) not in self._formats:
+            if len(self._formats) > 256:  # Each row may bring tools of its own.
+                self._formats.clear()
+            self._formats[names] = ToolFormat(self._encoder, tools)
+        return self._formats[names]
+
+    def _warn_of_overruled(self, row: Row, request: Request, sampling: Sampling) -> None:
+        ours = vars(sampling) | {
+            "frequency_penalty": 0,
+            "presence_penalty": 0,
+            "repetition_penalty": 1,
+        }
+        if others := [name for name, value in request.sampling.items() if value != ours.get(name)]:
+            problem = (
+                f"the run's sampling settings take the place of the agent's {', '.join(others)}"
+            )
+            self._warn(row, problem, kind="sampling")
+        if request.model != MODEL:
+            problem = "the agent asked for another model than it was given, and the policy answered"
+            self._warn(row, problem)
+
+    def _episode(self, row: Row, session: Session, job: Job, refused: str, key: str) -> Episode:
+        history = session.history
+        failure, problem = self._failure(job, session, refused)
+        problem = printable(_without(key, problem)[:1000])
+        if failure:
+            self._warn(
+                row, f"{problem}. That rollout has no reward, and is not trained", kind=failure
+            )
+        opening, rest = _divided(_without(key, session.conversation), len(session.first_request))
+        seen = Row(row | {"prompt": opening or row.get("prompt")}, row.origin)
+        if failure:
+            run = AgentRun((), history.turns, None, failure, problem)
+            return Episode(seen, [], Completion([], [], False), None, Dialogue(rest), agent=run)
+        branches = history.branches(session.is_out_of_room)
+        run = AgentRun(branches, history.turns, None if job.exception() else job.result())
+        ids, completion, _ = branches[-1]
+        return Episode(
+            seen, ids, completion, None, Dialogue(rest), history.last_turn_start, agent=run
+        )
+
+    def _failure(self, job: Job, session: Session, refused: str) -> tuple[str | None, str]:
+        if job.is_abandoned:
+            return "timed_out", f"the agent was silent for agent_timeout = {self._timeout:g} s"
+        if error := job.exception():
+            if session.is_out_of_room and session.history.turns:  # It was cut off.
+                return None, ""
+            place = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1:]
+            where = "".join(f" at {frame.filename}:{frame.lineno}" for frame in place)
+            return "raised", f"the agent raised {type(error).__name__}{where}: {error}"
+        if not _is_reward(reward := job.result()):
+            return (
+                "raised",
+                f"the agent returned {reward!r}, and a reward is a finite number or None",
+            )
+        if not session.history.turns:
+            why = f"was refused: {refused}" if refused else "made no request to its base_url"
+            return "silent", f"the agent {why}"
+        return None, ""
+
+
+def _is_reward(value: Any) -> bool:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return value is None or (isinstance(value, Real) and not math.isinf(value))
+
+
+def _divided(conversation: Messages, first_length: int) -> tuple[Messages, Messages]:
+    """Into a prompt and a completion. The first request may have held examples of replies."""
+    replies = [i for i, message in enumerate(conversation) if message["role"] == "assistant"]
+    start = first_length if first_length in replies else min(replies, default=0)
+    return conversation[:start], conversation[start:]
+
+
+def _without(key: str, value: Any) -> Any:
+    """A failed command quotes its arguments, and a tool may print its environment."""
+    if isinstance(value, dict):
+        return {_without(key, name): _without(key, part) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_without(key, part) for part in value]
+    return value.replace(key, "[key]") if isinstance(value, str) else value

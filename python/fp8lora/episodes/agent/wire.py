@@ -1,0 +1,243 @@
+"""OpenAI's chat completions: what a request asks for, and the bytes of an answer."""
+
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fp8lora.data.chat.messages import (
+    THOUGHT_KEYS,
+    Message,
+    Messages,
+    read_messages,
+    read_variables,
+)
+from fp8lora.data.rows import MAX_NESTING, DataError, Row, RowWarnings
+from fp8lora.guards.nesting import nests_deeper_than
+
+MODEL = "policy"
+MOST_STOPS, LONGEST_STOP = 16, 256
+
+_ROLES = ("system", "user", "assistant", "tool")
+# The run's own settings take their place.
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "seed"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
+# They ask nothing of the answer.
+_BOOKKEEPING = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+)
+# Only these values are served.
+_FIXED = {
+    "n": 1,
+    "logprobs": False,
+    "top_logprobs": 0,
+    "logit_bias": {},
+    "modalities": ["text"],
+    "response_format": {"type": "text"},
+}
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+    content_type: str = "application/json"
+
+
+class Refusal(Exception):
+    """A request that is not served. `param` names the field at fault."""
+
+    def __init__(
+        self, message: str, param: str | None = None, code: str | None = None, status: int = 400
+    ) -> None:
+        super().__init__(message)
+        error = {"message": message, "type": "invalid_request_error", "param": param, "code": code}
+        self.answer = Answer(status, json.dumps({"error": error}).encode())
+
+
+class Request(NamedTuple):
+    model: Any
+    messages: Messages  # Thoughts are in `reasoning_content`, and a call's arguments are a dict.
+    variables: dict[str, Any]  # For the chat template, with any `tools`.
+    callable: list[str]  # The tools that the reply may call.
+    must_call: bool
+    most_calls: int | None
+    stops: list[str]
+    max_tokens: int | None
+    sampling: dict[str, Any]
+    stream: bool
+    streams_usage: bool
+
+
+def read_request(body: bytes) -> Request:
+    """Raises a `Refusal` for anything that would not be honoured."""
+    fields = _Fields(body)
+    kwargs = fields.take("chat_template_kwargs", dict, {})
+    if effort := fields.take("reasoning_effort", str):
+        kwargs["reasoning_effort"] = effort
+    tools = _tools(fields.take("tools", list, []))
+    if "tools" in kwargs:
+        raise Refusal("chat_template_kwargs cannot set 'tools'", "chat_template_kwargs")
+    try:
+        variables = read_variables(Row({"chat_template_kwargs": kwargs}, "request"), RowWarnings())
+    except DataError as error:
+        raise Refusal(str(error), "chat_template_kwargs") from None
+    limits = {name: fields.take(name, int) for name in ("max_tokens", "max_completion_tokens")}
+    for name in (name for name, limit in limits.items() if limit is not None and limit < 1):
+        raise Refusal(f"{name} must be at least 1", name)
+    request = Request(
+        fields.take("model", str, MODEL),
+        _messages(fields.take("messages", list, [])),
+        variables | ({"tools": tools} if tools else {}),
+        *_choice(fields.take("tool_choice", str | dict, "auto"), tools),
+        None if fields.take("parallel_tool_calls", bool, True) else 1,
+        _stops(fields.take("stop", str | list, [])),
+        min(filter(None, limits.values()), default=None),
+        {name: fields.take(name, int | float) for name in _SAMPLING if name in fields},
+        fields.take("stream", bool, False),
+        bool(fields.take("stream_options", dict, {}).get("include_usage")),
+    )
+    for name, value in fields.items():
+        if name not in _BOOKKEEPING and (name not in _FIXED or value != _FIXED[name]):
+            other = f" other than {json.dumps(_FIXED[name])}" if name in _FIXED else ""
+            raise Refusal(f"fp8lora does not serve {name!r:.60}{other}", name[:60])
+    return request
+
+
+def answer(request: Request, reply: Message, is_cut: bool, read: int, written: int) -> Answer:
+    """`read` and `written` count tokens. A stream's events are all sent at once."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": _arguments_text(call)}}
+        for call in reply.get("tool_calls", ())
+    ]
+    message = reply | ({"content": reply["content"] or None, "tool_calls": calls} if calls else {})
+    reason = "length" if is_cut else "tool_calls" if calls else "stop"
+    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": MODEL}
+    if not request.stream:
+        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": reason}
+        whole = head | {"object": "chat.completion", "choices": [choice], "usage": usage}
+        return Answer(200, json.dumps(whole).encode())
+    chunks: list[dict[str, Any]] = [
+        {"choices": [{"index": 0, "delta": delta, "finish_reason": None if delta else reason}]}
+        for delta in _deltas(message)
+    ]
+    chunks += [{"choices": [], "usage": usage}] * request.streams_usage
+    events = [json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks]
+    text = "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])
+    return Answer(200, text.encode(), "text/event-stream")
+
+
+def _deltas(message: Message) -> Iterator[Message]:
+    yield {"role": "assistant", "content": None if "tool_calls" in message else ""}
+    yield from ({key: message[key]} for key in ("reasoning_content", "content") if message.get(key))
+    for index, call in enumerate(message.get("tool_calls", ())):
+        yield {"tool_calls": [{"index": index, **call}]}
+    yield {}
+
+
+def _arguments_text(call: Message) -> str:
+    return json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+
+
+class _Fields(dict[str, Any]):
+    """Those of a request that are not null, and have not been taken yet."""
+
+    def __init__(self, body: bytes) -> None:
+        try:
+            fields = _parsed(body)
+        except ValueError as error:
+            raise Refusal(f"the request cannot be read: {error}") from None
+        super().__init__({name: value for name, value in fields.items() if value is not None})
+
+    def take(self, name: str, kind: Any, default: Any = None) -> Any:
+        value = self.pop(name, default)
+        if not isinstance(value, kind | None) or (isinstance(value, bool) and kind is not bool):
+            raise Refusal(f"{name} cannot be {value!r:.60}", name)
+        return value
+
+
+def _parsed(text: str | bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(value, dict) or nests_deeper_than(value, MAX_NESTING):
+        raise ValueError(f"it is not a JSON object of at most {MAX_NESTING} levels")
+    return value
+
+
+def _messages(given: list[Any]) -> Messages:
+    blank = {"content": ""}  # A reply may have had none.
+    given = [m | blank if isinstance(m, dict) and m.get("content") is None else m for m in given]
+    try:
+        read = read_messages(Row({"messages": given}, "request"), "messages")
+    except DataError as error:
+        raise Refusal(str(error), "messages") from None
+    if read[-1]["role"] == "assistant":
+        raise Refusal("the last of the messages cannot be the assistant's", "messages")
+    names: dict[str, str] = {}
+    return [_message(message, names) for message in read]
+
+
+def _message(given: Message, names: dict[str, str]) -> Message:
+    """Without whatever else a client echoes. `names` has the calls so far, by id, and gains any."""
+    if (role := given["role"].replace("developer", "system")) not in _ROLES:
+        raise Refusal(f"messages cannot have the role {role!r:.60}", "messages")
+    message = {"role": role, "content": given["content"]}
+    if role == "tool":
+        if (id_ := str(given.get("tool_call_id"))) not in names:
+            raise Refusal(f"no call in the messages has the tool_call_id {id_!r:.60}", "messages")
+        return message | {"name": names[id_], "tool_call_id": id_}
+    if role != "assistant":
+        return message | {key: given[key] for key in given.keys() & {"name"}}
+    if thought := next(filter(None, map(given.get, THOUGHT_KEYS)), None):
+        message["reasoning_content"] = thought
+    for call in given.get("tool_calls", ()):
+        name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+        try:
+            arguments = arguments if isinstance(arguments, dict) else _parsed(str(arguments))
+        except ValueError as error:
+            problem = f"the arguments of a call in the messages cannot be read: {error}"
+            raise Refusal(problem, "messages") from None
+        names[id_ := str(call.get("id"))] = name
+        message.setdefault("tool_calls", []).append(tool_call(id_, name, arguments))
+    return message
+
+
+def tool_call(id_: str, name: str, arguments: dict[str, Any]) -> Message:
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _tools(tools: list[Any]) -> list[dict[str, Any]]:
+    for tool in tools:
+        if not _function_name(tool):
+            raise Refusal(f"tools must be named functions, not {tool!r:.60}", "tools")
+    return tools
+
+
+def _function_name(value: Any) -> str | None:
+    match value:
+        case {"type": "function", "function": {"name": str(name)}}:
+            return name
+    return None
+
+
+def _choice(choice: Any, tools: list[dict[str, Any]]) -> tuple[list[str], bool]:
+    names = [tool["function"]["name"] for tool in tools]
+    if choice in ("auto", "none"):
+        return names if choice == "auto" else [], False
+    if chosen := [name for name in names if choice == "required" or name == _function_name(choice)]:
+        return chosen, True
+    raise Refusal(f"tool_choice {choice!r:.80} selects none of the tools", "tool_choice")
+
+
+def _stops(stop: str | list[Any]) -> list[str]:
+    stops = [stop] if isinstance(stop, str) else stop
+    fit = (isinstance(text, str) and 0 < len(text) <= LONGEST_STOP for text in stops)
+    if len(stops) > MOST_STOPS or not all(fit):
+        raise Refusal(f"stop takes {MOST_STOPS} texts of 1 to {LONGEST_STOP} characters", "stop")
+    return [text.encode(errors="replace").decode() for text in stops]
