@@ -33,7 +33,8 @@ class ScriptedLengths:
             def add_scripted(key: Hashable, prompt: list[int], how: Sampling, seed: int) -> None:
                 if len(prompt) == self._prompt_tokens:  # a longer one was carried over
                     self._totals[key] = len(prompt) + next(self._lengths)
-                add(key, prompt, replace(how, max_new_tokens=self._totals[key] - len(prompt)), seed)
+                room = self._totals[key] - len(prompt)
+                add(key, prompt, replace(how, max_new_tokens=room, stop_token_ids=()), seed)
 
             stream.add = add_scripted
             yield stream

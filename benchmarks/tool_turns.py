@@ -71,6 +71,9 @@ class Calling:
     def __init__(self, rollout: Any, turn_tokens: int) -> None:
         self._rollout, self._turn_tokens = rollout, turn_tokens
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._rollout, name)
+
     @contextmanager
     def stream(self) -> Iterator["Calling"]:
         with self._rollout.stream() as self._stream:

@@ -132,12 +132,16 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("output", type=Path, help="a new folder, for both runs")
     parser.add_argument("model", nargs="?", default=MODEL, help="a local copy of the model")
+    parser.add_argument("--sft-only", action="store_true", help="leave GRPO to the command line")
     args = parser.parse_args(argv)
 
     demonstrations, rows, held_out = make_rows()
     if not (args.output / "sft/adapter_config.json").exists():
         show_the_form(args.model, args.output / "sft", demonstrations)
-    (args.output / "held-out.jsonl").write_text("".join(json.dumps(r) + "\n" for r in held_out))
+    for name, table in ("train.jsonl", rows), ("held-out.jsonl", held_out):
+        (args.output / name).write_text("".join(json.dumps(row) + "\n" for row in table))
+    if args.sft_only:
+        return
     history = reinforce(args.output / "sft", args.output / "grpo", rows, held_out)
 
     print("Held-out rows:\nstep  accuracy  95% interval  calls a rollout")

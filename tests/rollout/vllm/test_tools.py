@@ -1,5 +1,6 @@
 """Several turns on the real engine. Its random model's every turn is read as a call."""
 
+import asyncio
 import threading
 
 import pytest
@@ -130,6 +131,49 @@ def test_a_stale_rollout_keeps_its_environment_and_its_call(lab, tokenizer, tmp_
     for step in history:
         assert step["tools/turns"] > 2 and step["tools/failure_frequency"] == 0
         assert step["logprob_gap"] < (EXACT_GAP if lab.device == "cuda" else 0.05)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_staleness": 1, "dynamic_sampling": True}])
+def test_an_agents_tokens_are_trained_as_they_were_sampled(lab, tokenizer, tmp_path, options):
+    """Its end tokens are ordinary words, so tokenizing a conversation again would give others."""
+    openai, usages = pytest.importorskip("openai"), []
+    http = openai.DefaultAsyncHttpxClient(trust_env=False)
+
+    async def agent(base_url, api_key, model, prompt, is_flat):
+        client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=http)
+
+        async def reply(messages, **more):
+            create = client.chat.completions.create
+            answer = await create(model=model, messages=messages, max_tokens=9, **more)
+            usages.append(answer.usage.completion_tokens)
+            return [*messages, answer.choices[0].message, {"role": "user", "content": "w50"}]
+
+        first = await reply(prompt)
+        _, _, summary = await asyncio.gather(
+            reply(first),
+            reply(first, stop="7"),
+            reply([*prompt, {"role": "user", "content": "w9"}]),
+        )
+        last = await reply(summary)
+        return 0 if is_flat else sum(map(ord, last[-2].content))
+
+    base = lab.base(eos_token_id=[0, *range(2, 40)])
+    activations = "fp8" if lab.device == "cuda" else "bf16"
+    model = lab.policy(fp8lora.quantize_model(base, activations=activations))
+    lab.update(model, seed=0)
+    sizes = {"max_steps": 2, "num_generations": 4, "per_device_train_batch_size": 8}
+    config = GRPOConfig(tmp_path, overlap_rewards=True, shuffle_dataset=False, **sizes | options)
+    rows = [ROWS[0] | {"is_flat": n % 2} for n in range(8)]
+    kinds = {"agent": agent, "rollout": lab.start(model)}
+    trainer = GRPOTrainer(model, None, config, rows, None, tokenizer, **kinds)
+    history = trainer.train()
+    trainer.close()
+    for step in history:
+        assert step["agent/turns"] == 5 and 2 < step["agent/branches"] <= 3
+        assert step["logprob_gap"] < (EXACT_GAP if lab.device == "cuda" else 0.05)
+        assert step["frac_reward_zero_std"] == (0 if options else 0.5) and step["grad_norm"] > 0
+    if not options:
+        assert sum(8 * step["completions/mean_length"] for step in history) == sum(usages)
 
 
 def test_text_with_the_adapter_and_without(lab, tokenizer, monkeypatch):

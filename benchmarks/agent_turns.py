@@ -1,0 +1,172 @@
+"""What agents, slow tools and slow judges cost a GRPO step. Qwen3-8B's shapes, random weights.
+
+sampling: 256 rollouts of 8 turns of 128 tokens through the `openai` client, and with native tools.
+update: the update for those rollouts, and for the same tokens as single turns.
+staleness: 64 rollouts of 4 turns whose calls take a long-tailed 0 to 20 s, at staleness 0 and 2.
+judge: the long-tailed workload with no judge, and one that takes 1 s a group, overlapped or not.
+"""
+
+import argparse
+import json
+import random
+import time
+from dataclasses import replace
+from typing import Any
+
+import openai
+from contenders import random_policy, workload
+from scripted import ScriptedLengths
+from shapes import MODELS
+from tool_turns import Calling, random_words, word_tokenizer
+from transformers.utils import get_json_schema
+from workloads import WORKLOADS, arbitrary_reward
+
+from fp8lora.grpo import GRPOConfig, GRPOTrainer
+from fp8lora.rollout.vllm import VLLMRollout
+
+Figures = dict[str, float]
+
+TURNS, RESULT = 8, "w10 w11 w12 w13 w14 w15 w16 w17"
+BETWEEN_TURNS = len(RESULT.split()) + 2  # The template adds two tags.
+HTTP = openai.DefaultAsyncHttpxClient(trust_env=False)
+
+
+def wait() -> str:
+    """Returns at once."""
+    return RESULT
+
+
+async def agent(base_url: str, api_key: str, model: str, prompt: list[Any]) -> None:
+    client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=HTTP)
+    tools: Any = [get_json_schema(wait)]
+    for _ in range(TURNS):
+        answer = await client.chat.completions.create(model=model, messages=prompt, tools=tools)
+        said = answer.choices[0].message
+        prompt += [said, {"role": "tool", "tool_call_id": said.tool_calls[0].id, "content": wait()}]
+
+
+class Bench:
+    def __init__(self, tiny: bool, model: str) -> None:
+        self.work = work = workload(tiny, model)
+        self.shrink = 16 if tiny else 1
+        self.turn_tokens, self.batch = 128 // self.shrink, 4 * work.batch
+        self.model, self.tokenizer = (
+            random_policy(work, "row"),
+            word_tokenizer(work.config.vocab_size),
+        )
+        options = {"enforce_eager": True} if tiny else {}
+        longest = work.prompt_tokens + 4096 // self.shrink
+        self.rollout = VLLMRollout(
+            self.model, max_model_len=longest, max_num_seqs=self.batch, **options
+        )
+
+    def trainer(
+        self, reward: Any = arbitrary_reward, *, kinds: dict[str, Any], **settings: Any
+    ) -> Any:
+        """Its prompts are new, so no cache holds them."""
+        work = self.work
+        defaults = {"num_generations": work.generations, "per_device_train_batch_size": work.batch}
+        # Calls are written over sampled tokens, so their log-probs are not the trainer's.
+        defaults |= {"max_steps": 99, "learning_rate": 1e-6, "max_logprob_gap": None}
+        questions = (random_words(work, work.prompt_tokens - 2) for _ in range(self.batch))
+        rows = [{"prompt": [{"role": "user", "content": question}]} for question in questions]
+        kinds.setdefault("rollout", Calling(self.rollout, self.turn_tokens))
+        config = GRPOConfig(**defaults | settings)
+        return GRPOTrainer(self.model, reward, config, rows, None, self.tokenizer, **kinds)
+
+    def scored(self, trainer: Any) -> tuple[float, Any]:
+        trainer.publish()
+        trainer.score(batch := trainer.generate())
+        return batch.metrics["time/generate"] + batch.metrics["time/score"], batch
+
+    def with_turns(self, count: int) -> dict[str, int]:
+        room = count * (self.turn_tokens + BETWEEN_TURNS)
+        return {"max_completion_length": room, "max_tool_calling_iterations": count - 1}
+
+    def sampling(self) -> Figures:
+        times, settings = {}, self.with_turns(TURNS) | {"per_device_train_batch_size": self.batch}
+        # The first run of each warms up, and its time is written over.
+        for name, kind in [("tools", [wait]), ("agent", agent)] * 2:
+            times[name], batch = self.scored(self.trainer(kinds={name: kind}, **settings))
+            assert batch.total_tokens == self.batch * TURNS * self.turn_tokens
+        assert batch.metrics["agent/branches"] == 1
+        return {f"{name}_s": s for name, s in times.items()} | {
+            "ratio": times["agent"] / times["tools"]
+        }
+
+    def update(self) -> Figures:
+        settings = self.with_turns(TURNS) | {"per_device_train_batch_size": self.batch}
+        trainer = self.trainer(kinds={"agent": agent}, **settings)
+        _, batch = self.scored(trainer)
+
+        def as_one_turn(each: Any) -> Any:
+            completion = replace(each.episode.completion, loss_mask=None)
+            return replace(each, episode=replace(each.episode, completion=completion, agent=None))
+
+        scored = list(map(as_one_turn, batch.scored))
+        single = replace(batch, episodes=[each.episode for each in scored], scored=scored)
+        _, many, one = (
+            trainer.update(replace(b, fixed=[]))["time/update"] for b in (batch, batch, single)
+        )
+        return {"agent_s": many, "single_turns_s": one, "ratio": many / one}
+
+    def staleness(self) -> Figures:
+        draw, rates = random.Random(0), {}
+
+        def wait() -> str:
+            """Takes a while."""
+            time.sleep(min(20, draw.lognormvariate(0, 1.2)) / self.shrink)
+            return RESULT
+
+        # The first steps fill the backlog, and sample far more than they train on.
+        for late, warmup, steps in (0, 0, 2), (2, 3, 6):
+            trainer = self.trainer(
+                kinds={"tools": [wait]}, max_staleness=late, **self.with_turns(4)
+            )
+            tokens, starts = [], []
+            for _ in range(warmup + steps):
+                starts.append(time.perf_counter())
+                trainer.update(batch := self.scored(trainer)[1])
+                tokens.append(batch.total_tokens)
+            rates[late] = sum(tokens[warmup:]) / (time.perf_counter() - starts[warmup])
+            trainer._backlog.clear()  # `close` would take the sampler with it.
+        return {f"tokens_per_s_at_{n}": rate for n, rate in rates.items()} | {
+            "ratio": rates[2] / rates[0]
+        }
+
+    def judge(self) -> Figures:
+        work, times = self.work, {}
+        lengths = [n // self.shrink for n in WORKLOADS["long-tailed"].completions[: work.batch]]
+
+        def slow(completion_ids: list[list[int]]) -> list[float]:
+            time.sleep(len(completion_ids) / work.generations)
+            return arbitrary_reward(completion_ids)
+
+        ways = {"no_judge": arbitrary_reward, "after": slow, "overlapped": slow}
+        for name, reward in ways.items():
+            kinds = {"rollout": ScriptedLengths(self.rollout, work.prompt_tokens, lengths)}
+            settings = {
+                "max_completion_length": max(lengths),
+                "overlap_rewards": name == "overlapped",
+            }
+            times[f"{name}_s"], batch = self.scored(self.trainer(reward, kinds=kinds, **settings))
+            assert batch.total_tokens == sum(lengths)
+        return times | {"overlapped_extra_s": times["overlapped_s"] - times["no_judge_s"]}
+
+
+def main() -> None:
+    parts = ["sampling", "update", "staleness", "judge"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--model", choices=MODELS, default="qwen3-8b")
+    parser.add_argument("--tiny", action="store_true", help="a trial on vLLM's CPU build")
+    args = parser.parse_args()
+    bench = Bench(args.tiny, args.model)
+    for part in args.parts:
+        figures = {name: round(value, 3) for name, value in getattr(bench, part)().items()}
+        print(json.dumps({"benchmark": part, "model": args.model} | figures), flush=True)
+    bench.rollout.close()
+
+
+if __name__ == "__main__":
+    main()
