@@ -1,5 +1,7 @@
 """Sequences of any lengths cost about what they would cost apart, in passes of even size."""
 
+from itertools import accumulate, pairwise, product
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -79,6 +81,45 @@ def test_only_a_costly_prompt_is_computed_apart(workload, prefixes):
     samples = [Sample([1] * prompt, [2] * n, i // generations) for i, n in enumerate(completions)]
     stages = plan_stages(samples, 8192, 64, packed=True, longest_prefix=2**16)
     assert [len(stage.prefix) for stage in stages] == prefixes
+
+
+few_tokens = st.lists(st.integers(1, 2), min_size=1, max_size=9)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    branches=st.lists(st.tuples(few_tokens, few_tokens, st.integers(0, 1)), min_size=1, max_size=9),
+    budget=st.integers(1, 60),
+)
+def test_each_token_of_a_branch_is_predicted_from_its_own_past(branches, budget):
+    samples = [Sample([7] * 4 + prompt, *rest) for prompt, *rest in branches]
+    stages = plan_stages(samples, budget, 9, packed=True, longest_prefix=30)
+    planned = [index for stage in stages for members in stage.passes for index in members]
+    assert sorted(planned) == list(range(len(samples)))
+    for prefix, passes, largest in stages:
+        rests = [sample.after(len(prefix)) for sample in samples]
+        for members, batch in zip(passes, batches(rests, passes), strict=True):
+            ids, segments, pasts = batch.input_ids[0].tolist(), batch.segments, []
+            assert len(ids) <= largest and (len(ids) <= budget or len(members) == 1)
+            ends = [0, *accumulate(segments.query_counts)]
+            for (start, end), parent in zip(pairwise(ends), segments.parents, strict=True):
+                before = prefix if parent is None else pasts[ends[parent + 1] - 1]
+                pasts += [before + ids[start : place + 1] for place in range(start, end)]
+            assert [pasts[place] for place in batch.predictors] == [
+                samples[i].prompt + samples[i].completion[:n]
+                for i in members
+                for n in range(len(samples[i].completion))
+            ]
+
+
+def test_branches_compute_their_common_start_once():
+    """Four rollouts of six turns, each of which drops the 200 tokens that it thought."""
+    samples = []
+    for turn, rollout in product(range(6), range(4)):
+        samples.append(Sample([1] * 300 + [2 + rollout] * 50 * turn, [10 + len(samples)] * 200, 0))
+    assert sizes(samples, plan_passes(samples, 8192, 64, packed=True)) == [
+        300 + 4 * (250 + 6 * 199)
+    ]
 
 
 @pytest.mark.parametrize("packed", [True, False])

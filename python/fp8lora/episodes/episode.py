@@ -1,8 +1,9 @@
 """What an episode starts from, and what it leaves."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from fp8lora.data.chat.messages import Messages
 from fp8lora.data.rows import Row
@@ -47,7 +48,7 @@ class Branch(NamedTuple):
 
     prompt: list[int]
     completion: Completion
-    order: Sequence[int]  # For each token that was sampled: how many its episode sampled before.
+    order: np.ndarray  # For each token that was sampled: how many its episode sampled before.
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,9 @@ class Episode:
     def branches(self) -> tuple[Branch, ...]:
         if self.agent:
             return self.agent.branches
-        return (Branch(self.prompt, self.completion, range(len(self.completion.sampled_logprobs))),)
+        return (
+            Branch(self.prompt, self.completion, np.arange(len(self.completion.sampled_logprobs))),
+        )
 
     @property
     def sampled_tokens(self) -> int:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fp8lora.episodes.episode import Branch
 from fp8lora.grpo.batch import Batch
 from fp8lora.grpo.config import GRPOConfig
 from fp8lora.grpo.losses import Completions, k3, policy_loss, token_weight
@@ -43,6 +45,15 @@ class Sums(NamedTuple):
         return self.entropy / self.tokens
 
 
+class _Member(NamedTuple):
+    """A sequence in a pass. An agent's episode may have several."""
+
+    episode: int
+    branch: Branch
+    sample: Sample
+    token_weight: float
+
+
 @dataclass(frozen=True)
 class PolicyGradient:
     scorer: Scorer
@@ -53,18 +64,22 @@ class PolicyGradient:
 
     def accumulate(self, batch: Batch) -> Tensor:
         """Fills each weight's `.grad` and returns `Sums`' fields, with no wait for the device."""
-        trained = [i for i in range(len(batch.scored)) if self._has_gradient(batch, i)]
+        size, whole = self.args.num_generations, [not each.has_failed for each in batch.episodes]
+        trained = [i for i in range(len(whole)) if whole[i] and self._has_gradient(batch, i)]
         # A wrong policy earns equal rewards everywhere, so the gap is measured even then.
-        stages = self._plan(batch, trained or list(range(self.args.num_generations)))
+        members = self._members(batch, trained or list(compress(range(len(whole)), whole))[:size])
+        if not members:  # Only another rank's agents came through.
+            return torch.zeros(len(Sums._fields), device=self.scorer.device)
+        stages = self._plan(members)
 
         def run_passes() -> Tensor:
             sums = self._each_pass(
-                stages, lambda n, members: self._pass(batch, n, members, references.get(n))
+                stages, members, lambda n, own: self._pass(batch, n, own, references.get(n))
             )
             return torch.stack(sums).sum(0)
 
         with self.scorer.scoring():
-            references = self._reference_logprobs(batch, stages if trained else [])
+            references = self._reference_logprobs(batch, stages if trained else [], members)
             self.scorer.train()
             with torch.set_grad_enabled(bool(trained)):
                 return self.scorer.recomputation.retrying(run_passes)
@@ -75,44 +90,50 @@ class PolicyGradient:
             return False
         return scored.advantage != 0 or self.args.beta != 0
 
-    def _samples(self, batch: Batch, indices: list[int]) -> list[Sample]:
-        size, prompts, samples = self.args.num_generations, batch.prompts, []
+    def _members(self, batch: Batch, indices: list[int]) -> list[_Member]:
+        members, totals = [], (batch.total_completions, batch.total_tokens)
         for index in indices:
-            prompt, completion = prompts[index], batch.episodes[index].completion
-            # An environment may give each rollout of a group a prompt of its own.
-            first = prompts.index(prompt, index - index % size)
-            samples.append(Sample(prompt, completion.token_ids, first, completion.loss_mask))
-        return samples
+            episode, group = batch.episodes[index], index // self.args.num_generations
+            has_gradient = self._has_gradient(batch, index)
+            weight = (
+                token_weight(self.args, episode.sampled_tokens, *totals) if has_gradient else 0.0
+            )
+            for branch in episode.branches:
+                prompt, completion, _ = branch
+                sample = Sample(prompt, completion.token_ids, group, completion.loss_mask)
+                members.append(_Member(index, branch, sample, weight))
+        return members
 
-    def _plan(self, batch: Batch, indices: list[int]) -> list[Stage]:
-        limits = self.args.max_tokens_per_pass, self.args.per_device_train_batch_size
-        stages = plan_stages(
-            self._samples(batch, indices),
-            *limits,
+    def _plan(self, members: list[_Member]) -> list[Stage]:
+        return plan_stages(
+            [member.sample for member in members],
+            self.args.max_tokens_per_pass,
+            self.args.per_device_train_batch_size,
             packed=self.scorer.packs,
             longest_prefix=self.scorer.longest_prefix,
         )
-        return [s._replace(passes=[[indices[i] for i in p] for p in s.passes]) for s in stages]
 
     def _each_pass(
-        self, stages: list[Stage], run: Callable[[int, list[int]], Tensor]
+        self,
+        stages: list[Stage],
+        members: list[_Member],
+        run: Callable[[int, list[_Member]], Tensor],
     ) -> list[Tensor]:
-        """`run` is given a pass's number and its members."""
+        """`run` is given a pass's number and its own members."""
         results: list[Tensor] = []
         for prefix, passes, largest_pass in stages:
             with self.scorer.continuing(prefix, largest_pass):
-                results += [run(n, members) for n, members in enumerate(passes, len(results))]
+                for indices in passes:
+                    results.append(run(len(results), [members[index] for index in indices]))
         return results
 
     def _pass(
-        self, batch: Batch, number: int, members: list[int], reference: Tensor | None
+        self, batch: Batch, number: int, members: list[_Member], reference: Tensor | None
     ) -> Tensor:
-        device, episodes = self.scorer.device, [batch.episodes[i] for i in members]
-        sampled_logprobs = [episode.completion.sampled_logprobs for episode in episodes]
-        is_first_update = number == len(batch.fixed)
-        scores = self.scorer(
-            self._samples(batch, members), self.sampling, as_sampled=is_first_update
-        )
+        device, is_first_update = self.scorer.device, number == len(batch.fixed)
+        sampled_logprobs = [member.branch.completion.sampled_logprobs for member in members]
+        samples = [member.sample for member in members]
+        scores = self.scorer(samples, self.sampling, as_sampled=is_first_update)
         if is_first_update:
             # The policy is still the one that was sampled, so these are the old log-probs too.
             sampled = per_token(sampled_logprobs, device, torch.float32)
@@ -120,13 +141,9 @@ class PolicyGradient:
         old_logprobs, log_ratios, reference = batch.fixed[number]
 
         lengths = list(map(len, sampled_logprobs))
-        weights = [
-            token_weight(self.args, length, batch.total_completions, batch.total_tokens)
-            if self._has_gradient(batch, i)
-            else 0.0
-            for i, length in zip(members, lengths, strict=True)
-        ]
-        columns = np.array([lengths, [batch.scored[i].advantage for i in members], weights])
+        scored = [batch.scored[member.episode] for member in members]
+        weights = [member.token_weight for member in members]
+        columns = np.array([lengths, [each.advantage for each in scored], weights])
         counts, advantages, token_weights = to_device(columns, device, torch.float32)
         owners = to_device(np.repeat(np.arange(len(members)), lengths), device)
         completions = Completions(
@@ -138,8 +155,8 @@ class PolicyGradient:
             loss = loss._replace(value=loss.value + scores.balancing * share)
         if loss.value.requires_grad:
             loss.value.backward()
-        pairs = zip(lengths, episodes, strict=True)
-        staleness = np.concatenate([np.arange(n) < episode.stale_tokens for n, episode in pairs])
+        orders = np.concatenate([member.branch.order for member in members])
+        staleness = orders < np.repeat([each.episode.stale_tokens for each in scored], lengths)
         is_stale = to_device(staleness, device, torch.bool)
         fresh, stale = log_ratios.masked_fill(is_stale, 0), log_ratios.masked_fill(~is_stale, 0)
         of_fresh, of_stale = (
@@ -153,13 +170,15 @@ class PolicyGradient:
         return torch.stack(sums)
 
     @torch.no_grad()
-    def _reference_logprobs(self, batch: Batch, stages: list[Stage]) -> dict[int, Tensor]:
+    def _reference_logprobs(
+        self, batch: Batch, stages: list[Stage], members: list[_Member]
+    ) -> dict[int, Tensor]:
         if not self.reference or not stages or batch.fixed:
             return {}
 
-        def score(number: int, members: list[int]) -> Tensor:
-            return self.scorer(self._samples(batch, members), self.sampling).logprobs
+        def score(number: int, own: list[_Member]) -> Tensor:
+            return self.scorer([member.sample for member in own], self.sampling).logprobs
 
         self.scorer.eval()
         with swapped(self.weights, self.reference):
-            return dict(enumerate(self._each_pass(stages, score)))
+            return dict(enumerate(self._each_pass(stages, members, score)))

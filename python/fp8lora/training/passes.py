@@ -29,13 +29,13 @@ class _Pass:
     def __init__(self, samples: Sequence[Sample], packed: bool) -> None:
         self._samples, self._packed = samples, packed
         self.members: list[int] = []
-        self._groups: set[int | None] = set()
+        self._latest: dict[int | None, Sample] = {}  # of each group
         self._real = self._longest = 0
 
     def add(self, indices: list[int]) -> None:
         """The samples are all of one group."""
         self._real, self._longest = self._sizes_with(indices)
-        self._groups.add(self._samples[indices[0]].group)
+        self._latest[self._samples[indices[0]].group] = self._samples[indices[-1]]
         self.members += indices
 
     def has_room(self, indices: list[int], max_tokens: int, max_sequences: int) -> bool:
@@ -50,11 +50,14 @@ class _Pass:
         return self._real if self._packed else len(self.members) * self._longest
 
     def _sizes_with(self, indices: list[int]) -> tuple[int, int]:
-        first, lengths = self._samples[indices[0]], [self._samples[i].inputs for i in indices]
-        real = self._real + sum(lengths)
-        if self._packed and first.group is not None:
-            real -= len(first.prompt) * (len(indices) - (first.group not in self._groups))
-        return real, max(self._longest, *lengths)
+        samples = [self._samples[index] for index in indices]
+        real, previous = self._real, self._latest.get(samples[0].group)
+        for sample in samples:
+            own = sample.inputs - (sample.shared_with(previous) if self._packed else 0)
+            if previous and not sample.has_prompt_of(previous):  # a branch: up to two segments
+                own = max(own, 2 * sample.inputs // _COPIED_KEYS)
+            real, previous = real + own, sample
+        return real, max(self._longest, *(sample.inputs for sample in samples))
 
 
 def plan_stages(
@@ -79,7 +82,10 @@ def plan_stages(
 
     stages, others = [], []
     for members in _groups(samples, packed):
-        prefix = samples[members[0]].prompt[:-1]  # the last token predicts, so it is each pass's
+        group = [samples[index] for index in members]
+        # A prompt's last token predicts, so it is each pass's.
+        length = min(min(s.shared_with(group[0]), len(s.prompt) - 1) for s in group)
+        prefix = group[0].prompt[:length]
         may_pay = len(prefix) * (len(members) - 1) > _COSTLY_REPEATS * max_tokens
         repeats = (
             len(plan(members, []).passes) - 1 if may_pay and len(prefix) <= longest_prefix else 0
@@ -121,11 +127,15 @@ def _fill_passes(
 
 
 def _groups(samples: Sequence[Sample], packed: bool) -> list[list[int]]:
-    """Those that can share a prompt. The longest samples come first."""
+    """Those that can share their start. The longest come first, but branches go by their tokens."""
     groups: dict[tuple[bool, int], list[int]] = {}
     for index in sorted(range(len(samples)), key=lambda i: -samples[i].inputs):
         group = samples[index].group if packed else None
         groups.setdefault((group is None, index if group is None else group), []).append(index)
+    for members in groups.values():
+        if not all(samples[index].has_prompt_of(samples[members[0]]) for index in members):
+            # Each then has most in common with the one before it.
+            members.sort(key=lambda index: samples[index].prompt + samples[index].completion)
     return list(groups.values())
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from fp8lora.data.chat.messages import Message, Messages
 from fp8lora.episodes.episode import Branch
 from fp8lora.rollout.protocol import Completion
@@ -24,7 +26,7 @@ class _Strand:
     def branch(self, truncated: bool) -> Branch:
         prompt, ids = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
         return Branch(
-            prompt, Completion(ids, self.logprobs, truncated, self.is_sampled), self.order
+            prompt, Completion(ids, self.logprobs, truncated, self.is_sampled), np.array(self.order)
         )
 
 

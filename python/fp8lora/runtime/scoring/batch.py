@@ -7,12 +7,15 @@ completion, and a completion's last token not at all, since nothing is predicted
     position_ids   0  1  2  3  4  3
     segments      [0       ][1  ][2]     the parent of 1 and of 2 is 0
     predictors     2 3 4 2 5             the places that predict a0 a1 a2 b0 b1
+
+An agent's branches have different prompts. Each then continues the last token that it has in common
+with the sample before it in its group, so the segments form a deeper tree.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import cached_property
+from itertools import chain, pairwise
 from typing import Self
 
 import numpy as np
@@ -30,7 +33,7 @@ class Sample:
 
     prompt: list[int]
     completion: list[int]
-    group: int | None = None  # samples of one group have equal prompts
+    group: int | None = None  # samples of one group may share their first tokens
     loss_mask: Sequence[bool] | None = None  # the completion's tokens to score; None: all
 
     @property
@@ -39,7 +42,24 @@ class Sample:
 
     def after(self, tokens: int) -> Self:
         """Without so many of its prompt's first tokens."""
-        return replace(self, prompt=self.prompt[tokens:])
+        return replace(self, prompt=self.prompt[tokens:]) if tokens else self
+
+    @cached_property
+    def input_ids(self) -> np.ndarray:
+        return np.array(self.prompt + self.completion[:-1])
+
+    def has_prompt_of(self, other: "Sample") -> bool:
+        return self.prompt is other.prompt or self.prompt == other.prompt
+
+    def shared_with(self, previous: "Sample | None") -> int:
+        """How many inputs it takes from the sample before it in its group."""
+        if previous is None or self.group is None:
+            return 0
+        if self.has_prompt_of(previous):
+            return len(self.prompt)
+        length = min(self.inputs, previous.inputs)
+        differs = self.input_ids[:length] != previous.input_ids[:length]
+        return int(differs.argmax()) if differs.any() else length
 
 
 @dataclass(frozen=True)
@@ -64,30 +84,24 @@ class TokenBatch:
         """Every prompt begins with `prefix`, if there is one, and the row leaves that out."""
         samples = [sample.after(prefix.length) for sample in samples] if prefix else samples
         ids: list[int] = []
-        lengths: list[int] = []
-        parents: list[int | None] = []
-
-        def add_segment(tokens: list[int], parent: int | None) -> None:
-            if tokens:
-                ids.extend(tokens)
-                lengths.append(len(tokens))
-                parents.append(parent)
-
-        sizes = Counter(sample.group for sample in samples)
-        prompts: dict[int, tuple[int, int]] = {}  # a group's segment, and its last token's place
-        predictors = []
+        latest: dict[int | None, tuple[Sample, np.ndarray]] = {}  # by group, with its places
+        follows: dict[int, int | None] = {}  # by a sample's first own place: the end of its parent
+        cuts, predictors = set[int](), []
         for sample in samples:
-            fed = sample.completion[:-1]
-            if sample.group is None or sizes[sample.group] == 1:
-                add_segment(sample.prompt + fed, None)
-                prompt_end = len(ids) - len(fed) - 1
-            else:
-                if sample.group not in prompts:
-                    add_segment(sample.prompt, None)
-                    prompts[sample.group] = len(lengths) - 1, len(ids) - 1
-                parent, prompt_end = prompts[sample.group]
-                add_segment(fed, parent)
-            predictors.append(np.r_[prompt_end, len(ids) - len(fed) : len(ids)])
+            previous, places = latest.get(sample.group, (None, np.arange(0)))
+            places = places[: sample.shared_with(previous)]
+            end = int(places[-1]) + 1 if len(places) else None
+            if own := (sample.prompt + sample.completion[:-1])[len(places) :]:
+                follows[len(ids)] = end
+            cuts.update([len(ids), end or 0])
+            places = np.r_[places, len(ids) : len(ids) + len(own)]
+            ids += own
+            latest[sample.group] = sample, places
+            predictors.append(places[len(sample.prompt) - 1 :])
+        spans = list(pairwise(sorted(cuts | {len(ids)})))
+        ending_at: dict[int | None, int] = {stop: index for index, (_, stop) in enumerate(spans)}
+        lengths = [stop - start for start, stop in spans]
+        parents = [ending_at.get(follows.get(start, start)) for start, _ in spans]
         segments = Segments(lengths, parents, device, after=prefix)
         positions = to_device(segments.positions()[None], device)
         scored = _scored(samples, predictors, device)
