@@ -164,7 +164,10 @@ def main() -> None:
     bench = Bench(args.tiny, args.model)
     for part in args.parts:
         figures = {name: round(value, 3) for name, value in getattr(bench, part)().items()}
-        print(json.dumps({"benchmark": part, "model": args.model} | figures), flush=True)
+        print(
+            json.dumps({"benchmark": part, "model": "tiny" if args.tiny else args.model} | figures),
+            flush=True,
+        )
     bench.rollout.close()
 
 

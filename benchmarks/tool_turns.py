@@ -70,6 +70,7 @@ class Calling:
 
     def __init__(self, rollout: Any, turn_tokens: int) -> None:
         self._rollout, self._turn_tokens = rollout, turn_tokens
+        self._begun: dict[Hashable, int] = {}  # Tokens of a turn that was carried over.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._rollout, name)
@@ -83,15 +84,29 @@ class Calling:
         return len(self._stream)
 
     def add(self, key: Hashable, prompt: list[int], sampling: Sampling, seed: int) -> None:
-        fixed = replace(sampling, max_new_tokens=self._turn_tokens, stop_token_ids=())
-        self._stream.add(key, prompt, fixed, seed)
+        room = self._turn_tokens - self._begun.get(key, 0)
+        self._stream.add(
+            key, prompt, replace(sampling, max_new_tokens=room, stop_token_ids=()), seed
+        )
 
     def step(self) -> dict[Hashable, Completion]:
-        def calling(turn: Completion) -> Completion:
-            words = [max(token, len(TAGS)) for token in turn.token_ids[: -len(CALL)]]
-            return Completion(words + CALL, turn.logprobs, truncated=False)
+        ended = {}
+        for key, turn in self._stream.step().items():
+            self._begun.pop(key, None)
+            ended[key] = Completion(_words(turn)[: -len(CALL)] + CALL, turn.logprobs, False)
+        return ended
 
-        return {key: calling(turn) for key, turn in self._stream.step().items()}
+    def interrupt(self) -> dict[Hashable, Completion]:
+        pieces = {}
+        for key, piece in self._stream.interrupt().items():
+            words = _words(piece)[: self._turn_tokens - len(CALL) - self._begun.get(key, 0)]
+            self._begun[key] = self._begun.get(key, 0) + len(words)
+            pieces[key] = Completion(words, piece.logprobs[: len(words)], truncated=True)
+        return pieces
+
+
+def _words(turn: Completion) -> list[int]:
+    return [max(token, len(TAGS)) for token in turn.token_ids]
 
 
 def time_tool_turns(contender: Shared, work: Workload) -> turns.Result:

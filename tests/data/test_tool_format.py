@@ -62,6 +62,18 @@ def test_the_users_next_message_follows_as_the_template_writes_it(lesson, name):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
+def test_a_forced_call_starts_as_the_template_writes_one(lesson, name):
+    made, format_ = tool_format(lesson, name)
+    prompt = encode(made, made.prompt({"prompt": [QUESTION], **VARIABLES}))
+    _, [written] = made({"messages": [QUESTION, CALLING], **VARIABLES})
+    named, either = (format_.call_opening(n, VARIABLES) for n in (["double"], ["double", "halve"]))
+    _, name, rest = written.partition("double")
+    assert "double" in made.tokenizer.decode(named) and named[: len(either)] == either
+    _, calls = format_.read(prompt, either + encode(made, name + rest), VARIABLES)
+    assert [call[:2] for call in calls] == [("double", {"n": 7})]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_an_answer_has_no_call(lesson, name):
     made, format_ = tool_format(lesson, name)
     prompt = made.prompt({"prompt": [QUESTION], **VARIABLES})

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import runpy
 import subprocess
 import sys
 import threading
@@ -459,6 +460,16 @@ def test_the_agents_sdk(make, streams):
     batch = scored(trainer)
     assert batch.rewards.total == [1, 1] and batch.metrics["agent/branches"] == 1
     assert trained_tokens(batch) == sampled_tokens(trainer)
+
+
+@pytest.mark.parametrize(("name", "reward"), [("multiply", 1), ("guess", 0)])
+def test_the_example(make, name, reward):
+    pytest.importorskip("agents")
+    solve = runpy.run_path(str(Path(__file__).parents[2] / "examples/sdk_agent.py"))["solve"]
+    call = CALL.replace("double", name).replace('"n": 7', '"a": 2, "b": 7')
+    rows = [{"prompt": ASKED, "answer": "14"}]
+    trainer = make(solve, lambda text: "14" if "<tool_response>\n14" in text else call, rows=rows)
+    assert scored(trainer).rewards.total == [reward] * 2
 
 
 def test_an_environment_of_verifiers(make, tmp_path, monkeypatch):

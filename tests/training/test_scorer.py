@@ -18,6 +18,10 @@ SAMPLES = [
     Sample(SHORT, [12, 13], group=1),
     Sample([8, 7], [6, 5]),
     Sample(SHORT, [9, 9, 9, 9, 9, 9, 9, 9, 0], group=1),
+    # An agent's branches: from a completion, from that branch, and from within the prompt.
+    Sample([*LONG, 40, 41, 30], [31, 32, 33], group=0),
+    Sample([*LONG, 40, 41, 30, 31], [22, 23], group=0),
+    Sample([*LONG[:3], 50], [51, 52], group=0),
 ]
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -156,5 +160,5 @@ def test_top_p_cuts_the_transformed_logits(kit, model_type, overrides):
 
 
 def test_a_row_holds_each_prompt_once_and_no_padding():
-    batch = TokenBatch.packed(SAMPLES, torch.device("cpu"))
+    batch = TokenBatch.packed(SAMPLES[:6], torch.device("cpu"))
     assert batch.input_ids.tolist() == [[*LONG, 3, 4, 5, 6, 40, 41, *SHORT, 12, 8, 7, 6, *[9] * 8]]

@@ -449,6 +449,14 @@ def test_an_environment_answers_as_the_user(make, tools):
     assert trainer.update(batch)["logprob_gap"] < 1e-5
 
 
+def test_the_example_of_a_user(make):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/simulated_user.py"))
+    rollouts = ["Tea.", "Tea.", "Milk."], ["Milk.", "Milk.", "Tea."], ["Hi.", *["Milk tea."] * 2]
+    options = {"rows": [{"drinks": ["tea", "milk"]}], "reward": None, "num_generations": 3}
+    options |= {"environment": example["Customer"], "per_device_train_batch_size": 3}
+    assert sorted(scored(make(*rollouts, **options)).rewards.total) == [0, 0.5, 1]
+
+
 def test_a_user_who_never_stops_is_cut_off(make):
     batch = scored(make(["1"] * 9, environment=Haggler, max_completion_length=70))
     assert batch.completions[0].truncated and batch.texts[0][-1]["role"] == "assistant"

@@ -215,7 +215,10 @@ def _report(results: dict[str, Result], k: int, settings: dict[str, Any]) -> dic
 def _print(report: dict[str, Any], results: dict[str, Result], pass_reward: float | None) -> None:
     def cells(metrics: dict[str, float], *names: str) -> list[str]:
         ends = ([metrics[name + end] for end in ("", "_low", "_high")] for name in names)
-        return [f"{value:.3f} ({low:.3f} to {high:.3f})" for value, low, high in ends]
+        return [
+            f"{value:.3f} ({'no spread' if low == high else f'{low:.3f} to {high:.3f}'})"
+            for value, low, high in ends
+        ]
 
     k = report["k"]
     table = [["", f"avg@{k}", f"pass@{k}", "tokens", "truncated"]]
