@@ -70,7 +70,7 @@ def _digests(messages: Messages, variables: Any) -> Iterator[bytes]:
     """One for each length of conversation."""
     digest = hashlib.sha256(json.dumps(variables, sort_keys=True).encode())
     for message in messages:
-        digest.update(json.dumps(_essence(message), sort_keys=True, default=str).encode())
+        digest.update(json.dumps(_essence(message), sort_keys=True).encode())
         yield digest.digest()
 
 

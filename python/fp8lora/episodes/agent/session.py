@@ -1,5 +1,6 @@
 """One rollout's side of the endpoint: a request becomes a turn, and the turn an answer."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -148,7 +149,9 @@ class Session:
 
     def _numbered(self, call: Call) -> Message:
         self._calls += 1
-        return tool_call(call.id or f"call{self._calls:05}", call.name, call.arguments)
+        # Some formats are Python's literals, which JSON cannot all hold.
+        arguments = json.loads(json.dumps(call.arguments, default=str, skipkeys=True))
+        return tool_call(call.id or f"call{self._calls:05}", call.name, arguments)
 
 
 def _with_thoughts_apart(message: Message) -> Message:

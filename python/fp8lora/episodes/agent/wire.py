@@ -140,7 +140,7 @@ def _deltas(message: Message) -> Iterator[Message]:
 
 
 def _arguments_text(call: Message) -> str:
-    return json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    return json.dumps(call["function"]["arguments"], ensure_ascii=False)
 
 
 class _Fields(dict[str, Any]):
