@@ -80,7 +80,7 @@ class ToolFormat:
     def call_opening(self, names: list[str], variables: Mapping[str, Any]) -> list[int]:
         """The tokens with which a turn starts that calls any of `names`."""
         prompt = self._render([_QUESTION], variables, add_generation_prompt=True)
-        turns = []
+        turns: list[list[int]] = []
         # The last name is none of them, so the model is left to choose where it has a choice.
         for name in [names[0], names[0], *["?"] * (len(names) > 1)]:
             arguments = {} if turns else {"key": _TURN_MARK}
