@@ -368,7 +368,7 @@ def test_a_retry_is_not_sampled_again_and_a_repeat_is(make):
     assert len(trainer.rollout.drawn) == 4 and trained_tokens(batch) == sampled_tokens(trainer)
 
 
-def test_an_agent_that_runs_out_of_tokens_is_cut_off_and_judged(make):
+def test_an_agent_that_runs_out_of_tokens_is_cut_off_and_judged(make, caplog):
     def body(chat):
         while True:
             chat()
@@ -376,6 +376,7 @@ def test_an_agent_that_runs_out_of_tokens_is_cut_off_and_judged(make):
     batch = scored(make(chatting(body), reward=accuracy, max_completion_length=8))
     assert batch.metrics["completions/clipped_ratio"] == 1 and batch.rewards.total == [1, 1]
     assert (batch.metrics["agent/turns"], batch.metrics["completions/max_length"]) == (3, 8)
+    assert caplog.text.count("ran out of tokens, so it gave no reward of its own") == 1
 
 
 def keep_asking_wrongly(url, key):

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from contextlib import nullcontext
 from itertools import islice
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from fp8lora.grpo import RewardError
 from fp8lora.grpo.backlog import Backlog, postponed_after, upcoming_places
 from fp8lora.rollout import Completion, Sampling
 from fp8lora.rollout.driver import Turn
+from fp8lora.rollout.rounds import Rounds
 from fp8lora.user_code.runner import Runner
 
 ROWS = [{"prompt": f"what is {n}?", "n": n} for n in range(40)]
@@ -152,6 +154,18 @@ def test_overlapping_changes_no_result(kit, tmp_path):
     assert run("plain") == run("early", overlap_rewards=True)
     [(size, thread)] = set(calls[2:])
     assert size == 4 and thread is not threading.main_thread()
+
+
+def test_a_group_that_was_scored_before_an_update_is_stale_after_it(kit, tmp_path):
+    def reward(completion_ids):
+        time.sleep(0.1)  # Meanwhile the next step's group starts, and ends.
+        return kit.mean_token(completion_ids)
+
+    options = {"overlap_rewards": True, "max_staleness": 1, "per_device_train_batch_size": 4}
+    trainer = kit.grpo(tmp_path, None, reward, scripted=True, **options)
+    trainer.rollout.stream = lambda: nullcontext(Rounds(trainer.rollout, 0, 4))
+    first, second = trainer.train()
+    assert (first["stale/share"], second["stale/share"], second["logprob_gap"]) == (0, 1, 0)
 
 
 def test_an_async_judge_takes_all_the_groups_at_once(kit, tmp_path):

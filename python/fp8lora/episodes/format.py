@@ -89,10 +89,8 @@ class ToolFormat:
             if start < len(prompt):  # They part within a tag, such as one for empty thoughts.
                 start = text.rfind("<", 0, start + 1)
             turns.append(self._encode(text[start:]))
-        whole = turns[1]
-        end = next(
-            (i for i, t in enumerate(whole) if t in self._encoder.stop_token_ids), len(whole)
-        )
+        whole, stops = turns[1], self._encoder.stop_token_ids
+        end = next((place for place, token in enumerate(whole) if token in stops), len(whole))
         _, calls = self.read(self._encode(prompt), whole[: end + 1], variables)
         if [call.name for call in calls] != names[:1] or not (length := common_length(*turns)):
             raise ValueError(f"{self._template.name} has no fixed start for one")

@@ -123,10 +123,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         self._gradient = PolicyGradient(
             self._scorer, args, self._sampling, self._weights, reference
         )
-        groups, rounds_late = (
-            args.sequences_per_rank // args.num_generations,
-            args.max_staleness // args.num_iterations,
-        )
+        groups = args.sequences_per_rank // args.num_generations
+        rounds_late = args.max_staleness // args.num_iterations
         self._backlog = Backlog(groups, args.num_generations, rounds_late)
         if args.dynamic_sampling or args.overlap_rewards:
             self._backlog.judge = partial(self._judge.scoring, state=self.state)
@@ -201,8 +199,9 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             rewards = torch.tensor(everything.total, dtype=torch.float64)
             advantages = group_advantages(rewards, args.num_generations, args.scale_rewards)
             start = sum(len(outcome.total) for outcome in outcomes[: self._world.rank])
-            pairs = zip(scored, advantages[start:].tolist(), strict=False)
-            batch.scored = [replace(each, advantage=advantage) for each, advantage in pairs]
+            # An episode that was scored early may have gone stale since.
+            parts = zip(scored, batch.episodes, advantages[start:].tolist(), strict=False)
+            batch.scored = [replace(each, episode=e, advantage=a) for each, e, a in parts]
             batch.total_completions = len(everything.lengths)
             batch.total_tokens = sum(
                 length
@@ -312,9 +311,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         size = self._backlog.groups_per_round
         later_rounds = (self.state.max_steps - 1) // self.args.num_iterations - self._round
         rounds = 1 + max(0, min(self._backlog.most_rounds_late, later_rounds))
-        places = islice(
-            upcoming_places(*self._position()), rounds * size + self._backlog.most_replaced
-        )
+        count = rounds * size + self._backlog.most_replaced
+        places = islice(upcoming_places(*self._position()), count)
         rows_of, tasks = cache(self._indices_of), derive_seed(self.args.seed, "tasks")
 
         def prompt_at(place: int) -> Prompt:
@@ -332,10 +330,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         may_move = args.max_staleness or args.dynamic_sampling or any(self._postponed)
         if not (batch.places and is_used_up and may_move):
             return []
-        own = (
-            postponed_after(batch.places, *self._position()),
-            self._own_replaced + len(batch.replaced),
-        )
+        postponed = postponed_after(batch.places, *self._position())
+        own = postponed, self._own_replaced + len(batch.replaced)
         return list(map(list, zip(*self._world.gather(own), strict=True)))
 
     def _sample_upcoming(self) -> Batch:

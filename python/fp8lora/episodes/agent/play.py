@@ -30,6 +30,11 @@ if TYPE_CHECKING:
 
 # A sampler's round waits no longer for an agent, which may itself be waiting for another's answer.
 _PATIENCE_SECONDS = 1.0
+_NO_PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
+_CUT_OFF = (
+    "the agent raised when its rollout ran out of tokens, so it gave no reward of its own. Raise "
+    "max_completion_length or max_prompt_length, or catch the error and return a low reward"
+)
 
 
 class AgentError(ValueError):
@@ -44,11 +49,8 @@ class AgentPlayer:
             raise TypeError(f"agent must be a function, not {agent!r:.60}")
         if not importlib.util.find_spec("aiohttp"):
             raise ModuleNotFoundError("an agent needs a server: pip install 'fp8lora[agents]'")
-        templates = (
-            getattr(encoder.tokenizer, "chat_template", None),
-            encoder.chat_template_kwargs.get("chat_template"),
-        )
-        if not any(templates):
+        own = getattr(encoder.tokenizer, "chat_template", None)
+        if not (own or encoder.chat_template_kwargs.get("chat_template")):
             raise ValueError("an agent needs a tokenizer with a chat template")
         self._agent, self._encoder, self._timeout = agent, encoder, timeout
         self._formats: dict[tuple[str, ...], ToolFormat] = {}
@@ -57,18 +59,12 @@ class AgentPlayer:
 
     def open(self, prompt: Prompt, copies: int, sampling: Sampling, longest: int) -> list[Opening]:
         """A group's episodes. Each has its seed already, since their requests come in any order."""
-        session = partial(
-            Session, self._encoder, self._format, sampling, longest, prompt.row.origin
-        )
-        return [
-            Opening(
-                self._script(prompt, session()),
-                None,
-                mixed(prompt.task_seed, copy),
-                _PATIENCE_SECONDS,
-            )
-            for copy in range(copies)
-        ]
+        openings = []
+        for copy in range(copies):
+            session = Session(self._encoder, self._format, sampling, longest, prompt.row.origin)
+            script, seed = self._script(prompt, session), mixed(prompt.task_seed, copy)
+            openings.append(Opening(script, seed=seed, patience=_PATIENCE_SECONDS))
+        return openings
 
     def close(self) -> None:
         if self._server:
@@ -95,9 +91,8 @@ class AgentPlayer:
             while line.is_open:
                 try:
                     session.check_size(line.request)
-                    self._warn_of_overruled(
-                        prompt.row, request := read_request(line.request), session.sampling
-                    )
+                    request = read_request(line.request)
+                    self._warn_of_overruled(prompt.row, request, session.sampling)
                     answer = yield from session.serve(request, lambda: line.is_open)
                     job.start_clock()
                 except Refusal as refusal:
@@ -121,39 +116,30 @@ class AgentPlayer:
         return self._formats[names]
 
     def _warn_of_overruled(self, row: Row, request: Request, sampling: Sampling) -> None:
-        ours = vars(sampling) | {
-            "frequency_penalty": 0,
-            "presence_penalty": 0,
-            "repetition_penalty": 1,
-        }
-        if others := [name for name, value in request.sampling.items() if value != ours.get(name)]:
-            problem = (
-                f"the run's sampling settings take the place of the agent's {', '.join(others)}"
-            )
+        ours = vars(sampling) | _NO_PENALTIES
+        if others := ", ".join(n for n, value in request.sampling.items() if value != ours.get(n)):
+            problem = f"the run's sampling settings take the place of the agent's {others}"
             self._warn(row, problem, kind="sampling")
         if request.model != MODEL:
             problem = "the agent asked for another model than it was given, and the policy answered"
             self._warn(row, problem)
 
     def _episode(self, row: Row, session: Session, job: Job, refused: str, key: str) -> Episode:
-        history = session.history
-        failure, problem = self._failure(job, session, refused)
-        problem = printable(_without(key, problem)[:1000])
-        if failure:
-            self._warn(
-                row, f"{problem}. That rollout has no reward, and is not trained", kind=failure
-            )
+        history, (failure, problem) = session.history, self._failure(job, session, refused)
         opening, rest = _divided(_without(key, session.conversation), len(session.first_request))
         seen = Row(row | {"prompt": opening or row.get("prompt")}, row.origin)
+        episode = partial(Episode, seen, dialogue=Dialogue(rest))
         if failure:
+            problem = printable(_without(key, problem)[:1000])
+            self._warn(row, f"{problem}. That rollout has no reward, and is not trained", failure)
             run = AgentRun((), history.turns, None, failure, problem)
-            return Episode(seen, [], Completion([], [], False), None, Dialogue(rest), agent=run)
+            return episode([], Completion([], [], truncated=False), agent=run)
+        if job.exception():
+            self._warn(row, _CUT_OFF)
         branches = history.branches(session.is_out_of_room)
         run = AgentRun(branches, history.turns, None if job.exception() else job.result())
         ids, completion, _ = branches[-1]
-        return Episode(
-            seen, ids, completion, None, Dialogue(rest), history.last_turn_start, agent=run
-        )
+        return episode(ids, completion, last_turn_start=history.last_turn_start, agent=run)
 
     def _failure(self, job: Job, session: Session, refused: str) -> tuple[str | None, str]:
         if job.is_abandoned:
@@ -165,10 +151,7 @@ class AgentPlayer:
             where = "".join(f" at {frame.filename}:{frame.lineno}" for frame in place)
             return "raised", f"the agent raised {type(error).__name__}{where}: {error}"
         if not _is_reward(reward := job.result()):
-            return (
-                "raised",
-                f"the agent returned {reward!r}, and a reward is a finite number or None",
-            )
+            return "raised", f"the agent returned {reward!r}, and not a finite number or None"
         if not session.history.turns:
             why = f"was refused: {refused}" if refused else "made no request to its base_url"
             return "silent", f"the agent {why}"
