@@ -77,8 +77,8 @@ void attention_op(Tensor q, Tensor k, Tensor v, OptionalTensor key_rows, Tensor 
 }
 
 void plan_attention_op(Tensor page_table, Tensor query_starts, Tensor key_counts, int64_t page_size,
-                       int64_t window, int64_t few_queries, int64_t piece_queries, Tensor counts,
-                       Tensor pieces, Tensor tiles) {
+                       int64_t window, int64_t few_queries, int64_t piece_queries, bool fills_gpu,
+                       Tensor counts, Tensor pieces, Tensor tiles) {
   const Call call(page_table);
   const int sequences = Call::size(key_counts, 0);
   STD_TORCH_CHECK(page_table.stride(1) == 1, "page_table must be row-major");
@@ -89,7 +89,8 @@ void plan_attention_op(Tensor page_table, Tensor query_starts, Tensor key_counts
       {call.strided<int>(page_table, "page_table"), call.strided<int>(query_starts, "query_starts"),
        call.strided<int>(key_counts, "key_counts"), page_table.stride(0), sequences,
        ceil_div(page_table.size(1) * page_size, attention::kSpan), int(page_size), int(window),
-       int(few_queries), int(piece_queries), records<attention::Counts>(call, counts, "counts"),
+       int(few_queries), int(piece_queries), Call::size(pieces, 0), fills_gpu,
+       records<attention::Counts>(call, counts, "counts"),
        records<attention::Piece>(call, pieces, "pieces"),
        records<attention::Tile>(call, tiles, "tiles")},
       call.stream());
@@ -146,7 +147,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_fp8lora, m) {
       "int window, Tensor(a!)? folded, Tensor(b!) out, Tensor(c!) lse) -> ()");
   m.def(
       "plan_attention(Tensor page_table, Tensor query_starts, Tensor key_counts, int page_size, "
-      "int window, int few_queries, int piece_queries, Tensor(a!) counts, Tensor(b!) pieces, "
+      "int window, int few_queries, int piece_queries, bool fills_gpu, Tensor(a!) counts, "
+      "Tensor(b!) pieces, "
       "Tensor(c!) tiles) -> ()");
   m.def(
       "paged_attention(Tensor q, Tensor keys, Tensor values, Tensor page_table, float scale, "

@@ -67,6 +67,7 @@ struct Prefill : Forward {
 void prefill(const Prefill& params, cudaStream_t stream);
 
 // One span, and the few queries that read it: a sequence's own, or those of several that share it.
+// Where there is work for every block anyway, a sequence of two spans is one piece.
 struct Piece {
   static constexpr int kMostQueries = 16;
 
@@ -82,7 +83,8 @@ struct Piece {
 };
 
 struct alignas(16) Counts {
-  int pieces, tiles;
+  int pieces, short_pieces;  // the short ones are listed from the end, and taken last
+  int tiles;
   int tokens;  // the rest are padding
 };
 
@@ -93,7 +95,9 @@ struct Plan {
   int sequences, spans, page_size, window;
   int few_queries;    // a sequence with more is prefilled
   int piece_queries;  // at most
-  Counts* counts;     // zeros at first
+  int most_pieces;
+  bool fills_gpu;  // with a piece for each sequence
+  Counts* counts;  // zeros at first
   Piece* pieces;
   Tile* tiles;
 };

@@ -107,7 +107,7 @@ def test_a_group_reads_its_prompts_spans_once(random):
     asked, cache = sequences.step(sequences.requests(1, 0)[1:], None)
     paged.attend(sequences.q[asked], cache, SCALE)
     [plan] = cache.step._plans.values()
-    assert plan.counts[0] == 2 + 8
+    assert plan.counts[:2].tolist() == [2, 8]
 
 
 def test_padding_gets_zeros(random):

@@ -8,11 +8,6 @@
 
 namespace fp8lora::attention::forward {
 
-// For a band that lies within one span.
-struct NoFold {
-  static constexpr bool kIsNeeded = false;
-};
-
 template <class C>
 class Consumer {
  public:
@@ -55,10 +50,8 @@ class Consumer {
       start_scores<C::kDim, C::kKeys>(scores, queries, keys);
       start_adding<C::kDim>(sums, weights, acquire_stage());
       end_turn();
-      const bool opens_span = Fold::kIsNeeded && position % kSpan == 0;
-      if constexpr (Fold::kIsNeeded) {
-        if (opens_span) fold.add_totals(softmax);
-      }
+      const bool opens_span = position % kSpan == 0;
+      if (opens_span) fold.add_totals(softmax);
       cute::warpgroup_wait<1>();
       await_scores();
       softmax.add(scores, position);
@@ -71,7 +64,7 @@ class Consumer {
       release_stage();
       round_to_operand(scores, weights);
       if (opens_span) {
-        if constexpr (Fold::kIsNeeded) fold.set_aside(sums);
+        fold.set_aside(sums);
         clear(sums);
       } else {
         softmax.decay(sums);

@@ -4,6 +4,7 @@
 //
 // Row r belongs to warp r % 4, which alone stores it. If the row's query sees other spans too, each
 // leaves its sums in scratch and counts itself in `arrivals`. The last to arrive folds them all.
+// A piece that is a whole sequence has nobody to wait for.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <algorithm>
@@ -43,8 +44,11 @@ struct Row {
 
 class Work {
  public:
-  __device__ __forceinline__ Work(const Decode& p, int index, int head)
-      : head(head), p_(p), piece_(p.pieces[index]) {
+  __device__ __forceinline__ Work(const Decode& p, const Counts& counts, int index, int head)
+      : head(head),
+        p_(p),
+        piece_(
+            p.pieces[index < counts.pieces ? index : p.most_pieces - 1 - (index - counts.pieces)]) {
     const int4 fields = read_plan(&piece_);
     band = {fields.x, fields.y, fields.z};
     queries_ = fields.w;
@@ -75,6 +79,7 @@ __device__ __forceinline__ uint32_t* pairs_of_result(const Decode& p, int head_r
 }
 
 // A warp folds one row's spans, in order. It loads several at once: each comes from L2.
+// Past the last it folds empty ones, since a branch would put each load off until its turn.
 template <int dim>
 __device__ __forceinline__ void fold_row(const Decode& p, int head_row, int slot, int spans) {
   constexpr int kPairs = dim / 64, kAtOnce = dim > 128 ? 8 : 16;
@@ -88,15 +93,14 @@ __device__ __forceinline__ void fold_row(const Decode& p, int head_row, int slot
     float2 of_total[kAtOnce], of_sums[kAtOnce][kPairs];
     CUTE_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
-      const int span = min(first + i, spans - 1);
-      of_total[i] = __ldcg(totals + span);
+      const int span = first + i;
+      of_total[i] = span < spans ? __ldcg(totals + span) : float2{kNothing, 0.f};
       CUTE_UNROLL
       for (int j = 0; j < kPairs; ++j)
-        of_sums[i][j] = __ldcg(sums + span * (dim / 2) + 32 * j + lane);
+        of_sums[i][j] = span < spans ? __ldcg(sums + span * (dim / 2) + 32 * j + lane) : float2{};
     }
     CUTE_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i >= spans) break;
       const Weights weights = total.fold({of_total[i].x, of_total[i].y});
       CUTE_UNROLL
       for (int j = 0; j < kPairs; ++j) {
@@ -112,66 +116,103 @@ __device__ __forceinline__ void fold_row(const Decode& p, int head_row, int slot
   }
 }
 
-// Stores one of the thread's two rows, and returns whether it went to scratch.
+// Where a thread's two rows go, span by span.
 template <int dim>
-__device__ __forceinline__ bool store_span(const Decode& p, const Row& row, int span, Total total,
-                                           const Accumulator<dim>& sums, int half) {
-  const int own_span = span - row.first_span(p), pair = threadIdx.x % 4;
-  if (!row.is_real || own_span < 0 || own_span >= row.spans(p)) return false;
-  if (row.spans(p) == 1) {
-    const float inverse = total.inverse();
+class Results {
+ public:
+  __device__ __forceinline__ Results(const Decode& p, const Work& work)
+      : rows{work.row(threadIdx.x % 32 / 4), work.row(threadIdx.x % 32 / 4 + 8)},
+        p_(p),
+        span_(work.band.first / kSpan),
+        is_whole_(work.band.end > (span_ + 1) * kSpan) {}
+
+  template <class Softmax>
+  __device__ __forceinline__ void add_totals(Softmax& softmax) {
+    CUTE_UNROLL
+    for (int half = 0; half < 2; ++half) totals_[half] = softmax.close(half);
+  }
+
+  __device__ __forceinline__ void set_aside(const Accumulator<dim>& sums) {
+    CUTE_UNROLL
+    for (int half = 0; half < 2; ++half) waits_[half] |= store(sums, half);
+    ++span_;
+  }
+
+  // Counts the piece among its rows' spans, and folds the rows that are then complete.
+  __device__ __forceinline__ void finish() const {
+    // The first two of a quad's lanes speak for its two rows.
+    const int lane = threadIdx.x % 4;
+    const bool waits = lane == 0 ? waits_[0] : lane == 1 && waits_[1];
+    const int head_row = lane ? rows[1].head_row : rows[0].head_row;
+    const int slot = lane ? rows[1].slot : rows[0].slot;
+    const int spans = lane ? rows[1].spans(p_) : rows[0].spans(p_);
+    __syncwarp();
+    uint32_t complete =
+        __ballot_sync(~0u, waits && (is_whole_ || is_last(p_.arrivals + slot, spans)));
+    __syncwarp();
+    CUTE_NO_UNROLL
+    for (; complete; complete &= complete - 1) {
+      auto of_row = [&](int value) { return __shfl_sync(~0u, value, __ffs(complete) - 1); };
+      fold_row<dim>(p_, of_row(head_row), of_row(slot), of_row(spans));
+    }
+  }
+
+  const Row rows[2];
+
+ private:
+  // The last arrival takes the count back to zero.
+  __device__ __forceinline__ static bool is_last(int* arrivals, int spans) {
+    int earlier;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(arrivals), "r"(spans - 1)
+                 : "memory");
+    return earlier == spans - 1;
+  }
+
+  // Returns whether the row went to scratch.
+  __device__ __forceinline__ bool store(const Accumulator<dim>& sums, int half) const {
+    const Row& row = rows[half];
+    const int own_span = span_ - row.first_span(p_), pair = threadIdx.x % 4;
+    if (!row.is_real || own_span < 0 || own_span >= row.spans(p_)) return false;
+    if (row.spans(p_) == 1) {
+      const float inverse = totals_[half].inverse();
+      CUTE_UNROLL
+      for (int i = 2 * half; i < dim / 2; i += 4) {
+        pairs_of_result<dim>(p_, row.head_row)[i / 4 * 4 + pair] =
+            to_bf16x2(sums[i] * inverse, sums[i + 1] * inverse);
+      }
+      return false;
+    }
+    const int64_t at = int64_t(row.slot) * p_.spans + own_span;
     CUTE_UNROLL
     for (int i = 2 * half; i < dim / 2; i += 4) {
-      pairs_of_result<dim>(p, row.head_row)[i / 4 * 4 + pair] =
-          to_bf16x2(sums[i] * inverse, sums[i + 1] * inverse);
+      reinterpret_cast<float2*>(p_.sums + at * dim)[i / 4 * 4 + pair] = {sums[i], sums[i + 1]};
     }
-    return false;
+    if (pair == 0) reinterpret_cast<Total*>(p_.totals)[at] = totals_[half];
+    return true;
   }
-  const int64_t at = int64_t(row.slot) * p.spans + own_span;
-  CUTE_UNROLL
-  for (int i = 2 * half; i < dim / 2; i += 4) {
-    reinterpret_cast<float2*>(p.sums + at * dim)[i / 4 * 4 + pair] = {sums[i], sums[i + 1]};
-  }
-  if (pair == 0) reinterpret_cast<Total*>(p.totals)[at] = total;
-  return true;
-}
 
-// Lanes that `arrive` count a span of their row. The warp then folds the rows that are complete.
-template <int dim>
-__device__ __forceinline__ void fold_complete_rows(const Decode& p, const Row& row, bool arrives) {
-  if (!__any_sync(~0u, arrives)) return;
-  __threadfence();
-  __syncwarp();
-  // Its last arrival takes the count back to zero.
-  const uint32_t others = row.spans(p) - 1;
-  auto* arrivals = reinterpret_cast<uint32_t*>(p.arrivals) + row.slot;
-  uint32_t complete = __ballot_sync(~0u, arrives && atomicInc(arrivals, others) == others);
-  if (complete) __threadfence();
-  CUTE_NO_UNROLL
-  for (; complete; complete &= complete - 1) {
-    auto of_row = [&](int value) { return __shfl_sync(~0u, value, __ffs(complete) - 1); };
-    fold_row<dim>(p, of_row(row.head_row), of_row(row.slot), of_row(others + 1));
-  }
-}
+  const Decode& p_;
+  int span_;
+  const bool is_whole_;
+  Total totals_[2];
+  bool waits_[2] = {};
+};
 
 template <class C>
-__device__ __forceinline__ void consume(const Decode& p, Ring<C>& ring, int pieces) {
+__device__ __forceinline__ void consume(const Decode& p, Ring<C>& ring, const Counts& counts) {
   Consumer<C> consumer(ring);
-  for_each_dealt(pieces, p.kv_heads, [&](int index, int head) {
-    const Work work(p, index, head);
-    const int lane = threadIdx.x % 32;
-    const Row rows[2] = {work.row(lane / 4), work.row(lane / 4 + 8)};
-    // When they arrive, the first two of a quad's lanes speak for its two rows.
-    const Row spoken_for = work.row(lane / 4 + lane % 2 * 8);
-    SpanSoftmax<C::kKeys> softmax({rows[0].position, rows[1].position}, p.window, p.scale);
+  for_each_dealt(counts.pieces + counts.short_pieces, p.kv_heads, [&](int index, int head) {
+    const Work work(p, counts, index, head);
+    Results<C::kDim> results(p, work);
+    SpanSoftmax<C::kKeys> softmax({results.rows[0].position, results.rows[1].position}, p.window,
+                                  p.scale);
     Accumulator<C::kDim> sums;
-    NoFold no_fold;
-    consumer.attend(work.band, softmax, sums, no_fold);
-    const int span = work.band.first / kSpan;
-    const bool waits[2] = {store_span<C::kDim>(p, rows[0], span, softmax.close(0), sums, 0),
-                           store_span<C::kDim>(p, rows[1], span, softmax.close(1), sums, 1)};
-    const bool arrives = lane % 4 == 0 ? waits[0] : lane % 4 == 1 && waits[1];
-    fold_complete_rows<C::kDim>(p, spoken_for, arrives);
+    consumer.attend(work.band, softmax, sums, results);
+    results.add_totals(softmax);
+    results.set_aside(sums);
+    results.finish();
   });
 }
 
@@ -179,8 +220,8 @@ template <class C>
 __device__ __forceinline__ void produce(const Decode& p, Ring<C>& ring, const Counts& counts) {
   Producer<C> producer(p.keys, nullptr, ring);
   bool is_first = true;
-  for_each_dealt(counts.pieces, p.kv_heads, [&](int index, int head) {
-    const Work work(p, index, head);
+  for_each_dealt(counts.pieces + counts.short_pieces, p.kv_heads, [&](int index, int head) {
+    const Work work(p, counts, index, head);
     const Row row = work.row(threadIdx.x % 16);
     if (is_first) {
       producer.prefetch_first_tile(work.band, head);
@@ -207,7 +248,11 @@ __global__ void __launch_bounds__(C::kThreads, kBlocksPerMultiprocessor<C::kDim>
     fp8lora_decode_attention(const __grid_constant__ Decode p) {
   start_next_kernel();
   const int4 fields = read_plan(p.counts);
-  const Counts counts{fields.x, fields.y, fields.z};
+  const Counts counts{fields.x, fields.y, fields.z, fields.w};
+  // A block with nothing to do makes room for the kernels after this one, which start early too.
+  // The first must stay, or they would not wait for the kernel before it.
+  const int works = (counts.pieces + counts.short_pieces) * p.kv_heads;
+  if (int(blockIdx.x) >= max(1, max(works, p.out.rows - counts.tokens))) return;
   auto& ring = shared_storage<Ring<C>>();
   ring.start();
   constexpr bool kLacksRegisters = kBlocksPerMultiprocessor<C::kDim> == 2;
@@ -216,7 +261,7 @@ __global__ void __launch_bounds__(C::kThreads, kBlocksPerMultiprocessor<C::kDim>
     produce<C>(p, ring, counts);
   } else {
     if constexpr (kLacksRegisters) cutlass::arch::warpgroup_reg_alloc<208>();
-    consume<C>(p, ring, counts.pieces);
+    consume<C>(p, ring, counts);
   }
 }
 

@@ -22,6 +22,7 @@ struct Sequence {
 
   __device__ int position(int query) const { return keys - queries + query; }
   __device__ bool decodes(const Plan& p) const { return queries > 0 && queries <= p.few_queries; }
+  __device__ bool stays_whole(const Plan& p) const { return p.fills_gpu && keys <= 2 * kSpan; }
 };
 
 __device__ int first_seen(const Plan& p, int position) { return max(0, position + 1 - p.window); }
@@ -30,8 +31,8 @@ __device__ int first_seen(const Plan& p, int position) { return max(0, position 
 __device__ int shared_page(const Plan& p, int index, int first) {
   const Sequence sequence(p, index);
   const int last = first + kSpan - 1;
-  const bool sees_all = sequence.decodes(p) && sequence.position(0) >= last &&
-                        first_seen(p, sequence.keys - 1) <= first;
+  const bool sees_all = sequence.decodes(p) && !sequence.stays_whole(p) &&
+                        sequence.position(0) >= last && first_seen(p, sequence.keys - 1) <= first;
   return sees_all ? p.page_table[index * p.table_stride + last / p.page_size] : kUnshared;
 }
 
@@ -46,7 +47,8 @@ __device__ void add_queries(const Plan& p, int index, Piece& piece, int& count) 
 __device__ void list_piece(const Plan& p, int index, int span_first, const int* pages) {
   const Sequence sequence(p, index);
   const int first = max(span_first, first_seen(p, sequence.position(0)));
-  const int end = min(span_first + kSpan, sequence.keys);
+  int end = min(span_first + kSpan, sequence.keys);
+  if (sequence.stays_whole(p)) end = span_first == 0 ? sequence.keys : 0;
   // Padding has no keys, and gets its zeros from an empty piece.
   const bool is_padding = sequence.keys == 0 && span_first == 0;
   if (!sequence.decodes(p) || (first >= end && !is_padding)) return;
@@ -56,7 +58,9 @@ __device__ void list_piece(const Plan& p, int index, int span_first, const int* 
   for (int other = 0; other < index && room > 1; ++other) earlier += pages[other] == page;
   if (earlier % room != 0) return;
 
-  Piece& piece = p.pieces[atomicAdd(&p.counts->pieces, 1)];
+  const bool is_short = end - first < kSpan;
+  const int listed = atomicAdd(is_short ? &p.counts->short_pieces : &p.counts->pieces, 1);
+  Piece& piece = p.pieces[is_short ? p.most_pieces - 1 - listed : listed];
   int count = 0;
   for (int other = index, taken = 0; other < p.sequences && taken < room; ++other) {
     if (pages[other] != page) continue;

@@ -34,8 +34,6 @@ struct TensorMaps {
 template <int dim>
 class Folded {
  public:
-  static constexpr bool kIsNeeded = true;
-
   __device__ explicit Folded(void* of_warp) : of_warp_(static_cast<float4*>(of_warp)) {}
 
   template <class Softmax>

@@ -11,6 +11,14 @@
 
 namespace fp8lora::attention::forward {
 
+// 16 bytes, with an L2 policy.
+__device__ __forceinline__ void copy_or_clear(uint32_t to, const uint8_t* from, bool copies,
+                                              cute::TMA::CacheHintSm90 policy) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+      "l"(from), "r"(copies ? 16 : 0), "l"(uint64_t(policy)));
+}
+
 template <class C>
 class Producer {
  public:
@@ -63,14 +71,15 @@ class Producer {
     CUTE_NO_UNROLL
     for (int done = 0; done < rows / 4; done += 4 * kAtOnce) {
       const uint32_t own = done + lane / kChunks;
-      const uint32_t offset = swizzled<kRowBytes>(first + own, chunk % 8);
+      // Given a policy and an address that has a uniform part, ptxas 13 emits an illegal
+      // instruction.
+      const uint32_t to = keep_in_register(cute::cast_smem_ptr_to_uint(tile) +
+                                           swizzled<kRowBytes>(first + own, chunk % 8));
       CUTE_UNROLL
       for (int step = 0; step < 4 * kAtOnce; step += kAtOnce) {
         const int source = __shfl_sync(~0u, row, own + step);
-        cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
-            *reinterpret_cast<const uint4*>(from + uint64_t(uint32_t(max(source, 0))) * pitch),
-            *reinterpret_cast<uint4*>(tile + (offset ^ step % 8 * 16) + step * kRowBytes),
-            source >= 0);
+        copy_or_clear((to ^ step % 8 * 16) + step * kRowBytes,
+                      from + uint64_t(uint32_t(max(source, 0))) * pitch, source >= 0, kPolicy);
       }
     }
     cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
@@ -102,6 +111,10 @@ class Producer {
 
  private:
   enum Role { kKey, kValue };
+
+  // Decoding reads a key about once, and prefill many times.
+  static constexpr auto kPolicy = C::kConsumers == 1 ? cute::TMA::CacheHintSm90::EVICT_FIRST
+                                                     : cute::TMA::CacheHintSm90::EVICT_NORMAL;
 
   struct Place {
     int row;  // the tile's first if it is whole, or else this lane's for `gather`

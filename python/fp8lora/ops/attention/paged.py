@@ -8,12 +8,14 @@ from torch import Tensor
 
 from fp8lora.ops.attention import causal
 from fp8lora.ops.attention.segments import TILE_ROWS
-from fp8lora.ops.backend import packed
+from fp8lora.ops.backend import multiprocessors, packed
 
 # As in `csrc/attention/params.h`.
 SPAN = 512
 _BLOCK_ROWS, _PIECE_QUERIES = 64, 16
 _PIECE_FIELDS, _TILE_FIELDS, _COUNT_FIELDS = 4 + 4 * _PIECE_QUERIES, 4, 4
+
+_CROWD = 1.5  # pieces to a multiprocessor, from which cutting short sequences gains nothing
 
 
 class _Shape(NamedTuple):
@@ -72,7 +74,8 @@ class Step:
         pieces = table.new_empty(sequences * spans, _PIECE_FIELDS)
         lists = counts, pieces, table.new_empty(tiles, _TILE_FIELDS)
         inputs = table, self.query_starts, self.key_counts, shape.page_size, shape.window
-        torch.ops._fp8lora.plan_attention.default(*inputs, few, piece_queries, *lists)
+        fills_gpu = sequences * shape.kv_heads >= _CROWD * multiprocessors(q.device)
+        torch.ops._fp8lora.plan_attention.default(*inputs, few, piece_queries, fills_gpu, *lists)
         sums, totals = (
             q.new_empty(slots, shape.heads, spans, width, dtype=torch.float32)
             for width in (shape.dim, 2)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -77,7 +78,7 @@ class Scorer(nn.Module):
         """The context for calls to this module, and for their backward passes."""
         return packed(self.model) if self.packs else nullcontext()
 
-    @property
+    @cached_property
     def longest_prefix(self) -> float:
         """That `continuing` takes. It does not follow free memory, so a run repeats its bits."""
         if self._prefix_token_bytes is None:
