@@ -42,13 +42,15 @@ class Customer:
 def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", steps="15"):
     config = GRPOConfig(
         max_steps=int(steps),
-        learning_rate=2e-4,
+        learning_rate=3e-4,
+        temperature=0.7,  # At 1, so small a model mostly rambles.
         per_device_train_batch_size=32,
         max_prompt_length=64,
-        max_completion_length=128,  # For all turns, the user's too.
+        max_completion_length=96,  # For all turns, the user's too.
         stop_strings=[".", "!", "?"],  # A turn is one sentence.
         eval_steps=5,
-        num_generations_eval=2,
+        num_generations_eval=1,
+        gradient_checkpointing=False,
     )
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     rows, held_out = [{"drinks": DRINKS}], [{"drinks": HELD_OUT_DRINKS}] * 32
