@@ -25,3 +25,9 @@ def test_doctor_fails_on_a_nan(monkeypatch, capsys):
 def test_importing_the_package_is_light():
     code = "import sys, fp8lora; assert not {'vllm', 'trl', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_references_do_not_say_that_the_cpu_is_in_use():
+    code = "from fp8lora.diagnostics import self_check; list(self_check._cases())"
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "Hopper" not in ran.stderr
