@@ -1,10 +1,12 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from fp8lora.commands.cli import main
 from fp8lora.diagnostics import self_check
+from fp8lora.ops import backend
 
 
 def test_doctor_checks_every_op(device, capsys):
@@ -27,7 +29,8 @@ def test_importing_the_package_is_light():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_references_do_not_say_that_the_cpu_is_in_use():
-    code = "from fp8lora.diagnostics import self_check; list(self_check._cases())"
-    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "Hopper" not in ran.stderr
+@pytest.mark.gpu
+def test_the_references_do_not_warn_of_a_slow_path(caplog):
+    backend.has_kernels.cache_clear()
+    backend.say_once.cache_clear()
+    assert main(["doctor"]) == 0 and "not a Hopper" not in caplog.text

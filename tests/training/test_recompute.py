@@ -153,6 +153,7 @@ def test_auto_fits_a_real_limit(kit, tmp_path, caplog, monkeypatch, is_told_of_t
     (plain := sft(kit, tmp_path, gradient_checkpointing=False, **options))._step()
     trainer = sft(kit, tmp_path, **options)
     monkeypatch.setattr(recompute, "_HEAD_BYTES", 0)
+    monkeypatch.setattr(scorer, "_COSTLY_KEYS", 2**30)  # so that attention counts the layers
     if not is_told_of_the_limit:
         monkeypatch.setattr(recompute.GPUMemory, "free", lambda self: 2**40)
     gc.collect()

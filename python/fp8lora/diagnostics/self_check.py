@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fp8lora.ops import backend
 from fp8lora.ops.adapter import grouped_low_rank
 from fp8lora.ops.adapter.dropout import LEVELS, Dropout
 from fp8lora.ops.adapter.grouped_low_rank import Term
@@ -127,7 +128,12 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
 
 def errors(device: torch.device) -> Iterator[tuple[str, float]]:
     """Each case's name, and its results' largest relative L2 error."""
-    for name, op, arguments, expected in _cases():
+    was_disabled, backend.logger.disabled = backend.logger.disabled, True
+    try:
+        cases = list(_cases())  # which would warn that the CPU has no kernels
+    finally:
+        backend.logger.disabled = was_disabled
+    for name, op, arguments, expected in cases:
         found = op(*tree_map_only(Tensor, lambda tensor: tensor.to(device), arguments))
         pairs = zip(tree_leaves(found), tree_leaves(expected), strict=False)
         distances = [(a.cpu().float() - b.float()).norm() / b.float().norm() for a, b in pairs]
