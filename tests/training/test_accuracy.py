@@ -165,6 +165,9 @@ KINDS = {
          "It is at least 5; It is at most $5; It is not USD 5; "
          r"-USD 5; It is -EUR 5.; It is minus USD 5; It is -Rs. 5; It is -$ 5; [-USD 5]; -SEK 5; "
          r"[-\text{USD } 5]; It is -US$5; #### under 5; It is 12-5; It takes 3-5 days"),
+        ("5", r"\sqrt{25} = [5]; \frac{10}{2} = [5]; \textcolor{red}{[5]}; It comes to 5",
+         r"\sqrt{[5]}; \sqrt [5]; \frac{[5]}{2}; \dfrac{1}{[5]}; 2^{[5]}; \log([5]); "
+         r"It takes 3 to 5 days; It costs $3 to $5; The ratio is 3 to 5"),
         ("-5", r"-USD 5; x = -[5]", "It is USD 5; It is 10-5"),
         ("5000000", r"$[5]$ million; [5] \times 10^6", "[5] billion"),
     ],

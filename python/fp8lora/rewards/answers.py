@@ -25,6 +25,10 @@ _BLANK = re.compile(r"(?:[\s{}.]|\\[ ,;]|\\(?:text|q?quad|[lc]?dots|phantom\{\w*
 _SIGN_BEFORE = re.compile(
     r"(?<![\w)}])(?:[-\u2212]|(?i:negative) )(?:\\?\$)*\\(?:boxed|fbox)\s*\{\Z"
 )
+_OPERATION_BEFORE = re.compile(  # The box is an operand, and so not the value.
+    r"(?:\\(?:sqrt(?:\[\w+\])?|[dt]?frac(?:\{[^{}]*\})?|log|ln|sin|cos|tan) ?|[\^√])"
+    r"[{(]?\\(?:boxed|fbox)\s*\{\Z"
+)
 _MODIFIER_AFTER = re.compile(
     rf"\}}(?:[ $*~]|\\[ ,;)\]]|\\text\w*\{{){{0,12}}({quantities.MODIFIER})(?![\w-])"
     r"|(?<=\d)\}(\^\{?-?\d+\}?|/\d+|[kMB]\b| ?\\pi\b| ?\\(?:times|cdot) ?10\^\{?-?\d+\}?)"
@@ -52,6 +56,7 @@ _TUPLE_OR_UNIT = re.compile(r"[(\[]-?[\d./]+(?:, -?[\d./]+)+[)\]]|(?<=\\text)\{[
 _SEPARATOR = re.compile(
     r"(\\[A-Za-z]+[.,:;]?)"  # Kept.
     r"|<<[^<>]*>>|</?[a-z]+>|(?<!\d)\*\*|\*\*(?!\d)|[`\"#~?]"  # GSM8K's notes, and markup.
+    r"|\b[Ff]rom \S+ to\b"  # A change ends at its result, unlike the range "3 to 5".
     r"|(?<=\w)\u2014|(?<=[A-Za-z]{2})[.,:;]+|[.,:;](?=[A-Za-z]{2})"
     rf"|(?<=\d)-(?=(?:{quantities.MODIFIER})\b)"  # 5-million
     r"|(?<=\d)(?:-[a-z]{3,}|'s\b)|(?<=\w) ?/ ?(?!sqrt)[a-z]{3,}"  # 5-year-old, $5/day
@@ -60,7 +65,7 @@ _SEPARATOR = re.compile(
 )
 _OPERATOR = (
     r"[-+*/^=<>±·\u00d7÷≠≤≥]|[<>!]=|\\(?:times|cdot|div|pm|[lgn]eq?)"
-    r"|(?<=\d )(?:x|:|plus|minus|times|over|divided by|to the(?: power of)?|mod|base|remainder"
+    r"|(?<=\d )(?:x|:|plus|minus|times|over|divided by|to(?: the(?: power of)?)?|mod|base|remainder"
     r"|(?:hours?|feet)(?: and)?|and(?= \d+/)|or(?= \d))(?= \$?\d)"
 )
 # Words that say that the number after them is not itself the answer.
@@ -168,8 +173,10 @@ def _boxed(text: str) -> list[str]:
         return [""] * has_box
     after = _MODIFIER_AFTER.match(text, last.stop)
     content = text[last] + ((after[2] or f" {after[1]}") if after else "")
-    is_negated = _SIGN_BEFORE.search(text, max(last.start - 32, 0), last.start)
-    return [f"-({content})" if is_negated else content]
+    before = max(last.start - 48, 0), last.start
+    if _OPERATION_BEFORE.search(text, *before):
+        return [""]
+    return [f"-({content})" if _SIGN_BEFORE.search(text, *before) else content]
 
 
 def _hashed(text: str) -> list[str]:
