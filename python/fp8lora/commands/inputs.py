@@ -16,7 +16,7 @@ import fp8lora
 from fp8lora.checkpoint.adapter import Adapter
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data import demo
-from fp8lora.data.chat.messages import as_chats
+from fp8lora.data.chat.messages import as_asked
 from fp8lora.data.files.hub import hub_name, hub_rows
 from fp8lora.data.files.reader import read_rows
 from fp8lora.data.rows import Row
@@ -180,7 +180,7 @@ class RowOptions(Options):
             rows = hub_rows(name, self.dataset_config, split, rename)
         else:
             rows = read_rows(source, rename=rename, encoding=self.encoding)
-        return as_chats(rows, self.system_prompt) if self.chat or self.system_prompt else rows
+        return as_asked(rows, self.chat, self.system_prompt)
 
 
 @dataclass(kw_only=True)

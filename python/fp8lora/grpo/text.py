@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from fp8lora.data.chat.messages import as_chats
-from fp8lora.data.rows import Row, is_chat, rows_in_memory
+from fp8lora.data.chat.messages import as_asked
+from fp8lora.data.rows import is_chat, rows_in_memory
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
 from fp8lora.grpo.config import SAMPLER_FIELDS, SamplerConfig
 from fp8lora.rollout.protocol import PROMPT_ROOM
@@ -56,10 +56,6 @@ class TextSampler:
 
     def __exit__(self, *unused: Any) -> None:
         self.close()
-
-
-def as_asked(rows: list[Row], chat: bool, system_prompt: str | None) -> list[Row]:
-    return as_chats(rows, system_prompt) if chat or system_prompt else rows
 
 
 def complete(actor: Actor, prompts: Any, **options: Any) -> Any:

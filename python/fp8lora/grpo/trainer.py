@@ -12,6 +12,7 @@ import torch
 
 from fp8lora.compat.arguments import refuse_arguments
 from fp8lora.compat.grpo_fields import GRPO
+from fp8lora.data.chat.messages import as_asked
 from fp8lora.data.files.reader import load_rows
 from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import Row
@@ -28,7 +29,7 @@ from fp8lora.grpo.gap import check_gap
 from fp8lora.grpo.gradient import PolicyGradient, Sums
 from fp8lora.grpo.prompts import within_limit
 from fp8lora.grpo.signs import Signs
-from fp8lora.grpo.text import as_asked, complete
+from fp8lora.grpo.text import complete
 from fp8lora.rollout.protocol import Rollout
 from fp8lora.rollout.seeds import mixed
 from fp8lora.training.loading import trainable_model

@@ -1,5 +1,6 @@
-"""The depth check that readers of rows and of checkpoints share."""
+"""Data that nests, as JSON does: how deep it goes, and the texts in it."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
@@ -12,3 +13,12 @@ def nests_deeper_than(value: dict[str, Any], levels: int) -> bool:
         if not level:
             return False
     return True
+
+
+def map_texts(change: Callable[[str], str], value: Any) -> Any:
+    """A copy of `value` with every text changed, a mapping's keys too."""
+    if isinstance(value, Mapping):
+        return {map_texts(change, key): map_texts(change, part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [map_texts(change, part) for part in value]
+    return change(value) if isinstance(value, str) else value

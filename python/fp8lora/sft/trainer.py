@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8lora.compat.arguments import refuse_arguments
 from fp8lora.compat.sft_fields import SFT
-from fp8lora.data.chat.messages import as_chats
+from fp8lora.data.chat.messages import as_asked
 from fp8lora.data.chat.weights import switched_on
 from fp8lora.data.encoding import Encoder, Example
 from fp8lora.data.files.reader import load_rows
@@ -61,8 +61,8 @@ class SFTTrainer(Trainer[SFTConfig]):
     ) -> None:
         refuse_arguments(lacking, SFTConfig)
         given_args, args = args, SFT.config(SFTConfig, args)
-        self._is_chat, self._system_prompt = bool(chat or system_prompt), system_prompt
-        if formatting_func and self._is_chat:
+        self._as_asked = partial(as_asked, chat=chat, system_prompt=system_prompt)
+        if formatting_func and (chat or system_prompt):
             raise ValueError("formatting_func gives whole texts: leave chat and system_prompt out")
         self._formatting_func = formatting_func
         train_rows = self._load(train_dataset, "train_dataset")
@@ -127,7 +127,7 @@ class SFTTrainer(Trainer[SFTConfig]):
     def _load(self, dataset: Any, name: str) -> list[Row]:
         rows = load_rows(dataset, name)
         if self._formatting_func is None:
-            return as_chats(rows, self._system_prompt) if self._is_chat else rows
+            return self._as_asked(rows)
         # It was written for the data set's own columns, some of which loading renames.
         is_table = isinstance(dataset, str | os.PathLike) or hasattr(dataset, "iterrows")
         texts = map(self._formatting_func, rows if is_table else dataset)

@@ -1,7 +1,6 @@
 """Calls transformers' `TrainerCallback`s from our loop."""
 
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import MISSING, fields
@@ -14,7 +13,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from fp8lora.training.config import TrainingConfig
 from fp8lora.training.run.reports import Metrics
 from fp8lora.training.run.trackers import OUR_TRACKERS, make_trackers
-from fp8lora.training.world import World
+from fp8lora.training.world import World, local_rank
 
 logger = logging.getLogger(__name__)
 
@@ -108,14 +107,13 @@ class Callbacks:
     def _transformers_arguments(self) -> dict[str, Any]:
         """What a callback may read from `TrainingArguments`, whether or not we have it."""
         world, device = self._world, self._context()["model"].device
-        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         return {
             f.name: f.default for f in fields(TrainingArguments) if f.default is not MISSING
         } | {
             "world_size": world.size,
             "process_index": world.rank,
-            "local_process_index": local_rank,
-            "local_rank": local_rank if world.size > 1 else -1,
+            "local_process_index": local_rank(),
+            "local_rank": local_rank() if world.size > 1 else -1,
             "should_log": world.is_main,
             "should_save": world.is_main,
             "n_gpu": int(device.type == "cuda"),

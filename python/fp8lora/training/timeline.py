@@ -1,13 +1,12 @@
 """Where a run is: its step, and the batch, rows and epoch that follow from the step alone."""
 
 import math
-import os
 
 from transformers import TrainerState
 
 from fp8lora.training.config import TrainingConfig, in_steps
 from fp8lora.training.order import batch_indices
-from fp8lora.training.world import World
+from fp8lora.training.world import World, local_rank
 
 
 class Timeline:
@@ -33,7 +32,7 @@ class Timeline:
             num_train_epochs=math.ceil(self._epoch_at(steps)),
             train_batch_size=args.per_device_train_batch_size,
             is_world_process_zero=world.is_main,
-            is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
+            is_local_process_zero=local_rank() == 0,
         )
         self.state.compute_steps(args, steps)
 

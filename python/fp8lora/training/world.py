@@ -11,6 +11,11 @@ from torch import Tensor
 T = TypeVar("T")
 
 
+def local_rank() -> int:
+    """Among the processes on this machine."""
+    return int(os.environ.get("LOCAL_RANK", "0"))
+
+
 @dataclass(frozen=True)
 class World:
     rank: int = 0
@@ -21,7 +26,7 @@ class World:
         """Joins torchrun's process group, if there is one, and takes this rank's GPU."""
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             if torch.cuda.is_available():
-                torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+                torch.cuda.set_device(local_rank())
             dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
 

@@ -6,8 +6,11 @@ from seam to seam, so the tokenizer never sees that token whole.
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Set
+from functools import partial
 from typing import Any
+
+from fp8lora.guards.nesting import map_texts
 
 SEAM = f"seam{secrets.token_hex(8)}"  # No data holds it, and no template's escaping changes it.
 
@@ -85,11 +88,11 @@ def offsets(tokenizer: Any, text: str) -> Iterator[tuple[int, int]]:
 
 def _quoted(value: Any, tokens: re.Pattern[str]) -> Any:
     """`value` with a seam in each of the `tokens`, in whatever text it holds."""
-    if isinstance(value, str):
-        return tokens.sub(lambda token: token[0][0] + SEAM + _quoted(token[0][1:], tokens), value)
-    if isinstance(value, Mapping):
-        return {_quoted(key, tokens): _quoted(part, tokens) for key, part in value.items()}
-    return [_quoted(part, tokens) for part in value] if isinstance(value, list) else value
+
+    def with_seam(token: re.Match[str]) -> str:
+        return token[0][0] + SEAM + tokens.sub(with_seam, token[0][1:])
+
+    return map_texts(partial(tokens.sub, with_seam), value)
 
 
 def _continuation(tokenizer: Any, piece: str) -> tuple[list[int], str]:

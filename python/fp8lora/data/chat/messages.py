@@ -44,6 +44,11 @@ def as_chat(row: Row) -> Row:
     return Row(row | {"prompt": [{"role": "user", "content": row.require("prompt")}]}, row.origin)
 
 
+def as_asked(rows: list[Row], chat: bool, system_prompt: str | None) -> list[Row]:
+    """A system prompt implies `chat`."""
+    return as_chats(rows, system_prompt) if chat or system_prompt else rows
+
+
 def as_chats(rows: Iterable[Row], system_prompt: str | None = None) -> list[Row]:
     """Copies in which a prompt of text is a user's turn, after any system prompt."""
     chats, warn = [as_chat(Row(row, row.origin)) for row in rows], RowWarnings()
@@ -61,6 +66,10 @@ def _add_system_prompt(row: Row, text: str, warn: RowWarnings) -> None:
         warn(row, "the row keeps its own system message, and is not given the system prompt")
     else:
         row[column] = [{"role": "system", "content": text}, *row[column]]
+
+
+def thought_of(message: Mapping[str, Any]) -> str:
+    return next(filter(None, map(message.get, THOUGHT_KEYS)), "")
 
 
 def is_parts(value: Any) -> bool:

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from fp8lora.data.chat import control
-from fp8lora.data.chat.messages import THOUGHT_KEYS, Message, Messages
+from fp8lora.data.chat.messages import THOUGHT_KEYS, Message, Messages, thought_of
 from fp8lora.data.files.literals import parse_literal
 
 _QUESTION, _ANSWER, _THOUGHT, _VALUE = "Qq1", "Aa2", "Tt3", "Vv4"
@@ -61,7 +61,7 @@ class ChatTemplate:
             message["tool_calls"] = [self._fitted_call(call) for call in message["tool_calls"]]
             if "content" not in message and self._needs_content:
                 message["content"] = ""
-        thought = next(filter(None, map(message.get, THOUGHT_KEYS)), None)
+        thought = thought_of(message)
         if thought and self._thought_keys and not any(map(message.get, self._thought_keys)):
             message[self._thought_keys[0]] = thought
         content = message.get("content", "")

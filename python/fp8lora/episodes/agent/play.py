@@ -18,6 +18,7 @@ from fp8lora.episodes.agent.wire import MODEL, Refusal, Request, read_request
 from fp8lora.episodes.episode import AgentRun, Dialogue, Episode, Prompt
 from fp8lora.episodes.format import ToolFormat
 from fp8lora.episodes.play import Opening
+from fp8lora.guards.nesting import map_texts
 from fp8lora.guards.terminal import printable
 from fp8lora.rollout.driver import Script
 from fp8lora.rollout.protocol import Completion, Sampling
@@ -172,8 +173,4 @@ def _divided(conversation: Messages, first_length: int) -> tuple[Messages, Messa
 
 def _without(key: str, value: Any) -> Any:
     """A failed command quotes its arguments, and a tool may print its environment."""
-    if isinstance(value, dict):
-        return {_without(key, name): _without(key, part) for name, part in value.items()}
-    if isinstance(value, list):
-        return [_without(key, part) for part in value]
-    return value.replace(key, "[key]") if isinstance(value, str) else value
+    return map_texts(lambda text: text.replace(key, "[key]"), value)

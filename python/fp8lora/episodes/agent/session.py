@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from fp8lora.data.chat.control import any_of
-from fp8lora.data.chat.messages import THOUGHT_KEYS, Message, Messages
+from fp8lora.data.chat.messages import Message, Messages, thought_of
 from fp8lora.data.chat.thoughts import with_think_tags, without_thoughts
 from fp8lora.data.encoding import Encoder
 from fp8lora.data.rows import DataError, Row
@@ -156,7 +156,7 @@ class Session:
 
 def _with_thoughts_apart(message: Message) -> Message:
     content = with_think_tags(str(message.get("content", "")))
-    thought = next(filter(None, map(message.get, THOUGHT_KEYS)), "")
+    thought = thought_of(message)
     if "</think>" in content:
         thought += content.rpartition("</think>")[0].replace("<think>", "")
         content = without_thoughts(content).strip()

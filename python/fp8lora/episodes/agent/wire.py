@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fp8lora.data.chat.messages import (
-    THOUGHT_KEYS,
     Message,
     Messages,
     read_messages,
     read_variables,
+    thought_of,
 )
 from fp8lora.data.rows import MAX_NESTING, DataError, Row, RowWarnings
 from fp8lora.guards.nesting import nests_deeper_than
@@ -194,7 +194,7 @@ def _message(given: Message, names: dict[str, str]) -> Message:
         return message | {"name": names[id_], "tool_call_id": id_}
     if role != "assistant":
         return message | {key: given[key] for key in given.keys() & {"name"}}
-    if thought := next(filter(None, map(given.get, THOUGHT_KEYS)), None):
+    if thought := thought_of(given):
         message["reasoning_content"] = thought
     for call in given.get("tool_calls", ()):
         name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
