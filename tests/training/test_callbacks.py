@@ -1,9 +1,11 @@
 """transformers' callbacks, early stopping, keeping the best, and `save_model`."""
 
+import builtins
 import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import peft
@@ -191,6 +193,21 @@ def test_an_exit_is_never_taken_for_success(kit, tmp_path, caplog, code):
         sft(kit, tmp_path, Quitter).train()
     assert f"sys.exit({code}) at {__file__}" in f"{stop.value} {caplog.text}"
     assert saved(tmp_path) == ["checkpoint-1"]
+
+
+@pytest.mark.parametrize("through", ["a tracker's hook", "the builtin"])
+def test_an_exit_is_blamed_on_its_caller(kit, tmp_path, through):
+    def exit(code):  # W&B puts one like it in the place of `sys.exit`.
+        raise SystemExit(code)
+
+    class Quitter(transformers.TrainerCallback):
+        def on_step_end(self, *unused, **details):
+            (builtins.exit if through == "the builtin" else exit)(0)
+
+    line = Quitter.on_step_end.__code__.co_firstlineno + 1
+    with mock.patch.object(sys, "stdin"), pytest.raises(ValueError) as stop:  # `exit` closes it.
+        sft(kit, tmp_path, Quitter).train()
+    assert f"at {__file__}, line {line}," in str(stop.value)
 
 
 def test_a_callback_may_save_evaluate_log_and_stop(kit, tmp_path, monkeypatch):

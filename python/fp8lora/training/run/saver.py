@@ -174,7 +174,9 @@ class Saver:
 
 def _report_exit(error: SystemExit, step: int) -> None:
     """Status 0 would tell whatever started the run that it is finished."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
+    # W&B puts an `exit` of its own in the place of `sys.exit`, and the builtin has a frame too.
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    place = next(f for f in frames if f.name != "exit" and "_sitebuiltins" not in f.filename)
     message = f"sys.exit({error.code!r}) at {place.filename}, line {place.lineno}, ended the run"
     message += f" after step {step}"
     if error.code is None or (isinstance(error.code, int) and error.code % 256 == 0):
