@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -9,6 +10,10 @@ HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() ==
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
     torch.set_num_threads(1)
+
+# trackio reads this once, when TRL imports it. It would resume the runs in the home folder.
+_TRACKIO_FOLDER = tempfile.TemporaryDirectory()
+os.environ["TRACKIO_DIR"] = _TRACKIO_FOLDER.name
 
 
 def pytest_collection_modifyitems(items):

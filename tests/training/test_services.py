@@ -195,8 +195,7 @@ def test_mlflow(sft, tmp_path, monkeypatch):
     assert run.data.params["max_steps"] == "2" and "hunter2" not in str(run.data.params)
 
 
-def test_trackio(sft, tmp_path, monkeypatch):
-    monkeypatch.setenv("TRACKIO_DIR", str(tmp_path / "trackio"))
+def test_trackio(sft, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     storage = pytest.importorskip("trackio.sqlite_storage").SQLiteStorage
     history = sft(report_to="trackio", project="mine", run_name="first").train()
