@@ -1,4 +1,6 @@
 // The launchers of attention.
+#include <numeric>
+
 #include "../call.h"
 #include "params.h"
 
@@ -69,7 +71,8 @@ void attention_op(Tensor q, Tensor k, Tensor v, OptionalTensor key_rows, Tensor 
                              1,
                              0,
                              2 * dim,
-                             false};
+                             false,
+                             nullptr};
   attention::prefill({forward_of(call, q, out, keys, Call::size(k, 1) / dim, dim, window, scale),
                       tiles_of(call, query_tiles, "query_tiles"), nullptr,
                       call.contiguous<float>(lse, "lse"), call.optional<float>(folded, "folded")},
@@ -112,16 +115,72 @@ attention::Keys cache_of(const Call& call, const Tensor& keys, const Tensor& val
           int(keys.stride(0) / kUnit),
           int(keys.stride(1) / kUnit),
           2 * keys.stride(2),
-          true};
+          true,
+          nullptr};
 }
 
-void paged_attention_op(Tensor q, Tensor keys, Tensor values, Tensor page_table, double scale,
-                        int64_t window, Tensor counts, Tensor pieces, Tensor tiles, Tensor arrivals,
-                        Tensor sums, Tensor totals, OptionalTensor folded, Tensor out) {
+// `keys` and `values` are e4m3 [pages, page_size, heads, dim], and `scales` has two floats for each
+// of their heads. All three are views of the same cells.
+attention::Fp8Pages fp8_pages_of(const Call& call, const Tensor& keys, const Tensor& values,
+                                 const Tensor& scales) {
+  int64_t bytes[3];
+  for (int dim = 0; dim < 3; ++dim) {
+    bytes[dim] = keys.size(dim) == 1 ? 0 : keys.stride(dim);
+    const bool agree = values.stride(dim) == bytes[dim] && 4 * scales.stride(dim) == bytes[dim];
+    STD_TORCH_CHECK(keys.size(dim) == 1 || (agree && bytes[dim] % 16 == 0),
+                    "keys, values and scales must have the same strides, in whole 16 bytes");
+  }
+  return {{call.strided<uint8_t>(keys, "keys"), call.strided<uint8_t>(values, "values")},
+          call.strided<float>(scales, "scales"),
+          Call::size(keys, 1),
+          Call::size(keys, 3),
+          bytes[0],
+          bytes[1],
+          bytes[2]};
+}
+
+attention::Keys fp8_cache_of(const Call& call, const Tensor& keys, const Tensor& values,
+                             const Tensor& scales, const Tensor& page_table) {
+  const auto pages = fp8_pages_of(call, keys, values, scales);
+  const int64_t unit = std::max<int64_t>(1, std::gcd(pages.page_bytes, pages.token_bytes));
+  STD_TORCH_CHECK(keys.size(0) * (pages.page_bytes / unit) <= INT_MAX, "the cache is too large");
+  return {{pages.data[0], 0, 0, unit},
+          {pages.data[1], 0, 0, unit},
+          call.strided<int>(page_table, "page_table"),
+          Divisor(pages.page_size),
+          int(pages.page_bytes / unit),
+          int(pages.token_bytes / unit),
+          pages.head_bytes,
+          true,
+          pages.scales};
+}
+
+void round_heads_op(Tensor k, Tensor v, int64_t dim, Tensor out) {
+  const Call call(k);
+  attention::round_heads(
+      {call.matrix(k, "k"), call.matrix(v, "v"), int(dim), call.contiguous(out, "out")},
+      call.stream());
+}
+
+void store_heads_op(Tensor k, Tensor v, Tensor keys, Tensor values, Tensor scales, Tensor slots) {
+  const Call call(k);
+  STD_TORCH_CHECK(slots.size(0) >= k.size(0) && slots.is_contiguous(), "a token lacks its slot");
+  attention::round_heads(
+      {call.matrix(k, "k"), call.matrix(v, "v"), Call::size(k, 1) / Call::size(keys, 2), nullptr,
+       fp8_pages_of(call, keys, values, scales), call.strided<int64_t>(slots, "slots")},
+      call.stream());
+}
+
+void paged_attention_op(Tensor q, Tensor keys, Tensor values, OptionalTensor scales,
+                        Tensor page_table, double scale, int64_t window, Tensor counts,
+                        Tensor pieces, Tensor tiles, Tensor arrivals, Tensor sums, Tensor totals,
+                        OptionalTensor folded, Tensor out) {
   const Call call(q);
   STD_TORCH_CHECK(q.is_contiguous() && out.is_contiguous(), "q and out must be contiguous");
-  const auto shared = forward_of(call, q, out, cache_of(call, keys, values, page_table),
-                                 Call::size(keys, 2), Call::size(keys, 3), window, scale);
+  const auto cache = scales ? fp8_cache_of(call, keys, values, *scales, page_table)
+                            : cache_of(call, keys, values, page_table);
+  const auto shared =
+      forward_of(call, q, out, cache, Call::size(keys, 2), Call::size(keys, 3), window, scale);
   const auto* found = records<attention::Counts>(call, counts, "counts");
   attention::decode(
       {shared, found, records<attention::Piece>(call, pieces, "pieces"), Call::size(pieces, 0),
@@ -151,9 +210,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_fp8lora, m) {
       "Tensor(b!) pieces, "
       "Tensor(c!) tiles) -> ()");
   m.def(
-      "paged_attention(Tensor q, Tensor keys, Tensor values, Tensor page_table, float scale, "
-      "int window, Tensor counts, Tensor pieces, Tensor tiles, Tensor(a!) arrivals, "
+      "paged_attention(Tensor q, Tensor keys, Tensor values, Tensor? scales, Tensor page_table, "
+      "float scale, int window, Tensor counts, Tensor pieces, Tensor tiles, Tensor(a!) arrivals, "
       "Tensor(b!) sums, Tensor(c!) totals, Tensor(d!)? folded, Tensor(e!) out) -> ()");
+  m.def("round_heads(Tensor k, Tensor v, int dim, Tensor(a!) out) -> ()");
+  m.def(
+      "store_heads(Tensor k, Tensor v, Tensor(a!) keys, Tensor(b!) values, Tensor(c!) scales, "
+      "Tensor slots) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
@@ -162,6 +225,8 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("attention", TORCH_BOX(&attention_op));
   m.impl("plan_attention", TORCH_BOX(&plan_attention_op));
   m.impl("paged_attention", TORCH_BOX(&paged_attention_op));
+  m.impl("round_heads", TORCH_BOX(&round_heads_op));
+  m.impl("store_heads", TORCH_BOX(&store_heads_op));
 }
 
 }  // namespace fp8lora

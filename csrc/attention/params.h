@@ -38,12 +38,13 @@ void backward(const Backward& params, cudaStream_t stream);
 // Keys and values, read where they are. Each sequence has a range of key numbers, and key n is in
 // page `table[n / page_size]`. A trainer's tokens are pages of one.
 struct Keys {
-  Matrix k, v;       // in a cache, a "row" is 128 bytes of it
+  Matrix k, v;       // in a cache, a "row" is a unit that divides its strides
   const int* table;  // null: key n is row n
   Divisor page_size;
   int page_step, token_step;  // in rows
   int64_t head_bytes;
   bool is_cache;
+  const float* scales;  // null, or of an FP8 cache, as in `Fp8Pages`
 };
 
 // What both of the forward's kernels take.
@@ -117,6 +118,24 @@ struct Decode : Forward {
 };
 
 void decode(const Decode& params, cudaStream_t stream);
+
+// One token and head has a cell: its key, its value, and their two scales.
+struct Fp8Pages {
+  uint8_t* data[2];  // the first cell's key and value
+  float* scales;
+  int page_size, dim;  // zeros fill a head up to this
+  int64_t page_bytes, token_bytes, head_bytes;
+};
+
+struct Rounding {
+  Matrix k, v;  // bf16 [tokens, heads * dim]
+  int dim;
+  bf16* rounded;  // [2, tokens, heads, dim]. If null, each token goes to its slot in the pages
+  Fp8Pages pages;
+  const int64_t* slots;  // negative for padding
+};
+
+void round_heads(const Rounding& params, cudaStream_t stream);
 
 // out[i] is the sum of x[rows[j]] for j from offsets[i] up to offsets[i + 1], in that order.
 // With no offsets, it is x[rows[i]].

@@ -16,13 +16,6 @@ __device__ __forceinline__ int feature_of_row(int row) {
   return threadIdx.x / 32 * 16 + (C::kBackward ? 2 * (row % 8) + row / 8 : row);
 }
 
-// Unlike __byte_perm, this honours a selector's top bit, which spreads the byte's sign.
-__device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
-  uint32_t result;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
-  return result;
-}
-
 // A tile with a row for each feature, in the type that wgmma takes: the FP8 forward, and `up`.
 template <class C>
 class PlainFragments {
@@ -96,9 +89,8 @@ class DequantizedFragments {
     for (int i = 0; i < 4; ++i) {
       const int word = C::kBackward ? 2 * step + i / 2 : 4 * step + i;
       const int scale = C::kBackward ? word : i % 2;
-      // Sign-extend two bytes, then move them into bf16's fields. Subnormals come out right too.
       const uint32_t selector = !C::kBackward ? 0x9180 : i % 2 ? 0xb391 : 0xa280;
-      const __nv_bfloat162 tiny = as_pair(permute(raw.bytes[word], 0, selector) << 4 & 0x87f087f0);
+      const __nv_bfloat162 tiny = tiny_pair(raw.bytes[word], selector);
       __nv_bfloat162 value;
       if constexpr (!kHasScales) {
         value = __hmul2_rn(tiny, __float2bfloat162_rn(kRestoredInLoop));

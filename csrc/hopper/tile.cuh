@@ -58,6 +58,20 @@ __device__ __forceinline__ float2 from_bf16x2(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
+// Unlike __byte_perm, this honours a selector's top bit, which spreads the byte's sign.
+__device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+// Two of a word's e4m3 values, times 2^-120. `selector` sign-extends their bytes, which then move
+// into bf16's fields. Subnormals come out right too.
+__device__ __forceinline__ __nv_bfloat162 tiny_pair(uint32_t word, uint32_t selector) {
+  const uint32_t bits = permute(word, 0, selector) << 4 & 0x87f087f0;
+  return reinterpret_cast<const __nv_bfloat162&>(bits);
+}
+
 // A word from each thread of the warp is an 8 x 8 matrix of bf16.
 __device__ __forceinline__ uint32_t transposed(uint32_t word) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));

@@ -26,6 +26,7 @@ EXPERTS = {
     "moe_intermediate_size": 32,
 }
 
+HYBRIDS = "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"
 SHARED_KEYS = {"num_kv_shared_layers": 2, "num_hidden_layers": 4, "layer_types": TWICE}
 
 
@@ -267,3 +268,13 @@ def test_a_variant_packed_and_checkpointed(kind, changes, checkpoint, stock, ada
     assert scorer.packs
     with scorer.scoring():
         assert_close(with_gradients(model, scorer.train()(SAMPLES).logprobs), wanted)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind not in HYBRIDS])
+def test_a_layer_off_its_plan_rounds_for_an_fp8_cache_too(kind, checkpoint, ours, logits, error):
+    plain, model = (ours(checkpoint(kind), kv_cache=mode) for mode in ("bf16", "fp8"))
+    unfused = logits(model)  # Its norms are not frozen yet.
+    fused = logits(model.requires_grad_(False))
+    assert fp8lora.explain(model).fused
+    assert error(unfused, fused) < error(logits(plain), fused) / 3

@@ -13,7 +13,7 @@ from fp8lora.ops.adapter.dropout import Dropout
 from fp8lora.ops.adapter.low_rank import narrow_linear, over_tokens, to_ranks
 from fp8lora.ops.adapter.packing import Factors, Group, Packing
 from fp8lora.ops.adapter.stack_packing import StackPacking
-from fp8lora.ops.attention import paged
+from fp8lora.ops.attention import fp8_cache, paged
 from fp8lora.ops.attention.causal import Attention, padded_dim
 from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.delta.convolution import convolve, convolve_backward
@@ -118,7 +118,11 @@ def attention():
         for starts, most_queries in (([0, 2, 2, 3, 5], 2), ([0, 1, 2, 142, 143], 140)):
             step = paged.Step(table, torch.tensor(starts).int(), counts, most_queries)
             cache = paged.Paged(*random(2, table.numel(), 16, 2, dim), step)
-            paged.attend(random(starts[-1] + 2, 6, dim), cache, 0.1, window)
+            paged.attend(q := random(starts[-1] + 2, 6, dim), cache, 0.1, window)
+            cells = torch.zeros(table.numel(), 16, 2, fp8_cache.cell_bytes(dim), dtype=torch.uint8)
+            cache, (k, v) = fp8_cache.of_cells(cells, step), random(2, 1, 5, 2, dim - 8)
+            fp8_cache.store(*fp8_cache.rounded(k, v), cache, torch.tensor([7, -1, 16, 0, 2687]))
+            paged.attend(q, cache, 0.1, window)
 
 
 def rows():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from fp8lora.ops.attention import paged
+from fp8lora.ops.attention import fp8_cache, paged
 from fp8lora.ops.attention.causal import attention, padded
 from fp8lora.ops.attention.segments import Segments
 
@@ -28,21 +28,28 @@ layouts = pytest.mark.parametrize(
         (72, 1, 64, 16),
     ],
 )
+caches = pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
 windows = pytest.mark.parametrize("window", [None, 5, 512, 700])
 
 
 class Sequences:
     """Random heads for a row of segments, and caches that hold no more of them than they must."""
 
-    def __init__(self, random, heads, kv_heads, dim, page_size, lengths=LENGTHS, parents=PARENTS):
+    def __init__(
+        self, random, heads, kv_heads, dim, page_size, lengths=LENGTHS, parents=PARENTS, fp8=False
+    ):
         self.q = 2 * random(sum(lengths), heads, dim)
         self.k, self.v = random(2, sum(lengths), kv_heads, dim)
+        self.fp8 = fp8
+        if fp8:  # or a neighbour's scale would do
+            self.k, self.v = (x * random(len(x), kv_heads, 1).exp() for x in (self.k, self.v))
         self.segments, self.page_size = Segments(lengths, parents, self.q.device), page_size
         tokens = self.segments.keys_from_tokens.rows.cpu().numpy()
         self.tokens = np.split(tokens, np.cumsum(self.segments.key_counts)[:-1])
 
     def trainers(self, window, dtype=torch.bfloat16):
-        heads = (x.to(dtype) for x in (self.q, self.k, self.v))
+        k, v = fp8_cache.rounded(self.k[None], self.v[None]) if self.fp8 else (self.k, self.v)
+        heads = (x.to(dtype).flatten(0, -3) for x in (self.q, k, v))
         return attention(*heads, self.segments, SCALE, window)
 
     def step(self, requests, window):
@@ -58,16 +65,26 @@ class Sequences:
         order, width = np.random.default_rng(0).permutation(len(pages)), max(map(len, rows)) + 3
         table = order[np.array([row + [0] * (width - len(row)) for row in rows])]
 
-        heads = torch.cat([padded(self.k), padded(self.v)], dim=2)
-        whole = heads.new_full((len(pages), heads.shape[1], size, heads.shape[2]), torch.nan)
-        page, slot = np.array(list(stored)).T
-        whole.transpose(1, 2)[order[page], slot] = heads[np.array(list(stored.values()))]
         _, keys, queries = zip(*requests, strict=True)
         tables = table, np.cumsum([0, *queries]), keys
-        tables = (torch.tensor(t, dtype=torch.int32, device=heads.device) for t in tables)
+        tables = (torch.tensor(t, dtype=torch.int32, device=self.q.device) for t in tables)
         asked = np.concatenate([self.tokens[s][k - q : k] for s, k, q in requests])
-        step = paged.Step(*tables, max(queries))
-        return asked, paged.Paged(*whole.transpose(1, 2).chunk(2, dim=-1), step)
+        page, slot = np.array(list(stored)).T
+        held = order[page], slot, np.array(list(stored.values()))
+        return asked, self._cache(len(pages), *held, paged.Step(*tables, max(queries)))
+
+    def _cache(self, pages, page, slot, tokens, step):
+        heads = torch.cat([padded(self.k), padded(self.v)], dim=2)
+        width = fp8_cache.cell_bytes(heads.shape[2] // 2) // 2 if self.fp8 else heads.shape[2]
+        whole = heads.new_full((pages, heads.shape[1], self.page_size, width), torch.nan)
+        cells = whole.transpose(1, 2)
+        if not self.fp8:
+            cells[page, slot] = heads[tokens]
+            return paged.Paged(*cells.chunk(2, dim=-1), step)
+        cache = fp8_cache.of_cells(cells, step)
+        slots = torch.tensor(page * self.page_size + slot, device=heads.device)
+        fp8_cache.store(self.k[tokens][None], self.v[tokens][None], cache, slots)
+        return cache
 
     def requests(self, most_queries, seed):
         """For seed 0 each sequence's last tokens, and otherwise any."""
@@ -81,8 +98,9 @@ class Sequences:
 
 @pytest.mark.parametrize("window", [None, 5])
 @pytest.mark.parametrize("most_queries", [1, 3, 40])
-def test_a_step_matches_fp32(random, assert_accurate, most_queries, window):
-    sequences = Sequences(random, 4, 2, 64, 16, [1, 17, 600, 3, 40], [None, None, None, 2, 2])
+@caches
+def test_a_step_matches_fp32(random, assert_accurate, most_queries, window, fp8):
+    sequences = Sequences(random, 4, 2, 64, 16, [1, 17, 600, 3, 40], [None, None, None, 2, 2], fp8)
     asked, cache = sequences.step(sequences.requests(most_queries, 0), window)
     found = paged.attend(sequences.q[asked], cache, SCALE, window)
     assert_accurate(found, sequences.trainers(window, torch.float32)[asked])
@@ -91,8 +109,9 @@ def test_a_step_matches_fp32(random, assert_accurate, most_queries, window):
 @on_the_gpu
 @layouts
 @windows
-def test_any_step_gives_the_trainers_bits(random, heads, kv_heads, dim, page_size, window):
-    sequences = Sequences(random, heads, kv_heads, dim, page_size)
+@caches
+def test_any_step_gives_the_trainers_bits(random, heads, kv_heads, dim, page_size, window, fp8):
+    sequences = Sequences(random, heads, kv_heads, dim, page_size, fp8=fp8)
     trainers = sequences.trainers(window)
     for most_queries, seed in [(1, 0), (1, 1), (3, 0), (3, 2), (700, 0), (700, 3)]:
         asked, cache = sequences.step(sequences.requests(most_queries, seed), window)

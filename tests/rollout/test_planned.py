@@ -12,6 +12,8 @@ from twins import calls
 
 import fp8lora
 from fp8lora.interop.experts import TARGET_PARAMETERS
+from fp8lora.nn.kv_cache import round_keys_and_values
+from fp8lora.ops.attention import fp8_cache
 from fp8lora.ops.attention.paged import Paged, Step
 from fp8lora.ops.elementwise import stages
 from fp8lora.ops.elementwise.rotary import Rotary
@@ -53,7 +55,7 @@ IDS = list(range(10, 50))
 PAGE = 16
 
 
-def policy(kind, device, dtype=torch.bfloat16, activations="fp8", **lora):
+def policy(kind, device, dtype=torch.bfloat16, activations="fp8", kv_cache="bf16", **lora):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind.partition("-")[0], **(SIZES | FAMILIES[kind]))
     base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
@@ -65,6 +67,8 @@ def policy(kind, device, dtype=torch.bfloat16, activations="fp8", **lora):
         targets = {"target_modules": r".*_proj"}
         targets["target_parameters"] = TARGET_PARAMETERS + routers
     base = fp8lora.quantize_model(base.to(device), activations=activations)
+    if kv_cache == "fp8":
+        round_keys_and_values(base)
     model = fp8lora.get_peft_model(base, peft.LoraConfig(r=4, **targets, **lora)).get_base_model()
     assert why_not_planned(model) is None
     return model
@@ -86,7 +90,8 @@ class Engine:
         self.table = torch.randperm(count).view(len(sequences), -1)
         self.caches = []
         for shape in weights.attentions:
-            own = weights.head.new_full((2, count, PAGE, shape.kv_heads, shape.head_dim), fill)
+            width = (shape.cell_bytes or 0) // weights.head.itemsize or 2 * shape.head_dim
+            own = weights.head.new_full((count, PAGE, shape.kv_heads, width), fill)
             self.caches.append(own if shape.keys_from is None else self.caches[shape.keys_from])
 
     @torch.no_grad()
@@ -105,15 +110,20 @@ class Engine:
         tables = self.table, torch.tensor([0, *accumulate(lengths)]), torch.tensor(self.counts)
         step = Step(*(table.to(device, torch.int32) for table in tables), max(lengths))
         states = self.weights.model.hidden_states(
-            ids, positions, lambda layer: Pages(Paged(*self.caches[layer], step), slots)
+            ids, positions, lambda layer: Pages(self._paged(layer, step), slots)
         )
         return states[: len(places)].split(lengths)
+
+    def _paged(self, layer, step):
+        if self.weights.attentions[layer].cell_bytes:
+            return fp8_cache.of_cells(self.caches[layer], step)
+        return Paged(*self.caches[layer].chunk(2, dim=-1), step)
 
     def free_windows(self):
         for shape, cache in zip(self.weights.attentions, self.caches, strict=True):
             for pages, count in zip(self.table, self.counts, strict=True):
                 if shape.window:
-                    cache[:, pages[: max(0, count + 1 - shape.window) // PAGE]] = torch.nan
+                    cache[pages[: max(0, count + 1 - shape.window) // PAGE]] = torch.nan
 
 
 def sampler_states(weights):
@@ -128,8 +138,9 @@ def trainer_states(model, ids=IDS):
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_a_whole_sequence_gets_the_trainers_bits_once_published(kind, device):
-    model = policy(kind, device)
+@pytest.mark.parametrize("kv_cache", ["bf16", "fp8"])
+def test_a_whole_sequence_gets_the_trainers_bits_once_published(kind, kv_cache, device):
+    model = policy(kind, device, kv_cache=kv_cache)
     if device == "cuda" and (reason := why_inexact(model)):
         pytest.skip(reason)
     weights = PlannedWeights(model, len(IDS))

@@ -17,8 +17,8 @@ namespace {
 
 // Two blocks share a multiprocessor, so that one loads while the other finishes, unless their
 // queries take too much room.
-template <int dim>
-using DecodeConfig = Config<dim, 1, dim == 128 ? 3 : 6>;
+template <int dim, bool fp8>
+using DecodeConfig = Config<dim, 1, dim == 128 ? 3 : 6, fp8>;
 template <int dim>
 constexpr int kBlocksPerMultiprocessor = dim > 128 ? 1 : 2;
 
@@ -270,8 +270,8 @@ __global__ void __launch_bounds__(C::kThreads, kBlocksPerMultiprocessor<C::kDim>
 
 void fp8lora::attention::decode(const Decode& p, cudaStream_t stream) {
   using namespace forward;
-  with_head_dim(p.dim, [&](auto dim) {
-    using C = DecodeConfig<dim>;
+  with_keys(p, [&](auto dim, auto fp8) {
+    using C = DecodeConfig<dim, fp8>;
     reserve_shared_memory(fp8lora_decode_attention<C>, sizeof(Ring<C>));
     const int resident = kBlocksPerMultiprocessor<dim> * multiprocessors();
     const dim3 blocks(std::min<int64_t>(int64_t(p.most_pieces) * p.kv_heads, resident));

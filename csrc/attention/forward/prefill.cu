@@ -11,8 +11,8 @@
 namespace fp8lora::attention::forward {
 namespace {
 
-template <int dim>
-using PrefillConfig = Config<dim, 2, dim == 64 ? 6 : 4>;
+template <int dim, bool fp8>
+using PrefillConfig = Config<dim, 2, dim == 64 ? 6 : 4, fp8>;
 
 constexpr int kWarps = kTileRows / 16;
 
@@ -163,8 +163,8 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
 void fp8lora::attention::prefill(const Prefill& p, cudaStream_t stream) {
   using namespace forward;
-  with_head_dim(p.dim, [&](auto dim) {
-    using C = PrefillConfig<dim>;
+  with_keys(p, [&](auto dim, auto fp8) {
+    using C = PrefillConfig<dim, fp8>;
     constexpr int kSharedBytes = sizeof(SharedStorage<C>);
     reserve_shared_memory(fp8lora_prefill_attention<C>, kSharedBytes);
     TensorMaps maps{tensor_map(p.q, 2, kRows, kRowBytes), {}};

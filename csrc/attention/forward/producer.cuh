@@ -8,6 +8,7 @@
 
 #include "../../launch.cuh"
 #include "ring.cuh"
+#include "widener.cuh"
 
 namespace fp8lora::attention::forward {
 
@@ -29,7 +30,10 @@ class Producer {
       : keys_(keys), maps_(maps), ring_(ring) {}
 
   // A block must not end before its copies do.
-  __device__ __forceinline__ void finish() const { cute::cp_async_wait<0>(); }
+  __device__ __forceinline__ void finish() const {
+    cute::cp_async_wait<0>();
+    if constexpr (C::kFp8) widener_.hand_over(ring_);
+  }
 
   // `load_queries(barrier)` goes second, since it has to wait for the last work's last scores.
   template <class LoadQueries>
@@ -51,7 +55,7 @@ class Producer {
 
   __device__ __forceinline__ void prefetch_first_tile(const Band& band, int head) const {
     const int row = own_row(band, band.first_tile<C>());
-    for (int byte = 0; byte < 2 * C::kDim && row >= 0; byte += kRowBytes) {
+    for (int byte = 0; byte < (C::kFp8 ? 1 : 2) * C::kDim && row >= 0; byte += kRowBytes) {
       prefetch(start_of(keys_.k, head) + row * keys_.k.pitch + byte);
       prefetch(start_of(keys_.v, head) + row * keys_.v.pitch + byte);
     }
@@ -152,7 +156,11 @@ class Producer {
     const Matrix& from = role == kKey ? keys_.k : keys_.v;
     uint8_t* tile = ring_.stages[at_.stage];
     ring_.empty[at_.stage].wait(at_.phase ^ 1);
-    if (place.is_whole) {
+    if constexpr (C::kFp8) {
+      const auto* scales = reinterpret_cast<const uint8_t*>(keys_.scales + role);
+      widener_.load(ring_, at_.stage, start_of(from, head), scales + head * keys_.head_bytes,
+                    from.pitch, place.row);
+    } else if (place.is_whole) {
       copy<C::kKeys>(tile, ring_.full[at_.stage], maps_[role], place.row, head);
     } else {
       gather<C::kKeys>(tile, ring_.full[at_.stage], start_of(from, head), from.pitch, place.row);
@@ -164,6 +172,7 @@ class Producer {
   const CUtensorMap* const maps_;
   Ring<C>& ring_;
   Cursor<C> at_;
+  Widener<C> widener_;
   uint32_t queries_phase_ = 0;
 };
 

@@ -14,12 +14,21 @@
 
 namespace fp8lora::attention::forward {
 
-template <int dim, int consumers, int stages>
+template <int dim, int consumers, int stages, bool fp8>
 struct Config {
   static constexpr int kDim = dim, kConsumers = consumers, kStages = stages;
   static constexpr int kKeys = dim > 128 ? 64 : 128;  // in a tile. It is part of the rounding
   static constexpr int kThreads = 128 * (consumers + 1);
+  static constexpr bool kFp8 = fp8;  // the cache. The ring holds bf16 either way
 };
+
+// Calls body(dim, fp8) with constants.
+template <class Body>
+void with_keys(const Forward& p, Body&& body) {
+  with_head_dim(p.dim, [&](auto dim) {
+    p.keys.scales ? body(dim, std::true_type()) : body(dim, std::false_type());
+  });
+}
 
 template <class C>
 struct Ring {

@@ -155,6 +155,7 @@ def export_checkpoint(
     recorded = files.base_options if files else {}
     if recorded.get("dtype") == "float32":  # it holds the stored values exactly, in twice the room
         del recorded["dtype"]
+    recorded.pop("kv_cache", None)  # It changes no weight.
     if not (name := name_or_path or recorded.get("model")):
         raise ValueError("no base model: name one, or give an adapter that does")
 

@@ -31,6 +31,7 @@ from fp8lora.interop.wrapping import expect_adapters
 from fp8lora.models.selection import select_layers, skipped_layers, warn_of_unquantized_experts
 from fp8lora.nn import FP8Linear
 from fp8lora.nn.convert import fuse, install_linear, model_modes, quantize_layers
+from fp8lora.nn.kv_cache import round_keys_and_values
 from fp8lora.tensor import FP8Tensor, resolve_block_size
 
 _CONFLICTING_OPTIONS = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")
@@ -44,6 +45,7 @@ def from_pretrained(
     backward: str | None = None,
     block_size: Sequence[int] = (128, 128),
     skip: Sequence[str] = (),
+    kv_cache: str = "bf16",
     fast_inference: bool | None = None,
     max_lora_rank: int | None = None,
     max_seq_length: int | None = None,
@@ -57,6 +59,8 @@ def from_pretrained(
             scaling. `False` gives an ordinary model, and dequantizes an FP8 checkpoint.
         activations, backward, block_size: as for `quantize_model`.
         skip: layers whose name contains one of these are not FP8, even if they are stored so.
+        kv_cache: `"fp8"` halves the sampler's cache. Keys and values are then rounded in training
+            too, which changes the model a little, and keeps the sampler exact.
         fast_inference, max_lora_rank: kept for `GRPOTrainer`: whether to sample with vLLM, and
             the largest adapter rank that it must hold.
         max_seq_length: the most tokens that fp8lora's trainers give a sequence.
@@ -70,6 +74,8 @@ def from_pretrained(
         )
     if max_seq_length is not None and not (type(max_seq_length) is int and max_seq_length > 1):
         raise ValueError(f"max_seq_length must be a whole number above 1, got {max_seq_length!r}")
+    if kv_cache not in ("bf16", "fp8"):
+        raise ValueError(f"kv_cache must be 'bf16' or 'fp8', got {kv_cache!r}")
     modes = model_modes(activations, backward)
     resolve_block_size((1, 1), "block", block_size)
     device = resolve_device(kwargs.pop("device_map", None))
@@ -98,6 +104,8 @@ def from_pretrained(
         guard_save_pretrained(model)
         fuse(model)
         warn_of_unquantized_experts(model, skip)
+    if kv_cache == "fp8":
+        round_keys_and_values(model)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # a sampler sizes its KV cache by the memory that is free
     model.fp8lora_rollout_options = {

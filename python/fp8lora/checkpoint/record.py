@@ -10,6 +10,7 @@ from fp8lora.checkpoint.origin import origin_of
 from fp8lora.checkpoint.source import CheckpointError, Source
 from fp8lora.checkpoint.writer import write_json
 from fp8lora.models.selection import is_fp8, select_layers
+from fp8lora.nn.kv_cache import kv_cache_of
 from fp8lora.tensor import FP8Tensor, resolve_block_size
 
 RECORD_FILE = "fp8lora_policy.json"
@@ -29,6 +30,7 @@ class Record:
     block_size: list | None
     activations: str | None
     backward: str | None
+    kv_cache: str | None
     skip: list
     eos_token_id: list
     chat_template_kwargs: dict | None
@@ -85,6 +87,7 @@ def record_of(model: Any, chat_template_kwargs: dict[str, Any] | None) -> Record
         block_size=list(plain[0].block_size) if scaling == "block" else None,
         activations=weights[0].activations if weights else None,
         backward=weights[0].backward if weights else None,
+        kv_cache=kv_cache_of(model),
         skip=left_out(model),
         eos_token_id=end_tokens(model),
         chat_template_kwargs=chat_template_kwargs,

@@ -51,6 +51,9 @@ class ModelOptions(Options):
     backward: str | None = option(
         None, "fp8 quantizes gradients too; none: as the activations", choices=("exact", "fp8")
     )
+    kv_cache: str = option(
+        "bf16", "fp8 halves the sampler's cache, and training rounds alike", choices=("bf16", "fp8")
+    )
     dtype: str = option(
         "auto",
         "of all that is not FP8; auto: bfloat16 on a GPU, float32 on a CPU",
@@ -111,6 +114,7 @@ class ModelOptions(Options):
             "skip": self.skip,
             "activations": self.activations,
             "backward": self.backward,
+            "kv_cache": self.kv_cache,
             "dtype": automatic if self.dtype == "auto" else self.dtype,
         }
 
@@ -137,7 +141,10 @@ class ModelOptions(Options):
 
 
 # Those of `ModelOptions` for a command that trains nothing.
-LOADING_FIELDS = "model", "adapter", "tokenizer", "load_in_fp8", "skip", "activations", "dtype"
+LOADING_FIELDS = (
+    *("model", "adapter", "tokenizer"),
+    *("load_in_fp8", "skip", "activations", "kv_cache", "dtype"),
+)
 
 
 def _text_handling(tokenizer: Any) -> tuple[Any, ...]:

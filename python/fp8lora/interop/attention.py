@@ -12,10 +12,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from fp8lora.ops.attention import fp8_cache
 from fp8lora.ops.attention.causal import attention, has_kernel
 from fp8lora.ops.attention.segments import Segments
 
 SEGMENTS = "fp8lora_segments"  # the keyword under which a model hands them down to its layers
+ROUNDS_KEYS = "fp8lora_rounds_keys"  # marks a stock attention module whose cache is FP8
 _NAME = "fp8lora_packed"
 # For wider heads that share their keys, torch's only kernel holds every query's every score.
 _WIDEST_GROUPED_HEAD = 256
@@ -88,6 +90,25 @@ def rotary_by_length(model: Any) -> str | None:
 def has_cache(options: dict[str, Any]) -> bool:
     """transformers renamed the argument."""
     return options.get("past_key_values") is not None or options.get("cache") is not None
+
+
+class _RoundingCache:
+    """The cache is where a stock attention lets anyone at its keys and values."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        k, v = (fp8_cache.reference_rounded(x.detach()) + (x - x.detach()) for x in (k, v))
+        return (k, v) if self._inner is None else self._inner.update(k, v, *args, **kwargs)
+
+
+def with_any_rounding(layer: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+    """The keywords with which a stock decoder layer rounds as its plan would."""
+    if not any(hasattr(child, ROUNDS_KEYS) for child in layer.children()):
+        return options
+    name = "cache" if "cache" in options else "past_key_values"
+    return options | {name: _RoundingCache(options.get(name))}
 
 
 def rows_of(x: Tensor, batch: int) -> Segments:

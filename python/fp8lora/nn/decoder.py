@@ -8,6 +8,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from fp8lora.interop.attention import with_any_rounding
 from fp8lora.interop.checkpointing import CHECKPOINT, DefersCheckpointing
 from fp8lora.interop.modules import ReplacedForward, Snapshot
 from fp8lora.models import FAMILIES, Family
@@ -68,6 +69,7 @@ class FusedLayer(DefersCheckpointing, nn.Module):
                 context = TrainerContext(x.shape[0], kwargs, checkpoint, own)
                 return total(plan.forward(x.flatten(0, 1), context)).view_as(x)
             say_once(f"a decoder layer runs unfused, and slower, because {reason}.")
+        kwargs = with_any_rounding(self, kwargs)
         if checkpoint:
             return checkpoint(functools.partial(super().forward, **kwargs), hidden_states, *args)
         return super().forward(hidden_states, *args, **kwargs)

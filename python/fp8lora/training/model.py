@@ -13,6 +13,7 @@ from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data.encoding import Encoder
 from fp8lora.data.tokenizer import load_tokenizer, text_tokenizer
 from fp8lora.interop.experts import expert_wrappers
+from fp8lora.nn.kv_cache import kv_cache_of
 from fp8lora.tensor import FP8Tensor
 
 logger = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ def describe(model: Any) -> dict[str, Any]:
     """What shapes the policy besides its trainable weights, for a resumed run to compare."""
     inner = language_model(model)
     frozen = next((w for w in inner.parameters() if isinstance(w, FP8Tensor)), None)
-    facts = {"model": inner.name_or_path, "block_size": None}
+    facts = {"model": inner.name_or_path, "block_size": None, "kv_cache": kv_cache_of(inner)}
     if frozen is not None:
         facts["block_size"] = list(frozen.block_size)
         facts |= {"activations": frozen.activations, "backward": frozen.backward}

@@ -9,6 +9,7 @@ import torch
 import fp8lora
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
 from fp8lora.grpo.gap import PolicyMismatchError
+from fp8lora.nn.kv_cache import round_keys_and_values
 from fp8lora.rollout import Sampling
 from fp8lora.runtime import model as sampler_side
 from fp8lora.runtime.scoring import head
@@ -243,10 +244,13 @@ def test_another_familys_logits_are_the_trainers(lab, family):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("head_dim", "window"), [(64, 700), (128, 300), (256, 1024)])
-def test_long_shared_prompts_and_windows_keep_the_trainers_logits(lab, head_dim, window):
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+def test_long_shared_prompts_and_windows_keep_the_trainers_logits(lab, head_dim, window, fp8):
     """Prompts end on both sides of a span's end, come in chunks, and outgrow the cache."""
     sizes = {"head_dim": head_dim, "sliding_window": window, "max_position_embeddings": 2048}
     model = lab.policy(fp8lora.quantize_model(lab.base("gemma3_text", **WINDOW | sizes)))
+    if fp8:
+        round_keys_and_values(model)
     lab.update(model, seed=0)
     tight = {"block_size": 16, "num_gpu_blocks_override": 270, "max_num_batched_tokens": 300}
     rollout = lab.start(model, max_model_len=1800, **tight)

@@ -4,6 +4,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fp8lora.ops.attention import causal
@@ -87,6 +88,17 @@ class Paged(NamedTuple):
     keys: Tensor  # [pages, page_size, heads, padded dim]
     values: Tensor
     step: Step
+    scales: Tensor | None = None  # of an FP8 cache: [pages, page_size, heads, 2]
+
+
+def store_rows(cache: Tensor, heads: Tensor, slots: Tensor) -> None:
+    """A CUDA graph cannot pick out the real tokens, so padding repeats the write of one of them."""
+    rows = F.pad(heads.flatten(0, 1), (0, cache.shape[3] - heads.shape[3]))
+    slots = slots[: len(rows)]
+    sources = torch.where(slots >= 0, torch.arange(len(rows), device=slots.device), slots.argmax())
+    slots = slots[sources]
+    places = slots // cache.shape[1], slots % cache.shape[1]
+    cache[places] = torch.where(slots[:, None, None] >= 0, rows[sources], cache[places])
 
 
 def attend(q: Tensor, cache: Paged, scale: float, window: int | None = None) -> Tensor:
@@ -96,12 +108,13 @@ def attend(q: Tensor, cache: Paged, scale: float, window: int | None = None) -> 
     """
     if not causal.has_kernel(q, dim := q.shape[2]):
         return reference(q, cache, scale, window)
-    (keys, values, step), q = cache, packed(causal.padded(q))
+    (keys, values, step, scales), q = cache, packed(causal.padded(q))
     _, page_size, kv_heads, _ = keys.shape
     shape = _Shape(q.shape[1], kv_heads, q.shape[2], page_size, window or causal.NO_WINDOW)
     plan, out = step.plan(q, shape), torch.empty_like(q)
+    pages = keys, values, scales, step.page_table
     torch.ops._fp8lora.paged_attention.default(
-        q.flatten(1), keys, values, step.page_table, scale, shape.window, *plan, out.flatten(1)
+        q.flatten(1), *pages, scale, shape.window, *plan, out.flatten(1)
     )
     return causal.unpadded(out, dim)
 
@@ -114,7 +127,11 @@ def reference(q: Tensor, cache: Paged, scale: float, window: int | None = None) 
         if count and end > start:
             first = max(0, count - (end - start) - window + 1) if window else 0
             places = torch.arange(first, count, device=q.device)
-            k, v = (x[pages[places // page_size], places % page_size] for x in cache[:2])
+            cells = pages[places // page_size], places % page_size
+            k, v = cache.keys[cells], cache.values[cells]
+            if cache.scales is not None:
+                k_scale, v_scale = cache.scales[cells].split(1, dim=2)
+                k, v = k.float() * k_scale, v.float() * v_scale
             k, v = (x[..., : q.shape[2]].to(q.dtype) for x in (k, v))
             outputs[start:end] = causal.sequence_reference(q[start:end], k, v, scale, window)
     return outputs

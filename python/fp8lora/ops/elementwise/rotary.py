@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from fp8lora.ops.attention.paged import store_rows
 from fp8lora.ops.backend import packed
 from fp8lora.ops.elementwise import fused_reference as reference
 from fp8lora.ops.elementwise.stages import packed_if_any, use_row_kernel
@@ -70,8 +70,8 @@ class Rotary(NamedTuple):
             return q
         q, k = self.forward(qkv)
         if k.shape[2]:
-            _store(keys, k, slots)
-            _store(values, qkv[:, :, -k.shape[2] :], slots)
+            store_rows(keys, k, slots)
+            store_rows(values, qkv[:, :, -k.shape[2] :], slots)
         return q
 
     def backward(
@@ -102,16 +102,6 @@ class Rotary(NamedTuple):
         weights = packed_if_any(self.q_weight), packed_if_any(self.k_weight)
         tables, scale = (packed(self.cos), packed(self.sin)), packed_if_any(self.query_scale)
         return packed(qkv), *weights, *tables, self.eps, self.offset, scale, self.has_gates
-
-
-def _store(cache: Tensor, heads: Tensor, slots: Tensor) -> None:
-    """A CUDA graph cannot pick out the real tokens, so padding repeats the write of one of them."""
-    rows = F.pad(heads.flatten(0, 1), (0, cache.shape[3] - heads.shape[3]))
-    slots = slots[: len(rows)]
-    sources = torch.where(slots >= 0, torch.arange(len(rows), device=slots.device), slots.argmax())
-    slots = slots[sources]
-    places = slots // cache.shape[1], slots % cache.shape[1]
-    cache[places] = torch.where(slots[:, None, None] >= 0, rows[sources], cache[places])
 
 
 def _qkv_gradient(raw_q: Tensor, raw_k: Tensor, *arguments: Any) -> Tensor:

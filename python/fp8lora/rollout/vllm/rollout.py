@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 
+from fp8lora.nn.kv_cache import kv_cache_of
 from fp8lora.ops.checks import check_modes
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.vllm.check import check_sampler, confirm_exact
@@ -37,8 +38,10 @@ def _share(
         activations = "bf16"  # FP8 activations would amplify every difference in rounding
     if activations is not None and activations_of(base) != {activations}:
         obstacle = obstacle or f"it is asked for {activations} activations, unlike the trainer's"
-    if why_not_planned(base) is None:
+    if (reason := why_not_planned(base)) is None:
         return PlannedWeights(base, max_model_len, activations), obstacle
+    if kv_cache_of(base) == "fp8":
+        raise CannotServe(f"it would not round as kv_cache='fp8' does, since {reason}")
     assert activations is not None
     _warn_of_changing_angles(base.config.get_text_config(), max_model_len)
     with _as_refusal():

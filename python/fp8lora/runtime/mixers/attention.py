@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8lora.interop.attention import attend, segments_of
+from fp8lora.interop.attention import ROUNDS_KEYS, attend, segments_of
 from fp8lora.models import family as declared
-from fp8lora.ops.attention import paged
+from fp8lora.ops.attention import fp8_cache, paged
 from fp8lora.ops.attention.causal import Attended, Attention, unpadded
 from fp8lora.ops.backend import cast
 from fp8lora.ops.elementwise.output_gate import OutputGate
@@ -74,7 +74,9 @@ class AttentionMixer:
             ones = torch.ones_like(head_norms[0].weight)
             value_norm = bypass.unweighted_norm(part.value_norm, prefix, ones)
             self.entry.append(NormedValues(value_norm, self.kv_heads, has_values))
-        self.heads = Heads(self.q_heads, head_norms, bool(part.has_rotary(module)), part.has_gates)
+        has_rotary, is_fp8 = bool(part.has_rotary(module)), hasattr(module, ROUNDS_KEYS)
+        rounds = is_fp8 and not self.borrows_keys
+        self.heads = Heads(self.q_heads, head_norms, has_rotary, part.has_gates, rounds)
         gate = OutputGate() if part.has_gates else None
         self.before = bypass.stretch(*self.entry, self.heads)
         self.after = bypass.stretch(MixerOutput(output, gate), *rest())
@@ -222,13 +224,16 @@ class Heads:
     norms: list[Norm]  # of the queries and of the keys, as far as it has them
     has_rotary: bool
     has_gates: bool
+    rounds: bool  # keys and values, as an FP8 cache would. Gradients pass straight through
     gradient_quantization = Quantization()
 
     def forward(self, inputs: tuple[Any, ...], tape: Tape) -> tuple[Tensor, ...]:
         qkv, stream, *tables = inputs
-        q, k = self.rotary(*tables).forward(qkv)
+        q, k, v = self.split(qkv, *tables)
+        if self.rounds:
+            k, v = fp8_cache.rounded(k, v)
         tape.save(_Turned(qkv, *tables))
-        return q, k, qkv[:, :, qkv.shape[2] - k.shape[2] :], stream, *self.gates(qkv)
+        return q, k, v, stream, *self.gates(qkv)
 
     def backward(
         self, gradient: tuple[Tensor, ...], tape: Tape, quantization: Quantization
@@ -237,6 +242,10 @@ class Heads:
         qkv, cos, sin, query_scale = tape.take(_Turned)
         d_heads = dq, dk, dv, *(d.view(dq.shape) for d in d_gates)
         return self.rotary(cos, sin, query_scale).backward(d_heads, qkv, quantization), d_stream
+
+    def split(self, qkv: Tensor, *tables: Any) -> tuple[Tensor, Tensor, Tensor]:
+        q, k = self.rotary(*tables).forward(qkv)
+        return q, k, qkv[:, :, qkv.shape[2] - k.shape[2] :]
 
     def gates(self, qkv: Tensor) -> list[Tensor]:
         return [qkv[:, :, 1 : 2 * self.q_heads : 2].flatten(0, 1)] if self.has_gates else []
@@ -296,6 +305,10 @@ class _OverPages(NamedTuple):
             q, k, v, *others = self.heads.forward(inputs, tape)
             return self.past(q[0], k[0], v[0]).flatten(1), *others
         (qkv, stream, *tables), (cache, slots) = inputs, self.past
-        q = self.heads.rotary(*tables).to_cache(qkv, cache.keys, cache.values, slots)
+        if self.heads.rounds:
+            q, k, v = self.heads.split(qkv, *tables)
+            fp8_cache.store(k, v, cache, slots)
+        else:
+            q = self.heads.rotary(*tables).to_cache(qkv, cache.keys, cache.values, slots)
         attended = paged.attend(q[0], cache, self.scale, self.window)
         return attended.flatten(1), stream, *self.heads.gates(qkv)

@@ -18,6 +18,7 @@ class AttentionShape(NamedTuple):
     window: int | None
     keys_from: int | None  # an earlier layer, whose keys and values it reads
     soft_cap: float | None = None
+    cell_bytes: int | None = None  # for a token and head, in pages that are laid out by us
 
 
 class Keys(NamedTuple):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -48,6 +49,16 @@ def sharing(weights: SharedWeights | PlannedWeights) -> Iterator[dict[str, str]]
         _weights.reset(token)
 
 
+class _Attention(Attention):
+    def __init__(self, *args: Any, cell_bytes: int | None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.cell_bytes = cell_bytes
+
+    def get_kv_cache_config(self, vllm_config: Any) -> Any:
+        config = super().get_kv_cache_config(vllm_config)
+        return replace(config, spec=replace(config.spec, state_content_bytes=self.cell_bytes))
+
+
 def attention_layers(
     shapes: Sequence[AttentionShape], vllm_config: Any, **options: Any
 ) -> list[Attention]:
@@ -57,11 +68,12 @@ def attention_layers(
         return None if layer is None else f"model.layers.{layer}.attention"
 
     return [
-        Attention(
+        _Attention(
             shape.heads,
             shape.head_dim,
             shape.scale,
             shape.kv_heads,
+            cell_bytes=shape.cell_bytes,
             cache_config=vllm_config.cache_config,
             logits_soft_cap=shape.soft_cap,
             per_layer_sliding_window=shape.window,
@@ -195,7 +207,8 @@ def _fit_cache(model: nn.Module, config: Any) -> None:
     for layer in model.modules():
         if isinstance(layer, Attention) and layer.kv_sharing_target_layer_name is None:
             window = None if scheduler.disable_hybrid_kv_cache_manager else layer.sliding_window
-            layers.append(Keys(2 * layer.num_kv_heads * layer.head_size * itemsize, window))
+            cell = getattr(layer, "cell_bytes", None) or 2 * layer.head_size * itemsize
+            layers.append(Keys(layer.num_kv_heads * cell, window))
         elif isinstance(layer, MambaBase):
             parts = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
             layers.append(State(sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)))

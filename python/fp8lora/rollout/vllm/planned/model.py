@@ -8,7 +8,7 @@ from vllm import ModelRegistry
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 
-from fp8lora.ops.attention import causal, paged
+from fp8lora.ops.attention import causal, fp8_cache, paged
 from fp8lora.rollout.vllm.engine.plugin import attention_layers, shared_weights
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 from fp8lora.runtime.mixers.attention import Pages, Past
@@ -18,6 +18,8 @@ ARCHITECTURE = "FP8LoRAForCausalLM"
 
 def has_own_attention(weights: PlannedWeights, cache_config: Any) -> bool:
     """Whether our kernels read the pages. Otherwise vLLM's attention does."""
+    if weights.attentions[0].cell_bytes:
+        return True
     dims = {shape.head_dim for shape in weights.attentions}
     is_plain = cache_config.cache_dtype in ("auto", "bfloat16")
     return is_plain and all(causal.has_kernel(weights.head, dim) for dim in dims)
@@ -57,12 +59,15 @@ class PlannedModel(nn.Module):
         group, _, cache, slots = get_attention_context(layer.layer_name)
         if group is None:  # a trial run, before there is a cache
             return lambda q, k, v: q
-        halves = cache.transpose(1, 2).split(layer.head_size, dim=-1)
-        keys, values = map(canonicalize_singleton_dim_strides, halves)  # for a single head
         if id(group) not in steps:
             sequences = group.block_table, group.query_start_loc, group.seq_lens
             steps[id(group)] = paged.Step(*sequences, group.max_query_len)
-        return Pages(paged.Paged(keys, values, steps[id(group)]), slots)
+        cells, step = cache.transpose(1, 2), steps[id(group)]
+        if layer.cell_bytes:
+            return Pages(fp8_cache.of_cells(cells, step), slots)
+        halves = cells.split(layer.head_size, dim=-1)
+        keys, values = map(canonicalize_singleton_dim_strides, halves)  # for a single head
+        return Pages(paged.Paged(keys, values, step), slots)
 
 
 def _attend_as_vllm(layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fp8lora.models import Family, text_family
 from fp8lora.nn.decoder import layer_inputs_of
-from fp8lora.ops.attention import causal
+from fp8lora.ops.attention import causal, fp8_cache
+from fp8lora.ops.backend import say_once
 from fp8lora.ops.experts.layer import waits_for_device
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.engine.cache import AttentionShape
@@ -63,12 +64,24 @@ class PlannedWeights:
             self.head,
         )
         self.attentions = self._shapes([plan.mixer for plan in plans])
+        if plans[0].mixer.heads.rounds:
+            self._ask_for_fp8_pages()
 
     @property
     def waits_for_device(self) -> bool:
         rows = [list(layer.plan.mixer.after.sublayers) for layer in self.model.layers]
         stacks = (own for own in parts_of(rows) if isinstance(own, Stacks))
         return any(waits_for_device(own.stored, own.settings, self.dtype) for own in stacks)
+
+    def _ask_for_fp8_pages(self) -> None:
+        """Only our attention reads them, and no CUDA graph can hold its reference."""
+        shapes = self.attentions
+        if self.head.is_cuda and not all(causal.has_kernel(self.head, s.head_dim) for s in shapes):
+            say_once("kv_cache='fp8' saves no memory without Hopper, bf16 and heads of up to 256.")
+        else:
+            self.attentions = [
+                shape._replace(cell_bytes=fp8_cache.cell_bytes(shape.head_dim)) for shape in shapes
+            ]
 
     def _rotary_table(self, decoder: Any, family: Family, kind: str | None, length: int) -> Tensor:
         positions = torch.arange(length, device=self.device)[None]

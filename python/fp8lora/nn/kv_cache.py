@@ -1,0 +1,23 @@
+"""The choice of an FP8 cache. It is part of the model, since it changes the logits."""
+
+from typing import Any
+
+from fp8lora.interop.attention import ROUNDS_KEYS
+from fp8lora.models import text_family
+from fp8lora.nn.decoder import FusedLayer
+
+
+def kv_cache_of(model: Any) -> str:
+    return "fp8" if any(hasattr(module, ROUNDS_KEYS) for module in model.modules()) else "bf16"
+
+
+def round_keys_and_values(model: Any) -> None:
+    family, refusal = text_family(model), f"{type(model).__name__} cannot have kv_cache='fp8'"
+    layers = model.get_decoder().layers if family and family.layer else [None]
+    if not all(isinstance(layer, FusedLayer) for layer in layers):
+        raise ValueError(f"{refusal}: it is not FP8, or not of a fused family")
+    assert family and family.layer
+    if not all(hasattr(layer, family.layer.mixer.attribute) for layer in layers):
+        raise ValueError(f"{refusal}: it has delta nets")
+    for layer in layers:
+        setattr(getattr(layer, family.layer.mixer.attribute), ROUNDS_KEYS, True)
