@@ -54,12 +54,16 @@ def train_one_rank(folder):
         save_steps=0,
     )
     trainer = GRPOTrainer(model, reward, config, [{"prompt": [1, 2, 3]}] * 4)
+    if dist.get_rank() == 1:  # It starts its engine alone.
+        trainer.complete([[1, 2]])
     history = trainer.train()
+    if dist.get_rank() == 0:  # For a longer prompt, it starts its engine again.
+        trainer.complete([[1, 2, 3] * 9])
     sampler = type(trainer.rollout).__name__
     trainer.close()
 
     ranks = torch.ones((), device=base.device)
-    dist.all_reduce(ranks)
+    dist.all_reduce(ranks, group=dist.new_group())
     result = {
         "sampler": sampler,
         "samples": samples,

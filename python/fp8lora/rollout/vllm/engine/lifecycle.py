@@ -14,7 +14,7 @@ from vllm.distributed import destroy_distributed_environment, destroy_model_para
 
 from fp8lora.rollout.driver import generate
 from fp8lora.rollout.protocol import Completion, Sampling
-from fp8lora.rollout.vllm.engine.process import join_process_group, own_generators
+from fp8lora.rollout.vllm.engine.process import is_only_process, own_generators, world_of_one
 from fp8lora.rollout.vllm.engine.stream import EngineStream, PromptCheck
 
 
@@ -30,11 +30,11 @@ class Engine:
         self._device = device
         self._can_sleep = arguments.get("enable_sleep_mode", False)
         self._asleep = False
-        self._owns_process_group = join_process_group(device)
+        self._owns_process_group = is_only_process()
         Engine._running = self
         try:
             # vLLM needs stdout's descriptor, which a notebook's stand-in for it may lack.
-            with redirect_stdout(sys.__stdout__):
+            with world_of_one(device), redirect_stdout(sys.__stdout__):
                 self._llm = LLM(**arguments)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the KV cache

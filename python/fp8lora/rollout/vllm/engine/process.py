@@ -1,9 +1,11 @@
 """Keeps what vLLM does to its process from reaching the trainer."""
 
+import itertools
 import os
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy
 import torch
@@ -17,6 +19,8 @@ REQUIRED_ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # compiled at start-up, then unused with seeded requests
 }
 DEFAULT_ENVIRONMENT = {"VLLM_LOGGING_LEVEL": "ERROR"}  # its warnings are of what is undone here
+
+_FIRST_GROUP_NUMBERS = itertools.count(2**20, 2**10)  # of each engine, far from the ranks' own
 
 
 def own_generators(device: torch.device) -> AbstractContextManager:
@@ -54,18 +58,36 @@ def isolated(device: torch.device) -> Iterator[None]:
         CONFIG_MAPPING._extra_content = config_classes
 
 
-def join_process_group(device: torch.device) -> bool:
-    """Prepares what vLLM's `external_launcher` expects. Returns whether it made a group of one.
+def is_only_process() -> bool:
+    return not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) == 1
 
-    Under torchrun each rank runs an engine of its own, in the trainer's group. Call this inside
-    `isolated`.
+
+@contextmanager
+def world_of_one(device: torch.device) -> Iterator[None]:
+    """Gives vLLM's `external_launcher` a default group with only this process in it.
+
+    So under torchrun a rank can start its engine without the others. Use it inside `isolated`.
     """
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    alone = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) == 1
-    if alone:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.update(RANK="0", LOCAL_RANK=str(device.index or 0))
+    with nullcontext() if is_only_process() else _hiding_the_ranks():
+        backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    elif not dist.is_initialized():
-        dist.init_process_group(backend)
-    os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(device.index or 0))
-    return alone
+        yield
+
+
+@contextmanager
+def _hiding_the_ranks() -> Iterator[None]:
+    """torch names each group by a count, which must stay the same on all ranks."""
+    c10d = dist.distributed_c10d
+    ranks, count, excepthook = dist.group.WORLD, c10d._world.group_count, sys.excepthook
+    c10d._update_default_pg(None)
+    c10d._world.group_count = next(_FIRST_GROUP_NUMBERS)
+    try:
+        yield
+    finally:
+        own = dist.group.WORLD
+        c10d._update_default_pg(ranks)
+        c10d._world.group_count, sys.excepthook = count, excepthook
+        if own is not None:
+            dist.destroy_process_group(own)
