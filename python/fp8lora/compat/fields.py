@@ -27,7 +27,7 @@ _HARMLESS = {
     *("dataloader_multiprocessing_context", "remove_unused_columns", "label_names"),
     *("length_column_name", "accelerator_config", "fsdp_config", "local_rank"),
     *("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers"),
-    *("ddp_static_graph", "ddp_backend", "ddp_timeout", "average_tokens_across_devices"),
+    *("ddp_static_graph", "ddp_backend", "average_tokens_across_devices"),
     # Every step is logged, and a checkpoint is whole and is also written on the way out.
     *("logging_strategy", "logging_first_step", "logging_nan_inf_filter", "logging_dir"),
     *("log_on_each_node", "log_level", "log_level_replica", "include_num_input_tokens_seen"),

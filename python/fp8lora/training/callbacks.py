@@ -10,10 +10,11 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from fp8lora.guards.device import local_rank
 from fp8lora.training.config import TrainingConfig
 from fp8lora.training.run.reports import Metrics
 from fp8lora.training.run.trackers import OUR_TRACKERS, make_trackers
-from fp8lora.training.world import World, local_rank
+from fp8lora.training.world import World
 
 logger = logging.getLogger(__name__)
 

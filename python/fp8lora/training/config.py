@@ -118,6 +118,13 @@ class TrainingConfig(_Secrets):
     )
     hub_always_push: bool = option(False, "push even while an earlier upload is under way")
 
+    ddp_timeout: float | None = option(
+        None,
+        "seconds that a rank waits for the others; none: as the process group, or 1800",
+        at_least=1,
+        at_most=2**31,
+    )
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("eval_steps", "save_steps", "logging_steps"):

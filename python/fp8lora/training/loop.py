@@ -75,7 +75,7 @@ class Trainer(ABC, Generic[Config]):
             )
         self.model, self.args, self.processing_class = model, args, tokenizer
         self.output_dir = Path(args.output_dir).absolute() if args.output_dir else None
-        self._world = world = World.join()
+        self._world = world = World.join(args.ddp_timeout)
         self._timeline = Timeline(args, world, rows, rows_per_rank * world.size, steps_per_batch)
         self.state = self._timeline.state
         self._best = Best(args, self.state, has_held_out_rows=has_held_out_rows)

@@ -4,9 +4,10 @@ import math
 
 from transformers import TrainerState
 
+from fp8lora.guards.device import local_rank
 from fp8lora.training.config import TrainingConfig, in_steps
 from fp8lora.training.order import batch_indices
-from fp8lora.training.world import World, local_rank
+from fp8lora.training.world import World
 
 
 class Timeline:

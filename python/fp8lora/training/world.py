@@ -1,34 +1,79 @@
 """The processes of a run. With one process, every collective here is the identity."""
 
 import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from datetime import timedelta
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fp8lora.guards.device import own_gpu
+
 T = TypeVar("T")
 
+_SECONDS_TO_ANSWER = 3.0  # Of the 30 that torchrun leaves a stopping rank.
+_LONGEST_NAP = 0.05
+_ROLL_CALL = "roll call"
+# For a default group, one of the same ranks on their CPUs. It is freed with the first.
+_HOSTS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
-def local_rank() -> int:
-    """Among the processes on this machine."""
-    return int(os.environ.get("LOCAL_RANK", "0"))
+
+class LostRanks(ConnectionError):
+    """A collective failed, and `ranks` did not answer the roll call that followed."""
+
+    def __init__(self, ranks: list[int]) -> None:
+        super().__init__(ranks)
+        self.ranks = ranks
+
+    def __str__(self) -> str:
+        if not self.ranks:
+            return "another rank was stopped, or the ranks did not make the same calls"
+        names = " and ".join(f"rank {rank}" for rank in self.ranks)
+        return f"{names} died, or kept the others waiting for longer than ddp_timeout"
 
 
 @dataclass(frozen=True)
 class World:
+    """Ranks wait for each other on their CPUs before each collective.
+
+    A GPU that waits in NCCL for a lost rank can do nothing else, not even save.
+    """
+
     rank: int = 0
     size: int = 1
 
     @classmethod
-    def join(cls) -> "World":
-        """Joins torchrun's process group, if there is one, and takes this rank's GPU."""
+    def join(cls, timeout: float | None = None) -> "World":
+        """Joins torchrun's process group, if there is one, and takes this rank's GPU.
+
+        `timeout` limits every later wait, in seconds. By default the group keeps its own.
+        """
+        limit = timedelta(seconds=timeout) if timeout else None
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            if torch.cuda.is_available():
-                torch.cuda.set_device(local_rank())
-            dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
+            backend = "cpu:gloo,cuda:nccl" if own_gpu() else "gloo"
+            dist.init_process_group(backend, timeout=limit)
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            return cls()
+        group: Any = dist.group.WORLD
+        if group not in _HOSTS:
+            own = group._get_backend(group._device_types[0]).options._timeout
+            _HOSTS[group] = dist.new_group(backend="gloo", timeout=limit or own)
+        if limit:
+            group.set_timeout(limit)
+            _HOSTS[group].set_timeout(limit)
+        for key in (_ROLL_CALL, str(group.rank())):  # An earlier run may have been stopped.
+            _HOSTS[group].get_group_store().delete_key(key)
+        return cls(group.rank(), group.size())
+
+    @property
+    def _hosts(self) -> Any:
+        return _HOSTS[dist.group.WORLD]
 
     @property
     def is_main(self) -> bool:
@@ -43,14 +88,53 @@ class World:
         """Every rank's `value`, in rank order, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            with self._together():
+                dist.all_gather_object(values, value, self._hosts)
         return values
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(tensor)
+            with self._together():
+                dist.all_reduce(tensor)
         return tensor
 
     def copy_from_main_(self, tensor: Tensor) -> None:
         if self.size > 1:
-            dist.broadcast(tensor, src=0)
+            with self._together():
+                dist.broadcast(tensor, src=0)
+
+    @contextmanager
+    def naming_lost_ranks(self) -> Iterator[None]:
+        """Turns the failure of any collective into `LostRanks`."""
+        try:
+            yield
+        except RuntimeError as error:  # gloo's have no class of their own.
+            if self.size > 1 and (isinstance(error, dist.DistError) or "gloo" in str(error)):
+                raise LostRanks(self.roll_call()) from error
+            raise
+
+    def roll_call(self) -> list[int]:
+        """The ranks that, for some seconds, neither call this nor wait for the others."""
+        silent, end = list(range(self.size)), time.monotonic() + _SECONDS_TO_ANSWER
+        store = self._hosts.get_group_store()
+        try:
+            store.multi_set([_ROLL_CALL, str(self.rank)], ["", ""])
+            while silent and time.monotonic() < end:
+                time.sleep(_LONGEST_NAP)
+                silent = [rank for rank in silent if not store.check([str(rank)])]
+        except dist.DistError:  # Without torchrun, the store lives in the main rank.
+            return [] if self.is_main else [0]
+        return silent
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        """Begins once every rank is here. It polls, since a blocked process handles no signal."""
+        with self.naming_lost_ranks():
+            meeting, start = self._hosts.allreduce([torch.zeros(1)]), time.monotonic()
+            store = self._hosts.get_group_store()
+            while not meeting.is_completed():
+                time.sleep(min(_LONGEST_NAP, (time.monotonic() - start) / 20))
+                if store.check([_ROLL_CALL]):
+                    store.set(str(self.rank), "")
+            meeting.wait()
+            yield

@@ -18,7 +18,7 @@ from fp8lora.training.optimizer import Optimizer
 from fp8lora.training.run import checkpoints
 from fp8lora.training.run.policy import PolicyFiles
 from fp8lora.training.timeline import Timeline
-from fp8lora.training.world import World
+from fp8lora.training.world import LostRanks, World
 
 logger = logging.getLogger(__name__)
 
@@ -109,10 +109,12 @@ class Saver:
         """Calls `run`. Whatever stops it, its last whole step is saved first."""
         try:
             try:
-                return run()
+                with self.world.naming_lost_ranks():
+                    return run()
             finally:
                 self.interrupts.hold()  # Even a signal that comes right now is caught below.
         except BaseException as error:
+            self._leave_the_others(error)
             self._save_on_the_way_out(error)
             if isinstance(error, SystemExit) and not self.interrupts.pending:
                 _report_exit(error, self._step)
@@ -130,6 +132,20 @@ class Saver:
     @property
     def _has_unsaved_steps(self) -> bool:
         return self.args.saves_checkpoints and self._step > self._saved_step
+
+    def _leave_the_others(self, error: BaseException) -> None:
+        """Every rank holds the whole state, so the first that is left goes on as the main one."""
+        world = self.world
+        if world.size == 1 or self.optimizer.is_sharded:
+            return
+        if isinstance(error, LostRanks):
+            lost = error.ranks
+        else:  # torchrun sends a signal as soon as any rank has died.
+            lost = world.roll_call() if self.interrupts.pending else []
+        if all(rank in lost for rank in range(world.rank)):
+            self.world = World()
+            is_saved = checkpoints.checkpoint_path(self.folder, self._step).exists()
+            self._saved_step = self._step if is_saved else 0
 
     def _save_on_the_way_out(self, error: BaseException) -> None:
         if not self._has_unsaved_steps:
