@@ -174,6 +174,45 @@ def test_llamas_call_may_have_tags_of_its_own(lesson, start, end):
     assert made.tokenizer.decode(after).startswith("<|start_header_id|>ipython")
 
 
+LLAMAS_CALL = '<|python_tag|>{"name": "double", "parameters": {"n": " 7"}} <|eom_id|>'
+OSS_CALL = '<|channel|>commentary to=functions.double <|constrain|>json<|message|>{"n": " 7"}'
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "arguments"),
+    [
+        ("qwen3_coder", XML.format(SEVEN.replace("7", " 7")) + "<|im_end|>", [{"n": " 7"}]),
+        ("llama3_1", LLAMAS_CALL, [{"n": " 7"}]),
+        ("llama3_1", "It is 14.<|eom_id|>", []),
+        ("gptoss", f"{OSS_CALL}<|call|>", [{"n": " 7"}]),
+        ("lfm2_2_5_v3", "</think>So g(1), f(7) is 14.<|im_end|>", []),
+    ],
+)
+def test_a_format_is_known_however_its_patterns_are_worded(lesson, name, written, arguments):
+    add_response_schema = pytest.importorskip("trl.chat_template_utils").add_response_schema
+
+    def reworded(part):
+        if not isinstance(part, dict):
+            return part
+        if part.get("close_pattern") == r"<\|eot_id\|>\s*":
+            return {"close": "<|eot_id|>"}
+        return {
+            key: value.replace(r"\|", "[|]").replace(r"\s*", r"\s{0,}")
+            if key.endswith("_pattern")
+            else reworded(value)
+            for key, value in part.items()
+        }
+
+    made, tools = lesson(name), VARIABLES["tools"]
+    usual = add_response_schema(made.tokenizer).response_template
+    made.tokenizer.response_template = reworded(usual)
+    assert made.tokenizer.response_template != usual
+    prompt = encode(made, made.prompt({"prompt": [QUESTION]}))
+    message, calls = ToolFormat(made.encoder, tools).read(prompt, encode(made, written), {})
+    assert [call.arguments for call in calls] == arguments
+    assert arguments or message["content"].endswith("is 14.")
+
+
 def test_reading_a_turn_does_not_read_the_conversation(lesson):
     made, format_ = tool_format(lesson, "qwen3_5_think")
     turn = encode(made, "7</think>9<|im_end|>")

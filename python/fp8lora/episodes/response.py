@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import regex
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from fp8lora.data.chat.control import any_of
@@ -21,21 +22,26 @@ _OUTSIDE = "outside"
 _TEMPLATE_ADVICE = (
     "Set tokenizer.response_template, as transformers' page on response parsing describes"
 )
-# TRL's patterns fit what chat templates write. These pieces of them miss what models write.
+# The usual patterns fit what chat templates write, and miss some of what models write. A pattern is
+# known by a sample that it matches whole, however it is worded. USUAL stands for that pattern.
 _AMENDMENTS = {
     # Only the line breaks around an XML value are the format's. An indent is the value's.
-    r"\s*(?P<value>.*?)\s*</parameter>": r"\n?(?P<value>(?:(?!\n<parameter=).)*?)\n?</parameter>",
-    # Llama 3.1 may put a call between <|python_tag|> and <|eom_id|>.
-    r'\{"name":\s*"(?P<name>': (
-        r'(?:<\|python_tag\|>\s*)?\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>'
+    "<parameter=n>\n7\n</parameter>": (
+        r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>(?:(?!\n<parameter=).)*?)\n?</parameter>"
     ),
-    r"\}<\|eot_id\|>": r"\}\s*<\|eot_id\|>",
-    r"<\|eot_id\|>": r"<\|eo[tm]_id\|>",
+    # Llama 3.1 may put a call between <|python_tag|> and <|eom_id|>.
+    '{"name": "f", "parameters": ': (
+        r'(?:<\|python_tag\|>\s*)?\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",'
+        r'\s*"parameters":\s*|USUAL'
+    ),
+    "}<|eot_id|>": r"\}\s*<\|eo[tm]_id\|>\s*|USUAL",
+    "<|eot_id|>": r"<\|eom_id\|>\s*|USUAL",
     # A comma parts LFM2's calls only inside their tags. Elsewhere, ", f(3)" is prose.
-    r"\[|,\s*)(?P<name>": r"\[|(?<=\)),(?<=<\|tool_call_start\|>.*)\s*)(?P<name>",
+    "<|tool_call_start|>[f(": r"(?:(?!,)|(?<=<\|tool_call_start\|>.*\)))USUAL",
     # gpt-oss may name the channel before the tool.
-    r"to=functions\.(?P<name>\S+?)<\|channel\|>commentary\s+json": (
+    "to=functions.f<|channel|>commentary json<|message|>": (
         r"to=functions\.(?P<name>[^\s<]+)(?:<\|channel\|>commentary)?\s*(?:<\|constrain\|>)?json"
+        r"<\|message\|>|USUAL"
     ),
 }
 
@@ -43,8 +49,8 @@ _AMENDMENTS = {
 class ResponseReader:
     def __init__(self, encoder: Encoder, names: list[str]) -> None:
         self._encoder, self._tokenizer = encoder, encoder.tokenizer
-        template = _amended(_response_template(self._tokenizer))
-        self._template = load_response_template(template)  # Its faults are not the model's.
+        load_response_template(usual := _response_template(self._tokenizer))  # It names any fault.
+        self._template = load_response_template(template := _amended(usual))
         self._outline = load_response_template(_outline(template))
         arguments = template["fields"].get("tool_calls", {}).get("content_args", {})
         self._argument = arguments.get("tag_pattern")
@@ -137,12 +143,17 @@ def _response_template(tokenizer: Any) -> Any:
 def _amended(part: Any, key: str = "") -> Any:
     """A response template, or the part of one under `key`."""
     if isinstance(part, dict):
+        part = dict(part)
+        for side in part.keys() & {"open", "close"} if key in ("content", "tool_calls") else ():
+            texts = part.pop(side)
+            part[f"{side}_pattern"] = any_of([texts] if isinstance(texts, str) else texts).pattern
         part = {name: _amended(value, name) for name, value in part.items()}
         if key == "value_parser":
             part["args"] = {"strip": False, **part.get("args", {})}
     elif key.endswith("_pattern"):
-        for old, new in _AMENDMENTS.items():
-            part = part.replace(old, new)
+        for sample, amended in _AMENDMENTS.items():
+            if regex.fullmatch(part, sample, regex.DOTALL):
+                return amended.replace("USUAL", f"(?:{part})")
     return part
 
 
