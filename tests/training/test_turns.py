@@ -11,6 +11,10 @@ from fp8lora.rollout.driver import Driver, Turn
 from fp8lora.rollout.rounds import Rounds
 from fp8lora.rollout.transformers import TransformersRollout
 
+WINDOWED = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+SHARED_KEYS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 32}
+SHARED_KEYS |= {"layer_types": WINDOWED["layer_types"] * 2, "hidden_size_per_layer_input": 0}
+
 
 def play(stream, scripts):
     with (driver := Driver()).on(stream, seed=0):
@@ -78,6 +82,8 @@ def test_a_four_method_sampler_is_given_each_uneven_rollout_at_most_twice():
         ("llama", {}),
         ("gpt2", {"max_position_embeddings": 64}),  # It has no position past the last.
         ("mistral", {"sliding_window": 3}),
+        ("gemma3_text", WINDOWED),
+        ("gemma4_text", WINDOWED | SHARED_KEYS),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     ],
 )
@@ -98,8 +104,9 @@ def test_later_turns_have_the_policys_logprobs(kit, model_type, overrides):
             assert completion.logprobs == pytest.approx(expected, abs=1e-4)
 
 
-def test_transformers_computes_a_token_about_once(kit):
-    model, fed = kit.policy(kit.base(max_position_embeddings=2048)), []
+@pytest.mark.parametrize(("model_type", "overrides"), [("llama", {}), ("gemma3_text", WINDOWED)])
+def test_transformers_computes_a_token_about_once(kit, model_type, overrides):
+    model, fed = kit.policy(kit.base(model_type, max_position_embeddings=2048, **overrides)), []
     embeddings = model.get_input_embeddings()
     embeddings.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
 

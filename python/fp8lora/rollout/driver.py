@@ -15,7 +15,6 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from fp8lora.rollout.protocol import NOTHING_YET, Completion, Sampling, Stream, joined
-from fp8lora.rollout.rounds import Rounds
 from fp8lora.rollout.seeds import mixed
 
 
@@ -102,7 +101,7 @@ class Driver:
     def _has_waited(self) -> bool:
         """Whether a play was woken, in as long as sampling should wait for one."""
         # Rounds are whole batches, whose members must not depend on how fast their tools are.
-        if not self._waiting or (self._asking and not isinstance(self._stream, Rounds)):
+        if not self._waiting or (self._asking and not getattr(self._stream, "is_in_rounds", False)):
             return False
         seconds = max(play.patience for play in self._waiting) if self._asking else math.inf
         try:

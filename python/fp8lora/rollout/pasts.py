@@ -1,12 +1,13 @@
 """The keys and values that transformers computed for an episode, kept from one turn to its next."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 
 @dataclass
@@ -28,6 +29,14 @@ class Past:
 def is_plain(cache: Any) -> bool:
     """Whether it has every token's keys and values and nothing else, so its rows can be moved."""
     return type(cache) is DynamicCache and all(type(each) is DynamicLayer for each in cache.layers)
+
+
+def drops_only_old_keys(config: Any) -> bool:
+    """Whether the model's own cache would be plain but for windows, which its masks also apply."""
+    windows = DynamicSlidingWindowLayer
+    with suppress(KeyError):  # It has a kind of layer, and so a cache, of its own.
+        return {*map(type, DynamicCache(config=config).layers)} - {DynamicLayer} == {windows}
+    return False
 
 
 def cache_of(pasts: Sequence[Past], prompts: Sequence[list[int]]) -> DynamicCache | None:

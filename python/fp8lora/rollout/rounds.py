@@ -34,6 +34,8 @@ class Rounds:
     `group_size`, which can then share their work.
     """
 
+    is_in_rounds = True  # The driver then waits for every episode's next turn.
+
     def __init__(self, rollout: Rollout, seed: int, group_size: int) -> None:
         self._rollout, self._seed, self._group_size = rollout, seed, group_size
         self._requests: list[Request] = []

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import (
+    DynamicCache,
     GenerationConfig,
     LogitsProcessor,
     LogitsProcessorList,
@@ -20,7 +21,7 @@ from transformers import (
 )
 
 from fp8lora.rollout.distribution import kept_logits
-from fp8lora.rollout.pasts import Past, cache_of, is_plain
+from fp8lora.rollout.pasts import Past, cache_of, drops_only_old_keys, is_plain
 from fp8lora.rollout.protocol import Completion, Sampling, through_stop_string
 from fp8lora.rollout.rounds import Request, Rounds
 from fp8lora.rollout.stops import StopStrings
@@ -44,7 +45,7 @@ class TransformersRollout:
         self._max_num_seqs = max_num_seqs
         inputs = inspect.signature(self._model.forward).parameters
         self._cache_name = "cache" if "cache" in inputs else "past_key_values"  # The older name.
-        self._shares_prefill = inputs.keys() >= {"position_ids", self._cache_name}
+        self._takes_cache = self._shares_prefill = {"position_ids", self._cache_name} <= {*inputs}
         self._pads = "attention_mask" in inputs  # Without one, padding would be read as text.
         if not self._pads:
             logger.warning(
@@ -111,6 +112,13 @@ class TransformersRollout:
         mask = (torch.arange(width, 0, -1, device=device) <= lengths[:, None]).long()
         positions = (mask.cumsum(-1) - 1).clamp(min=0)
         cache = cache_of(pasts, rows) if pasts else None
+        if (
+            cache is None
+            and pasts
+            and self._takes_cache
+            and drops_only_old_keys(self._model.config)
+        ):
+            cache = DynamicCache()  # It keeps the keys that the next turn's window may still need.
         if cache is None and copies > 1 and min(map(len, prompts)) > 1:
             cache = self._prefill(ids, mask, positions, copies)
         # Given a cache alone, Qwen-VL would take its positions from the batch before.
@@ -137,7 +145,7 @@ class TransformersRollout:
             through_stop_string(_through_first_stop(drawn[:room], values, stops), sampling)
             for drawn, values, room in zip(tokens, logprobs.tolist(), rooms, strict=True)
         ]
-        if pasts and self._shares_prefill and is_plain(cache := output.get(self._cache_name)):
+        if pasts and self._takes_cache and is_plain(cache := output.get(self._cache_name)):
             for row, (past, prompt) in enumerate(zip(pasts, rows, strict=True)):
                 past.keep(prompt + completions[row].token_ids[:-1], cache, row, width - len(prompt))
         return completions
