@@ -141,7 +141,7 @@ def delta_nets_that_run_on_a_cpu(monkeypatch):
         return run
 
     for name in names:
-        for family in ("qwen3_5", "qwen3_5_moe"):
+        for family in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
             modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
             monkeypatch.setattr(modeling, name, by_device(getattr(modeling, name)))
 

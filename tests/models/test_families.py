@@ -26,7 +26,7 @@ EXPERTS = {
     "moe_intermediate_size": 32,
 }
 
-HYBRIDS = "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"
+HYBRIDS = "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"
 SHARED_KEYS = {"num_kv_shared_layers": 2, "num_hidden_layers": 4, "layer_types": TWICE}
 
 
@@ -39,8 +39,9 @@ def disturb_vectors(model):
             vector.mul_(0.25)
 
 
-# Gemma 4's parts that its usual test model lacks.
+# Parts that a family's usual test model lacks.
 VARIANTS = {
+    "qwen3_next-dense": {"mlp_only_layers": (1,), "norm_topk_prob": False},
     "gemma4_text-experts": EXPERTS,
     "gemma4_text-shared_keys": SHARED_KEYS | {"attention_k_eq_v": True},
 }
@@ -137,6 +138,7 @@ def test_every_layer_runs_on_its_plan(twins):
     config = model.config.get_text_config()
     has_two = hasattr(config, "shared_expert_intermediate_size")
     mlps = config.num_hidden_layers * (1 + (has_two or getattr(config, "enable_moe_block", False)))
+    mlps -= has_two * len(getattr(config, "mlp_only_layers", ()))
     assert calls(stages, "swiglu", lambda: model(input_ids=ids, use_cache=False)) == mlps
 
 

@@ -21,7 +21,6 @@ from torch.nn.utils.rnn import pad_sequence
 from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.transfer import to_device
 
-SMALL_GATES = "in_proj_a", "in_proj_b"  # of the decay, and of the strength
 _CHUNK = 64  # The rule pads to this many tokens itself.
 _OLDEST_FLA = Version("0.6")
 
@@ -39,8 +38,35 @@ def qkv_widths(net: Any) -> tuple[int, int, int]:
     return net.key_dim, net.key_dim, net.value_dim
 
 
+class Interleaving(NamedTuple):
+    """Columns in a run for each key head, which has its share of every part, as in Qwen3-Next."""
+
+    heads: int
+    widths: Sequence[int]  # of the whole parts
+
+    def apart(self, x: Tensor) -> Tensor:
+        shares = x.unflatten(1, (self.heads, -1)).split([w // self.heads for w in self.widths], 2)
+        return torch.cat([share.flatten(1) for share in shares], dim=1)
+
+    def together(self, x: Tensor) -> Tensor:
+        parts = [part.unflatten(1, (self.heads, -1)) for part in x.split(list(self.widths), 1)]
+        return torch.cat(parts, dim=2).flatten(1)
+
+
+def interleaving_of(net: Any) -> Interleaving | None:
+    """Of q, k, v and the output's gates, if one layer makes them all."""
+    if not hasattr(net, "in_proj_qkvz"):
+        return None
+    return Interleaving(net.num_k_heads, (*qkv_widths(net), net.value_dim))
+
+
+def small_gates_of(net: Any) -> tuple[str, ...]:
+    """The layers that give the logits of the decay, `a`, and of the strength, `b`."""
+    return ("in_proj_ba",) if interleaving_of(net) else ("in_proj_a", "in_proj_b")
+
+
 def logits_of(net: Any, x: Tensor) -> Tensor:
-    return torch.cat([getattr(net, name)(x) for name in SMALL_GATES], dim=1)
+    return torch.cat([getattr(net, name)(x) for name in small_gates_of(net)], dim=1)
 
 
 def mix(
@@ -56,6 +82,8 @@ def mix(
     With `saves_states`, the backward is handed each chunk's state, and need not compute it again.
     """
     (q, k, v), (decay, strength) = qkv, logits.chunk(2, dim=1)
+    if runs := interleaving_of(net):
+        strength, decay = runs._replace(widths=[net.num_v_heads] * 2).apart(logits).chunk(2, dim=1)
     inputs = (
         q.unflatten(1, (-1, net.head_k_dim)),
         k.unflatten(1, (-1, net.head_k_dim)),

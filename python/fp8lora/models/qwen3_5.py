@@ -15,14 +15,14 @@ from fp8lora.models.family import (
 )
 
 _norm = partial(Norm, offset=1.0)
-_ATTENTION = Attention(
+GATED_ATTENTION = Attention(
     norm=_norm("input_layernorm"), head_norms=(_norm("q_norm"), _norm("k_norm")), has_gates=True
 )
 
 FAMILY = Family(
     "qwen3_5_text",
     "Qwen3_5",
-    Layer(_ATTENTION, GatedMLP(norm=_norm("post_attention_layernorm"))),
+    Layer(GATED_ATTENTION, GatedMLP(norm=_norm("post_attention_layernorm"))),
     DeltaNet("Qwen3_5GatedDeltaNet"),
     decoder="TextModel",
     position_axes=3,
@@ -32,7 +32,9 @@ WITH_EXPERTS = replace(
     FAMILY,
     model_type="qwen3_5_moe_text",
     prefix="Qwen3_5Moe",
-    layer=Layer(_ATTENTION, Mixture(norm=_norm("post_attention_layernorm"), shared=SharedExpert())),
+    layer=Layer(
+        GATED_ATTENTION, Mixture(norm=_norm("post_attention_layernorm"), shared=SharedExpert())
+    ),
     delta_net=DeltaNet("Qwen3_5MoeGatedDeltaNet"),
     dense_sibling="qwen3_5_text",
     package="qwen3_5_moe",

@@ -137,6 +137,11 @@ CASES = {
         EXPERTS | {"use_sliding_window": True, "sliding_window": 8},
         None,
     ),
+    "qwen3_next": (
+        "qwen3_next",
+        DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 64, "mlp_only_layers": [1]},
+        None,
+    ),
     "qwen3_vl": (
         "qwen3_vl",
         rope(mrope_section=[12, 10, 10]),
@@ -150,7 +155,7 @@ CASES = {
 }
 
 # These have delta nets, LongRoPE or no declaration. All others run on the trainer's plans.
-OFF_PLANS = {"phi3-longrope", "qwen3_5", "qwen3_5_moe", "qwen3_5_text"}
+OFF_PLANS = {"phi3-longrope", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_next"}
 OFF_PLANS |= {case for case in CASES if case.startswith("undeclared")}
 # On a GPU, with CUDA graphs.
 COMPILED = {"gemma3", "gemma4", "qwen3_5", "qwen3_moe", "qwen3_moe-window", "qwen3_vl", "smollm3"}

@@ -46,11 +46,11 @@ class DeltaNetMixer:
         following = rest()
         qkv_gates, small_gates = bypass.linear(part.attribute, part.qkv_gates), None
         try:
-            small_gates = bypass.narrow_linear(part.attribute, delta_rule.SMALL_GATES)
+            small_gates = bypass.narrow_linear(part.attribute, delta_rule.small_gates_of(net))
         except Unfusable as reason:
             self.shortfall = f"the small gates run unfused because {reason}"
             say_once(f"a delta net is slower: {self.shortfall}.")
-        sizes = delta_rule.qkv_widths(net), net.head_v_dim
+        sizes = delta_rule.qkv_widths(net), net.head_v_dim, delta_rule.interleaving_of(net)
         self.entry = DeltaNetInput(norm, qkv_gates, small_gates, taps, *sizes)
         self._entry_adapters = bypass.stretch(self.entry).adapters
         weight, eps, _ = bypass.norm(part.gated_norm, f"{part.attribute}.")
@@ -110,6 +110,7 @@ class DeltaNetInput:
     taps: Tensor  # [channels, 1, taps]
     widths: Sequence[int]  # of q, k and v
     head_dim: int  # of the gates
+    interleaving: delta_rule.Interleaving | None  # of what `qkv_gates` makes
     segments: Any = None  # each call's own
     gradient_quantization = Quantization()
 
@@ -117,6 +118,8 @@ class DeltaNetInput:
         (stream,) = inputs
         normed = self.norm.forward(stream, self.qkv_gates.input_quantization)
         projected = self.qkv_gates.forward(normed, tape)
+        if self.interleaving:
+            projected = self.interleaving.apart(projected)
         small, low = normed.value, None
         if self.small_gates:
             small, low = self.small_gates.forward(normed.value, tape)
@@ -131,9 +134,12 @@ class DeltaNetInput:
         *d_qkv, d_small, d_stream, d_gates = gradient
         stream, normed, projected, low = tape.take(_Saved)
         wanted = self.qkv_gates.projection.gradient_quantization
-        d_projected = convolve_backward(
-            d_qkv, d_gates.flatten(1), projected, self.taps[:, 0], self.segments, wanted
-        )
+        convolved = d_qkv, d_gates.flatten(1), projected, self.taps[:, 0], self.segments
+        if self.interleaving:
+            d_apart = convolve_backward(*convolved, Quantization()).value
+            d_projected = wanted.apply(self.interleaving.together(d_apart))
+        else:
+            d_projected = convolve_backward(*convolved, wanted)
         self.qkv_gates.adapter_backward(d_projected, tape, lambda: normed)
         d_normed = None
         if tape.needs_input_gradient:

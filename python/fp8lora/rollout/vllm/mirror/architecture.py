@@ -1,5 +1,6 @@
 """Chooses what vLLM runs for a model that our planned class does not take."""
 
+import functools
 from typing import Any
 
 from peft import PeftModel
@@ -39,9 +40,18 @@ def share(model: PeftModel, activations: str) -> SharedWeights:
 def _share_with_experts(model: PeftModel, activations: str, family: Family | None) -> SharedWeights:
     """vLLM's own experts would want the weights in a layout of theirs."""
     if family and family.dense_sibling and (dense := _own_class(family.dense_sibling)):
+        if family.dense_sibling == family.model_type:
+            dense = _without_experts(dense)
         ModelRegistry.register_model(dense.__name__, dense)
         return MixtureWeights(model, activations, family, dense)
     return MirroredWeights(model, activations)
+
+
+@functools.cache
+def _without_experts(stock: type) -> type:
+    """It would refuse a config in which no layer has any."""
+    members = {"set_moe_parameters": lambda model: None, "num_moe_layers": 0}
+    return type(f"Dense{stock.__name__}", (stock,), members)
 
 
 def _would_be_misread(config: Any) -> bool:

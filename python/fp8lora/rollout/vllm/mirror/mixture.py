@@ -49,4 +49,6 @@ class MixtureWeights(SharedWeights):
     def dense_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """vLLM would act on any setting about experts."""
         kept = {key: v for key, v in config.items() if "expert" not in key and "moe" not in key}
+        if self._model_type == config["model_type"]:
+            kept["num_experts"] = 0
         return kept | {"model_type": self._model_type, "intermediate_size": config["hidden_size"]}
