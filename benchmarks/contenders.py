@@ -21,6 +21,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from workloads import Lengths
 
 import fp8lora
+from fp8lora.nn.kv_cache import round_keys_and_values
 from fp8lora.rollout import Completion, Sampling
 from fp8lora.rollout.vllm import VLLMRollout
 from fp8lora.rollout.vllm.engine.process import isolated
@@ -124,8 +125,12 @@ def random_policy(work: Workload, scaling: str | None, activations: str = "fp8")
 class Shared:
     """fp8lora: one FP8 copy of the weights, for the trainer and for vLLM."""
 
-    def __init__(self, work: Workload, scaling: str = "row", activations: str = "fp8") -> None:
+    def __init__(
+        self, work: Workload, scaling: str = "row", activations: str = "fp8", kv_cache: str = "bf16"
+    ) -> None:
         self.model = random_policy(work, scaling, activations)
+        if kv_cache == "fp8":
+            round_keys_and_values(self.model.get_base_model())
         # With `max_staleness`, long sequences fill the batch.
         room = max(work.engine["kv_cache_memory_bytes"], 3 * work.kv_cache_bytes(work.lengths))
         arguments = work.engine | {"kv_cache_memory_bytes": room}
@@ -175,11 +180,11 @@ class Stock:
 
     released_bytes = 0
 
-    def __init__(self, work: Workload, quantization: str | None) -> None:
+    def __init__(self, work: Workload, quantization: str | None, **options: Any) -> None:
         self.rollout, self._work = self, work
         self._folder = tempfile.TemporaryDirectory()
         self._request: Any = None
-        options = {"quantization": quantization, "enable_lora": True, "max_lora_rank": work.rank}
+        options |= {"quantization": quantization, "enable_lora": True, "max_lora_rank": work.rank}
         if work.lora.target_parameters:
             options["enable_mixed_moe_lora_format"] = True
         self._engine = stock_engine(work, self._folder.name, options)
@@ -269,6 +274,8 @@ CONTENDERS = {
     "fp8lora": Shared,
     "fp8lora-weight-only": lambda work: Shared(work, activations="bf16"),
     "fp8lora-block": lambda work: Shared(work, "block"),
+    "fp8lora-fp8-cache": lambda work: Shared(work, kv_cache="fp8"),
+    "vllm-fp8-lora-fp8-cache": lambda work: Stock(work, "fp8", kv_cache_dtype="fp8"),
     "vllm-fp8-lora": lambda work: Stock(work, "fp8"),
     "vllm-bf16-lora": lambda work: Stock(work, None),
     "trl-colocated": Colocated,
