@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from fp8lora.commands.inputs import DataOptions
 from fp8lora.data import DataError, read_rows
+from fp8lora.data.chat.messages import as_chats
 from fp8lora.data.files.hub import hub_name
 from fp8lora.data.rows import rows_in_memory
 
@@ -111,9 +112,9 @@ def test_any_text_of_a_turn_is_kept(turns):
 def test_a_system_prompt_goes_before_each_row_that_has_none(caplog):
     own = [{"role": "system", "content": "Mine."}, *MESSAGES]
     write("rows.jsonl", [{"prompt": "Hi"}, {"conversations": TURNS}, {"messages": own}])
-    rows, _ = DataOptions(data="rows.jsonl", system_prompt="Be brief.").load()
+    rows = as_chats(DataOptions(data="rows.jsonl").load()[0], "Be brief.")
     assert rows[:2] == [{"prompt": [SYSTEM, MESSAGES[0]]}, {"messages": [SYSTEM, *MESSAGES]}]
     assert rows[2]["messages"] == own and "line 3: the row keeps its own" in caplog.text
     write("rows.jsonl", [{"text": "Hi"}])
     with pytest.raises(DataError, match="line 1: a system prompt needs"):
-        DataOptions(data="rows.jsonl", system_prompt="Be brief.").load()
+        as_chats(DataOptions(data="rows.jsonl").load()[0], "Be brief.")

@@ -1,5 +1,6 @@
 """An output folder, or any checkpoint in it, is enough to get the trained policy back."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -12,6 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fp8lora
 from fp8lora.commands.cli import main
+from fp8lora.data.encoding import Encoder
+from fp8lora.grpo import GRPOConfig, GRPOTrainer, TextSampler, accuracy
 from fp8lora.sft import SFTConfig, SFTTrainer
 
 ROWS = [{"messages": [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c"}]}]
@@ -115,7 +118,7 @@ def after_sft(kit):
 def test_grpo_continues_from_sft_with_no_other_flag(after_sft, recwarn):
     assert main(f"{GRPO} --adapter out".split()) == 0
     assert AutoTokenizer.from_pretrained("next").chat_template == OWN_TEMPLATE
-    assert record("next") == record("out")
+    assert record("next") == record("out") | {"chat": True}
     assert (record("next")["load_in_fp8"], len(record("next")["skip"])) == ("block", 2)
     assert not [w for w in recwarn if "trained with" in str(w.message)]
 
@@ -128,7 +131,97 @@ def test_a_flag_that_differs_wins_with_a_warning(after_sft, caplog):
     assert "'row'" in scaling and "'block'" in scaling and "mlp" in skip and "o_proj" in skip
     assert (record("next")["load_in_fp8"], len(record("next")["skip"])) == ("row", 6)
     assert AutoTokenizer.from_pretrained("next").chat_template != OWN_TEMPLATE
-    assert "tokenizer of base, though out" in caplog.text and "lora_r has no effect" in caplog.text
+    assert (
+        "another tokenizer or chat template" in caplog.text
+        and "lora_r has no effect" in caplog.text
+    )
+
+
+SEEING = """
+import json
+def reward(prompts):
+    json.dump(prompts[0], open("seen.json", "w"))
+    return [0] * len(prompts)
+"""
+QUESTION = {"role": "user", "content": "1 + 1?"}
+BRIEF = [{"role": "system", "content": "be brief"}, QUESTION]
+
+
+@pytest.fixture
+def taught(tmp_path):
+    Path("seeing.py").write_text(SEEING)
+    Path("worked.jsonl").write_text('{"prompt": "1 + 1?", "completion": "2"}')
+
+    def taught(*flags):
+        line = "sft --model base --data worked.jsonl --max-steps 1 --output-dir out"
+        assert main([*line.split(), *flags]) == 0
+
+    return taught
+
+
+def prompt_in(command, *flags):
+    line = f"{command} --adapter out --data sums.jsonl --reward-funcs seeing.py:reward"
+    line += " --num-generations 2 --no-use-vllm --max-completion-length 1"
+    assert main([*line.split(), *flags]) == 0
+    return json.loads(Path("seen.json").read_text())
+
+
+@pytest.mark.filterwarnings("error:.*was trained")
+@pytest.mark.parametrize(
+    ("flags", "prompt"),
+    [([], "1 + 1?"), (["--chat"], [QUESTION]), (["--system-prompt", "be brief"], BRIEF)],
+)
+def test_prompts_are_put_as_they_were_in_training(taught, flags, prompt):
+    taught(*flags)
+    assert prompt_in("eval") == prompt_in("grpo --max-steps 1 --output-dir next") == prompt
+    assert record("next") == record("out")
+    with TextSampler("next", use_vllm=False, max_completion_length=9) as sampler:
+        assert sampler.complete("1 + 1?") == sampler.complete(prompt, chat=bool(flags))
+
+
+@pytest.mark.parametrize(
+    ("trained", "flags", "prompt", "warning"),
+    [
+        (["--chat"], ["--no-chat"], "1 + 1?", "are text, though .* on messages"),
+        ([], ["--chat"], [QUESTION], "are messages, though .* on text"),
+        (["--data", "chats.jsonl"], [], "1 + 1?", "--chat"),
+        (["--chat"], ["--system-prompt", "be brief"], BRIEF, "system_prompt = 'be brief'"),
+        (["--system-prompt", "a"], ["--system-prompt", ""], [QUESTION], "trained with 'a'"),
+        (["--chat"], ["--chat-template-kwargs", '{"a": 1}'], [QUESTION], "chat_template_kwargs"),
+    ],
+)
+def test_prompts_of_another_kind_are_named(taught, trained, flags, prompt, warning):
+    taught(*trained)
+    with pytest.warns(UserWarning, match=warning):
+        assert prompt_in("eval", *flags) == prompt
+
+
+def test_chat_and_python_take_the_adapters_system_prompt_and_variables(taught, monkeypatch):
+    taught("--system-prompt", "be brief", "--chat-template-kwargs", '{"a": 1}')
+    seen, encode = [], Encoder.prompt
+
+    def watched(encoder, row):
+        seen.append((row["prompt"], encoder.chat_template_kwargs))
+        return encode(encoder, row)
+
+    monkeypatch.setattr(Encoder, "prompt", watched)
+    monkeypatch.setattr("sys.stdin", io.StringIO("1 + 1?"))
+    assert main(["chat", "--adapter", "out", "--no-use-vllm", "--max-completion-length", "1"]) == 0
+    model = SFTTrainer("out", SFTConfig("next"), "worked.jsonl").model
+    GRPOTrainer(model, accuracy, GRPOConfig("next"), "sums.jsonl")
+    assert seen == [(BRIEF, {"a": 1})] * 3
+
+
+@pytest.mark.filterwarnings("error:.*was trained")
+def test_a_record_that_says_nothing_of_prompts_leaves_them_as_they_are(taught):
+    taught("--chat")
+    released = {k: v for k, v in record("out").items() if k not in ("chat", "prompt_form")}
+    del released["system_prompt"]
+    Path("out/fp8lora_policy.json").write_text(json.dumps(released))
+    assert [prompt_in("eval"), prompt_in("eval", "--system-prompt", "be brief")] == [
+        "1 + 1?",
+        BRIEF,
+    ]
 
 
 def test_export_follows_the_record(after_sft):

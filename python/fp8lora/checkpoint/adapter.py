@@ -104,6 +104,7 @@ class Adapter:
         base = from_pretrained(options.pop("model"), **options)
         if self.record is not None:
             add_end_tokens(base, self.record.eos_token_id)
+            base.fp8lora_prompting = self.record.prompting
             if "skip" in given and left_out(base) != self.record.skip:
                 self._warn_of_change("skip", given["skip"], self.record.skip)
         if self._source.find("tokenizer_config.json"):  # training may have changed the base's

@@ -9,6 +9,7 @@ from fp8lora.checkpoint import merge
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.checkpoint.source import CheckpointError, Source
 from fp8lora.checkpoint.writer import write_json
+from fp8lora.data.chat.prompting import Prompting, trained_prompting
 from fp8lora.models.selection import is_fp8, select_layers
 from fp8lora.nn.kv_cache import kv_cache_of
 from fp8lora.tensor import FP8Tensor, resolve_block_size
@@ -33,10 +34,17 @@ class Record:
     kv_cache: str | None
     skip: list
     eos_token_id: list
-    chat_template_kwargs: dict | None
+    chat_template_kwargs: dict | None  # From here on, a `Prompting`.
+    chat: bool | None
+    system_prompt: str | None
+    prompt_form: str | None
+
+    @property
+    def prompting(self) -> Prompting:
+        return Prompting(**{name: getattr(self, name) for name in asdict(Prompting())})
 
     def base_options(self) -> dict[str, Any]:
-        others = ("eos_token_id", "chat_template_kwargs")
+        others = ("eos_token_id", *asdict(Prompting()))
         return {k: v for k, v in asdict(self).items() if k not in others and v not in (None, "")}
 
     def write(self, folder: Path) -> None:
@@ -63,7 +71,7 @@ def read_record(source: Source) -> Record | None:
     return Record(**values)
 
 
-def record_of(model: Any, chat_template_kwargs: dict[str, Any] | None) -> Record:
+def record_of(model: Any) -> Record:
     """Describes a transformers model as it is now, with or without adapters inside it."""
     origin = origin_of(model)
     weights = [weight for weight in model.parameters() if isinstance(weight, FP8Tensor)]
@@ -90,7 +98,7 @@ def record_of(model: Any, chat_template_kwargs: dict[str, Any] | None) -> Record
         kv_cache=kv_cache_of(model),
         skip=left_out(model),
         eos_token_id=end_tokens(model),
-        chat_template_kwargs=chat_template_kwargs,
+        **asdict(trained_prompting(model)),
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp8lora.commands.functions import ToolOptions
-from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions
+from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions, asking
 from fp8lora.commands.settings import add_settings, build, given_settings, only
 from fp8lora.data import DataError
 from fp8lora.data.chat.messages import Message, Messages
@@ -27,7 +27,7 @@ _HELP = "/base and /adapter choose who answers. /reset forgets the conversation.
 
 @dataclass(kw_only=True)
 class ChatOptions(Options):
-    system_prompt: str | None = option(None, "the conversation's system message")
+    system_prompt: str | None = option(None, "the system message; by default the adapter's")
     temperature: float = option(0.7, "sampling temperature; 0: greedy", at_least=0)
     chat: bool = option(True, "use the chat template; false: continue each line as it is")
 
@@ -58,31 +58,32 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("the tokenizer has no chat template: --no-chat continues text instead")
     actor = Actor(model, config, tokenizer, **tools, max_num_seqs=1, spare_tokens=PROMPT_ROOM)
     with closing(actor):
-        _converse(actor, options, has_adapter=bool(source.adapter))
+        how = asking(settings) | {"chat": options.chat, "temperature": options.temperature}
+        _converse(actor, how, has_adapter=bool(source.adapter))
     return 0
 
 
-def _converse(actor: Actor, options: ChatOptions, *, has_adapter: bool) -> None:
-    system = options.system_prompt
-    opening: Messages = [{"role": "system", "content": system}] if system else []
-    history, adapter, seeds = opening, has_adapter, itertools.count(actor.args.seed)
+def _converse(actor: Actor, how: dict[str, Any], *, has_adapter: bool) -> None:
+    history: Messages = []
+    is_chat, adapter, seeds = how["chat"], has_adapter, itertools.count(actor.args.seed)
     _note(_HELP)
     for line in filter(str.strip, _lines()):
         if (command := line.strip()) == "/reset":
-            history = opening
+            history = []
         elif command in ("/base", "/adapter"):
             adapter = has_adapter and command == "/adapter"
             _note(f"The {'adapter' if adapter else 'base'} answers.")
         else:
-            prompt: Any = [*history, {"role": "user", "content": line}] if options.chat else line
-            how: dict[str, Any] = {"temperature": options.temperature, "seed": next(seeds)}
+            prompt: Any = [*history, {"role": "user", "content": line}] if is_chat else line
             try:
-                [(reply, is_truncated)] = replies(actor, [prompt], adapter=adapter, **how)
+                [(reply, is_truncated)] = replies(
+                    actor, [prompt], adapter=adapter, seed=next(seeds), **how
+                )
             except DataError as error:
                 _note(f"Not sent: {error}. /reset starts again.")
                 continue
-            history = prompt + list(map(_remembered, reply)) if options.chat else opening
-            _show(reply if options.chat else [{"role": "assistant", "content": reply}])
+            history = prompt + list(map(_remembered, reply)) if is_chat else []
+            _show(reply if is_chat else [{"role": "assistant", "content": reply}])
             if is_truncated:
                 _note("(Cut off at --max-completion-length.)")
 

@@ -19,10 +19,10 @@ from transformers import TrainerState, set_seed
 
 from fp8lora.checkpoint.adapter import Adapter
 from fp8lora.commands.functions import RewardOptions, ToolOptions
-from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions, RowOptions
+from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions, RowOptions, asking
 from fp8lora.commands.settings import add_settings, build, given_settings, only
 from fp8lora.data import demo
-from fp8lora.data.chat.messages import as_chats
+from fp8lora.data.chat.prompting import prompting_for
 from fp8lora.data.rows import Row, rows_in_memory
 from fp8lora.episodes.agent.play import AgentError
 from fp8lora.episodes.toolbox import EMPTY_PROMPT
@@ -62,7 +62,7 @@ class Result(NamedTuple):
     """Of one policy."""
 
     metrics: dict[str, float]
-    means: dict[int, float]  # Each prompt's mean reward, by the `id` of its row.
+    means: dict[int, float]  # Each prompt's mean reward, by the index of its row.
     samples: list[dict[str, Any]]
     rewards: list[str]
     deciding: list[str]
@@ -114,8 +114,10 @@ def run(args: argparse.Namespace) -> int:
             actor = Actor(model, config, tokenizer_for(model, rows, tokenizer), **callables)
             with closing(actor):
                 judge = Judge(actor, judging, rewards)
-                judge.functions.check(rows)
-                results |= {name: _evaluate(actor, judge, rows, name, options) for name in policies}
+                how = asking({"chat": False} if is_demo else settings)
+                asked = prompting_for(model, rows, **how, by_agent=actor.has_agent).applied(rows)
+                judge.functions.check(asked)
+                results |= {n: _evaluate(actor, judge, asked, n, options) for n in policies}
             del model, actor, judge  # The next model needs their memory.
             gc.collect()
             torch.cuda.empty_cache()
@@ -137,8 +139,7 @@ def _rows(data: RowOptions, tools: ToolOptions, count: int | None) -> list[Row]:
         return rows_in_memory(rows[:count], "the demo")
     if count is None:
         raise ValueError("with no --data, --num-prompts must say how many the environment makes")
-    rows = rows_in_memory([{"prompt": EMPTY_PROMPT}] * count, "the environment")
-    return as_chats(rows, data.system_prompt)
+    return rows_in_memory([{"prompt": EMPTY_PROMPT}] * count, "the environment")
 
 
 def _claim_folder(given: str | None) -> tuple[Path, ExitStack]:
@@ -193,7 +194,8 @@ def _evaluate(
                 ]
                 bar.update(len(scored) // k)
     outcome = Outcome.join(outcomes)
-    means = zip((id(prompt.row) for prompt in prompts), prompt_means(outcome.total, k), strict=True)
+    indices = {id(row): index for index, row in enumerate(rows)}  # Long ones were left out.
+    means = zip((indices[id(p.row)] for p in prompts), prompt_means(outcome.total, k), strict=True)
     metrics = judge.scores(outcome, k) | outcome.metrics()
     paying = [name for name, values in by_reward(outcome).items() if not np.isnan(values).all()]
     deciding = [name for name in judge.deciding(outcome) if name in paying or not paying]

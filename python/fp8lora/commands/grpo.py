@@ -2,13 +2,18 @@
 
 import argparse
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fp8lora.commands.functions import RewardOptions, ToolOptions
-from fp8lora.commands.inputs import DataOptions, ModelOptions, print_summary, training_process
+from fp8lora.commands.inputs import (
+    DataOptions,
+    ModelOptions,
+    asking,
+    print_summary,
+    training_process,
+)
 from fp8lora.commands.settings import add_settings, build, given_settings
 from fp8lora.data import demo
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
@@ -30,15 +35,13 @@ def run(args: argparse.Namespace) -> int:
     settings = given_settings(args, _SECTIONS)
     data, options = build(DataOptions, settings), build(ModelOptions, settings)
     config, tools = build(GRPOConfig, _defaults(settings) | settings), build(ToolOptions, settings)
-    system_prompt = None
-    if tools.environment_factory and not data.data:  # The trainer makes the rows, so it adds this.
-        system_prompt, data = data.system_prompt, replace(data, system_prompt=None)
+    if tools.environment_factory and not data.data:
         train_rows, eval_rows = None, data.load_held_out()
     else:
         train_rows, eval_rows = data.load(tools=tools.tools, agent=tools.agent)
     tables = {data.data: train_rows, data.eval_data: eval_rows}
     rewards = build(RewardOptions, settings).load(settings, tables)
-    keywords: dict[str, Any] = tools.load() | {"system_prompt": system_prompt}
+    keywords: dict[str, Any] = tools.load() | asking(_defaults(settings) | settings)
 
     with training_process(config, data) as world:
         model, tokenizer = options.load_policy(config, settings)
@@ -64,4 +67,5 @@ def _defaults(settings: dict[str, Any]) -> dict[str, Any]:
         "eval_steps": 5,
         "save_steps": 5,
         "gradient_checkpointing": False,
+        "chat": False,
     }

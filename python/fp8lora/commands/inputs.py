@@ -14,9 +14,7 @@ from transformers import set_seed
 
 import fp8lora
 from fp8lora.checkpoint.adapter import Adapter
-from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data import demo
-from fp8lora.data.chat.messages import as_asked
 from fp8lora.data.files.hub import hub_name, hub_rows
 from fp8lora.data.files.reader import read_rows
 from fp8lora.data.rows import Row
@@ -84,15 +82,9 @@ class ModelOptions(Options):
         """The model with its adapter, and any tokenizer. `given` is what the user set."""
         tokenizer = self.load_tokenizer()
         if self.adapter:
-            model = self._load_adapter(Adapter(self.adapter), config, given)
-            own = origin_of(model).tokenizer
-            if tokenizer and own and _text_handling(tokenizer) != _text_handling(own):
-                logger.warning(
-                    "Using the tokenizer of %s, though %s has another.",
-                    self.tokenizer,
-                    self.adapter,
-                )
-            return model, own if tokenizer is None else tokenizer
+            if "chat_template_kwargs" in given:  # None would take the adapter's.
+                config.chat_template_kwargs = config.chat_template_kwargs or {}
+            return self._load_adapter(Adapter(self.adapter), given), tokenizer
         base, targets = self.load_base(), self.lora_target_modules
         lora = {
             "r": self.lora_r,
@@ -118,20 +110,10 @@ class ModelOptions(Options):
             "dtype": automatic if self.dtype == "auto" else self.dtype,
         }
 
-    def _load_adapter(
-        self, adapter: Adapter, config: TrainingConfig | SamplerConfig, given: Collection[str]
-    ) -> Any:
+    def _load_adapter(self, adapter: Adapter, given: Collection[str]) -> Any:
         for name in given:
             if name.startswith(("lora_", "use_rslora", "expert_rank")):
                 logger.warning("%s has no effect: %s has its own.", name, self.adapter)
-        recorded = adapter.record.chat_template_kwargs if adapter.record else None
-        if "chat_template_kwargs" not in given:
-            config.chat_template_kwargs = recorded
-        elif recorded and recorded != config.chat_template_kwargs:
-            logger.warning(
-                "Using chat_template_kwargs = %r, though %s was trained with %r.",
-                *(config.chat_template_kwargs, self.adapter, recorded),
-            )
         options = {"model": self.model, **self._base_options()}
         for name in ("model", "dtype"):  # The command's defaults are not the library's.
             if name not in given:
@@ -147,8 +129,10 @@ LOADING_FIELDS = (
 )
 
 
-def _text_handling(tokenizer: Any) -> tuple[Any, ...]:
-    return tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token
+def asking(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A trainer's `chat` and `system_prompt`. Those that the user left out are the adapter's."""
+    system_prompt = (given["system_prompt"] or "") if "system_prompt" in given else None
+    return {"chat": given.get("chat"), "system_prompt": system_prompt}
 
 
 @dataclass(kw_only=True)
@@ -162,7 +146,9 @@ class RowOptions(Options):
     dataset_test_split: str = option("test", "a Hub data set's split of held-out rows")
     rename_columns: list[str] = option([], "as in question=prompt solution=answer")
     encoding: str | None = option(None, "of text files that are not UTF-8, such as cp1252")
-    chat: bool = option(False, "send text prompts through the chat template, as a user's turn")
+    chat: bool | None = option(
+        None, "send text prompts as a user's turn of a chat; none: as --adapter was trained"
+    )
     system_prompt: str | None = option(None, "a system message for each row; it implies --chat")
 
     def load_for_evaluation(self, **need_data: Any) -> list[Any]:
@@ -187,7 +173,7 @@ class RowOptions(Options):
             rows = hub_rows(name, self.dataset_config, split, rename)
         else:
             rows = read_rows(source, rename=rename, encoding=self.encoding)
-        return as_asked(rows, self.chat, self.system_prompt)
+        return rows
 
 
 @dataclass(kw_only=True)

@@ -7,13 +7,19 @@ from typing import Any
 import torch
 
 import fp8lora
-from fp8lora.commands.inputs import DataOptions, ModelOptions, print_summary, training_process
+from fp8lora.commands.inputs import (
+    DataOptions,
+    ModelOptions,
+    asking,
+    print_summary,
+    training_process,
+)
 from fp8lora.commands.settings import add_settings, build, given_settings
 from fp8lora.guards.options import Options, option
 from fp8lora.sft import SFTConfig, SFTTrainer
 
 _FROZEN_BASE_ONLY = {spec.name for spec in fields(ModelOptions)} - {"model", "tokenizer", "dtype"}
-_DEMO = {"max_steps": 20, "per_device_train_batch_size": 16, "eval_steps": 10}
+_DEMO = {"max_steps": 20, "per_device_train_batch_size": 16, "eval_steps": 10, "chat": False}
 
 
 @dataclass(kw_only=True)
@@ -68,7 +74,9 @@ def run(args: argparse.Namespace) -> int:
             tokenizer, model = options.load_tokenizer(), _trainable_model(options, full)
         else:
             model, tokenizer = options.load_policy(config, settings)
-        trainer = SFTTrainer(model, config, train_rows, eval_rows, tokenizer)
+        trainer = SFTTrainer(
+            model, config, train_rows, eval_rows, tokenizer, **asking(defaults | settings)
+        )
         history = trainer.train(data.resume_from)
         if world.is_main:
             print_summary(history, "loss", trainer.output_dir)

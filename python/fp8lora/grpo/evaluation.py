@@ -36,7 +36,10 @@ class Judge:
         *,
         has_thread: bool = False,
     ) -> None:
-        device, variables = language_model(actor.model).device, actor.args.chat_template_kwargs
+        device, variables = (
+            language_model(actor.model).device,
+            dict(actor.encoder.chat_template_kwargs),
+        )
         functions = with_reward_models(rewards, tokenizers, device, variables)
         own = actor.toolbox.reward_functions() if actor.toolbox else []
         self.functions = RewardFunctions(

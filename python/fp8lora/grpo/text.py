@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from fp8lora.data.chat.messages import as_asked
+from fp8lora.data.chat.prompting import prompting_for
 from fp8lora.data.rows import is_chat, rows_in_memory
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
 from fp8lora.grpo.config import SAMPLER_FIELDS, SamplerConfig
@@ -33,8 +33,7 @@ class TextSampler:
         if unknown := sorted(settings.keys() - set(SAMPLER_FIELDS)):
             raise TypeError(f"{unknown[0]} is not among the settings {', '.join(SAMPLER_FIELDS)}")
         args = SamplerConfig(**settings)
-        self.model, recorded = sampling_model(model)
-        args.chat_template_kwargs = settings.get("chat_template_kwargs", recorded)
+        self.model = sampling_model(model)
         tokenizer = tokenizer_for(self.model, [], processing_class)
         sizes: Any = {"max_num_seqs": max_num_seqs, "spare_tokens": PROMPT_ROOM}
         self._actor = Actor(self.model, args, tokenizer, tools, environment_factory, **sizes)
@@ -42,9 +41,9 @@ class TextSampler:
     def complete(self, prompts: Any, **options: Any) -> Any:
         """The answer to a prompt, or a list of answers to a list of prompts or rows.
 
-        A prompt is text or chat messages. The options are `adapter=True`, `chat=False` (whether
-        text is a user's turn), `system_prompt`, `temperature=0.0`, `max_completion_length` and
-        `seed=0`.
+        A prompt is text or chat messages. The options are `adapter=True`, `temperature=0.0`,
+        `max_completion_length`, `seed=0` and, by default as the adapter was trained, `chat`
+        (whether text is a user's turn) and `system_prompt`.
         """
         return complete(self._actor, prompts, **options)
 
@@ -72,7 +71,7 @@ def replies(
     prompts: Any,
     *,
     adapter: bool = True,
-    chat: bool = False,
+    chat: bool | None = None,
     system_prompt: str | None = None,
     temperature: float = 0.0,
     max_completion_length: int | None = None,
@@ -80,7 +79,8 @@ def replies(
 ) -> list[tuple[Any, bool]]:
     """Each whole completion, as a reward function gets it, and whether it was truncated."""
     rows = rows_in_memory(prompts, "prompts")
-    encoded = actor.prompts(as_asked(rows, chat, system_prompt), seed, by_agent=False)
+    rows = prompting_for(actor.model, rows, chat, system_prompt).applied(rows)
+    encoded = actor.prompts(rows, seed, by_agent=False)
     sampling = at_temperature(actor.prepare(encoded, max_completion_length), temperature)
     with actor.publishing(adapter=adapter):
         episodes = actor.sample(encoded, 1, sampling, seed)

@@ -12,7 +12,7 @@ import torch
 
 from fp8lora.compat.arguments import refuse_arguments
 from fp8lora.compat.grpo_fields import GRPO
-from fp8lora.data.chat.messages import as_asked
+from fp8lora.data.chat.prompting import prompting_for
 from fp8lora.data.files.reader import load_rows
 from fp8lora.data.fingerprint import rows_fingerprint
 from fp8lora.data.rows import Row
@@ -55,6 +55,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
 
     `chat` sends prompts of text through the chat template, as a user's turn. `system_prompt` does
     too, and puts a system message first. Both apply to every row that the trainer is ever given.
+    By default they are as the adapter was trained.
     """
 
     _kind = "grpo"
@@ -75,7 +76,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         environment_factory: Any = None,
         agent: Callable[..., Any] | None = None,
         rollout: Rollout | None = None,
-        chat: bool = False,
+        chat: bool | None = None,
         system_prompt: str | None = None,
         **lacking: Any,
     ) -> None:
@@ -84,10 +85,12 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         has_no_rows = train_dataset is None and environment_factory is not None
         if has_no_rows:
             train_dataset = _rows_for_environment(environment_factory, args)
-        self._chat: dict[str, Any] = {"chat": chat, "system_prompt": system_prompt}
-        train_rows = self._load(train_dataset, "train_dataset")
-        eval_rows = [] if eval_dataset is None else self._load(eval_dataset, "eval_dataset")
+        train_rows = load_rows(train_dataset, "train_dataset")
+        eval_rows = [] if eval_dataset is None else load_rows(eval_dataset, "eval_dataset")
         model = trainable_model(model, peft_config, args, needs_adapter=True)
+        by_agent = agent is not None
+        self._prompting = prompting_for(model, train_rows, chat, system_prompt, by_agent=by_agent)
+        train_rows, eval_rows = map(self._prompting.applied, (train_rows, eval_rows))
         if given_args not in (None, args) and not args.use_vllm and rollout is None:
             args = _despite_trls_default(model, args, given_args)
         tokenizer = tokenizer_for(model, train_rows + eval_rows, processing_class)
@@ -280,10 +283,10 @@ class GRPOTrainer(Trainer[GRPOConfig]):
 
     def complete(self, prompts: Any, **options: Any) -> Any:
         """As `TextSampler.complete`, with this trainer's sampler and tools."""
-        return complete(self._actor, prompts, **(self._chat | options))
+        return complete(self._actor, prompts, **options)
 
     def _load(self, dataset: Any, name: str) -> list[Row]:
-        return as_asked(load_rows(dataset, name), **self._chat)
+        return self._prompting.applied(load_rows(dataset, name))
 
     def _prompts(self, rows: list[Row]) -> list[Prompt]:
         self._judge.functions.check(rows)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8lora.compat.arguments import refuse_arguments
 from fp8lora.compat.sft_fields import SFT
-from fp8lora.data.chat.messages import as_asked
+from fp8lora.data.chat.prompting import prompting_for
 from fp8lora.data.chat.weights import switched_on
 from fp8lora.data.encoding import Encoder, Example
 from fp8lora.data.files.reader import load_rows
@@ -39,7 +39,8 @@ class SFTTrainer(Trainer[SFTConfig]):
     `messages`, or `prompt` and `completion`. `processing_class` defaults to the model's tokenizer.
     As in TRL, `model` may be a name, `peft_config` adds an adapter, and `args` may be TRL's config.
     `formatting_func` turns each row into its `text`. `chat` sends prompts of text through the chat
-    template, as a user's turn. `system_prompt` does so too, after a system message.
+    template, as a user's turn. `system_prompt` does so too, after a system message. By default
+    they are as the adapter was trained.
     """
 
     _kind = "sft"
@@ -55,19 +56,20 @@ class SFTTrainer(Trainer[SFTConfig]):
         callbacks: Sequence[Any] | None = None,
         peft_config: Any = None,
         formatting_func: Callable[[Any], str] | None = None,
-        chat: bool = False,
+        chat: bool | None = None,
         system_prompt: str | None = None,
         **lacking: Any,
     ) -> None:
         refuse_arguments(lacking, SFTConfig)
         given_args, args = args, SFT.config(SFTConfig, args)
-        self._as_asked = partial(as_asked, chat=chat, system_prompt=system_prompt)
         if formatting_func and (chat or system_prompt):
             raise ValueError("formatting_func gives whole texts: leave chat and system_prompt out")
         self._formatting_func = formatting_func
         train_rows = self._load(train_dataset, "train_dataset")
         eval_rows = [] if eval_dataset is None else self._load(eval_dataset, "eval_dataset")
         model = trainable_model(model, peft_config, args, needs_adapter=False)
+        self._prompting = prompting_for(model, train_rows, chat, system_prompt)
+        train_rows, eval_rows = map(self._prompting.applied, (train_rows, eval_rows))
         inner = language_model(model)
         if processing_class is None and not all(map(_is_tokenized, train_rows + eval_rows)):
             processing_class = default_tokenizer(inner)
@@ -115,7 +117,8 @@ class SFTTrainer(Trainer[SFTConfig]):
         """The mean cross-entropy of the targets of `rows`, by default the held-out ones."""
         examples = self._eval
         if rows is not None:
-            examples, _ = _examples(self._load(rows, "rows"), self._encoder, self.args, self._limit)
+            rows = self._prompting.applied(self._load(rows, "rows"))
+            examples, _ = _examples(rows, self._encoder, self.args, self._limit)
         if not examples:
             return {}
         self._scorer.eval()
@@ -127,7 +130,7 @@ class SFTTrainer(Trainer[SFTConfig]):
     def _load(self, dataset: Any, name: str) -> list[Row]:
         rows = load_rows(dataset, name)
         if self._formatting_func is None:
-            return self._as_asked(rows)
+            return rows
         # It was written for the data set's own columns, some of which loading renames.
         is_table = isinstance(dataset, str | os.PathLike) or hasattr(dataset, "iterrows")
         texts = map(self._formatting_func, rows if is_table else dataset)

@@ -7,7 +7,7 @@ from typing import Any
 from peft import LoraConfig, PeftModel
 from transformers import set_seed
 
-from fp8lora.checkpoint.adapter import CONFIG_FILE, Adapter, from_adapter
+from fp8lora.checkpoint.adapter import CONFIG_FILE, from_adapter
 from fp8lora.checkpoint.load import from_pretrained, resolve_device
 from fp8lora.checkpoint.source import HUB_OPTIONS, Source
 from fp8lora.models.published_adapters import save_with_published_names
@@ -45,18 +45,17 @@ def trainable_model(
     return model
 
 
-def sampling_model(model: Any) -> tuple[Any, dict[str, Any] | None]:
-    """The model, loaded if it is a name, and the `chat_template_kwargs` of its training."""
+def sampling_model(model: Any) -> Any:
+    """The model, loaded if it is a name."""
     if not isinstance(model, str | os.PathLike):
-        return model, None
+        return model
     if not _is_adapter(model, {}):
         base = from_pretrained(model, dtype=default_dtype(resolve_device(None)))
         # A new adapter changes no output, and lets vLLM share the weights.
         targets = linear_layers(base) if expert_layers(base) else "all-linear"
         lora = LoraConfig(target_modules=targets, target_parameters=[])
-        return get_peft_model(base, lora).eval(), None
-    adapter = Adapter(model)
-    return adapter.load(None), adapter.record.chat_template_kwargs if adapter.record else None
+        return get_peft_model(base, lora).eval()
+    return from_adapter(model)
 
 
 def _is_adapter(name: Any, options: dict[str, Any]) -> bool:

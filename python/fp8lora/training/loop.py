@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, chdir, closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import set_seed
 
 from fp8lora.checkpoint.record import add_end_tokens
+from fp8lora.data.chat.prompting import Prompting
 from fp8lora.data.encoding import Encoder
 from fp8lora.interop.lora_checks import check_trainable
 from fp8lora.runtime.scoring.scorer import Scorer
@@ -49,7 +50,8 @@ class Trainer(ABC, Generic[Config]):
     """A subclass supplies the step. All its randomness must come from the seed and the step."""
 
     _kind: ClassVar[str]
-    _encoder: Encoder  # Set before this class's `__init__` runs.
+    _encoder: Encoder  # These two are set before this class's `__init__` runs.
+    _prompting: Prompting
     _saver: Saver  # Set by `train`.
 
     def __init__(
@@ -87,7 +89,9 @@ class Trainer(ABC, Generic[Config]):
 
         inner = language_model(model)
         add_end_tokens(inner, list(self._encoder.stop_token_ids))
-        self._files = PolicyFiles(model, tokenizer, args.chat_template_kwargs)
+        kwargs = dict(self._encoder.chat_template_kwargs) or None
+        inner.fp8lora_prompting = replace(self._prompting, chat_template_kwargs=kwargs)
+        self._files = PolicyFiles(model, tokenizer)
         self._hub = Hub(args, self._files, world, self._kind)
         # What a checkpoint holds besides the optimizer: see `TrainingState`. A subclass adds to it.
         self._identity = {
@@ -100,6 +104,7 @@ class Trainer(ABC, Generic[Config]):
         }
         self._settings = asdict(args) | describe(model) | {"processes": world.size}
         self._settings |= {n: getattr(self._files.record, n) for n in ("revision", "dtype", "skip")}
+        self._settings["chat_template_kwargs"] = kwargs
         self._settings["training_tokens"] = data_fingerprint  # Some templates print the date.
         self._extra_state: dict[str, Tensor] = {}  # Restored in place.
         self._postponed: list[list[int]] = []

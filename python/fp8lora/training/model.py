@@ -10,6 +10,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from fp8lora.checkpoint.origin import origin_of
+from fp8lora.data.chat.prompting import template_kwargs_for
 from fp8lora.data.encoding import Encoder
 from fp8lora.data.tokenizer import load_tokenizer, text_tokenizer
 from fp8lora.interop.experts import expert_wrappers
@@ -44,12 +45,20 @@ def default_tokenizer(model: Any) -> Any:
 
 def make_encoder(model: Any, tokenizer: Any, template_kwargs: dict[str, Any] | None) -> Encoder:
     """Stop tokens are the generation config's and the tokenizer's: chat models list several."""
+    own = origin_of(model).tokenizer
+    if own and tokenizer and _text_handling(own) != _text_handling(tokenizer):
+        logger.warning("Using another tokenizer or chat template than the adapter's own.")
     stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     stops = [*(stops if isinstance(stops, list | tuple) else [stops])]
     stops.append(getattr(tokenizer, "eos_token_id", None))
     vocab_size = model.config.get_text_config().vocab_size
     known = {token for token in stops if token is not None and token < vocab_size}
-    return Encoder(tokenizer, vocab_size, tuple(sorted(known)), template_kwargs or {})
+    template_kwargs = template_kwargs_for(model, template_kwargs)
+    return Encoder(tokenizer, vocab_size, tuple(sorted(known)), template_kwargs)
+
+
+def _text_handling(tokenizer: Any) -> tuple[Any, ...]:
+    return tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token
 
 
 def context_length(model: Any) -> int | None:

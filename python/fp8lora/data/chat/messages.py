@@ -44,11 +44,6 @@ def as_chat(row: Row) -> Row:
     return Row(row | {"prompt": [{"role": "user", "content": row.require("prompt")}]}, row.origin)
 
 
-def as_asked(rows: list[Row], chat: bool, system_prompt: str | None) -> list[Row]:
-    """A system prompt implies `chat`."""
-    return as_chats(rows, system_prompt) if chat or system_prompt else rows
-
-
 def as_chats(rows: Iterable[Row], system_prompt: str | None = None) -> list[Row]:
     """Copies in which a prompt of text is a user's turn, after any system prompt."""
     chats, warn = [as_chat(Row(row, row.origin)) for row in rows], RowWarnings()

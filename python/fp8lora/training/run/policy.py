@@ -27,9 +27,9 @@ Writer = Callable[[Path], None]
 class PolicyFiles:
     """Make it before the model is sharded, while its FP8 weights can still be told apart."""
 
-    def __init__(self, model: Any, tokenizer: Any, template_kwargs: dict[str, Any] | None) -> None:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
         self._model, self._tokenizer = model, tokenizer
-        self.record = record_of(language_model(model), template_kwargs)
+        self.record = record_of(language_model(model))
         self.is_adapter = isinstance(model, PeftModel)
         self._embeddings = own_embeddings(model) if self.is_adapter else []
         # No text reaches these, so the adapters that a stored run has there were never trained.
