@@ -23,6 +23,7 @@ from fp8lora.checkpoint.experts import (
 )
 from fp8lora.checkpoint.formats import DeferredExperts
 from fp8lora.checkpoint.origin import Origin, is_text_of, location, vocab_size
+from fp8lora.checkpoint.placement import place
 from fp8lora.checkpoint.reader import Checkpoint, check_bytes
 from fp8lora.checkpoint.source import HUB_OPTIONS, CheckpointError, Source
 from fp8lora.interop.experts import has_fp8_experts
@@ -98,7 +99,7 @@ def from_pretrained(
             options: dict[str, Any] = modes | {"block_size": deferred.block_size}
             _quantize(model, names, device, deferred.scaling, **options)
     read_stand_ins(model, dim=3)
-    model.to(device)
+    place(model, device)
     expect_adapters(model)
     if scaling:
         guard_save_pretrained(model)
