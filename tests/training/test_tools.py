@@ -368,8 +368,8 @@ def test_a_run_with_no_rows_resumes_whatever_its_share_of_a_step(make, monkeypat
     """Two ranks take half as many groups each. Here the first stands for both."""
     options = {"rows": None, "reward": None, "environment": Lottery}
     make(["."], **options, per_device_train_batch_size=4).train()
-    monkeypatch.setattr(World, "join", lambda *unused: World(rank=0, size=2))
-    monkeypatch.setattr(World, "gather", lambda self, value: [value] * 2)
+    monkeypatch.setattr(World, "join", lambda *unused: World(0, 2))
+    monkeypatch.setattr(World, "gather_from_processes", lambda self, value: [value] * 2)
     for name in ("sum_", "copy_from_main_"):
         monkeypatch.setattr(World, name, lambda self, tensor: tensor)
     assert [step["step"] for step in make(["."], **options, max_steps=2).train(True)] == [2]

@@ -33,6 +33,8 @@ from fp8lora.models.selection import select_layers, skipped_layers, warn_of_unqu
 from fp8lora.nn import FP8Linear
 from fp8lora.nn.convert import fuse, install_linear, model_modes, quantize_layers
 from fp8lora.nn.kv_cache import round_keys_and_values
+from fp8lora.parallel.loading import Recipe, split
+from fp8lora.parallel.ranks import ranks_of
 from fp8lora.tensor import FP8Tensor, resolve_block_size
 
 _CONFLICTING_OPTIONS = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")
@@ -47,6 +49,7 @@ def from_pretrained(
     block_size: Sequence[int] = (128, 128),
     skip: Sequence[str] = (),
     kv_cache: str = "bf16",
+    tensor_parallel_size: int = 1,
     fast_inference: bool | None = None,
     max_lora_rank: int | None = None,
     max_seq_length: int | None = None,
@@ -62,6 +65,8 @@ def from_pretrained(
         skip: layers whose name contains one of these are not FP8, even if they are stored so.
         kv_cache: `"fp8"` halves the sampler's cache. Keys and values are then rounded in training
             too, which changes the model a little, and keeps the sampler exact.
+        tensor_parallel_size: splits each layer over this many of torchrun's processes. They must
+            all make this call, and then run the model on the same inputs.
         fast_inference, max_lora_rank: kept for `GRPOTrainer`: whether to sample with vLLM, and
             the largest adapter rank that it must hold.
         max_seq_length: the most tokens that fp8lora's trainers give a sequence.
@@ -77,6 +82,10 @@ def from_pretrained(
         raise ValueError(f"max_seq_length must be a whole number above 1, got {max_seq_length!r}")
     if kv_cache not in ("bf16", "fp8"):
         raise ValueError(f"kv_cache must be 'bf16' or 'fp8', got {kv_cache!r}")
+    if not (type(tensor_parallel_size) is int and tensor_parallel_size > 0):
+        raise ValueError(f"tensor_parallel_size must be 1 or more, got {tensor_parallel_size!r}")
+    if tensor_parallel_size > 1 and not scaling:
+        raise ValueError("tensor_parallel_size splits FP8 layers, and load_in_fp8 is off")
     modes = model_modes(activations, backward)
     resolve_block_size((1, 1), "block", block_size)
     device = resolve_device(kwargs.pop("device_map", None))
@@ -87,6 +96,10 @@ def from_pretrained(
     is_quantized = any(
         isinstance(m, FP8Tensor) for p in model.parameters() for m in stored_matrices(p)
     )
+    if tensor_parallel_size > 1:
+        recipe = Recipe([] if is_quantized else select_layers(model), str(scaling), block_size)
+        recipe = Recipe(*deferred) if is_quantized and deferred else recipe
+        split(model, tensor_parallel_size, skip, recipe, device, **modes)
     if scaling and not is_quantized:
         names = select_layers(model, skip)
         _quantize(model, names, device, str(scaling), block_size=block_size, **modes)
@@ -232,7 +245,7 @@ def _warn_if_little_is_fp8(model: Any) -> None:
     embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding) or m is head]
     remaining = total - sum(p.numel() for p in {p for e in embeddings for p in e.parameters()})
     quantized = sum(p.numel() for p in model.parameters() if isinstance(p, FP8Tensor))
-    if quantized < remaining / 2:
+    if quantized < remaining / 2 and not ranks_of(model):
         warnings.warn(
             f"only {quantized / total:.0%} of {type(model).__name__}'s parameters are now FP8: "
             "towers, skipped layers and weights outside nn.Linear and plain experts keep "
@@ -258,6 +271,9 @@ def _adopt_fp8_weights(model: nn.Module, device: torch.device, dequantize: Colle
         owner, _, attribute = name.rpartition(".")
         layer = model.get_submodule(owner)
         if has_fp8_experts(layer):
+            continue
+        if isinstance(layer, FP8Linear):  # A rank's part, which is on the device already.
+            check_bytes(name, stored)
             continue
         if stored not in expanded:
             weight: Any = stored.detach().to(device).contiguous()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from fp8lora.parallel.ranks import ranks_of
 from fp8lora.tensor import FP8Tensor
 
 
@@ -29,7 +30,7 @@ def base_model(model: Any) -> Any:
             model = model._orig_mod
         else:
             raise TypeError(f"model must be a transformers or PEFT model, got {type(model)}")
-    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+    if ranks_of(model) or any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise TypeError("model is sharded: save its adapter, then run `fp8lora export`")
     return model
 

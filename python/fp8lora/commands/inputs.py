@@ -57,6 +57,9 @@ class ModelOptions(Options):
         "of all that is not FP8; auto: bfloat16 on a GPU, float32 on a CPU",
         choices=("auto", "bfloat16", "float32"),
     )
+    tensor_parallel_size: int = option(
+        1, "splits each layer over this many of torchrun's processes", at_least=1
+    )
     lora_r: int = option(16, "the adapter's rank", at_least=1)
     lora_alpha: float = option(32, "its scale is lora_alpha / lora_r", above=0)
     lora_dropout: float = option(0.0, "dropout before the adapter", at_least=0, below=1)
@@ -108,6 +111,7 @@ class ModelOptions(Options):
             "backward": self.backward,
             "kv_cache": self.kv_cache,
             "dtype": automatic if self.dtype == "auto" else self.dtype,
+            "tensor_parallel_size": self.tensor_parallel_size,
         }
 
     def _load_adapter(self, adapter: Adapter, given: Collection[str]) -> Any:
@@ -207,7 +211,7 @@ def training_process(config: TrainingConfig, data: DataOptions) -> Iterator[Worl
     ours = not dist.is_initialized()
     world = World.join()
     yield world
-    if ours and world.size > 1 and dist.is_initialized():
+    if ours and world.processes > 1 and dist.is_initialized():
         dist.destroy_process_group()
 
 

@@ -18,6 +18,8 @@ from fp8lora.grpo.backlog import Backlog, Choice
 from fp8lora.grpo.config import SamplerConfig
 from fp8lora.grpo.prompts import room_after
 from fp8lora.grpo.sampler import start_rollout
+from fp8lora.parallel.lockstep import Lockstep
+from fp8lora.parallel.ranks import ranks_of
 from fp8lora.rollout.protocol import PROMPT_ROOM, Rollout, Sampling, Stream
 from fp8lora.rollout.rounds import Rounds
 from fp8lora.rollout.seeds import mixed
@@ -146,8 +148,13 @@ class Actor:
             player = self._agents if self._agents and not upcoming[place].ids else self._player
             return player.open(upcoming[place], backlog.group_size, sampling, self._longest)
 
-        with self._stream(backlog, seed) as stream:
+        def play(stream: Stream) -> Choice:
             return backlog.sample(stream, upcoming, open_group, round_, seed)
+
+        with self._stream(backlog, seed) as stream:
+            if (ranks := ranks_of(self.model)) is None:
+                return play(stream)
+            return Lockstep(ranks, stream, self.encoder.tokenizer).run(play, Choice.for_other_ranks)
 
     def texts(self, episodes: Sequence[Episode]) -> list[Any]:
         """Each completion in its prompt's form: text, messages or, with no tokenizer, ids."""

@@ -9,11 +9,11 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fp8lora.episodes.episode import Episode
 from fp8lora.episodes.play import Opening
-from fp8lora.grpo.batch import Verdict
+from fp8lora.grpo.batch import Verdict, for_other_ranks
 from fp8lora.rollout.driver import Driver, Play, Script
 from fp8lora.rollout.protocol import Stream
 
@@ -48,15 +48,29 @@ class Group:
     def episodes(self) -> list[Episode]:
         return [replace(p.result, stale_tokens=self.stale_tokens.get(p, 0)) for p in self.plays]
 
+    def for_other_ranks(self) -> "Group":
+        """Of one that has ended."""
+        stale = {_ended(for_other_ranks(each)): each.stale_tokens for each in self.episodes}
+        scoring = self.scoring and _ended(self.scoring.result.for_other_ranks())
+        return Group(self.place, self.first_round, [], list(stale), stale, scoring)
+
     def end_leases(self) -> None:
         while self.openings:
             if lease := self.openings.pop().lease:
                 lease.end()
 
 
+def _ended(result: Any) -> Play:
+    no_script: Any = None
+    return Play(0, no_script, result=result, has_ended=True)
+
+
 class Choice(NamedTuple):
     taken: list[Group]
     replaced: list[Group]
+
+    def for_other_ranks(self) -> "Choice":
+        return Choice(*([group.for_other_ranks() for group in groups] for groups in self))
 
 
 @dataclass

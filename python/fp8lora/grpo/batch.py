@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -143,6 +143,16 @@ class Verdict(NamedTuple):
     def is_flat(self) -> bool:
         """Whether no reward differs from another, which leaves nothing to learn."""
         return len({reward for reward in self.outcome.total if not math.isnan(reward)}) < 2
+
+    def for_other_ranks(self) -> "Verdict":
+        scored = [replace(s, episode=for_other_ranks(s.episode), logged={}) for s in self.scored]
+        return Verdict(scored, self.outcome)
+
+
+def for_other_ranks(episode: Episode) -> Episode:
+    """Without the user's objects, which may not survive the journey."""
+    row = Row({"prompt": episode.row["prompt"]}, episode.row.origin)
+    return replace(episode, row=row, lease=None)
 
 
 def _by_function(scored: list[Scored]) -> dict[str, list[float]]:

@@ -14,6 +14,8 @@ from fp8lora.episodes.format import is_left_thinking
 from fp8lora.grpo.actor import Actor
 from fp8lora.grpo.batch import Outcome, Scored, Verdict
 from fp8lora.grpo.config import RewardConfig
+from fp8lora.parallel.lockstep import Lockstep
+from fp8lora.parallel.ranks import ranks_of
 from fp8lora.rewards.functions import RewardFunctions, with_reward_models
 from fp8lora.rollout.driver import Script, finish
 from fp8lora.rollout.protocol import Sampling
@@ -53,7 +55,10 @@ class Judge:
         self._actor, self.args = actor, args
 
     def reward(self, episodes: list[Episode], state: Any) -> Verdict:
-        return finish(self.scoring(episodes, state))
+        script = self.scoring(episodes, state)
+        if (ranks := ranks_of(self._actor.model)) is None:
+            return finish(script)
+        return Lockstep(ranks).run(lambda _: finish(script), Verdict.for_other_ranks)
 
     def scoring(self, episodes: list[Episode], state: Any) -> Script[Verdict]:
         """Reward functions are not shown an episode that failed. It has no reward."""

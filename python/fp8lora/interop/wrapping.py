@@ -13,6 +13,7 @@ from fp8lora.interop.modules import ReplacedForward, attribute_set
 from fp8lora.models.adapter_names import accept_either_names
 from fp8lora.models.published_adapters import save_own_adapters_alike, save_with_published_names
 from fp8lora.models.targets import exclude_unadaptable_towers, warn_if_experts_are_left_out
+from fp8lora.parallel.adapters import whole_adapter
 
 _IS_WATCHED = "_fp8lora_is_watched"
 
@@ -48,6 +49,7 @@ def _inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwa
     asked = copy.deepcopy(config)
     if is_watched:
         exclude_unadaptable_towers(model, config)
-    type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+    with whole_adapter(model, config):
+        type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
     if is_watched and not config.inference_mode:
         warn_if_experts_are_left_out(model, asked)

@@ -13,9 +13,10 @@ from fp8lora.interop.checkpointing import CHECKPOINT, DefersCheckpointing
 from fp8lora.interop.modules import ReplacedForward, Snapshot
 from fp8lora.models import FAMILIES, Family
 from fp8lora.nn.experts import ParamWrapper
-from fp8lora.nn.linear import FP8Linear, FP8LoRALinear, adopt
+from fp8lora.nn.linear import FP8Linear, FP8LoRALinear, SplitLoRALinear, adopt
 from fp8lora.nn.norm import final_norm_forward
 from fp8lora.ops.backend import say_once
+from fp8lora.parallel.ranks import ranks_of
 from fp8lora.runtime.bind import bind
 from fp8lora.runtime.bypass import Bypass, Unfusable
 from fp8lora.runtime.context import Options, TrainerContext
@@ -23,7 +24,7 @@ from fp8lora.runtime.feed_forward.layer_inputs import LayerInputs
 from fp8lora.runtime.plan import Plan, why_not_like
 from fp8lora.runtime.sublayer import total
 
-_BYPASSED = FP8Linear, FP8LoRALinear, lora.Linear, ParamWrapper, lora.ParamWrapper
+_BYPASSED = FP8Linear, FP8LoRALinear, SplitLoRALinear, lora.Linear, ParamWrapper, lora.ParamWrapper
 
 
 class _Binding(NamedTuple):
@@ -68,7 +69,11 @@ class FusedLayer(DefersCheckpointing, nn.Module):
                 own = None if own is None else own.flatten(0, 1)
                 context = TrainerContext(x.shape[0], kwargs, checkpoint, own)
                 return total(plan.forward(x.flatten(0, 1), context)).view_as(x)
+            if ranks_of(self):
+                _refuse_to_run_unfused(reason)
             say_once(f"a decoder layer runs unfused, and slower, because {reason}.")
+        elif ranks_of(self):
+            _refuse_to_run_unfused("it is being compiled")
         kwargs = with_any_rounding(self, kwargs)
         if checkpoint:
             return checkpoint(functools.partial(super().forward, **kwargs), hidden_states, *args)
@@ -80,6 +85,14 @@ class FusedLayer(DefersCheckpointing, nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _empty_layer, (self._stock, self._family.model_type), self.__getstate__()
+
+
+@torch.compiler.disable
+def _refuse_to_run_unfused(reason: str | None) -> None:
+    """A split layer's own modules would leave out the other ranks' parts."""
+    raise ValueError(
+        f"with tensor_parallel_size a layer must run fused, and one cannot because {reason}"
+    )
 
 
 def _why_not(plan: Plan, x: Tensor, args: tuple, kwargs: Options) -> str | None:

@@ -12,6 +12,7 @@ from fp8lora.interop.lora import Lora, active_adapters, why_not_packable
 from fp8lora.interop.modules import is_observed
 from fp8lora.nn.experts import adopt_wrapper
 from fp8lora.ops.backend import autocast, say_once
+from fp8lora.parallel.adapters import share_of
 from fp8lora.runtime.adapters import PackedAdapters
 from fp8lora.tensor import FP8Tensor, quantize
 
@@ -133,8 +134,21 @@ class FP8LoRALinear(lora.Linear):
         )
 
 
+class SplitLoRALinear(lora.Linear):
+    """A whole adapter on a rank's part of a layer that is not FP8, such as a small gate."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        y = self.base_layer(x, *args, **kwargs)
+        (packed,) = PackedAdapters([[self]]).pack_differentiably(x.dtype)
+        if packed is None:
+            return y
+        return y + active_adapters(self)[0].dropout(x) @ packed.a.t() @ packed.b.t()
+
+
 def adopt(module: Any) -> None:
     """Fuses one of PEFT's own LoRA layers onto its FP8 base."""
     if type(module) is lora.Linear and isinstance(module.base_layer, FP8Linear):
         module.__class__ = FP8LoRALinear  # it adds no state
+    elif type(module) is lora.Linear and share_of(module):
+        module.__class__ = SplitLoRALinear
     adopt_wrapper(module)

@@ -13,6 +13,7 @@ from fp8lora.ops.adapter.dropout import LEVELS, SEEDS, Dropout
 from fp8lora.ops.adapter.packing import Factors, Group, Layout, Packing
 from fp8lora.ops.adapter.stack_packing import StackPacking
 from fp8lora.ops.projection import Adapter, AdapterGradients
+from fp8lora.parallel.adapters import SplitAdapters
 
 
 class _Adapted(NamedTuple):
@@ -57,6 +58,7 @@ class PackedAdapters:
         self._adapted += stacked
         self._packing = Packing(groups)
         self._packings: list[Layout] = [self._packing, *self._stacks]
+        self._split = SplitAdapters.of([gemms[adapted.gemm] for adapted in self._adapted])
         self._drops_out = any(any(adapted.thresholds) for adapted in self._adapted)
         self.parameters = [part for own in self._packings for part in own.parts]
 
@@ -68,10 +70,12 @@ class PackedAdapters:
 
     def pack(self, dtype: torch.dtype, seeds: Tensor | None = None) -> list[Adapter | None]:
         """One for each GEMM. Call it without autograd."""
-        return self.of([matrix for own in self._packings for matrix in own.pack(dtype)], seeds)
+        matrices = [matrix for own in self._packings for matrix in own.pack(dtype)]
+        return self.of(self._split.own(matrices) if self._split else matrices, seeds)
 
     def pack_differentiably(self, dtype: torch.dtype) -> list[Adapter | None]:
-        return self.of([m for own in self._packings for m in own.pack_differentiably(dtype)])
+        matrices = [m for own in self._packings for m in own.pack_differentiably(dtype)]
+        return self.of(self._split.own_differentiably(matrices) if self._split else matrices)
 
     def matrices_of(self, adapters: Sequence[Adapter | AdapterGradients | None]) -> list[Tensor]:
         """Each `a` and its `b`, with the stacks' last."""
@@ -93,6 +97,8 @@ class PackedAdapters:
     def unpack(self, gradients: Sequence[AdapterGradients | None]) -> list[Tensor]:
         """The gradients of `parameters`."""
         matrices = self.matrices_of(gradients)
+        if self._split:
+            matrices = self._split.whole_gradients(matrices)
         first = len(matrices) - 2 * len(self._stacks)
         results = self._packing.unpack(matrices[:first])
         for i, stack in enumerate(self._stacks):

@@ -10,6 +10,7 @@ from fp8lora.interop.experts import ACTIVATIONS
 from fp8lora.interop.modules import recorder
 from fp8lora.models import family as declared
 from fp8lora.ops.elementwise.fused_reference import Activation
+from fp8lora.parallel.ranks import ranks_of
 from fp8lora.runtime.bypass import Bypass, Unfusable
 from fp8lora.runtime.feed_forward.layer_inputs import LayerInputUpdate
 from fp8lora.runtime.feed_forward.mixture import Mixture, SharedExpert
@@ -21,7 +22,7 @@ from fp8lora.runtime.mixers.delta_net import DeltaNetMixer
 from fp8lora.runtime.parts import Linear, NoNorm, Norm
 from fp8lora.runtime.plan import Mixer, Plan
 from fp8lora.runtime.sublayer import Sublayer
-from fp8lora.runtime.update import NormedUpdate, ScaledUpdate
+from fp8lora.runtime.update import NormedUpdate, ScaledUpdate, SummedUpdate
 
 
 def bind(layer: nn.Module, family: declared.Family, bypass: Bypass) -> Plan:
@@ -32,13 +33,25 @@ def bind(layer: nn.Module, family: declared.Family, bypass: Bypass) -> Plan:
 class _Binder:
     def __init__(self, layer: nn.Module, parts: declared.Layer, bypass: Bypass) -> None:
         self._layer, self._parts, self._bypass = layer, parts, bypass
+        self._ranks = ranks_of(layer)
+        self._summed: list[Any] = [SummedUpdate(self._ranks)] if self._ranks else []
 
     def plan(self, family: declared.Family) -> Plan:
         mixer, inputs, update = self._mixer(family), family.layer_inputs, None
         if inputs and hasattr(self._layer, inputs.gate):
             update = LayerInputUpdate(self._bypass, inputs)
         scale = getattr(self._layer, self._parts.scale) if self._parts.scale else None
+        if self._ranks:
+            self._check_split(mixer)
         return Plan(mixer, update, scale, self._bypass.gemms, self._like())
+
+    def _check_split(self, mixer: Mixer) -> None:
+        """Whatever a plan leaves to autograd would get only this rank's part of its gradient."""
+        if mixer.shortfall:
+            raise Unfusable(mixer.shortfall)
+        for name, weight in self._layer.named_parameters():
+            if weight.requires_grad and ".lora_" not in name:
+                raise Unfusable(f"its {name} requires a gradient")
 
     def _mixer(self, family: declared.Family) -> Mixer:
         norm = self._norm_before(self._parts.mixer)
@@ -57,11 +70,11 @@ class _Binder:
         ):
             part = declared.GatedMLP(part.dense_class or part.class_name, part.norm)
         if isinstance(part, declared.Mixture):
-            ending = [self._mixture(part), *self._on_update(None)]
+            ending = [self._mixture(part), *self._summed, *self._on_update(None)]
         else:
             mlp = GatedMLP(*self._gated(part), self._norm_before(part), bool(part.norm_after))
-            ending = [self._with_any_experts(mlp), *self._on_update(part.norm_after)]
-        return [*self._on_update(self._parts.mixer.norm_after), *ending]
+            ending = [*self._with_any_experts(mlp), *self._on_update(part.norm_after)]
+        return [*self._summed, *self._on_update(self._parts.mixer.norm_after), *ending]
 
     def _gated(self, part: declared.GatedMLP) -> tuple[Linear, Activation, Linear]:
         self._bypass.stock(part.attribute, part.class_name)
@@ -76,39 +89,41 @@ class _Binder:
         bypass.stock(block, part.class_name)
         module = bypass.stock(f"{block}.{part.router}", part.router_class, unwraps=True)
         linear = bypass.narrow_linear(block, [part.router], type(module))
-        router = Router(linear, module.top_k, part.is_normalized(module), recorder(module))
+        settings = module.top_k, part.is_normalized(module), recorder(module)
+        router = Router(linear, *settings, ranks=self._ranks)
         if own := part.shared:
             mlp = declared.GatedMLP(own.class_name, None, attribute=f"{block}.{own.attribute}")
             gate = bypass.narrow_linear(block, [own.gate])
             shared = SharedExpert(Gated(*self._gated(mlp)), gate)
         stacks = bypass.stacks(f"{block}.{part.experts}")
-        return Mixture(bypass.norm(part.norm), router, stacks, shared)
+        return Mixture(self._opening(bypass.norm(part.norm)), router, stacks, shared)
 
-    def _with_any_experts(self, mlp: GatedMLP) -> Sublayer:
+    def _with_any_experts(self, mlp: GatedMLP) -> list[Sublayer]:
         bypass, part = self._bypass, self._parts.experts_beside
         if part is None or not hasattr(self._layer, part.experts):
-            return mlp
+            return [mlp, *self._summed]
         module, prefix = bypass.stock(part.router, part.router_class), f"{part.router}."
         weight, expert_scales = (
             bypass.keep_frozen(prefix + name, getattr(module, name))
             for name in ("scale", "per_expert_scale")
         )
         record = recorder(module)
+        norm = bypass.unweighted_norm(replace(part.norm, attribute="norm"), prefix, weight)
         router = Router(
             bypass.narrow_linear(part.router, ["proj"]),
             module.config.top_k_experts,
             is_normalized=True,
             record=(lambda logits: record(logits.softmax(-1))) if record else None,
-            norm=bypass.unweighted_norm(replace(part.norm, attribute="norm"), prefix, weight),
+            norm=self._opening(norm),
             logit_scale=module.scalar_root_size,
             expert_scales=expert_scales,
+            ranks=self._ranks,
         )
-        stacks = bypass.stacks(part.experts)
-        experts = Mixture(bypass.norm(part.norm), router, stacks, None, is_normed_after=True)
-        return SideBySide(
-            [mlp, NormedUpdate(bypass.norm(part.after_mlp))],
-            [experts, NormedUpdate(bypass.norm(part.after_experts))],
-        )
+        stacks, norm = bypass.stacks(part.experts), self._opening(bypass.norm(part.norm))
+        experts = Mixture(norm, router, stacks, None, is_normed_after=True)
+        first = [mlp, *self._summed, NormedUpdate(bypass.norm(part.after_mlp))]
+        second = [experts, *self._summed, NormedUpdate(bypass.norm(part.after_experts))]
+        return [SideBySide(first, second)]
 
     def _on_update(self, norm: declared.Norm | None) -> list[Any]:
         steps: list[Any] = [NormedUpdate(self._bypass.norm(norm))] if norm else []
@@ -122,4 +137,9 @@ class _Binder:
         return self._layer.get_parameter(f"{self._parts.stream_norm.attribute}.weight")
 
     def _norm_before(self, part: declared.Attention | declared.GatedMLP) -> Norm | NoNorm:
-        return self._bypass.norm(part.norm) if part.norm else NoNorm()
+        if part.norm is None and self._ranks:
+            raise Unfusable(f"its {part.attribute} is split, and has no norm before it")
+        return self._opening(self._bypass.norm(part.norm)) if part.norm else NoNorm()
+
+    def _opening(self, norm: Norm) -> Norm:
+        return norm._replace(readers=self._ranks)

@@ -13,6 +13,7 @@ from fp8lora.ops.elementwise import stages
 from fp8lora.ops.elementwise.fused_reference import Activation
 from fp8lora.ops.gemm.quantize import Operand, Quantization
 from fp8lora.ops.projection import Projection, Stored
+from fp8lora.parallel.ranks import Ranks
 from fp8lora.runtime.storage import join_stored
 from fp8lora.runtime.sublayer import Branch, Stream, Tape, total
 from fp8lora.tensor import FP8Tensor
@@ -121,6 +122,7 @@ class Norm(NamedTuple):
     weight: Tensor
     eps: float
     offset: float = 0.0
+    readers: Ranks | None = None  # of its output, if each has only a part of its gradient
 
     @classmethod
     def of(cls, module: Any, offset: float, weight: Tensor | None = None) -> "Norm":
@@ -147,7 +149,7 @@ class Norm(NamedTuple):
         self, dy: Tensor, stream: Tensor, d_stream: Tensor | None, quantization: Quantization
     ) -> Operand:
         """The stream's whole gradient: through the norm, plus `d_stream`, which went around it."""
-        inputs = dy, stream, d_stream
+        inputs = self.readers.sum(dy) if self.readers else dy, stream, d_stream
         return stages.rms_norm_backward(*inputs, self.weight, self.eps, quantization, self.offset)
 
 

@@ -1,4 +1,4 @@
-"""What some families do to an update before they add it to the stream."""
+"""What may be done to an update before it is added to the stream."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,12 +6,29 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fp8lora.ops.gemm.quantize import Quantization
+from fp8lora.parallel.ranks import Ranks
 from fp8lora.runtime.parts import Norm
 from fp8lora.runtime.sublayer import Branch, BranchGradient, Tape
 
 
 class _Saved(NamedTuple):
     update: Tensor
+
+
+@dataclass(frozen=True)
+class SummedUpdate:
+    """Of a split sublayer. The norm before that one sums in the backward."""
+
+    ranks: Ranks
+    gradient_quantization = Quantization()
+
+    def forward(self, inputs: Branch | None, tape: Tape) -> Branch | None:
+        return inputs and Branch.of(inputs.stream, lambda: self.ranks.sum(inputs.finish()))
+
+    def backward(
+        self, gradient: BranchGradient, tape: Tape, quantization: Quantization
+    ) -> BranchGradient:
+        return BranchGradient(quantization.apply(gradient.update.value), gradient.stream)
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class Callbacks:
     def agree(self) -> TrainerControl:
         """Makes what a callback asked for on any rank the request of all."""
         mine = [bool(getattr(self.control, name)) for name in _REQUESTS]
-        for name, *asked in zip(_REQUESTS, *self._world.gather(mine), strict=True):
+        for name, *asked in zip(_REQUESTS, *self._world.gather_from_processes(mine), strict=True):
             setattr(self.control, name, any(asked))
         return self.control
 
@@ -111,10 +111,10 @@ class Callbacks:
         return {
             f.name: f.default for f in fields(TrainingArguments) if f.default is not MISSING
         } | {
-            "world_size": world.size,
-            "process_index": world.rank,
+            "world_size": world.processes,
+            "process_index": world.process,
             "local_process_index": local_rank(),
-            "local_rank": local_rank() if world.size > 1 else -1,
+            "local_rank": local_rank() if world.processes > 1 else -1,
             "should_log": world.is_main,
             "should_save": world.is_main,
             "n_gpu": int(device.type == "cuda"),

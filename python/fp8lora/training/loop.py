@@ -17,6 +17,7 @@ from fp8lora.checkpoint.record import add_end_tokens
 from fp8lora.data.chat.prompting import Prompting
 from fp8lora.data.encoding import Encoder
 from fp8lora.interop.lora_checks import check_trainable
+from fp8lora.parallel.ranks import ranks_of
 from fp8lora.runtime.scoring.scorer import Scorer
 from fp8lora.training.callbacks import Callbacks
 from fp8lora.training.config import TrainingConfig
@@ -70,6 +71,8 @@ class Trainer(ABC, Generic[Config]):
     ) -> None:
         """`rows_fingerprint` stands for the raw rows, and `data_fingerprint` for their tokens."""
         check_trainable(model)
+        if fsdp and ranks_of(model):
+            raise ValueError("fsdp and tensor_parallel_size each shard the model: choose one")
         if not any(weight.requires_grad for weight in model.parameters()):
             raise ValueError(
                 "the model has nothing to train. Add an adapter with fp8lora.get_peft_model, or "
@@ -77,7 +80,7 @@ class Trainer(ABC, Generic[Config]):
             )
         self.model, self.args, self.processing_class = model, args, tokenizer
         self.output_dir = Path(args.output_dir).absolute() if args.output_dir else None
-        self._world = world = World.join(args.ddp_timeout)
+        self._world = world = World.join(args.ddp_timeout, ranks_of(model))
         self._timeline = Timeline(args, world, rows, rows_per_rank * world.size, steps_per_batch)
         self.state = self._timeline.state
         self._best = Best(args, self.state, has_held_out_rows=has_held_out_rows)
@@ -102,7 +105,7 @@ class Trainer(ABC, Generic[Config]):
             "steps_per_batch": steps_per_batch,
             "training_rows": rows_fingerprint,
         }
-        self._settings = asdict(args) | describe(model) | {"processes": world.size}
+        self._settings = asdict(args) | describe(model) | {"processes": world.processes}
         self._settings |= {n: getattr(self._files.record, n) for n in ("revision", "dtype", "skip")}
         self._settings["chat_template_kwargs"] = kwargs
         self._settings["training_tokens"] = data_fingerprint  # Some templates print the date.
@@ -113,7 +116,9 @@ class Trainer(ABC, Generic[Config]):
         set_gradient_checkpointing(inner, bool(args.gradient_checkpointing))
         balancing = balancing_weight(inner, args.router_aux_loss_coef)
         # Sharded ranks cannot retry a pass alone, so they recompute every layer.
-        sizes_recomputation = args.gradient_checkpointing == "auto" and not fsdp
+        sizes_recomputation = args.gradient_checkpointing == "auto" and not (
+            fsdp or world.split > 1
+        )
         self._scorer = Scorer(inner, sizes_recomputation, balancing_weight=balancing)
         if world.is_main:
             announce_expert_adapters(model)

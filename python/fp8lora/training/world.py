@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fp8lora.guards.device import own_gpu
+from fp8lora.parallel.ranks import Ranks
 
 T = TypeVar("T")
 
@@ -43,16 +44,21 @@ class World:
     """Ranks wait for each other on their CPUs before each collective.
 
     A GPU that waits in NCCL for a lost rank can do nothing else, not even save.
+
+    `split` processes in a row hold one copy of the model. They have the same data and the same
+    results, so `rank`, `size` and all that follows from those count them as one.
     """
 
-    rank: int = 0
-    size: int = 1
+    process: int = 0
+    processes: int = 1
+    split: int = 1
 
     @classmethod
-    def join(cls, timeout: float | None = None) -> "World":
+    def join(cls, timeout: float | None = None, ranks: Ranks | None = None) -> "World":
         """Joins torchrun's process group, if there is one, and takes this rank's GPU.
 
         `timeout` limits every later wait, in seconds. By default the group keeps its own.
+        `ranks` are those of the model, if it is split.
         """
         limit = timedelta(seconds=timeout) if timeout else None
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -65,19 +71,27 @@ class World:
             own = group._get_backend(group._device_types[0]).options._timeout
             _HOSTS[group] = dist.new_group(backend="gloo", timeout=limit or own)
         if limit:
-            group.set_timeout(limit)
-            _HOSTS[group].set_timeout(limit)
+            for each in (group, _HOSTS[group], *([ranks.group] if ranks else [])):
+                each.set_timeout(limit)
         for key in (_ROLL_CALL, str(group.rank())):  # An earlier run may have been stopped.
             _HOSTS[group].get_group_store().delete_key(key)
-        return cls(group.rank(), group.size())
+        return cls(group.rank(), group.size(), ranks.size if ranks else 1)
 
     @property
     def _hosts(self) -> Any:
         return _HOSTS[dist.group.WORLD]
 
     @property
+    def rank(self) -> int:
+        return self.process // self.split
+
+    @property
+    def size(self) -> int:
+        return self.processes // self.split
+
+    @property
     def is_main(self) -> bool:
-        return self.rank == 0
+        return self.process == 0
 
     def share(self, items: list[T]) -> list[T]:
         """This rank's run of `items`. The runs of all ranks, in order, are the whole list."""
@@ -86,8 +100,11 @@ class World:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in rank order, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
+        return self.gather_from_processes(value)[:: self.split]
+
+    def gather_from_processes(self, value: T) -> list[T]:
+        values = [value] * self.processes
+        if self.processes > 1:
             with self._together():
                 dist.all_gather_object(values, value, self._hosts)
         return values
@@ -95,11 +112,11 @@ class World:
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             with self._together():
-                dist.all_reduce(tensor)
+                dist.all_reduce(tensor.zero_() if self.process % self.split else tensor)
         return tensor
 
     def copy_from_main_(self, tensor: Tensor) -> None:
-        if self.size > 1:
+        if self.processes > 1:
             with self._together():
                 dist.broadcast(tensor, src=0)
 
@@ -109,16 +126,18 @@ class World:
         try:
             yield
         except RuntimeError as error:  # gloo's have no class of their own.
-            if self.size > 1 and (isinstance(error, dist.DistError) or "gloo" in str(error)):
+            if self.processes > 1 and (isinstance(error, dist.DistError) or "gloo" in str(error)):
                 raise LostRanks(self.roll_call()) from error
             raise
 
     def roll_call(self) -> list[int]:
         """The ranks that, for some seconds, neither call this nor wait for the others."""
-        silent, end = list(range(self.size)), time.monotonic() + _SECONDS_TO_ANSWER
+        if self.split > 1 and torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # One that is stuck in a layer's sum must not offer to save.
+        silent, end = list(range(self.processes)), time.monotonic() + _SECONDS_TO_ANSWER
         store = self._hosts.get_group_store()
         try:
-            store.multi_set([_ROLL_CALL, str(self.rank)], ["", ""])
+            store.multi_set([_ROLL_CALL, str(self.process)], ["", ""])
             while silent and time.monotonic() < end:
                 time.sleep(_LONGEST_NAP)
                 silent = [rank for rank in silent if not store.check([str(rank)])]
@@ -135,6 +154,6 @@ class World:
             while not meeting.is_completed():
                 time.sleep(min(_LONGEST_NAP, (time.monotonic() - start) / 20))
                 if store.check([_ROLL_CALL]):
-                    store.set(str(self.rank), "")
+                    store.set(str(self.process), "")
             meeting.wait()
             yield

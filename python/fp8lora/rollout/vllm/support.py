@@ -20,6 +20,8 @@ from fp8lora.interop.experts import has_fp8_experts, holds_experts, why_not_fuse
 from fp8lora.interop.lora import why_not_packable
 from fp8lora.models import FAMILIES
 from fp8lora.models.multimodal import towers
+from fp8lora.parallel.ranks import ranks_of
+from fp8lora.rollout.vllm.planned.exactness import why_not_planned
 from fp8lora.runtime.scoring.logits import Head, is_pending, lazy_head
 
 RELEASES = SpecifierSet("==0.36.0")  # that the tests have run on; the `vllm` extra says the same
@@ -93,6 +95,8 @@ def _why_not_model(model: PeftModel) -> str | None:
                 return f"it has experts, and {reason}"
         elif holds_experts(name, module):
             return "it has experts that are not FP8, whose weights vLLM cannot share"
+    if ranks_of(model) and (reason := why_not_planned(model.get_base_model())):
+        return f"only our own model class takes a tensor_parallel_size, and {reason}"
     family = FAMILIES.get(config.model_type)
     return family.obstacle(config) if family else None
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fp8lora.ops.experts.choose import choose, choose_backward
+from fp8lora.parallel.ranks import Ranks
 from fp8lora.runtime.parts import NarrowLinear, Norm
 from fp8lora.runtime.sublayer import Aside, Tape
 
@@ -29,6 +30,7 @@ class Router:
     norm: Norm | None = None  # with which it reads the stream, and not the experts' input
     logit_scale: float = 1.0
     expert_scales: Tensor | None = None  # of the weights
+    ranks: Ranks | None = None  # which add up their gradients, though the balancing loss's is whole
 
     def forward(self, x: Tensor, tape: Tape) -> Choice:
         logits, low = self.linear.forward(x, tape)
@@ -48,7 +50,7 @@ class Router:
     ) -> None:
         """Adds the input's gradient to `dx`."""
         d_logits = choose_backward(self.scaled(d_weights, choice), *choice[1:], self.is_normalized)
-        if tape.aside_gradient is not None:
+        if tape.aside_gradient is not None and (self.ranks is None or self.ranks.is_first):
             d_logits += tape.aside_gradient
         if self.logit_scale != 1:
             d_logits *= self.logit_scale

@@ -65,8 +65,8 @@ class AttentionMixer:
         ]
         output = bypass.linear(part.attribute, [part.output])
         self.head_dim: int = module.head_dim
-        self.q_heads: int = getattr(module, part.output).in_features // self.head_dim
-        others = sum(getattr(module, name).out_features for name in names) // self.head_dim
+        self.q_heads: int = getattr(module, part.output).weight.shape[1] // self.head_dim
+        others = sum(getattr(module, name).weight.shape[0] for name in names) // self.head_dim
         others -= self.q_heads * (1 + part.has_gates)
         has_values = len(names) == len(part.qkv)
         self.kv_heads: int = others // 2 if has_values else others  # none, if it borrows them
@@ -253,7 +253,7 @@ class Heads:
     def rotary(self, cos: Tensor, sin: Tensor, query_scale: Tensor | None) -> Rotary:
         if not self.has_rotary:
             cos = sin = cos[:, :, :0]
-        q_weight, eps, offset = self.norms[0] if self.norms else (None, 0.0, 0.0)
+        q_weight, eps, offset = self.norms[0][:3] if self.norms else (None, 0.0, 0.0)
         weights = q_weight, self.norms[1].weight if self.norms[1:] else None
         return Rotary(self.q_heads, cos, sin, *weights, eps, offset, query_scale, self.has_gates)
 

@@ -53,7 +53,7 @@ class DeltaNetMixer:
         sizes = delta_rule.qkv_widths(net), net.head_v_dim, delta_rule.interleaving_of(net)
         self.entry = DeltaNetInput(norm, qkv_gates, small_gates, taps, *sizes)
         self._entry_adapters = bypass.stretch(self.entry).adapters
-        weight, eps, _ = bypass.norm(part.gated_norm, f"{part.attribute}.")
+        weight, eps, *_ = bypass.norm(part.gated_norm, f"{part.attribute}.")
         gate = OutputGate(weight, eps, is_silu=True)
         output = MixerOutput(bypass.linear(part.attribute, [part.output]), gate)
         self.after = bypass.stretch(output, *following)

@@ -136,13 +136,13 @@ class Saver:
     def _leave_the_others(self, error: BaseException) -> None:
         """Every rank holds the whole state, so the first that is left goes on as the main one."""
         world = self.world
-        if world.size == 1 or self.optimizer.is_sharded:
+        if world.processes == 1 or self.optimizer.is_sharded:
             return
         if isinstance(error, LostRanks):
             lost = error.ranks
         else:  # torchrun sends a signal as soon as any rank has died.
             lost = world.roll_call() if self.interrupts.pending else []
-        if all(rank in lost for rank in range(world.rank)):
+        if all(rank in lost for rank in range(world.process)):
             self.world = World()
             is_saved = checkpoints.checkpoint_path(self.folder, self._step).exists()
             self._saved_step = self._step if is_saved else 0

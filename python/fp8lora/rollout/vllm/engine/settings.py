@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from vllm import envs
 
 import fp8lora.ops
+from fp8lora.parallel.ranks import ranks_of
 from fp8lora.rollout.vllm.engine.cache import LARGEST_BLOCK, WIDEST_FLASH_HEAD
 from fp8lora.rollout.vllm.engine.limits import FIXED
 from fp8lora.rollout.vllm.engine.plugin import FIT_CACHE, vllms_class
@@ -36,12 +37,15 @@ def engine_arguments(
     overrides: dict[str, Any],
 ) -> dict[str, Any]:
     tokens = max_model_len * max_num_seqs
+    budget = memory_budget(weights.device, gpu_memory_utilization)
+    if ranks := ranks_of(model):  # With other numbers of pages, they would schedule other tokens.
+        budget = min(ranks.gather(budget))
     defaults: dict[str, Any] = {
         "max_model_len": max_model_len,
         "max_num_seqs": max_num_seqs,
         "max_num_batched_tokens": max(max_num_seqs, min(tokens, PREFILL_TOKENS)),
         "enable_prefix_caching": True,
-        "kv_cache_memory_bytes": memory_budget(weights.device, gpu_memory_utilization),
+        "kv_cache_memory_bytes": budget,
         "model_loader_extra_config": {FIT_CACHE: "kv_cache_memory_bytes" not in overrides},
         # With the cache's size given, vLLM only checks that this share of the device is free.
         "gpu_memory_utilization": 0.001,
