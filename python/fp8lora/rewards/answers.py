@@ -13,7 +13,7 @@ _TOOL_USE = re.compile(
     r"|<\|python_tag\|>|<(?:function|parameter)=|<arg_value>|\bto=functions\.|\bcall:\w+\{"
     r"|\{\s*[\"']name[\"']: ?[\"'][\w.-]+[\"'],\s*[\"'](?:arguments|parameters)[\"']"
 )
-_CONTROL_TOKEN = re.compile(r"<\|\w+\|>|<turn\|>")
+_UNSEEN = re.compile(r"<\|\w+\|>|<turn\|>|[\u200b\u2060\ufeff]")  # Control tokens, empty spaces.
 
 _BRACES = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]")
 _BARE_BOX = re.compile(  # \boxed 5, up to the end of the mathematics.
@@ -32,6 +32,11 @@ _OPERATION_BEFORE = re.compile(  # The box is an operand, and so not the value.
 _MODIFIER_AFTER = re.compile(
     rf"\}}(?:[ $*~]|\\[ ,;)\]]|\\text\w*\{{){{0,12}}({quantities.MODIFIER})(?![\w-])"
     r"|(?<=\d)\}(\^\{?-?\d+\}?|/\d+|[kMB]\b| ?\\pi\b| ?\\(?:times|cdot) ?10\^\{?-?\d+\}?)"
+)
+# What parts the boxes of one list, as in $x = \boxed{2}$ or $x = \boxed{3}$.
+_NEXT_IN_LIST = re.compile(
+    r"\}(?:[ $~]|\\[ ,;()]|\\q?quad)*(?:,|,? ?(?:\\text\{ ?)?(?:and|or)(?: ?\})?)"
+    r"(?:[ $~]|\\[ ,;()]|\\q?quad)*(?:[a-z](?:_\d)? ?= ?)?\\(?:boxed|fbox)\s*\{"
 )
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _HASHED = re.compile(r"####(.*)")
@@ -86,6 +91,11 @@ _EXPRESSION = re.compile(
 )
 # It ends in a question about its last number, or before the result.
 _UNANSWERED = re.compile(r"[\d)}!] ?[?=][ ?$]*\Z")
+# A number that is called the answer, and is not the start of a sum or a list.
+_CLAIM = re.compile(
+    r"answer is:? [*$]*-?[\d,./]*\d"
+    r"(?=[*$]*(?:\.\s| \([a-z]|,? (?!times|plus|minus|div|mul)[a-z]{3}))"
+)
 _LOOSE_MINUS = re.compile(r"((?:=|\bis) [-\u2212]) (?=[$\d])")
 _UNIT_LETTER = re.compile(r"(?<=\d) ([mgsL])\b(?!/)")
 
@@ -107,7 +117,7 @@ def uses_a_tool(text: str) -> bool:
 
 
 def final_answer(text: str) -> Answer:
-    text = normalize("NFC", _CONTROL_TOKEN.sub("", without_thoughts(text)))
+    text = normalize("NFC", _UNSEEN.sub("", without_thoughts(text)))
     tagged = sorted(_TAGGED.findall(text), key=lambda content: bool(content.strip()))
     marked = _boxed(text) or tagged or _hashed(text)
     answer = (marked or [text])[-1].strip().removesuffix(".")
@@ -129,6 +139,14 @@ def stated_quantity(answer: Answer, *, wants_number: bool) -> str:
         if re.findall(r"\d", last) == re.findall(r"\d", text):  # Unlike "5 or maybe 7".
             return last
     return text
+
+
+def claimed_quantity(answer: Answer) -> str | None:
+    """What unmarked prose last calls its answer, if it goes on after that."""
+    claims = [] if answer.is_marked else list(_CLAIM.finditer(answer.text))
+    if not claims or not re.search(r"\d", rest := answer.text[claims[-1].end() :]):
+        return None
+    return _last_expression(claims[-1][0] + re.split(r"[\d\n(]", rest, maxsplit=1)[0])
 
 
 def _last_expression(prose: str) -> str:
@@ -154,14 +172,19 @@ def _kept_together(delimited: re.Match[str]) -> str:
 
 
 def _boxed(text: str) -> list[str]:
-    """The content of the last box that has any. One that was cut off is an empty answer."""
+    """The content of the last box that has any, or of a list of boxes. One cut off is empty."""
     text = _BARE_BOX.sub(r"\\boxed{\1}", text)
     starts: list[int | None] = []
     last, has_box = slice(0, 0), False
+    listed: list[str] = []
     for match in _BRACES.finditer(text):
         if match[0] == "}" and starts:
             start = starts.pop()
             if start is not None and not _BLANK.fullmatch(text, start, match.start()):
+                if _NEXT_IN_LIST.fullmatch(text, last.stop, start):
+                    listed.append(text[last])
+                else:
+                    listed.clear()
                 last = slice(start, match.start())
         elif match[0] == "{":
             starts.append(None)
@@ -176,7 +199,8 @@ def _boxed(text: str) -> list[str]:
     before = max(last.start - 48, 0), last.start
     if _OPERATION_BEFORE.search(text, *before):
         return [""]
-    return [f"-({content})" if _SIGN_BEFORE.search(text, *before) else content]
+    content = f"-({content})" if _SIGN_BEFORE.search(text, *before) else content
+    return [", ".join(dict.fromkeys([*listed, content]))]
 
 
 def _hashed(text: str) -> list[str]:

@@ -92,6 +92,7 @@ def _repeating(match: re.Match[str]) -> str:
 _SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     # Unicode becomes LaTeX.
     (_SUPERSCRIPTS, lambda match: "^{" + normalize("NFKC", match[0]) + "}"),
+    ("[\uff10-\uff19]+", lambda match: normalize("NFKC", match[0])),
     ("[₀-₉]+", lambda match: "_{" + normalize("NFKC", match[0]) + "}"),
     ("[¼-¾⅐-⅞]", lambda match: f" {normalize('NFKC', match[0])}"),
     (r"[^\0-\x7f]", lambda match: match[0].translate(_SYMBOLS)),
@@ -177,7 +178,7 @@ def is_same_text(expected: str, given: str) -> bool:
     """But for letter case, spacing and the brackets around a choice."""
 
     def words(text: str) -> list[str]:
-        text = re.sub(_TEXT, r"\1", text).strip(" .*\\")
+        text = re.sub(_TEXT, r"\1", text).replace("\\ ", " ").strip(" .*\\")
         return re.sub(r"\A[(\[]?([A-Za-z])[)\]]\Z", r"\1", text).casefold().split()
 
     return words(expected) == words(given) != []

@@ -120,4 +120,5 @@ def _is_right(completion: str, expected: str) -> bool:
     if not quantities.is_mathematics(expected):
         return quantities.is_same_text(expected, given.text)
     stated = answers.stated_quantity(given, wants_number=quantities.is_number(expected))
-    return quantities.is_same_quantity(expected, stated)
+    readings = stated, answers.claimed_quantity(given) or stated
+    return all(quantities.is_same_quantity(expected, each) for each in dict.fromkeys(readings))
