@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 import fp8lora
 from fp8lora.checkpoint import CheckpointError, export_checkpoint, quantize_checkpoint
 from fp8lora.commands import export, quantize
+from fp8lora.ops import backend
 
 
 def trained(model, size=0.05):
@@ -188,3 +189,11 @@ def test_an_adapter_for_another_model_is_refused(
     peft.get_peft_model(make_model(**changes), lora_config()).save_pretrained(tmp_path / "adapter")
     with pytest.raises(CheckpointError, match="lora_"):
         export_checkpoint(bf16_checkpoint, tmp_path / "adapter", tmp_path / "out")
+
+
+def test_converting_on_the_cpu_is_no_cause_for_a_warning(bf16_checkpoint, tmp_path, caplog):
+    backend.has_kernels.cache_clear()
+    backend.say_once.cache_clear()
+    quantize_checkpoint(bf16_checkpoint, tmp_path / "quantized", device="cpu")
+    export_checkpoint(bf16_checkpoint, None, tmp_path / "exported", "fp8", load_in_fp8="row")
+    assert "Hopper" not in caplog.text

@@ -82,7 +82,7 @@ def test_the_reference_says_so_once(caplog):
     backend.say_once.cache_clear()
     with caplog.at_level(logging.WARNING, "fp8lora"):
         for _ in range(2):
-            ops.quantize(torch.ones(8, 8), (1, 8))
+            ops.quantize_activations(torch.ones(8, 8), 8)
     assert caplog.text.count("plain-PyTorch reference") == 1
 
 

@@ -128,7 +128,8 @@ def quantize(weight: Tensor, block_size: Sequence[int]) -> tuple[Tensor, Tensor]
     columns = weight.shape[1]
     bn, bk = min(block_size[0], weight.shape[0]), min(block_size[1], columns)
     tuned = weight.numel() > 0 and columns % 8 == 0 and bk % 8 == 0
-    if not use_kernel(weight.device, tuned, "quantizing blocks whose width is no multiple of 8"):
+    case = "quantizing blocks whose width is no multiple of 8"
+    if weight.is_cpu or not use_kernel(weight.device, tuned, case):  # An export is there by design.
         return reference.quantize(weight, block_size)
     if (bn, bk) == (1, columns) and Quantization().has_kernel(columns, weight.dtype):
         torch.ops._fp8lora.quantize_rows.default(packed(weight), qdata, scale, None, torch.inf)
