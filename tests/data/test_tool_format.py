@@ -156,6 +156,14 @@ def test_an_argument_keeps_its_spaces(lesson, name, code):
     assert read(lesson, name, written, tools)[1] == [Call("double", {"n": code})]
 
 
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if "lfm2" not in name])
+def test_a_tools_name_may_have_hyphens_and_dots(lesson, name):
+    tools = [{"type": "function", "function": SCHEMA | {"name": "my.get-double"}}]
+    calling = CALLING | {"tool_calls": [{"name": "my.get-double", "arguments": {"n": 7}}]}
+    _, [written] = lesson(name)({"messages": [QUESTION, calling], "tools": tools})
+    assert read(lesson, name, written, tools)[1] == [Call("my.get-double", {"n": 7})]
+
+
 @pytest.mark.parametrize("name", ["qwen3_coder", "gemma4", "lfm2_2_5_v3", "olmo3_instruct"])
 def test_a_turn_may_hold_several_calls(lesson, name):
     calling = CALLING | {"tool_calls": [CALL, CALL]}

@@ -38,6 +38,8 @@ _AMENDMENTS = {
     "<|eot_id|>": r"<\|eom_id\|>\s*|USUAL",
     # A comma parts LFM2's calls only inside their tags. Elsewhere, ", f(3)" is prose.
     "<|tool_call_start|>[f(": r"(?:(?!,)|(?<=<\|tool_call_start\|>.*\)))USUAL",
+    # Gemma 4's tools may have any name that OpenAI's and MCP's do.
+    "<|tool_call>call:f": r"<\|tool_call>call:(?P<name>[\w.-]+)|USUAL",
     # gpt-oss may name the channel before the tool.
     "to=functions.f<|channel|>commentary json<|message|>": (
         r"to=functions\.(?P<name>[^\s<]+)(?:<\|channel\|>commentary)?\s*(?:<\|constrain\|>)?json"
