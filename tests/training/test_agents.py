@@ -13,6 +13,7 @@ import urllib.error
 import urllib.request
 from itertools import compress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fp8lora.commands.cli import main
+from fp8lora.data.encoding import Encoder
+from fp8lora.episodes.agent import wire
 from fp8lora.grpo import AgentError, GRPOConfig, GRPOTrainer, accuracy
 from fp8lora.rollout import Completion
 
@@ -344,6 +347,32 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_the_rest_is_said_once(ma
     (url, key), (_, other) = addresses
     assert url.startswith("http://127.0.0.1:") and key != other
     assert post(url, key, {})[1]["code"] == "invalid_api_key"
+
+
+def test_the_one_model_is_listed(make):
+    def agent(base_url, api_key, model):
+        http = openai.DefaultHttpxClient(verify=False)
+        with openai.OpenAI(base_url=base_url, api_key=api_key, http_client=http) as client:
+            [listed] = client.models.list()
+            assert listed == client.models.retrieve(model) and listed.created == 0
+        return post(base_url, api_key, {"model": listed.id})[0]
+
+    assert scored(make(agent)).rewards.total == [200, 200]
+
+
+def test_a_message_is_read_once_and_a_groups_opening_is_tokenized_once(make, monkeypatch):
+    read = mock.Mock(wraps=wire._message)
+    monkeypatch.setattr(wire, "_message", read)
+
+    def body(chat):
+        messages = list(ASKED)
+        for _ in range(9):
+            messages += [chat(messages).choices[0].message, AGAIN]
+
+    trainer = make(chatting(body))
+    with mock.patch.object(Encoder, "prompt", autospec=True, side_effect=Encoder.prompt) as encode:
+        assert scored(trainer).metrics["agent/turns"] == 9
+    assert (read.call_count, encode.call_count) == (2 * 17, 1)
 
 
 def test_a_retry_is_not_sampled_again_and_a_repeat_is(make):

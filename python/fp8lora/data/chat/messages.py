@@ -23,13 +23,13 @@ _NOT_VARIABLES = (
 )
 
 
-def read_messages(row: Row, column: str) -> Messages:
+def read_messages(row: Row, column: str, skip: int = 0) -> Messages:
     """Each message's content is text, or a tool's structured result, or absent beside a call."""
     value = row.require(column)
     if not isinstance(value, list):
         raise row.error(f"{column!r} is {value!r:.60}, where text or chat messages belong")
     messages = []
-    for number, message in enumerate(value, start=1):
+    for number, message in enumerate(value[skip:], start=skip + 1):
         try:
             messages.append(_message(message))
         except ValueError as error:
@@ -132,7 +132,7 @@ def _message(value: Any) -> Message:
         raise ValueError(f"needs a 'role' and a 'content': {value!r:.80}")
     message = {key: part for key, part in value.items() if part is not None}
     message["role"] = normalize("NFKC", value["role"]).strip(" .:").lower()
-    if media := [key for key in _MEDIA_KEYS if not _is_blank(message.get(key))]:
+    if media := [key for key in _MEDIA_KEYS if key in message and not _is_blank(message[key])]:
         raise ValueError(f"has {media[0]!r}, and fp8lora trains on text only")
     # Some templates ask only whether the key is there.
     if _is_blank(calls := message.pop("tool_calls", None)):

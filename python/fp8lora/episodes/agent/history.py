@@ -12,6 +12,8 @@ from fp8lora.data.chat.messages import Message, Messages
 from fp8lora.episodes.episode import Branch
 from fp8lora.rollout.protocol import Completion
 
+_in_order = json.JSONEncoder(sort_keys=True).encode
+
 
 @dataclass(eq=False)
 class _Strand:
@@ -68,9 +70,9 @@ class History:
 
 def _digests(messages: Messages, variables: Any) -> Iterator[bytes]:
     """One for each length of conversation."""
-    digest = hashlib.sha256(json.dumps(variables, sort_keys=True).encode())
+    digest = hashlib.sha256(_in_order(variables).encode())
     for message in messages:
-        digest.update(json.dumps(_essence(message), sort_keys=True).encode())
+        digest.update(_in_order(_essence(message)).encode())
         yield digest.digest()
 
 

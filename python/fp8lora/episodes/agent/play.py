@@ -1,12 +1,13 @@
 """The script of an agent's episode: it runs the user's function, and serves its requests."""
 
 import importlib.util
+import json
 import math
 import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -60,9 +61,14 @@ class AgentPlayer:
 
     def open(self, prompt: Prompt, copies: int, sampling: Sampling, longest: int) -> list[Opening]:
         """A group's episodes. Each has its seed already, since their requests come in any order."""
-        openings = []
+        openings, origin = [], f"the agent's request for {prompt.row.origin}"
+
+        @lru_cache(1)  # The whole group mostly starts with the same request.
+        def encode(row: str) -> list[int]:
+            return self._encoder.prompt(Row(json.loads(row), origin))
+
         for copy in range(copies):
-            session = Session(self._encoder, self._format, sampling, longest, prompt.row.origin)
+            session = Session(self._encoder, self._format, encode, sampling, longest)
             script, seed = self._script(prompt, session), mixed(prompt.task_seed, copy)
             openings.append(Opening(script, seed=seed, patience=_PATIENCE_SECONDS))
         return openings
@@ -78,7 +84,7 @@ class AgentPlayer:
         if self._server is None:
             self._server = Server()
             self._close_server = weakref.finalize(self, self._server.close)
-        line, runner, refused = Line(), Runner(has_thread=True), ""
+        line, runner, refused, request = Line(), Runner(has_thread=True), "", None
         with ExitStack() as stack:
             self._server.lines[line.key] = line
             stack.callback(self._server.lines.pop, line.key)
@@ -92,7 +98,7 @@ class AgentPlayer:
             while line.is_open:
                 try:
                     session.check_size(line.request)
-                    request = read_request(line.request)
+                    request = read_request(line.request, request)
                     self._warn_of_overruled(prompt.row, request, session.sampling)
                     answer = yield from session.serve(request, lambda: line.is_open)
                     job.start_clock()

@@ -20,7 +20,8 @@ MOST_BYTES = 8 * 2**20
 
 _CONNECTIONS = 4096  # A whole step's agents may connect at once.
 _NO_SUCH_KEY = Refusal("this key opens no running rollout", code="invalid_api_key", status=401)
-_MODELS = {"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "fp8lora"}]}
+_MODEL = {"id": MODEL, "object": "model", "created": 0, "owned_by": "fp8lora"}
+_LOOKUPS = {"/v1/models": {"object": "list", "data": [_MODEL]}, f"/v1/models/{MODEL}": _MODEL}
 # aiohttp's messages can quote a request's headers, and with them its key.
 _NO_LOG = logging.Logger(__name__, logging.CRITICAL + 1)
 
@@ -129,8 +130,8 @@ class Server:
         if not (line and line.is_open):
             return _NO_SUCH_KEY.answer
         route = request.method, request.path.rstrip("/")
-        if route == ("GET", "/v1/models"):
-            return Answer(200, json.dumps(_MODELS).encode())
+        if route[0] == "GET" and route[1] in _LOOKUPS:
+            return Answer(200, json.dumps(_LOOKUPS[route[1]]).encode())
         if route != ("POST", "/v1/chat/completions"):
             raise Refusal(
                 f"fp8lora serves POST /v1/chat/completions, and not {' '.join(route):.80}. In the "

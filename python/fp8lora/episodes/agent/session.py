@@ -10,7 +10,7 @@ from fp8lora.data.chat.control import any_of
 from fp8lora.data.chat.messages import Message, Messages, thought_of
 from fp8lora.data.chat.thoughts import with_think_tags, without_thoughts
 from fp8lora.data.encoding import Encoder
-from fp8lora.data.rows import DataError, Row
+from fp8lora.data.rows import DataError
 from fp8lora.episodes.agent.history import History
 from fp8lora.episodes.agent.wire import Answer, Refusal, Request, answer, tool_call
 from fp8lora.episodes.calls import Call
@@ -27,12 +27,12 @@ class Session:
         self,
         encoder: Encoder,
         format_for: Callable[[Any], ToolFormat],
+        encode: Callable[[str], list[int]],  # It takes a row, as JSON.
         sampling: Sampling,
         longest: int,
-        origin: str,
     ) -> None:
-        self._encoder, self._format_for = encoder, format_for
-        self.sampling, self._longest, self._origin = sampling, longest, origin
+        self._encoder, self._format_for, self._encode = encoder, format_for, encode
+        self.sampling, self._longest = sampling, longest
         self.history, self._calls = History(), 0
         self.is_out_of_room = False
         self.first_request: Messages = []
@@ -79,13 +79,13 @@ class Session:
             # A template is a program, and raises what it likes. The whole then shows why.
             with suppress(Exception):
                 between = self._format_for([]).tokens_between(tokens, added, request.variables)
-                text = self._encoder.tokenizer.decode(between)
                 # Some templates move a late system message to the top.
-                if all(m["content"].strip() in text for m in added if m["role"] == "system"):
+                late = (m["content"].strip() for m in added if m["role"] == "system")
+                if all(text in self._encoder.tokenizer.decode(between) for text in late):
                     return tokens + between
         fields = {"prompt": request.messages, "chat_template_kwargs": request.variables}
         try:
-            return self._encoder.prompt(Row(fields, f"the agent's request for {self._origin}"))
+            return self._encode(json.dumps(fields))
         except DataError as error:
             raise Refusal(str(error), "messages") from None
 

@@ -61,6 +61,7 @@ class Refusal(Exception):
 class Request(NamedTuple):
     model: Any
     messages: Messages  # Thoughts are in `reasoning_content`, and a call's arguments are a dict.
+    given: list[Any]  # The messages as they came.
     variables: dict[str, Any]  # For the chat template, with any `tools`.
     callable: list[str]  # The tools that the reply may call.
     must_call: bool
@@ -72,8 +73,8 @@ class Request(NamedTuple):
     streams_usage: bool
 
 
-def read_request(body: bytes) -> Request:
-    """Raises a `Refusal` for anything that would not be honoured."""
+def read_request(body: bytes, last: Request | None) -> Request:
+    """Raises a `Refusal` for anything that would not be honoured. It may extend the `last`."""
     fields = _Fields(body)
     kwargs = fields.take("chat_template_kwargs", dict, {})
     if effort := fields.take("reasoning_effort", str):
@@ -90,7 +91,8 @@ def read_request(body: bytes) -> Request:
         raise Refusal(f"{name} must be at least 1", name)
     request = Request(
         fields.take("model", str, MODEL),
-        _messages(fields.take("messages", list, [])),
+        _messages(given := fields.take("messages", list, []), last),
+        given,
         variables | ({"tools": tools} if tools else {}),
         *_choice(fields.take("tool_choice", str | dict, "auto"), tools),
         None if fields.take("parallel_tool_calls", bool, True) else 1,
@@ -170,17 +172,18 @@ def _parsed(text: str | bytes) -> dict[str, Any]:
     return value
 
 
-def _messages(given: list[Any]) -> Messages:
+def _messages(given: list[Any], last: Request | None) -> Messages:
+    known = last.messages if last and given[: len(last.given)] == last.given else []
     blank = {"content": ""}  # A reply may have had none.
     given = [m | blank if isinstance(m, dict) and m.get("content") is None else m for m in given]
     try:
-        read = read_messages(Row({"messages": given}, "request"), "messages")
+        new = read_messages(Row({"messages": given}, "request"), "messages", skip=len(known))
     except DataError as error:
         raise Refusal(str(error), "messages") from None
-    if read[-1]["role"] == "assistant":
+    if new and new[-1]["role"] == "assistant":
         raise Refusal("the last of the messages cannot be the assistant's", "messages")
-    names: dict[str, str] = {}
-    return [_message(message, names) for message in read]
+    names = {c["id"]: c["function"]["name"] for m in known for c in m.get("tool_calls", ())}
+    return known + [_message(message, names) for message in new]
 
 
 def _message(given: Message, names: dict[str, str]) -> Message:
