@@ -19,6 +19,7 @@ from fp8lora.sft import SFTConfig, SFTTrainer
 
 KIT = runpy.run_path(str(Path(__file__).parents[1] / "training/conftest.py"))["KIT"]
 TEXTS = [{"text": "what is " + "7 + " * (n * n % 11) + f"{n}?"} for n in range(7)]
+REWARD = "def total(completion_ids, **_): return list(map(sum, completion_ids))"
 ADAPTER, STATE = "adapter_model.safetensors", "checkpoint-2/training_state.safetensors"
 
 
@@ -88,6 +89,13 @@ def run_commands(folder):
     shared = [f"--data={folder / 'rows.jsonl'}", "--tensor-parallel-size=2", "--disable-tqdm"]
     fresh = [f"--model={folder / 'model'}", "--max-steps=1", f"--output-dir={folder / 'command'}"]
     assert main(["sft", *shared, *fresh, "--activations=bf16"]) == 0
+    assert main([*evaluation(folder), *shared, f"--output-dir={folder / 'evaluated'}"]) == 0
+
+
+def evaluation(folder):
+    sampling = ["--temperature=0", "--max-completion-length=4", "--no-use-vllm"]
+    rewards = [f"--reward-funcs={folder / 'reward.py'}:total", f"--data={folder / 'rows.jsonl'}"]
+    return ["eval", f"--adapter={folder / 'command'}", *sampling, *rewards]
 
 
 def run_as_one_rank(folder, device):
@@ -108,6 +116,7 @@ def folder(launch, tmp_path_factory, device):
     KIT.tokenizer().save_pretrained(folder / "model")
     rows = [{"prompt": f"what is {n}?", "completion": f"{n}", "answer": f"{n}"} for n in range(5)]
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (folder / "reward.py").write_text(REWARD)
     for name, trainer in TRAINERS.items():
         trainer(policy(folder, device, 1), folder / f"{name}-alone", 1).train()
     launch(4, device, __file__, folder, device)
@@ -152,6 +161,16 @@ def test_the_first_rank_of_each_copy_runs_the_rewards(folder):
 
 def test_a_failed_reward_stops_every_rank_and_keeps_the_last_step(folder):
     assert (folder / "failed/checkpoint-1" / ADAPTER).exists()
+
+
+def test_four_ranks_evaluate_as_one_does(folder, device, tmp_path):
+    assert main([*evaluation(folder), f"--output-dir={tmp_path}"]) == 0
+    files = (each / "eval_completions.jsonl" for each in (folder / "evaluated", tmp_path))
+    found, wanted = map(KIT.read_lines, files)
+    assert [line["prompt"] for line in found] == [line["prompt"] for line in wanted]
+    assert len(found) == 10
+    if device == "cpu":  # In bf16 a random model's likeliest tokens are often tied.
+        assert found == wanted
 
 
 def test_one_process_exports_what_a_command_trained_on_four(folder, tmp_path):

@@ -19,7 +19,7 @@ from transformers import TrainerState, set_seed
 
 from fp8lora.checkpoint.adapter import Adapter
 from fp8lora.commands.functions import RewardOptions, ToolOptions
-from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions, RowOptions, asking
+from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions, RowOptions, asking, joined_world
 from fp8lora.commands.settings import add_settings, build, given_settings, only
 from fp8lora.data import demo
 from fp8lora.data.chat.prompting import prompting_for
@@ -35,7 +35,9 @@ from fp8lora.guards.disk import writing
 from fp8lora.guards.options import Options, option
 from fp8lora.guards.progress import messages_above_bars
 from fp8lora.guards.terminal import printable
+from fp8lora.parallel.ranks import ranks_of
 from fp8lora.training.run.reports import append_records, json_line
+from fp8lora.training.world import World
 
 REPORT_FILE, COMPLETIONS_FILE = "eval.json", "eval_completions.jsonl"
 FORMAT_VERSION = 1
@@ -74,7 +76,7 @@ _SECTIONS = {
     "rewards": RewardOptions,
     "judging": RewardConfig,
     "tools": ToolOptions,
-    "model": only(ModelOptions, *LOADING_FIELDS),
+    "model": only(ModelOptions, *LOADING_FIELDS, "tensor_parallel_size"),
     "sampling": only(SamplerConfig, *_CONFIG_FIELDS),
 }
 
@@ -102,11 +104,13 @@ def run(args: argparse.Namespace) -> int:
         Adapter(source.adapter)  # Checks its files before the baseline is sampled.
         loads = [(replace(source, adapter=options.baseline), ["baseline"]), (source, ["adapter"])]
     rows = _rows(data, tools, options.num_prompts)
-    folder, lock = _claim_folder(options.output_dir)
-    with lock:
+    with joined_world() as world, ExitStack() as stack:
+        if world.is_main:
+            folder, lock = _claim_folder(options.output_dir)
+            stack.enter_context(lock)
         rewards = build(RewardOptions, settings).load(settings, {data.data: rows})
         callables: dict[str, Any] = tools.load() | {"max_num_seqs": options.max_num_seqs}
-        if is_demo:
+        if is_demo and world.is_main:
             print("No --data: this is the built-in task, to name the largest of three numbers.")
         results: dict[str, Result] = {}
         for loaded, policies in loads:
@@ -124,6 +128,8 @@ def run(args: argparse.Namespace) -> int:
         samples = [sample for result in results.values() for sample in result.samples]
         if all(result.metrics.get("agent/failure_ratio") == 1 for result in results.values()):
             raise AgentError(f"every rollout failed. In the first, {samples[0]['failure']}")
+        if not world.is_main:
+            return 0
         report = _report(results, options.num_generations, settings)
         _print(report, results, judging.pass_reward)
         append_records(folder / COMPLETIONS_FILE, samples)
@@ -178,14 +184,16 @@ def _evaluate(
     size = max(1, options.max_num_seqs // k)
     size *= _BATCHES_IN_A_PART if hasattr(actor.rollout, "stream") else 1
     outcomes, samples, state = [], [], TrainerState()
+    world = World.join(ranks=ranks_of(actor.model))
+    mine, hides_bar = world.share(prompts), config.disable_tqdm or not world.is_main
     with (
         actor.publishing(adapter=policy != "base"),
         messages_above_bars(),
-        tqdm(desc=policy, total=len(prompts), unit="prompt", disable=config.disable_tqdm) as bar,
+        tqdm(desc=policy, total=len(mine), unit="prompt", disable=hides_bar) as bar,
     ):
         set_seed(config.seed)
-        for start in range(0, len(prompts), size):
-            part, seed = prompts[start : start + size], config.seed + start
+        for start in range(0, len(mine), size):
+            part, seed = mine[start : start + size], config.seed + world.rank * len(prompts) + start
             for scored, outcome in judge.evaluate(part, k, sampling, seed, state, per_call):
                 outcomes.append(outcome)
                 samples += [
@@ -193,7 +201,8 @@ def _evaluate(
                     for each in scored
                 ]
                 bar.update(len(scored) // k)
-    outcome = Outcome.join(outcomes)
+    outcome = Outcome.join(world.gather(Outcome.join(outcomes)))
+    samples = [sample for own in world.gather(samples) for sample in own]
     indices = {id(row): index for index, row in enumerate(rows)}  # Long ones were left out.
     means = zip((indices[id(p.row)] for p in prompts), prompt_means(outcome.total, k), strict=True)
     metrics = judge.scores(outcome, k) | outcome.metrics()

@@ -208,6 +208,13 @@ def training_process(config: TrainingConfig, data: DataOptions) -> Iterator[Worl
     """Takes this rank's GPU, and refuses a used output folder before the model is loaded."""
     if config.output_dir:
         possible_starts(Path(config.output_dir), data.resume_from)
+    with joined_world() as world:
+        yield world
+
+
+@contextmanager
+def joined_world() -> Iterator[World]:
+    """Leaves torchrun's process group as it found it."""
     ours = not dist.is_initialized()
     world = World.join()
     yield world

@@ -23,9 +23,8 @@ RESPONSE = {"start_anchor": "<go>", "fields": {"tool_calls": FIELD}}
 ROWS = [{"prompt": [{"role": "user", "content": "w40 w41 " * 70}]}]
 
 
-@pytest.fixture(scope="module")
-def tokenizer(lab):
-    words = ["<end>", "<go>", *(f"w{n}" for n in range(2, lab.vocab_size))]
+def make_tokenizer(size):
+    words = ["<end>", "<go>", *(f"w{n}" for n in range(2, size))]
     vocabulary = {word: index for index, word in enumerate(words)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w299"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -35,6 +34,11 @@ def tokenizer(lab):
         chat_template=TEMPLATE,
         response_template=RESPONSE,
     )
+
+
+@pytest.fixture(scope="module")
+def tokenizer(lab):
+    return make_tokenizer(lab.vocab_size)
 
 
 def test_a_rollout_goes_on_while_another_waits_for_its_tool(lab, tokenizer, tmp_path):

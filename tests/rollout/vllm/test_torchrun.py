@@ -1,26 +1,22 @@
-"""Under torchrun each rank runs its own engine. This file is also the ranks' script."""
+"""Each rank runs its own engine. This file is also the ranks' script."""
 
 import json
-import socket
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
-import pytest
+import peft
 import torch
 import torch.distributed as dist
 
+import fp8lora
+from fp8lora.grpo import GRPOConfig, GRPOTrainer
+
+run_ranks = runpy.run_path(str(Path(__file__).parents[2] / "parallel/conftest.py"))["run_ranks"]
+
 
 def test_two_ranks_train_with_an_engine_each(lab, tmp_path):
-    if lab.device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs, or vLLM's CPU build")
     lab.base().save_pretrained(tmp_path / "model")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        host, port = probe.getsockname()
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    address = [f"--master-addr={host}", f"--master-port={port}"]
-    command = [*launch, *address, __file__, str(tmp_path)]
-    subprocess.run(command, env=lab.offline_environment, check=True, timeout=900)
+    run_ranks(2, lab.device, __file__, tmp_path)
 
     first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1))
     assert first["sampler"] == second["sampler"] == "VLLMRollout"
@@ -30,13 +26,8 @@ def test_two_ranks_train_with_an_engine_each(lab, tmp_path):
     assert first["ranks_after_close"] == 2
 
 
-def train_one_rank(folder):
-    import peft
-
-    import fp8lora
-    from fp8lora.grpo import GRPOConfig, GRPOTrainer
-
-    samples = []
+def run_as_one_rank(folder):
+    folder, samples = Path(folder), []
 
     def reward(completion_ids, **_):
         samples.extend(completion_ids)
@@ -72,8 +63,3 @@ def train_one_rank(folder):
         "ranks_after_close": ranks.item(),
     }
     (folder / f"rank-{dist.get_rank()}.json").write_text(json.dumps(result))
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    train_one_rank(Path(sys.argv[1]))
