@@ -235,6 +235,22 @@ def test_reading_a_turn_does_not_read_the_conversation(lesson):
     assert prefix_length(100) == prefix_length(10)
 
 
+def test_ids_are_parsed_only_where_a_tag_is_spelled_out(lesson):
+    """For those, transformers' time is quadratic in the tokenizer's special tokens."""
+    made, format_ = tool_format(lesson, "qwen3")
+    call = encode(made, f"<tool_call>{AS_JSON}</tool_call>")
+    spelled = [token for letter in "<|im_end|>." for token in encode(made, letter)]
+    for start, kind in ([], str), (spelled, list):
+        parse = made.tokenizer.parse_response
+        with mock.patch.object(made.tokenizer, "parse_response", wraps=parse) as spy:
+            message, calls = format_.read([], start + call + encode(made, "<|im_end|>"), VARIABLES)
+        assert (message["content"], calls) == (
+            made.tokenizer.decode(start),
+            [Call("double", {"n": 7})],
+        )
+        assert {type(each.args[0]) for each in spy.call_args_list} == {kind}
+
+
 @pytest.fixture(scope="module")
 def qwen(lesson):
     return tool_format(lesson, "qwen3")

@@ -4,12 +4,13 @@ import copy
 import importlib.util
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import regex
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from fp8lora.data.chat.control import any_of
+from fp8lora.data.chat.control import any_of, encode
 from fp8lora.data.chat.messages import Message
 from fp8lora.data.chat.thoughts import with_think_tags, without_thoughts
 from fp8lora.data.encoding import Encoder
@@ -54,33 +55,40 @@ class ResponseReader:
         load_response_template(usual := _response_template(self._tokenizer))  # It names any fault.
         self._template = load_response_template(template := _amended(usual))
         self._outline = load_response_template(_outline(template))
+        self._decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._added = set(self._tokenizer.get_added_vocab().values())
         arguments = template["fields"].get("tool_calls", {}).get("content_args", {})
         self._argument = arguments.get("tag_pattern")
         self._sign_of_call = _sign_of_call(names, encoder.template.call_tags)
 
     def read(self, before: list[int], turn: list[int], tools: Any) -> tuple[Message, list[Call]]:
-        prefix = self._from_header(before)
-        has_ended = turn[-1] in self._encoder.stop_token_ids
-        end = self._tokenizer.decode(turn[-1:]) if has_ended else ""
+        prefix, text = self._from_header(before), self._decode(turn)
+        end = self._decode(turn[-1:]) if turn[-1] in self._encoder.stop_token_ids else ""
+        # Only from ids can the parser tell a tag from its spelling, but it then first goes through
+        # every added token, which takes far longer than parsing does.
+        is_plain = self._tags(turn) == self._tags(encode(self._tokenizer, text))
+        turn_, prefix_ = (text, self._decode(prefix)) if is_plain else (turn, prefix)
+        parse = partial(self._tokenizer.parse_response, turn_, prefix=prefix_)
         try:
-            self._check(self._tokenizer.parse_response(turn, self._outline, prefix=prefix), end)
-            message = self._tokenizer.parse_response(
-                turn, self._template, prefix=prefix, tools=tools
-            )
+            self._check(parse(self._outline), end)
+            message = parse(self._template, tools=tools)
             if nests_deeper_than(message, MAX_NESTING):
                 raise ValueError("it is nested too deeply")
             calls = [_call(call) for call in message.get("tool_calls") or ()]
         except Exception as error:  # Which kind depends on the parser that the template names.
-            message = {"malformed_call": self._tokenizer.decode(turn)}
+            message = {"malformed_call": text}
             calls = [Call(NO_NAME, {}, flaw=str(error).partition("\n")[0][:200])]
         if isinstance(content := message.get("content") or "", str):
             content = with_think_tags(content.removesuffix(end))
         return {"role": "assistant", **message, "content": content}, calls
 
+    def _tags(self, ids: list[int]) -> list[int]:
+        return [token for token in ids if token in self._added]
+
     def _from_header(self, before: list[int]) -> list[int]:
         """Enough of the end to hold the turn's header. The parser would decode all of it."""
         count, header = _HEADER_TOKENS, self._template.start_anchor_re
-        while not header.search(self._tokenizer.decode(before[-count:])):
+        while not header.search(self._decode(before[-count:])):
             if count >= len(before):
                 return []
             count *= 4
