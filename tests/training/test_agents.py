@@ -245,7 +245,7 @@ def test_a_stream_tells_the_same(make):
         (CALL, {"tools": TOOLS, "max_tokens": 4}, ('<tool_call>\n{"', None, "length", 4)),
         (
             "No.",
-            {"tools": TOOLS, "tool_choice": "none", "n": 1, "user": "u"},
+            {"tools": TOOLS, "tool_choice": "none", "n": 1, "user": "u", "functions": []},
             ("No.", None, "stop", 4),
         ),
     ],

@@ -30,12 +30,11 @@ _BOOKKEEPING = (
     *("user", "metadata", "store", "service_tier", "safety_identifier"),
     *("prompt_cache_key", "prompt_cache_retention"),
 )
-# Only these values are served.
+# Only these values are served. So is any field that is empty.
 _FIXED = {
     "n": 1,
     "logprobs": False,
     "top_logprobs": 0,
-    "logit_bias": {},
     "modalities": ["text"],
     "response_format": {"type": "text"},
 }
@@ -103,7 +102,7 @@ def read_request(body: bytes, last: Request | None) -> Request:
         bool(fields.take("stream_options", dict, {}).get("include_usage")),
     )
     for name, value in fields.items():
-        if name not in _BOOKKEEPING and (name not in _FIXED or value != _FIXED[name]):
+        if name not in _BOOKKEEPING and value not in (_FIXED.get(name), [], {}):
             other = f" other than {json.dumps(_FIXED[name])}" if name in _FIXED else ""
             raise Refusal(f"fp8lora does not serve {name!r:.60}{other}", name[:60])
     return request
@@ -235,7 +234,8 @@ def _choice(choice: Any, tools: list[dict[str, Any]]) -> tuple[list[str], bool]:
         return names if choice == "auto" else [], False
     if chosen := [name for name in names if choice == "required" or name == _function_name(choice)]:
         return chosen, True
-    raise Refusal(f"tool_choice {choice!r:.80} selects none of the tools", "tool_choice")
+    served = "auto, none, required or one of the tools" if names else "auto or none, with no tools"
+    raise Refusal(f"tool_choice can be {served}, not {choice!r:.60}", "tool_choice")
 
 
 def _stops(stop: str | list[Any]) -> list[str]:
