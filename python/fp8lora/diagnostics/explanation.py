@@ -50,17 +50,21 @@ class Report:
         return "\n".join([summary, *(f"- {reason}" for reason in self.reasons)])
 
 
-def explain(model: Any) -> Report:
-    """Inspects a transformers model, and runs nothing. A bare FP8 base is judged as frozen."""
+def explain(model: Any, device: torch.device | None = None) -> Report:
+    """Inspects a transformers model, and runs nothing. A bare FP8 base is judged as frozen.
+
+    `device` is where it will run, if it is not there yet.
+    """
     inner = language_model(model)
     if not hasattr(getattr(inner, "config", None), "model_type"):
         raise TypeError(f"explain takes a transformers or PEFT model, got {type(model).__name__}")
+    device = device or inner.device
     weights = [weight for weight in inner.parameters() if isinstance(weight, FP8Tensor)]
     if not weights or any(isinstance(module, BaseTunerLayer) for module in inner.modules()):
-        return _report(model, weights)
+        return _report(model, weights, device)
     trainable = [weight for weight in inner.parameters() if weight.requires_grad]
     try:
-        report = _report(model.requires_grad_(False), weights)
+        report = _report(model.requires_grad_(False), weights, device)
     finally:
         for weight in trainable:
             weight.requires_grad_()
@@ -70,20 +74,20 @@ def explain(model: Any) -> Report:
     return report
 
 
-def _report(model: Any, weights: list[FP8Tensor]) -> Report:
+def _report(model: Any, weights: list[FP8Tensor], device: torch.device) -> Report:
     inner = language_model(model)
     share = sum(w.numel() for w in weights) / sum(p.numel() for p in inner.parameters())
     unfused = _why_unfused(inner, has_fp8=bool(weights))
     if weights:
         unfused += _why_experts_are_unfused(inner)
-    unpacked, no_vllm = why_not_packable(inner), _why_not_vllm(model)
+    unpacked, no_vllm = why_not_packable(inner), _why_not_vllm(model, device)
 
-    reasons = [*_why_slow_kernels(inner, weights), *unfused]
+    reasons = [*_why_slow_kernels(inner, weights, device), *unfused]
     if unpacked:
         reasons.append(f"Training pads its batches: {unpacked}.")
     if no_vllm:
         reasons.append(f"GRPO samples with transformers, which is slower than vLLM: {no_vllm}.")
-    inexact = "only vLLM can be" if no_vllm else why_inexact(inner)
+    inexact = "only vLLM can be" if no_vllm else why_inexact(inner, device)
     if inexact:
         reasons.append(
             f"The sampler is not exact: {inexact}. GRPO measures the gap and corrects for it; "
@@ -131,14 +135,16 @@ def _obstacle(layer: Any, model: Any) -> str | None:
     if isinstance(plan, str):
         return plan
     embeddings = model.get_input_embeddings().weight
+    if embeddings.is_meta:  # torch has no autocast there to ask.
+        return None
     return plan.why_not(embeddings.new_empty(1, 1, embeddings.shape[1]))
 
 
-def _why_slow_kernels(model: Any, weights: list[FP8Tensor]) -> list[str]:
-    if backend.is_portable(model.device):
+def _why_slow_kernels(model: Any, weights: list[FP8Tensor], device: torch.device) -> list[str]:
+    if backend.is_portable(device):
         return ["The portable path runs torch's kernels, which are slower than ours for Hopper."]
-    if not backend.has_kernels(model.device):
-        return [f"The kernels need a Hopper GPU, so on {model.device} plain PyTorch runs instead."]
+    if not backend.has_kernels(device):
+        return [f"The kernels need a Hopper GPU, so on {device} plain PyTorch runs instead."]
     reasons = []
     matrices = [w.expert(0) if isinstance(w, FP8Stack) else w for w in weights]
     general = {
@@ -159,7 +165,7 @@ def _why_slow_kernels(model: Any, weights: list[FP8Tensor]) -> list[str]:
     return reasons
 
 
-def _why_not_vllm(model: Any) -> str | None:
+def _why_not_vllm(model: Any, device: torch.device) -> str | None:
     if (getattr(model, "fp8lora_rollout_options", None) or {}).get("fast_inference") is False:
         return "the model was loaded with fast_inference=False"
-    return why_unusable(model)
+    return why_unusable(model, device)

@@ -71,12 +71,16 @@ def head_of(model: Any) -> Head:
     return logits.head
 
 
-def why_unusable(model: nn.Module) -> str | None:
-    """Why vLLM cannot sample from exactly this policy, as far as is known without starting it."""
+def why_unusable(model: nn.Module, device: torch.device | None = None) -> str | None:
+    """Why vLLM cannot sample from exactly this policy, as far as is known without starting it.
+
+    `device` is where it will run, if it is not there yet.
+    """
     if not isinstance(model, PeftModel):
         return f"the model is a {type(model).__name__}, not a PeftModel: call get_peft_model first"
-    checks = _why_not_model, _why_not_adapter, _why_not_tensors, _why_not_platform
-    return next(filter(None, (check(model) for check in checks)), None)
+    checks = _why_not_model, _why_not_adapter, _why_not_tensors
+    reason = next(filter(None, (check(model) for check in checks)), None)
+    return reason or _why_not_platform(model, device)
 
 
 def _of_text(model: PeftModel, named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -139,14 +143,14 @@ def _why_not_adapter(model: PeftModel) -> str | None:
     return None
 
 
-def _why_not_platform(model: PeftModel) -> str | None:
+def _why_not_platform(model: PeftModel, device: torch.device | None) -> str | None:
     version = installed_version()
     if version is None:
         return "vLLM is not installed (it comes with fp8lora's `vllm` extra)"
     embeddings = model.get_input_embeddings().weight
     platform = "cpu" if "cpu" in version else "cuda"
-    if embeddings.device.type != platform:
-        return f"the model is on {embeddings.device}, and vLLM {version} is built for {platform}"
+    if (device := device or embeddings.device).type != platform:
+        return f"the model is on {device}, and vLLM {version} is built for {platform}"
     if platform == "cuda" and embeddings.dtype == torch.float32:
         return "the model is float32, and vLLM's GPU attention needs bfloat16 or float16"
     return None

@@ -28,9 +28,9 @@ from fp8lora.runtime.scoring.recompute import GPUMemory, Recomputation
 
 logger = logging.getLogger(__name__)
 
-_PREFIX_SHARE = 1 / 4  # of the memory that the weights leave
+PREFIX_SHARE = 1 / 4  # of the memory that the weights leave
 # From this many keys on, attention's output saves more time than as many bytes of anything else.
-_COSTLY_KEYS = 4096
+COSTLY_KEYS = 4096
 
 
 class Scores(NamedTuple):
@@ -87,7 +87,7 @@ class Scorer(nn.Module):
             return math.inf
         total = torch.cuda.get_device_properties(self.device).total_memory
         weights = sum(getattr(weight, "qdata", weight).nbytes for weight in self.model.parameters())
-        return _PREFIX_SHARE * (total - weights) / self._prefix_token_bytes
+        return PREFIX_SHARE * (total - weights) / self._prefix_token_bytes
 
     @contextmanager
     def continuing(self, tokens: list[int], largest_pass: int) -> Iterator[None]:
@@ -139,7 +139,7 @@ class Scorer(nn.Module):
     @contextmanager
     def _recomputing(self, batch: TokenBatch) -> Iterator[None]:
         segments = batch.segments
-        is_costly = segments and segments.most_keys >= _COSTLY_KEYS
+        is_costly = segments and segments.most_keys >= COSTLY_KEYS
         offered = self._attended_token_bytes if is_costly else 0
         with self.recomputation.forward(batch.input_ids.numel(), offered) as keeps_outputs:
             if segments:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 LARGEST_BLOCK = 128  # tokens
 WIDEST_FLASH_HEAD = 256  # that vLLM's FlashAttention takes
+FREE_MEMORY_SHARE = 0.6
+PREFILL_TOKENS = 8192
 
 
 class AttentionShape(NamedTuple):
@@ -32,6 +34,15 @@ class State(NamedTuple):
     """A recurrent layer, which keeps as much for a sequence of any length."""
 
     sequence_bytes: int
+
+
+def cache_budget(free: int, total: int, share_of_total: float | None) -> int:
+    return int(FREE_MEMORY_SHARE * free if share_of_total is None else share_of_total * total)
+
+
+def batched_tokens(length: int, count: int) -> int:
+    """The most in one of the engine's steps."""
+    return max(count, min(length * count, PREFILL_TOKENS))
 
 
 def _pages(size: int, page: int) -> int:

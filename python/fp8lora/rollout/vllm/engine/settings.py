@@ -14,7 +14,12 @@ from vllm import envs
 
 import fp8lora.ops
 from fp8lora.parallel.ranks import ranks_of
-from fp8lora.rollout.vllm.engine.cache import LARGEST_BLOCK, WIDEST_FLASH_HEAD
+from fp8lora.rollout.vllm.engine.cache import (
+    LARGEST_BLOCK,
+    WIDEST_FLASH_HEAD,
+    batched_tokens,
+    cache_budget,
+)
 from fp8lora.rollout.vllm.engine.limits import FIXED
 from fp8lora.rollout.vllm.engine.plugin import FIT_CACHE, vllms_class
 from fp8lora.rollout.vllm.mirror import mirrored_model
@@ -23,9 +28,6 @@ from fp8lora.rollout.vllm.mirror.mixture import MixtureWeights
 from fp8lora.rollout.vllm.mirror.weights import SharedWeights
 from fp8lora.rollout.vllm.planned.model import ARCHITECTURE
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
-
-FREE_MEMORY_SHARE = 0.6
-PREFILL_TOKENS = 8192
 
 
 def engine_arguments(
@@ -36,14 +38,13 @@ def engine_arguments(
     gpu_memory_utilization: float | None,
     overrides: dict[str, Any],
 ) -> dict[str, Any]:
-    tokens = max_model_len * max_num_seqs
     budget = memory_budget(weights.device, gpu_memory_utilization)
     if ranks := ranks_of(model):  # With other numbers of pages, they would schedule other tokens.
         budget = min(ranks.gather(budget))
     defaults: dict[str, Any] = {
         "max_model_len": max_model_len,
         "max_num_seqs": max_num_seqs,
-        "max_num_batched_tokens": max(max_num_seqs, min(tokens, PREFILL_TOKENS)),
+        "max_num_batched_tokens": batched_tokens(max_model_len, max_num_seqs),
         "enable_prefix_caching": True,
         "kv_cache_memory_bytes": budget,
         "model_loader_extra_config": {FIT_CACHE: "kv_cache_memory_bytes" not in overrides},
@@ -110,7 +111,7 @@ def memory_budget(device: torch.device, share_of_total: float | None) -> int:
     else:
         memory = psutil.virtual_memory()
         free, total = memory.available, memory.total
-    return int(FREE_MEMORY_SHARE * free if share_of_total is None else share_of_total * total)
+    return cache_budget(free, total, share_of_total)
 
 
 def sampler_config(model: PreTrainedModel, weights: SharedWeights | PlannedWeights) -> str:

@@ -69,9 +69,9 @@ def why_never_exact(model: Any) -> str | None:
     return why_not_planned(model) or next(_inexact_parts(model), None)
 
 
-def why_inexact(model: Any) -> str | None:
-    """The same, or why they cannot be on the model's present device."""
-    return why_never_exact(model) or next(_missing_kernels(model), None)
+def why_inexact(model: Any, device: torch.device | None = None) -> str | None:
+    """The same, or why they cannot be on `device`, by default the model's."""
+    return why_never_exact(model) or next(_missing_kernels(model, device or model.device), None)
 
 
 def _is_fused_norm(norm: Any) -> bool:
@@ -94,8 +94,8 @@ def _inexact_parts(model: Any) -> Iterator[str]:
             yield f"its heads have {dim} dimensions, not a multiple of 8 up to {WIDEST_HEAD}"
 
 
-def _missing_kernels(model: Any) -> Iterator[str]:
-    if not backend.has_kernels(model.device):
+def _missing_kernels(model: Any, device: torch.device) -> Iterator[str]:
+    if not backend.has_kernels(device):
         yield "it needs the kernels for a Hopper GPU"
     if model.dtype != torch.bfloat16:
         yield f"the kernels need bfloat16, and it is {model.dtype}"
