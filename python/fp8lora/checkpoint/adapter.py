@@ -93,9 +93,7 @@ class Adapter:
     def load(
         self, model: str | os.PathLike[str] | None, *, is_trainable: bool = False, **given: Any
     ) -> peft.PeftModel:
-        given["dtype"] = given.pop("torch_dtype", None) or given.get("dtype")
-        given = {name: v for name, v in (given | {"model": model}).items() if v is not None}
-        options = self._resolve(given)
+        options = self.resolve(given | {"model": model})
         if "load_in_fp8" not in options:
             _warn(
                 f"{self._source.name} has no {RECORD_FILE} to say how its base was loaded, so the "
@@ -105,14 +103,26 @@ class Adapter:
         if self.record is not None:
             add_end_tokens(base, self.record.eos_token_id)
             base.fp8lora_prompting = self.record.prompting
-            if "skip" in given and left_out(base) != self.record.skip:
+            if given.get("skip") is not None and left_out(base) != self.record.skip:
                 self._warn_of_change("skip", given["skip"], self.record.skip)
         if self._source.find("tokenizer_config.json"):  # training may have changed the base's
             tokenizer = self._tokenizer(bool(given.get("trust_remote_code")))
             base.fp8lora_origin = replace(origin_of(base), tokenizer=tokenizer)
         return self._attach(base, is_trainable)
 
-    def _resolve(self, given: dict[str, Any]) -> dict[str, Any]:
+    def config_for(self, base: Any) -> Any:
+        """A trainable copy of its config, under the base's names."""
+        config = copy.deepcopy(self._config)
+        config.inference_mode = False
+        config.base_model_name_or_path = config.revision = None  # PEFT takes this base's
+        stored = open_tensors(self._weights).keys()
+        vars(config).update(adapter_names.settings_to_load(base, config, stored))
+        return config
+
+    def resolve(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The base, as `model`, and `from_pretrained`'s arguments for it."""
+        dtype = {"dtype": given.get("torch_dtype") or given.get("dtype"), "torch_dtype": None}
+        given = {name: value for name, value in (given | dtype).items() if value is not None}
         recorded = dict(self.base_options)
         for name, value in given.items():
             was = recorded.get(name)
@@ -146,10 +156,9 @@ class Adapter:
 
     def _attach(self, base: Any, is_trainable: bool) -> peft.PeftModel:
         """Refuses an adapter that fits only in part, which PEFT loads with at most a warning."""
-        name, config = self._source.name, copy.deepcopy(self._config)
+        name, config = self._source.name, self.config_for(base)
         config.inference_mode = not is_trainable
-        config.base_model_name_or_path = config.revision = None  # PEFT takes this base's
-        tensors = self._tensors_for(base, config)
+        tensors = self._tensors_for(base)
         check_lora_config(base, config)
         for key, tensor in tensors.items():
             if not tensor.float().isfinite().all():
@@ -176,10 +185,9 @@ class Adapter:
         fuse(adapted)
         return adapted if is_trainable else adapted.eval()
 
-    def _tensors_for(self, base: Any, config: Any) -> dict[str, Tensor]:
-        """Under the base's names. `config` is changed to fit them."""
+    def _tensors_for(self, base: Any) -> dict[str, Tensor]:
+        """Under the base's names."""
         stored = load_file(self._weights)
-        vars(config).update(adapter_names.settings_to_load(base, config, stored))
         absent = adapter_names.tower_keys(base, stored)
         if trained := [key for key in absent if ".lora_A." not in key and stored[key].any()]:
             _warn(

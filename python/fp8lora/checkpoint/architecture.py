@@ -22,13 +22,13 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 from fp8lora.checkpoint import merge
-from fp8lora.checkpoint.reader import Checkpoint
+from fp8lora.checkpoint.reader import Description
 from fp8lora.checkpoint.source import CheckpointError
 from fp8lora.interop.experts import STACKS
 from fp8lora.interop.modules import attribute_set
 
 
-def read_config(checkpoint: Checkpoint, **options: Any) -> tuple[Any, dict[str, Any]]:
+def read_config(checkpoint: Description, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The transformers config with no quantization entry, and the `options` that it left."""
     options = {"return_unused_kwargs": True, **options}
     if options["trust_remote_code"]:  # its code lies beside the original file

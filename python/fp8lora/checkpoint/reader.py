@@ -77,34 +77,20 @@ def check_bytes(name: str, weight: FP8Tensor) -> None:
         raise CheckpointError(f"{name} holds NaN")
 
 
-class Checkpoint:
-    """Opening one checks its structure from the file headers alone.
+class Description:
+    """What a checkpoint's `config.json` says. It opens no other file.
 
     Attributes:
-        config: `config.json`, without its quantization entries.
-        names: the tensors as a bf16 checkpoint would name them; scales are part of their weights.
+        config: the file, without its quantization entries.
+        describe: what those say of an FP8 weight.
     """
 
-    def __init__(self, source: Source, variant: str | None = None) -> None:
+    def __init__(self, source: Source) -> None:
         self.source = source
         self.config = self._read_config()
-        describe = self._pop_format()
+        self.describe = self._pop_format()
         deferred = self.config.pop(DEFERRED_FIELD, None)
         self.deferred_experts = None if deferred is None else DeferredExperts.read(deferred)
-        self.shards = Shards(source, variant)
-        self._fp8: dict[str, _StoredWeight] = {}
-        self._modules: dict[str, dict[str, str]] = {}
-        for key in self.shards.entries:
-            module, leaf = self._split(key)
-            self._modules.setdefault(module, {})[leaf] = key
-        if describe is None and any(e.dtype == "F8_E4M3" for e in self.shards.entries.values()):
-            sidecar = source.read_json("hf_quant_config.json")  # older ModelOpt has only this
-            describe = read_format(sidecar.get("quantization")) if sidecar else None
-        self.names = [name for module in self._modules for name in self._scan(module, describe)]
-
-    @property
-    def is_quantized(self) -> bool:
-        return bool(self._fp8)
 
     def _read_config(self) -> dict[str, Any]:
         config = self.source.read_json("config.json")
@@ -127,6 +113,32 @@ class Checkpoint:
             for key in ("quantization_config", "compression_config")
         ]
         return next((read_format(entry) for entry in entries if entry), None)
+
+
+class Checkpoint(Description):
+    """Opening one checks its structure from the file headers alone.
+
+    Attributes:
+        names: the tensors as a bf16 checkpoint would name them; scales are part of their weights.
+    """
+
+    def __init__(self, source: Source, variant: str | None = None) -> None:
+        super().__init__(source)
+        describe = self.describe
+        self.shards = Shards(source, variant)
+        self._fp8: dict[str, _StoredWeight] = {}
+        self._modules: dict[str, dict[str, str]] = {}
+        for key in self.shards.entries:
+            module, leaf = self._split(key)
+            self._modules.setdefault(module, {})[leaf] = key
+        if describe is None and any(e.dtype == "F8_E4M3" for e in self.shards.entries.values()):
+            sidecar = source.read_json("hf_quant_config.json")  # older ModelOpt has only this
+            describe = read_format(sidecar.get("quantization")) if sidecar else None
+        self.names = [name for module in self._modules for name in self._scan(module, describe)]
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self._fp8)
 
     def _split(self, key: str) -> tuple[str, str]:
         """A tensor's module and leaf. An FP8 stack counts as a module of its own."""

@@ -22,7 +22,7 @@ _COMMANDS = {
     "chat": "Talk to an adapter or its base.",
     "quantize": "Write an FP8 copy of a model, one tensor at a time.",
     "export": "Merge an adapter into its base, as bf16 or FP8.",
-    "doctor": "Report versions and the active path, and check each kernel.",
+    "doctor": "Check each kernel. With --model and a run's flags, say what memory it needs.",
 }
 
 # These are raised with a message that says what to do, which a traceback would bury.

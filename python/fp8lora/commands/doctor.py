@@ -1,13 +1,14 @@
-"""Report versions and the active path, check each kernel, and explain a model."""
+"""Report versions and the active path, check each kernel, and size up a run."""
 
 import argparse
 import platform
 from importlib import metadata
 
-import peft
 import torch
 
 import fp8lora
+from fp8lora.commands import sizing
+from fp8lora.commands.settings import add_settings, given_settings
 from fp8lora.diagnostics import self_check
 from fp8lora.guards.terminal import printable
 from fp8lora.ops import backend
@@ -19,7 +20,7 @@ TOLERANCE = 2**-7
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="the device to check (default: the current GPU, or cpu)")
-    parser.add_argument("--model", help="also load this model, and say if it is on the fast path")
+    add_settings(parser, sizing.SECTIONS)
 
 
 def _version(package: str) -> str:
@@ -33,20 +34,20 @@ def _show(name: str, text: object) -> None:
     print(f"{name:<34}{text}", flush=True)
 
 
-def _explain(name: str, device: object) -> None:
-    """As `fp8lora grpo --model` would load it."""
-    base = fp8lora.from_pretrained(name, device_map=device, dtype="bfloat16")
-    model = fp8lora.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
-    _show("model", printable(name))
-    print(*map(printable, str(fp8lora.explain(model.train())).splitlines()), sep="\n")
-
-
 def run(args: argparse.Namespace) -> int:
     default = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.empty(0, device=args.device or default).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"--device {args.device} cannot be used: {error}") from error
+    settings = given_settings(args, sizing.SECTIONS)
+    report = sizing.report(settings, device) if settings else []
+    status = _check(device)
+    print(*map(printable, report), sep="\n", end="\n" if report else "")
+    return status
+
+
+def _check(device: torch.device) -> int:
     _show("fp8lora", fp8lora.__version__)
     _show("python", platform.python_version())
     for package in _PACKAGES:
@@ -74,6 +75,4 @@ def run(args: argparse.Namespace) -> int:
         passed = distance <= TOLERANCE
         failures += not passed
         _show(name, f"{'ok' if passed else 'FAILED'}, relative error {distance:.1e}")
-    if args.model:
-        _explain(args.model, device)
     return 1 if failures else 0

@@ -18,7 +18,7 @@ from fp8lora.commands.settings import add_settings, build, given_settings
 from fp8lora.data import demo
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
 
-_SECTIONS = {
+SECTIONS = {
     "data": DataOptions,
     "rewards": RewardOptions,
     "tools": ToolOptions,
@@ -28,22 +28,26 @@ _SECTIONS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, _SECTIONS)
+    add_settings(parser, SECTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = given_settings(args, _SECTIONS)
+    settings = given_settings(args, SECTIONS)
     data, options = build(DataOptions, settings), build(ModelOptions, settings)
-    config, tools = build(GRPOConfig, _defaults(settings) | settings), build(ToolOptions, settings)
+    config, tools = (
+        build(GRPOConfig, defaults_for(settings) | settings),
+        build(ToolOptions, settings),
+    )
     if tools.environment_factory and not data.data:
         train_rows, eval_rows = None, data.load_held_out()
     else:
         train_rows, eval_rows = data.load(tools=tools.tools, agent=tools.agent)
     tables = {data.data: train_rows, data.eval_data: eval_rows}
     rewards = build(RewardOptions, settings).load(settings, tables)
-    keywords: dict[str, Any] = tools.load() | asking(_defaults(settings) | settings)
+    keywords: dict[str, Any] = tools.load() | asking(defaults_for(settings) | settings)
 
     with training_process(config, data) as world:
+        options.refuse_if_hopeless(config, settings)
         model, tokenizer = options.load_policy(config, settings)
         trainer = GRPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer, **keywords)
         with closing(trainer):
@@ -53,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _defaults(settings: dict[str, Any]) -> dict[str, Any]:
+def defaults_for(settings: dict[str, Any]) -> dict[str, Any]:
     """The demo's own settings. A CPU gets a shorter run, with a rate to match."""
     group = settings.get("num_generations", GRPOConfig.num_generations)
     if settings.get("data") or settings.get("environment_factory"):

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers import set_seed
 
 import fp8lora
 from fp8lora.checkpoint.adapter import Adapter
+from fp8lora.checkpoint.load import resolve_device
 from fp8lora.data import demo
 from fp8lora.data.files.hub import hub_name, hub_rows
 from fp8lora.data.files.reader import read_rows
@@ -22,6 +24,8 @@ from fp8lora.data.tokenizer import load_tokenizer
 from fp8lora.grpo.config import SamplerConfig
 from fp8lora.guards.options import Options, option
 from fp8lora.guards.terminal import printable
+from fp8lora.memory.outline import Outline, outline, outline_of_adapter
+from fp8lora.memory.resident import refuse_if_hopeless
 from fp8lora.models.targets import with_expert_rank
 from fp8lora.training.config import TrainingConfig
 from fp8lora.training.run.reports import Metrics, series
@@ -88,7 +92,26 @@ class ModelOptions(Options):
             if "chat_template_kwargs" in given:  # None would take the adapter's.
                 config.chat_template_kwargs = config.chat_template_kwargs or {}
             return self._load_adapter(Adapter(self.adapter), given), tokenizer
-        base, targets = self.load_base(), self.lora_target_modules
+        base = self.load_base()
+        lora = self._lora_config(base)
+        set_seed(config.seed)
+        return fp8lora.get_peft_model(base, lora), tokenizer
+
+    def outline(self, given: Collection[str], *, is_full: bool = False) -> Outline:
+        """That of `load_policy`'s model, or of one whose every weight is trained."""
+        if self.adapter:
+            adapter = Adapter(self.adapter)
+            return outline_of_adapter(adapter, **self._options_for(adapter, given))
+        return outline(self.model, None if is_full else self._lora_config, **self._base_options())
+
+    def refuse_if_hopeless(self, config: TrainingConfig, given: Mapping[str, Any]) -> None:
+        is_full = given.get("full_finetuning", False)
+        refuse_if_hopeless(
+            partial(self.outline, given, is_full=is_full), config, resolve_device(None)
+        )
+
+    def _lora_config(self, base: Any) -> peft.LoraConfig:
+        targets = self.lora_target_modules
         lora = {
             "r": self.lora_r,
             "lora_alpha": int(self.lora_alpha) if self.lora_alpha % 1 == 0 else self.lora_alpha,
@@ -99,8 +122,7 @@ class ModelOptions(Options):
         }
         if self.expert_rank is not None:
             lora = with_expert_rank(base, lora, self.expert_rank)
-        set_seed(config.seed)
-        return fp8lora.get_peft_model(base, peft.LoraConfig(**lora)), tokenizer
+        return peft.LoraConfig(**lora)
 
     def _base_options(self) -> dict[str, Any]:
         automatic = "bfloat16" if torch.cuda.is_available() else "float32"
@@ -118,12 +140,15 @@ class ModelOptions(Options):
         for name in given:
             if name.startswith(("lora_", "use_rslora", "expert_rank")):
                 logger.warning("%s has no effect: %s has its own.", name, self.adapter)
+        chosen = self._options_for(adapter, given)
+        return adapter.load(chosen.pop("model", None), is_trainable=True, **chosen)
+
+    def _options_for(self, adapter: Adapter, given: Collection[str]) -> dict[str, Any]:
         options = {"model": self.model, **self._base_options()}
         for name in ("model", "dtype"):  # The command's defaults are not the library's.
             if name not in given:
                 adapter.base_options.setdefault(name, options[name])
-        chosen = {name: value for name, value in options.items() if name in given}
-        return adapter.load(chosen.pop("model", None), is_trainable=True, **chosen)
+        return {name: value for name, value in options.items() if name in given}
 
 
 # Those of `ModelOptions` for a command that trains nothing.

@@ -73,7 +73,7 @@ def only(section: type, *names: str) -> type:
     return make_dataclass(section.__name__, chosen, kw_only=True)
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -89,12 +89,12 @@ def _add_flag(group: Any, spec: Field[Any]) -> None:
     }
     if kind is bool:
         shape |= {"nargs": "?", "const": "true"}
-        group.add_argument(_flag(f"no_{spec.name}"), action="store_const", const="false", **hidden)
+        group.add_argument(flag(f"no_{spec.name}"), action="store_const", const="false", **hidden)
     elif "bare" in spec.metadata:
         shape |= {"nargs": "?", "const": spec.metadata["bare"]}
     elif get_origin(kind) is list:
         shape |= {"nargs": "+", "action": "extend"}
-    group.add_argument(_flag(spec.name), help=help.replace("%", "%%"), **shape, **options)
+    group.add_argument(flag(spec.name), help=help.replace("%", "%%"), **shape, **options)
     if "_" in spec.name:  # As TRL's scripts spell it.
         group.add_argument(f"--{spec.name}", **shape, **hidden)
 

@@ -37,7 +37,7 @@ class FullOptions(Options):
     fp8_emulate: bool = option(False, "emulate the FP8 matmuls, for a CPU or an older GPU")
 
 
-_SECTIONS = {
+SECTIONS = {
     "data": DataOptions,
     "model": ModelOptions,
     "full fine-tuning": FullOptions,
@@ -46,20 +46,13 @@ _SECTIONS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, _SECTIONS)
+    add_settings(parser, SECTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = given_settings(args, _SECTIONS)
+    settings = given_settings(args, SECTIONS)
     data, full = build(DataOptions, settings), build(FullOptions, settings)
-    for name in settings:
-        if full.full_finetuning and name in _FROZEN_BASE_ONLY:
-            raise ValueError(f"{name} is for a frozen base, and full_finetuning trains all of it")
-        if not full.full_finetuning and name.startswith("fp8_"):
-            raise ValueError(f"{name} needs full_finetuning")
-    defaults: dict[str, Any] = {} if data.data else dict(_DEMO)
-    if full.full_finetuning:
-        defaults |= {"load_in_fp8": "off", "learning_rate": 2e-5}
+    defaults = defaults_for(settings)
     options = build(ModelOptions, defaults | settings)
     config = build(SFTConfig, defaults | settings)
     train_rows, eval_rows = data.load()
@@ -70,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
         )
 
     with training_process(config, data) as world:
+        options.refuse_if_hopeless(config, settings)
         if full.full_finetuning:
             tokenizer, model = options.load_tokenizer(), _trainable_model(options, full)
         else:
@@ -81,6 +75,18 @@ def run(args: argparse.Namespace) -> int:
         if world.is_main:
             print_summary(history, "loss", trainer.output_dir)
     return 0
+
+
+def defaults_for(settings: dict[str, Any]) -> dict[str, Any]:
+    """Refuses settings that do not go with the kind of training."""
+    is_full = settings.get("full_finetuning")
+    for name in settings:
+        if is_full and name in _FROZEN_BASE_ONLY:
+            raise ValueError(f"{name} is for a frozen base, and full_finetuning trains all of it")
+        if not is_full and name.startswith("fp8_"):
+            raise ValueError(f"{name} needs full_finetuning")
+    defaults: dict[str, Any] = {} if settings.get("data") else _DEMO
+    return defaults | ({"load_in_fp8": "off", "learning_rate": 2e-5} if is_full else {})
 
 
 def _trainable_model(options: ModelOptions, full: FullOptions) -> Any:

@@ -60,7 +60,7 @@ def extension() -> ModuleType:
 @functools.cache
 def has_kernels(device: torch.device) -> bool:
     """Whether ops on `device` run the SM90 kernels. If so, a missing extension raises."""
-    if _kernels == "portable":
+    if _kernels == "portable" or device.type == "meta":
         return False
     if device.type == "cuda" and torch.cuda.get_device_capability(device) == _HOPPER:
         extension()

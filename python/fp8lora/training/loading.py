@@ -7,9 +7,11 @@ from typing import Any
 from peft import LoraConfig, PeftModel
 from transformers import set_seed
 
-from fp8lora.checkpoint.adapter import CONFIG_FILE, from_adapter
+from fp8lora.checkpoint.adapter import CONFIG_FILE, Adapter, from_adapter
 from fp8lora.checkpoint.load import from_pretrained, resolve_device
 from fp8lora.checkpoint.source import HUB_OPTIONS, Source
+from fp8lora.memory.outline import outline, outline_of_adapter
+from fp8lora.memory.resident import refuse_if_hopeless
 from fp8lora.models.published_adapters import save_with_published_names
 from fp8lora.models.targets import expert_layers, linear_layers
 from fp8lora.nn.convert import get_peft_model
@@ -29,7 +31,7 @@ def trainable_model(
     options = dict(args.model_init_kwargs or {})
     if isinstance(model, str | os.PathLike):
         World.join()  # It decides which GPU is this rank's.
-        model = _load(model, options, peft_config is not None, needs_adapter)
+        model = _load(model, options, peft_config, args, needs_adapter)
     elif unused := options.keys() - {"trust_remote_code", "device_map"}:
         logger.warning("The model is already loaded, so %s has no effect.", min(unused))
     if peft_config is not None:
@@ -63,14 +65,20 @@ def _is_adapter(name: Any, options: dict[str, Any]) -> bool:
     return source.find("config.json") is None and source.find(CONFIG_FILE) is not None
 
 
-def _load(name: Any, options: dict[str, Any], has_config: bool, needs_adapter: bool) -> Any:
+def _load(
+    name: Any, options: dict[str, Any], peft_config: Any, args: TrainingConfig, needs_adapter: bool
+) -> Any:
+    device = resolve_device(options.get("device_map"))
     if _is_adapter(name, options):
+        refuse_if_hopeless(lambda: outline_of_adapter(Adapter(name), **options), args, device)
         return from_adapter(name, is_trainable=True, **options)
-    if needs_adapter and not has_config:
+    is_full = peft_config is None
+    if needs_adapter and is_full:
         raise TypeError(f"GRPO trains an adapter, and {name} has none: {_ADAPTER_ADVICE}")
-    if not options.get("torch_dtype"):
-        options.setdefault("dtype", default_dtype(resolve_device(options.get("device_map"))))
-    if has_config:
-        return from_pretrained(name, **options)
-    options.setdefault("load_in_fp8", False)
-    return from_pretrained(name, **options).requires_grad_()
+    options.setdefault("dtype", default_dtype(device))
+    options["dtype"] = options.pop("torch_dtype", None) or options["dtype"]
+    options.setdefault("load_in_fp8", not is_full)
+    lora = None if is_full else lambda base: peft_config
+    refuse_if_hopeless(lambda: outline(name, lora, **options), args, device)
+    model = from_pretrained(name, **options)
+    return model.requires_grad_() if is_full else model

@@ -13,13 +13,13 @@ from fp8lora.checkpoint.origin import origin_of
 from fp8lora.data.chat.prompting import template_kwargs_for
 from fp8lora.data.encoding import Encoder
 from fp8lora.data.tokenizer import load_tokenizer, text_tokenizer
+from fp8lora.guards.terminal import size_text
 from fp8lora.interop.experts import expert_wrappers
 from fp8lora.nn.kv_cache import kv_cache_of
 from fp8lora.tensor import FP8Tensor
+from fp8lora.training.optimizer import gradient_bytes, state_bytes
 
 logger = logging.getLogger(__name__)
-
-_OPTIMIZER_BYTES = 3 * 4  # an fp32 gradient, and AdamW's two moments
 
 
 def default_dtype(device: torch.device) -> torch.dtype:
@@ -118,20 +118,15 @@ def announce_expert_adapters(model: Any) -> None:
     parts = {part for layer in expert_wrappers(model) for part in layer.parameters()}
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     if on_experts := sum(weight.numel() for weight in trained if weight in parts):
-        masters = sum(4 * weight.numel() for weight in trained if weight.itemsize < 4)
         count = sum(weight.numel() for weight in trained)
         logger.warning(
             "The adapter has %s parameters, %.0f%% of them on experts. It takes %s, and its "
             "gradients and optimizer take %s more. A lower rank on the experts saves most of that.",
             f"{count:,}",
             100 * on_experts / count,
-            _size(sum(weight.nbytes for weight in trained)),
-            _size(masters + _OPTIMIZER_BYTES * count),
+            size_text(sum(weight.nbytes for weight in trained)),
+            size_text(state_bytes(trained) + gradient_bytes(trained)),
         )
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
 def set_gradient_checkpointing(model: Any, enabled: bool) -> None:

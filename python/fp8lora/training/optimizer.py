@@ -1,7 +1,7 @@
 """AdamW on fp32 copies of the trainable weights, with its schedule."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,16 @@ from fp8lora.training.sharding import is_sharded, shard_like, whole
 from fp8lora.training.world import World
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def state_bytes(weights: Iterable[Tensor]) -> int:
+    """Of the moments, and of the fp32 copies."""
+    return sum(4 * w.numel() * (len(_MOMENTS) + (w.dtype != torch.float32)) for w in weights)
+
+
+def gradient_bytes(weights: Iterable[Tensor]) -> int:
+    """As `step` takes them."""
+    return sum(4 * weight.numel() for weight in weights)
 
 
 class Optimizer:

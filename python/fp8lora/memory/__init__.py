@@ -1,0 +1,1 @@
+"""What a run will take of each GPU, from its model's config alone."""
