@@ -79,6 +79,11 @@ def test_every_route_names_the_experts_that_it_misses(targets, add, checkpoint, 
     assert sum(LEFT_OUT in str(warning.message) for warning in caught) == 1
 
 
+def test_a_dense_text_model_installs_no_hook_in_torch(checkpoint, ours, adapt, monkeypatch):
+    monkeypatch.setattr("fp8lora.interop.wrapping._start_watching", pytest.fail)
+    adapt(ours(checkpoint("llama")))
+
+
 @pytest.mark.filterwarnings(f"error:.*{LEFT_OUT}")
 def test_peft_is_left_alone_on_a_base_that_is_not_ours(checkpoint, ours, stock, adapt):
     ours(checkpoint("granitemoe"))

@@ -10,10 +10,16 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from fp8lora.interop.modules import ReplacedForward, attribute_set
-from fp8lora.models.adapter_names import accept_either_names
+from fp8lora.models.adapter_names import accept_either_names, was_loaded_as_text
+from fp8lora.models.multimodal import towers
 from fp8lora.models.published_adapters import save_own_adapters_alike, save_with_published_names
-from fp8lora.models.targets import exclude_unadaptable_towers, warn_if_experts_are_left_out
+from fp8lora.models.targets import (
+    exclude_unadaptable_towers,
+    expert_layers,
+    warn_if_experts_are_left_out,
+)
 from fp8lora.parallel.adapters import whole_adapter
+from fp8lora.parallel.ranks import ranks_of
 
 _IS_WATCHED = "_fp8lora_is_watched"
 
@@ -21,8 +27,10 @@ _IS_WATCHED = "_fp8lora_is_watched"
 def expect_adapters(base: nn.Module) -> None:
     accept_either_names(base)
     save_own_adapters_alike(base)
-    setattr(base, _IS_WATCHED, True)
-    _start_watching()
+    # Any other base needs nothing of its wrapper, and so leaves torch as it is.
+    if towers(base) or was_loaded_as_text(base) or expert_layers(base) or ranks_of(base):
+        setattr(base, _IS_WATCHED, True)
+        _start_watching()
 
 
 def unwatched(base: nn.Module) -> AbstractContextManager[None]:

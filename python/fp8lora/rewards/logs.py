@@ -13,7 +13,8 @@ _OWN_METRICS = re.compile(
     r"|entropy|sampler_weight|reward|reward_std|frac_reward_zero_std|rewards/.*/(mean|std)"
     r"|completions/((mean|min|max)_length|clipped_ratio)"
     r"|time/(step|publish|generate|score|update|tokens_per_second)"
-    r"|(initial|eval)_.*|(agent|stale|dynamic_sampling)/.*|tools/(turns|turn_limit_ratio|.*_frequency)"
+    r"|(initial|eval)_.*|(agent|stale|dynamic_sampling|speculation)/.*"
+    r"|tools/(turns|turn_limit_ratio|.*_frequency)"
 )
 _OWN_COLUMNS = re.compile("step|prompt|completion|reward|rewards/.*|advantage")
 
