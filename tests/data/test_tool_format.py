@@ -146,8 +146,8 @@ def test_a_thought_is_neither_call_nor_answer(lesson, name, written):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-@pytest.mark.parametrize("code", ["    return x", " 007 "])
-def test_an_argument_keeps_its_spaces(lesson, name, code):
+@pytest.mark.parametrize("code", ["    return x", " 007 ", "a\n\\ 'b' \"c\""])
+def test_an_argument_keeps_its_spaces_and_quotes(lesson, name, code):
     properties = {"n": {"type": "string", "description": "Any."}}
     schema = SCHEMA | {"parameters": PARAMETERS | {"properties": properties}}
     tools = [{"type": "function", "function": schema}]

@@ -3,7 +3,7 @@
 import copy
 import importlib.util
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from fp8lora.data.chat.control import any_of, encode
 from fp8lora.data.chat.messages import Message
 from fp8lora.data.chat.thoughts import with_think_tags, without_thoughts
 from fp8lora.data.encoding import Encoder
+from fp8lora.data.files.literals import parse_literal
 from fp8lora.data.rows import MAX_NESTING
 from fp8lora.episodes.calls import NO_NAME, Call
 from fp8lora.guards.nesting import nests_deeper_than
@@ -58,23 +59,22 @@ class ResponseReader:
         self._decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
         self._added = set(self._tokenizer.get_added_vocab().values())
         arguments = template["fields"].get("tool_calls", {}).get("content_args", {})
-        self._argument = arguments.get("tag_pattern")
+        pattern = arguments.get("tag_pattern")
+        self._argument = pattern and regex.compile(pattern, regex.DOTALL)
         self._sign_of_call = _sign_of_call(names, encoder.template.call_tags)
 
     def read(self, before: list[int], turn: list[int], tools: Any) -> tuple[Message, list[Call]]:
-        prefix, text = self._from_header(before), self._decode(turn)
+        text = self._decode(turn)
+        parse = self._parser(self._from_header(before), turn, text)
         end = self._decode(turn[-1:]) if turn[-1] in self._encoder.stop_token_ids else ""
-        # Only from ids can the parser tell a tag from its spelling, but it then first goes through
-        # every added token, which takes far longer than parsing does.
-        is_plain = self._tags(turn) == self._tags(encode(self._tokenizer, text))
-        turn_, prefix_ = (text, self._decode(prefix)) if is_plain else (turn, prefix)
-        parse = partial(self._tokenizer.parse_response, turn_, prefix=prefix_)
         try:
-            self._check(parse(self._outline), end)
+            self._check(outline := parse(self._outline), end)
             message = parse(self._template, tools=tools)
             if nests_deeper_than(message, MAX_NESTING):
                 raise ValueError("it is nested too deeply")
             calls = [_call(call) for call in message.get("tool_calls") or ()]
+            for call, body in zip(calls, outline.get("tool_calls", ()), strict=False):
+                call.arguments.update(self._unescaped(body))
         except Exception as error:  # Which kind depends on the parser that the template names.
             message = {"malformed_call": text}
             calls = [Call(NO_NAME, {}, flaw=str(error).partition("\n")[0][:200])]
@@ -82,8 +82,22 @@ class ResponseReader:
             content = with_think_tags(content.removesuffix(end))
         return {"role": "assistant", **message, "content": content}, calls
 
-    def _tags(self, ids: list[int]) -> list[int]:
-        return [token for token in ids if token in self._added]
+    def _parser(self, prefix: list[int], turn: list[int], text: str) -> Callable[..., Any]:
+        """Only from ids can transformers tell a tag from its spelling. But it then first goes
+        through every added token, which takes far longer than parsing does."""
+        as_written = filter(self._added.__contains__, turn)
+        as_spelled = filter(self._added.__contains__, encode(self._tokenizer, text))
+        if list(as_written) == list(as_spelled):
+            return partial(self._tokenizer.parse_response, text, prefix=self._decode(prefix))
+        return partial(self._tokenizer.parse_response, turn, prefix=prefix)
+
+    def _unescaped(self, body: str) -> dict[str, str]:
+        """The arguments that are Python's strings, in which the parser leaves the backslashes."""
+        if not (self._argument and self._argument.fullmatch(r"n='\',)'")):
+            return {}
+        escaped = (match for match in self._argument.finditer(body) if "\\" in match["value"])
+        values = {match["key"]: parse_literal(match["value"]) for match in escaped}
+        return {key: value for key, value in values.items() if isinstance(value, str)}
 
     def _from_header(self, before: list[int]) -> list[int]:
         """Enough of the end to hold the turn's header. The parser would decode all of it."""
@@ -99,8 +113,7 @@ class ResponseReader:
         for body in outline.get("tool_calls", ()) if self._argument else ():
             if end and body.endswith(end):
                 raise ValueError("it is never closed")
-            rest = re.sub(self._argument, "", body, flags=re.DOTALL)
-            if rest := rest.replace("</function>", "").strip(", \t\r\n"):
+            if rest := self._argument.sub("", body).replace("</function>", "").strip(", \t\r\n"):
                 raise ValueError(f"{rest!r:.60} is not an argument in the form that was described")
         text = "".join([*outline.get("content", ()), *outline.get(_OUTSIDE, ())])
         if self._sign_of_call.search(without_thoughts(text)):
