@@ -108,6 +108,7 @@ class Adapter:
         if self._source.find("tokenizer_config.json"):  # training may have changed the base's
             tokenizer = self._tokenizer(bool(given.get("trust_remote_code")))
             base.fp8lora_origin = replace(origin_of(base), tokenizer=tokenizer)
+        base.fp8lora_origin = replace(origin_of(base), adapter_folder=self._weights.parent)
         return self._attach(base, is_trainable)
 
     def config_for(self, base: Any) -> Any:

@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fp8lora.checkpoint.source import CheckpointError, Source
@@ -21,6 +22,7 @@ class Origin:
     # What an adapter brought along, in place of the base's own.
     has_adapters_embeddings: bool = False
     tokenizer: Any = None
+    adapter_folder: Path | None = None  # which may also hold a drafter
     # The checkpoint's folder, if it may hold more than the model: towers, or draft layers.
     larger_checkpoint: str | None = None
 

@@ -6,7 +6,11 @@ from typing import Any
 from fp8lora.compat.grpo_fields import GRPO
 from fp8lora.grpo.gap import DEFAULT_LIMIT
 from fp8lora.guards.options import Options, option
-from fp8lora.rollout.vllm.engine.limits import check_engine_arguments, temperature_obstacle
+from fp8lora.rollout.vllm.engine.limits import (
+    SPECULATION,
+    check_engine_arguments,
+    temperature_obstacle,
+)
 from fp8lora.training.config import TrainingConfig
 
 _NO_CAP = 1e38  # About the largest fp32 number.
@@ -17,6 +21,7 @@ _SAMPLER_ARGUMENTS = {
     "max_num_seqs": "per_device_train_batch_size",
     "activations": "vllm_activations",
     "gpu_memory_utilization": "vllm_gpu_memory_utilization",
+    "speculation": "the setting of that name",
     "max_lora_rank": "from_pretrained's max_lora_rank",
 }
 
@@ -25,6 +30,7 @@ SAMPLER_FIELDS = (
     *("max_completion_length", "top_p", "top_k", "min_p", "stop_strings", "chat_template_kwargs"),
     *("max_tool_calling_iterations", "tool_timeout", "max_tool_result_length", "parallel_tools"),
     *("use_vllm", "vllm_activations", "vllm_gpu_memory_utilization", "vllm_engine_kwargs"),
+    "speculation",
 )
 
 
@@ -76,6 +82,9 @@ class SamplerConfig(Options):
         at_most=1,
     )
     vllm_engine_kwargs: dict[str, Any] | None = option(None, "passed on to vllm.LLM")
+    speculation: str = option(
+        "off", "auto: draft tokens with an exact sampler, which changes none", choices=SPECULATION
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -88,7 +97,7 @@ class SamplerConfig(Options):
     def _check_for_vllm(self) -> None:
         if self.use_vllm and (obstacle := temperature_obstacle(self.temperature)):
             raise ValueError(f"{obstacle}. Change it, or turn use_vllm off")
-        check_engine_arguments(self.vllm_engine_kwargs or ())
+        check_engine_arguments(self.vllm_engine_kwargs or (), self.speculation)
         for name, setting in _SAMPLER_ARGUMENTS.items():
             if name in (self.vllm_engine_kwargs or ()):
                 raise ValueError(f"vllm_engine_kwargs cannot set {name}: it follows {setting}")

@@ -1,6 +1,7 @@
 """A scored batch's policy gradient, with no forward pass that cannot change it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import compress
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from fp8lora.grpo.batch import Batch
 from fp8lora.grpo.config import GRPOConfig
 from fp8lora.grpo.losses import Completions, k3, policy_loss, token_weight
 from fp8lora.ops.transfer import to_device
+from fp8lora.rollout.drafting.teacher import Teacher
 from fp8lora.rollout.protocol import Sampling
 from fp8lora.runtime.scoring.batch import Sample, per_token
 from fp8lora.runtime.scoring.scorer import Scorer
@@ -62,7 +64,7 @@ class PolicyGradient:
     weights: Mapping[str, nn.Parameter]
     reference: Mapping[str, Tensor]  # The starting values of `weights`, if `beta` needs them.
 
-    def accumulate(self, batch: Batch) -> Tensor:
+    def accumulate(self, batch: Batch, teacher: Teacher | None = None) -> Tensor:
         """Fills each weight's `.grad` and returns `Sums`' fields, with no wait for the device."""
         size, whole = self.args.num_generations, [not each.has_failed for each in batch.episodes]
         trained = [i for i in range(len(whole)) if whole[i] and self._has_gradient(batch, i)]
@@ -72,16 +74,23 @@ class PolicyGradient:
             return torch.zeros(len(Sums._fields), device=self.scorer.device)
         stages = self._plan(members)
 
+        def run_pass(number: int, own: list[_Member]) -> Tensor:
+            return self._pass(batch, number, own, references.get(number), teacher)
+
         def run_passes() -> Tensor:
-            sums = self._each_pass(
-                stages, members, lambda n, own: self._pass(batch, n, own, references.get(n))
-            )
-            return torch.stack(sums).sum(0)
+            return torch.stack(self._each_pass(stages, members, run_pass)).sum(0)
 
         with self.scorer.scoring():
             references = self._reference_logprobs(batch, stages if trained else [], members)
             self.scorer.train()
             with torch.set_grad_enabled(bool(trained)):
+                try:
+                    return self.scorer.recomputation.retrying(run_passes)
+                except torch.OutOfMemoryError:
+                    if not (teacher and teacher.give_way()):
+                        raise
+                for weight in self.weights.values():
+                    weight.grad = None
                 return self.scorer.recomputation.retrying(run_passes)
 
     def _has_gradient(self, batch: Batch, index: int) -> bool:
@@ -128,12 +137,18 @@ class PolicyGradient:
         return results
 
     def _pass(
-        self, batch: Batch, number: int, members: list[_Member], reference: Tensor | None
+        self,
+        batch: Batch,
+        number: int,
+        members: list[_Member],
+        reference: Tensor | None,
+        teacher: Teacher | None,
     ) -> Tensor:
         device, is_first_update = self.scorer.device, number == len(batch.fixed)
         sampled_logprobs = [member.branch.completion.sampled_logprobs for member in members]
         samples = [member.sample for member in members]
-        scores = self.scorer(samples, self.sampling, as_sampled=is_first_update)
+        with teacher.watching() if teacher and is_first_update else nullcontext():
+            scores = self.scorer(samples, self.sampling, as_sampled=is_first_update)
         if is_first_update:
             # The policy is still the one that was sampled, so these are the old log-probs too.
             sampled = per_token(sampled_logprobs, device, torch.float32)
@@ -155,6 +170,8 @@ class PolicyGradient:
             loss = loss._replace(value=loss.value + scores.balancing * share)
         if loss.value.requires_grad:
             loss.value.backward()
+        if teacher and scores.batch:
+            teacher.teach(scores.batch)
         orders = np.concatenate([member.branch.order for member in members])
         staleness = orders < np.repeat([each.episode.stale_tokens for each in scored], lengths)
         is_stale = to_device(staleness, device, torch.bool)

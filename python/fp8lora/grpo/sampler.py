@@ -41,6 +41,7 @@ def start_rollout(
                     activations=args.vllm_activations,
                     gpu_memory_utilization=args.vllm_gpu_memory_utilization,
                     max_lora_rank=options.get("max_lora_rank"),
+                    speculation=args.speculation,
                     **(args.vllm_engine_kwargs or {}),
                 )
             except CannotServe as error:
@@ -52,4 +53,6 @@ def start_rollout(
         logger.warning(
             "vllm_activations has no effect: transformers samples from the model as it is."
         )
+    if args.speculation == "auto":
+        logger.warning("speculation='auto' makes no drafts: only vLLM's exact sampler can.")
     return TransformersRollout(model, max_num_seqs=max_num_seqs)

@@ -24,12 +24,14 @@ from fp8lora.grpo.advantages import group_advantages
 from fp8lora.grpo.backlog import Backlog, postponed_after, upcoming_places
 from fp8lora.grpo.batch import Batch, Outcome
 from fp8lora.grpo.config import GRPOConfig
+from fp8lora.grpo.drafts import Drafts
 from fp8lora.grpo.evaluation import Judge
 from fp8lora.grpo.gap import check_gap
 from fp8lora.grpo.gradient import PolicyGradient, Sums
 from fp8lora.grpo.prompts import within_limit
 from fp8lora.grpo.signs import Signs
 from fp8lora.grpo.text import complete
+from fp8lora.rollout.drafting.store import take_drafter_from
 from fp8lora.rollout.protocol import Rollout
 from fp8lora.rollout.seeds import mixed
 from fp8lora.training.loading import trainable_model
@@ -134,6 +136,11 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             self._backlog.judge = partial(self._judge.scoring, state=self.state)
         if args.dynamic_sampling:
             self._backlog.most_replaced = groups * (args.dynamic_sampling_limit - 1)
+        self._drafts = None
+        if args.speculation == "auto":
+            self._drafts = Drafts(self._scorer.model, args.temperature, self._world)
+            if rollout is not None and not getattr(rollout, "pace", None):
+                logger.warning("speculation='auto' has no effect: that rollout makes no drafts.")
         self._batch: Batch | None = None
         self._has_kept_cache, self._signs = False, Signs(self._world.is_main)
         self._start_callbacks(callbacks, given_args)
@@ -229,7 +236,10 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         metrics = Metrics()
         with self._timed("update", metrics):
             self._optimizer.zero_grad()
-            sums = Sums(*self._world.sum_(self._gradient.accumulate(batch)).tolist())
+            teacher = self._drafts.teacher_for(self.rollout) if self._drafts else None
+            sums = Sums(*self._world.sum_(self._gradient.accumulate(batch, teacher)).tolist())
+            if self._drafts:
+                metrics |= self._drafts.after_update(self.rollout)
             fresh_tokens = max(1, int(sums.tokens - sums.stale_tokens))
             gap, step = sums.gap / fresh_tokens, self.state.global_step + 1
             check_gap(
@@ -296,6 +306,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
     def _resume(self, checkpoint: Path) -> None:
         super()._resume(checkpoint)
         self._backlog.clear()  # Their tokens are not stored, so postponed groups start anew.
+        if self._drafts:
+            take_drafter_from(checkpoint, self._scorer.model)
 
     @property
     def _round(self) -> int:
@@ -374,7 +386,7 @@ def _rows_for_environment(factory: Any, args: GRPOConfig) -> list[dict[str, Any]
         )
     if args.max_steps < 0:
         raise ValueError("with no train_dataset to go through, set max_steps")
-    groups = World.join().size * args.sequences_per_rank // args.num_generations
+    groups = World.join(args.ddp_timeout).size * args.sequences_per_rank // args.num_generations
     return [{"prompt": EMPTY_PROMPT}] * groups
 
 

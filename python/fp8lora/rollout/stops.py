@@ -11,9 +11,9 @@ class StopStrings:
         # A token has at least one byte, and some tokenizers drop the first token's leading space.
         self.window = max(len(string.encode()) for string in strings) + 1
 
-    def has_ended(self, ids: Sequence[int]) -> bool:
-        """Whether the last token completes one, given that no earlier token did."""
-        return self._occur_in(ids[-self.window :])
+    def has_ended(self, ids: Sequence[int], new: int = 1) -> bool:
+        """Whether any of the `new` last tokens completes one, given that no earlier token did."""
+        return self._occur_in(ids[1 - new - self.window :])
 
     def end(self, ids: Sequence[int]) -> int | None:
         """How many of the tokens it takes to complete the first one, if there is one."""

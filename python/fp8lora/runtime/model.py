@@ -17,7 +17,7 @@ from fp8lora.runtime.feed_forward.layer_inputs import LayerInputs
 from fp8lora.runtime.parts import Norm
 from fp8lora.runtime.plan import Plan
 from fp8lora.runtime.scoring.head import logits_of
-from fp8lora.runtime.sublayer import Stream, Tape
+from fp8lora.runtime.sublayer import Stream, Tape, total
 
 
 class Angles(NamedTuple):
@@ -53,9 +53,14 @@ class Model:
         return embedded if self.embedding_multiplier == 1 else embedded * self.embedding_multiplier
 
     def hidden_states(
-        self, token_ids: Tensor, positions: Tensor, past_of: Callable[[int], Any]
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        past_of: Callable[[int], Any],
+        outputs: dict[int, Any] | None = None,
     ) -> Tensor:
-        """`[tokens]` in, `[tokens, hidden]` out. `past_of` is given a layer's index."""
+        """`[tokens]` in, `[tokens, hidden]` out. `past_of` is given a layer's index, and each
+        index in `outputs` gets that layer's."""
         self.signals.zero_()
         tables = {kind: angles.at(positions) for kind, angles in self.angles.items()}
         embedded = self.embed(token_ids)
@@ -66,6 +71,8 @@ class Model:
             tape = Tape(adapters, saves=False)
             context = SamplerContext(tape, tables[kind], past_of(index), inputs[index])
             stream = plan.forward(stream, context)
+            if outputs and index in outputs:
+                stream = outputs[index] = total(stream)
         return self.final_norm.after(stream, Quantization())[1].value
 
     def logits(self, hidden_states: Tensor) -> Tensor:

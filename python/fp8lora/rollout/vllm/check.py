@@ -93,7 +93,7 @@ def confirm_exact(model: PeftModel, weights: Any, gap: float) -> bool:
     if not _is_batch_independent(model.get_output_embeddings().weight):
         cause = "cuBLAS rounds this model's head differently from one batch size to another"
     elif not weights.has_own_sampler:
-        cause = "vLLM samples by itself, as it does with speculative decoding"
+        cause = "vLLM samples by itself, as it does with a speculative_config"
     elif gap >= EXACT_GAP:
         cause = f"its log-probs are {gap:.1g} from the trainer's. Look at the engine's arguments"
     else:

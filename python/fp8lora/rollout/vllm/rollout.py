@@ -10,6 +10,8 @@ from peft import PeftModel
 
 from fp8lora.nn.kv_cache import kv_cache_of
 from fp8lora.ops.checks import check_modes
+from fp8lora.parallel.ranks import ranks_of
+from fp8lora.rollout.drafting.drafter import Drafter
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.vllm.check import check_sampler, confirm_exact
 from fp8lora.rollout.vllm.engine.limits import check_engine_arguments, temperature_obstacle
@@ -46,6 +48,18 @@ def _share(
     _warn_of_changing_angles(base.config.get_text_config(), max_model_len)
     with _as_refusal():
         return architecture.share(model, activations), obstacle
+
+
+def _add_drafter(model: Any, weights: Any, inexact: str | None) -> Drafter | None:
+    if ranks_of(model):
+        obstacle = "the ranks of a split model would have to choose the same number at every step"
+    elif inexact:
+        obstacle = f"they would change tokens, as the sampler is not exact ({inexact})"
+    else:
+        weights.add_drafter(model.get_base_model())
+        return weights.drafter
+    logger.warning("speculation='auto' makes no drafts: %s.", obstacle)
+    return None
 
 
 @contextmanager
@@ -86,10 +100,12 @@ class VLLMRollout:
         gpu_memory_utilization: The largest share of the device's memory for the KV cache, which
             never takes more than the sequences can fill. By default, 60% of what is free.
         max_lora_rank: Refuses a larger rank. Buffers are sized by the adapter's actual ranks.
+        speculation: "auto" drafts tokens if the sampler is exact, which changes none of them.
         engine_kwargs: Passed on to `vllm.LLM`.
 
     Attributes:
         exact: Whether its logits are the trainer's, bit for bit. `fp8lora.explain` tells why not.
+        drafter, pace: What makes the drafts, and what chooses their number. None without drafts.
         may_keep_cache: Lets `GRPOTrainer` leave out `release` while it has memory to spare.
     """
 
@@ -104,6 +120,7 @@ class VLLMRollout:
         activations: str | None = None,
         gpu_memory_utilization: float | None = None,
         max_lora_rank: int | None = None,
+        speculation: str = "off",
         **engine_kwargs: Any,
     ) -> None:
         check_modes("bf16" if activations is None else activations, "exact")
@@ -113,13 +130,14 @@ class VLLMRollout:
 
         self._max_model_len = max_model_len
         self._vocab_size = model.config.get_text_config().vocab_size
-        check_engine_arguments(engine_kwargs)
+        check_engine_arguments(engine_kwargs, speculation)
 
         with blaming_other_releases(), isolated(model.get_input_embeddings().weight.device):
             from fp8lora.rollout.vllm.engine import lifecycle, plugin, settings  # with vLLM
 
             with torch.no_grad():
                 weights, obstacle = _share(model, activations, max_model_len)
+            drafter = _add_drafter(model, weights, obstacle) if speculation == "auto" else None
             self._adapters = weights.adapters
             if max_lora_rank is not None and self._adapters.largest_rank > max_lora_rank:
                 raise ValueError(
@@ -143,12 +161,17 @@ class VLLMRollout:
             with plugin.sharing(weights) as sharing, refusing():
                 self._engine = lifecycle.Engine(weights.device, arguments | sharing)
             try:
+                pace = self._engine.take_over_drafts() if drafter else None
                 with refusing():  # Some of vLLM's kernels first run here.
                     gap = check_sampler(model, self._engine, self._adapters, max_model_len)
                 self.exact = obstacle is None and confirm_exact(model, weights, gap)
             except BaseException:
                 self.close()
                 raise
+        if drafter and not self.exact:
+            logger.warning("speculation='auto' makes no drafts without an exact sampler.")
+            drafter = pace = None
+        self.drafter, self.pace, self._engine.pace = drafter, pace, pace
 
     @property
     def llm(self) -> Any:

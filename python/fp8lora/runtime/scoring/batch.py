@@ -69,6 +69,8 @@ class TokenBatch:
     targets: Tensor  # [scored tokens]
     position_ids: Tensor | None = None
     segments: Segments | None = None
+    # For each sample: the places of its inputs, and how many of them are its prompt's.
+    sequences: Sequence[tuple[np.ndarray, int]] = ()
 
     @classmethod
     def of_prefix(cls, tokens: list[int], prefix: Prefix, device: torch.device) -> Self:
@@ -86,7 +88,7 @@ class TokenBatch:
         ids: list[int] = []
         latest: dict[int | None, tuple[Sample, np.ndarray]] = {}  # by group, with its places
         follows: dict[int, int | None] = {}  # by a sample's first own place: the end of its parent
-        cuts, predictors = set[int](), []
+        cuts, sequences = set[int](), []
         for sample in samples:
             previous, places = latest.get(sample.group, (None, np.arange(0)))
             places = places[: sample.shared_with(previous)]
@@ -97,32 +99,34 @@ class TokenBatch:
             places = np.r_[places, len(ids) : len(ids) + len(own)]
             ids += own
             latest[sample.group] = sample, places
-            predictors.append(places[len(sample.prompt) - 1 :])
+            sequences.append((places, len(sample.prompt)))
         spans = list(pairwise(sorted(cuts | {len(ids)})))
         ending_at: dict[int | None, int] = {stop: index for index, (_, stop) in enumerate(spans)}
         lengths = [stop - start for start, stop in spans]
         parents = [ending_at.get(follows.get(start, start)) for start, _ in spans]
         segments = Segments(lengths, parents, device, after=prefix)
         positions = to_device(segments.positions()[None], device)
-        scored = _scored(samples, predictors, device)
-        return cls(to_device([ids], device), *scored, positions, segments)
+        scored = _scored(samples, sequences, device)
+        return cls(to_device([ids], device), *scored, positions, segments, sequences)
 
     @classmethod
     def padded(cls, samples: Sequence[Sample], device: torch.device) -> Self:
         """A row for each sample, padded on the right, where a causal model needs no mask."""
         longest = max(sample.inputs for sample in samples)
         ids = [s.prompt + s.completion[:-1] + [0] * (longest - s.inputs) for s in samples]
-        predictors = [
-            row * longest + np.arange(len(sample.prompt) - 1, sample.inputs)
+        sequences = [
+            (row * longest + np.arange(sample.inputs), len(sample.prompt))
             for row, sample in enumerate(samples)
         ]
-        return cls(to_device(ids, device), *_scored(samples, predictors, device))
+        scored = _scored(samples, sequences, device)
+        return cls(to_device(ids, device), *scored, sequences=sequences)
 
 
 def _scored(
-    samples: Sequence[Sample], predictors: Sequence[np.ndarray], device: torch.device
+    samples: Sequence[Sample], sequences: Sequence[tuple[np.ndarray, int]], device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """The predictors and targets that the loss masks leave."""
+    predictors = [places[prompt - 1 :] for places, prompt in sequences]
     masks = [np.ones(len(s.completion)) if s.loss_mask is None else s.loss_mask for s in samples]
     mask = np.concatenate(masks).astype(bool)
     targets = np.concatenate([sample.completion for sample in samples])

@@ -40,6 +40,7 @@ class Scores(NamedTuple):
     as_sampled: Tensor  # after top-k and top-p too, if asked for, like a sampler's; detached
     entropy: Tensor  # after temperature; detached
     balancing: Tensor | None = None  # a scalar: the routers' weighted loss, for each token
+    batch: TokenBatch | None = None  # as they were laid out
 
 
 class Scorer(nn.Module):
@@ -127,14 +128,14 @@ class Scorer(nn.Module):
             states = take_rows(states.flatten(0, 1), batch.predictors)
         logprobs, entropy = head.logprobs(states, batch.targets, temperature)
         if not (as_sampled and sampling and truncates(sampling)):
-            return Scores(logprobs, logprobs.detach(), entropy, balancing)
+            return Scores(logprobs, logprobs.detach(), entropy, balancing, batch)
         if head.divisor and not head.cap:  # as a temperature, unrounded, like the exact sampler
             sampling = replace(sampling, temperature=temperature * head.divisor)
             head = Head(head.module)
         with torch.no_grad():
             chunks = zip(states.split(CHUNK_TOKENS), batch.targets.split(CHUNK_TOKENS), strict=True)
             kept = [log_kept_mass(head.as_sampled(rows), ids, sampling) for rows, ids in chunks]
-            return Scores(logprobs, logprobs - torch.cat(kept), entropy, balancing)
+            return Scores(logprobs, logprobs - torch.cat(kept), entropy, balancing, batch)
 
     @contextmanager
     def _recomputing(self, batch: TokenBatch) -> Iterator[None]:

@@ -61,13 +61,16 @@ def write_checkpoint(
     state: TrainingState,
     tensors: dict[str, Tensor],
     write_adapter: Callable[[Path], None],
+    write_extras: Callable[[Path], None],
 ) -> None:
+    """A run can do without the extras, so no checksum covers them."""
     with scratch_folder(path.parent) as scratch:
         write_adapter(scratch)
         save_file({name: t.contiguous() for name, t in tensors.items()}, scratch / TENSOR_FILE)
         document = {"format_version": state.format_version, **asdict(state)}
         (scratch / STATE_FILE).write_text(json.dumps(document, indent=2, default=str) + "\n")
         write_checksums(scratch)
+        write_extras(scratch)
         flush_tree(scratch)
         scratch.rename(path)
     flush(path.parent)

@@ -16,6 +16,7 @@ from fp8lora.checkpoint.record import record_of
 from fp8lora.guards.disk import move_files
 from fp8lora.models.adapter_names import PEFT_PREFIX, was_loaded_as_text, with_both_names
 from fp8lora.models.multimodal import towers
+from fp8lora.rollout.drafting.store import save_drafter
 from fp8lora.training.model import language_model
 from fp8lora.training.run.checkpoints import scratch_folder
 from fp8lora.training.sharding import is_sharded, shard_like, whole
@@ -65,12 +66,16 @@ class PolicyFiles:
 
         return write
 
+    def write_drafter(self, folder: Path) -> None:
+        save_drafter(language_model(self._model), folder)
+
     def save_result(self, folder: Path, world: World) -> None:
         """Every rank must call it."""
         write = self.writer(whole_model=True)
         if world.is_main:
             with scratch_folder(folder) as scratch:
                 write(scratch)
+                self.write_drafter(scratch)
                 if (folder / "README.md").exists():  # The user's own, perhaps.
                     (scratch / "README.md").unlink(missing_ok=True)
                 move_files(scratch, folder)

@@ -10,7 +10,7 @@ from fp8lora.training.run.checkpoints import TrainingState
 
 logger = logging.getLogger(__name__)
 
-_CHANGE_NO_RESULT = ("output_dir", "gradient_checkpointing", "pass_reward")
+_CHANGE_NO_RESULT = ("output_dir", "gradient_checkpointing", "pass_reward", "speculation")
 
 
 def check_resumable(

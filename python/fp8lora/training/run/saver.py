@@ -181,7 +181,9 @@ class Saver:
             write = self.files.writer(whole_model=False)  # That would double the tensors.
         if self.world.is_main:
             path = checkpoints.checkpoint_path(self.folder, self._step, rolling=rolling)
-            checkpoints.write_checkpoint(path, self.describe(), tensors, write)
+            checkpoints.write_checkpoint(
+                path, self.describe(), tensors, write, self.files.write_drafter
+            )
             best = self.timeline.state.best_global_step
             checkpoints.prune(self.folder, self.args.save_total_limit, best)
         self._written_step, self._written_at = self._step, time.monotonic()

@@ -12,6 +12,7 @@ import torch
 from vllm import LLM, envs
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
+from fp8lora.rollout.drafting.pace import Pace
 from fp8lora.rollout.driver import generate
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.vllm.engine.process import is_only_process, own_generators, world_of_one
@@ -30,6 +31,7 @@ class Engine:
         self._device = device
         self._can_sleep = arguments.get("enable_sleep_mode", False)
         self._asleep = False
+        self.pace: Pace | None = None
         self._owns_process_group = is_only_process()
         Engine._running = self
         try:
@@ -70,9 +72,15 @@ class Engine:
         self._wake()
         try:
             with own_generators(self._device):  # vLLM draws noise before it applies the seeds
-                yield EngineStream(self.llm.llm_engine, check, options)
+                yield EngineStream(self.llm.llm_engine, check, options, self.pace)
         finally:
+            if self.pace:
+                self.pace.rest()
             self._abort_requests()
+
+    def take_over_drafts(self) -> Pace:
+        """The scheduler then asks for none, until the result is this engine's `pace`."""
+        return Pace(self.llm.llm_engine.engine_core.engine_core.scheduler.dynamic_sd_lookup)
 
     def reset_prefix_cache(self) -> None:
         if not self.llm.reset_prefix_cache():

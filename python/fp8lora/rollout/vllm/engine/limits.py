@@ -1,6 +1,6 @@
 """Settings that vLLM would refuse or quietly change. Checking them does not import vLLM."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 # vLLM raises a lower temperature to the first, and refuses one above the second.
@@ -22,6 +22,9 @@ FIXED: dict[str, Any] = {
 }
 RESERVED = {*FIXED, "model", "dtype", "quantization", "load_format"}
 
+SPECULATION = ("auto", "off")
+_FOR_DRAFTS = {"speculative_config", "max_num_active_seqs"}
+
 
 def temperature_obstacle(temperature: float) -> str | None:
     if temperature == 0 or MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE:
@@ -32,6 +35,10 @@ def temperature_obstacle(temperature: float) -> str | None:
     )
 
 
-def check_engine_arguments(names: Iterable[str]) -> None:
+def check_engine_arguments(names: Collection[str], speculation: str) -> None:
+    if speculation not in SPECULATION:
+        raise ValueError(f"speculation must be 'auto' or 'off', not {speculation!r}")
+    if speculation == "auto" and (own := sorted(_FOR_DRAFTS.intersection(names))):
+        raise ValueError(f"speculation='auto' sets {', '.join(own)} itself: turn it off for yours")
     if reserved := sorted(RESERVED.intersection(names)):
         raise ValueError(f"the vLLM sampler sets {', '.join(reserved)} itself")

@@ -59,13 +59,14 @@ class _Attention(Attention):
         return replace(config, spec=replace(config.spec, state_content_bytes=self.cell_bytes))
 
 
+def layer_name(index: int) -> str:
+    return f"model.layers.{index}.attention"
+
+
 def attention_layers(
     shapes: Sequence[AttentionShape], vllm_config: Any, **options: Any
 ) -> list[Attention]:
     """For a class of ours. From these, vLLM learns which pages to keep, to free and to share."""
-
-    def name(layer: int | None) -> str | None:
-        return None if layer is None else f"model.layers.{layer}.attention"
 
     return [
         _Attention(
@@ -77,8 +78,10 @@ def attention_layers(
             cache_config=vllm_config.cache_config,
             logits_soft_cap=shape.soft_cap,
             per_layer_sliding_window=shape.window,
-            prefix=name(index),
-            kv_sharing_target_layer_name=name(shape.keys_from),
+            prefix=layer_name(index),
+            kv_sharing_target_layer_name=None
+            if shape.keys_from is None
+            else layer_name(shape.keys_from),
             **options,
         )
         for index, shape in enumerate(shapes)
@@ -214,7 +217,7 @@ def _fit_cache(model: nn.Module, config: Any) -> None:
             layers.append(State(sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)))
     if not layers:  # another kind of attention
         return
-    count = scheduler.max_num_seqs
+    count = scheduler.max_num_active_seqs or scheduler.max_num_seqs
     if cache.enable_prefix_caching and any(isinstance(layer, State) for layer in layers):
         count *= 2  # a copy of the state is kept at the last page's end
     step_tokens = 2 * scheduler.max_num_batched_tokens  # the next step is scheduled meanwhile

@@ -65,6 +65,10 @@ def engine_arguments(
         # vLLM would compile kernels in advance that our class never launches.
         arguments.setdefault("kernel_config", {"enable_jit_warmup": False})
         arguments |= _uncompiled(overrides)
+        if weights.drafter is not None:
+            from fp8lora.rollout.vllm.planned.speculator import drafting_arguments  # with Triton
+
+            arguments |= drafting_arguments(arguments)
 
     # vLLM keys its compile cache on its own configuration, and reuses a graph without checking it.
     config = sampler_config(model, weights)

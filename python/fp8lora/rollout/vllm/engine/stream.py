@@ -8,6 +8,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import FinishReason
 
+from fp8lora.rollout.drafting.pace import Pace
 from fp8lora.rollout.protocol import Completion, Sampling, through_stop_string
 
 PromptCheck = Callable[[Hashable, list[int], Sampling], None]
@@ -24,8 +25,8 @@ _request_numbers = itertools.count()
 class _ChosenLogprobs:
     """Wraps vLLM's record of log-probs, whose ranks and tokens cost the host at every step."""
 
-    def __init__(self, stock: Any) -> None:
-        self._stock = stock
+    def __init__(self, stock: Any, gains: list[int]) -> None:
+        self._stock, self._gains = stock, gains
         self.values: list[float] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -34,7 +35,9 @@ class _ChosenLogprobs:
     def update_from_output(self, output: Any, step: Any = None, index: int = 0) -> None:
         """`step` has the log-probs of all of a step's outputs, of which this is number `index`."""
         if step is not None:
-            self.values += step.slice_request(index).logprobs[:, 0].tolist()
+            self.values += (new := step.slice_request(index).logprobs[:, 0].tolist())
+            if new:
+                self._gains.append(len(new))
 
 
 class _Request(NamedTuple):
@@ -48,8 +51,11 @@ class _Request(NamedTuple):
 
 
 class EngineStream:
-    def __init__(self, engine: Any, check: PromptCheck | None, options: dict[str, Any]) -> None:
-        self._engine, self._check, self._options = engine, check, options
+    def __init__(
+        self, engine: Any, check: PromptCheck | None, options: dict[str, Any], pace: Pace | None
+    ) -> None:
+        self._engine, self._check, self._options, self._pace = engine, check, options, pace
+        self._gains: list[int] = []  # how many tokens each request has got in this step
         self._queued: dict[Hashable, tuple[list[int], Sampling, int]] = {}
         self._running: dict[str, _Request] = {}
         self._steps_since_prefill = 0
@@ -67,12 +73,17 @@ class EngineStream:
         if not self._running or self._steps_since_prefill >= STEPS_BETWEEN_PREFILLS:
             self._admit()
         finished = {}
-        for result in self._engine.step():
+        self._gains.clear()
+        results = self._engine.step()
+        if self._pace:
+            self._pace.after_step(self._gains)
+        most_gained = max(self._gains, default=1)
+        for result in results:
             request = self._running[result.request_id]
             if not result.finished:
                 # With no tokenizer, vLLM cannot look for stop strings itself.
-                strings = request.sampling.stop_strings
-                if not (strings and strings.has_ended(result.outputs[0].token_ids)):
+                strings, ids = request.sampling.stop_strings, result.outputs[0].token_ids
+                if not (strings and strings.has_ended(ids, new=most_gained)):
                     continue
                 self._engine.abort_request([result.request_id])
             del self._running[result.request_id]
@@ -98,7 +109,9 @@ class EngineStream:
             parameters = _parameters(sampling, seed)
             own_name = self._engine.add_request(name, tokens, parameters, **self._options)
             state = self._engine.output_processor.request_states[own_name]
-            state.logprobs_processor = chosen = _ChosenLogprobs(state.logprobs_processor)
+            state.logprobs_processor = chosen = _ChosenLogprobs(
+                state.logprobs_processor, self._gains
+            )
             self._running[name] = _Request(key, sampling, chosen.values)
             self._steps_since_prefill = 0
         self._queued.clear()

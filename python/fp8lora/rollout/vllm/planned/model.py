@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from vllm import ModelRegistry
 from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 
 from fp8lora.ops.attention import causal, fp8_cache, paged
@@ -32,20 +33,34 @@ class PlannedModel(nn.Module):
         assert isinstance(weights, PlannedWeights)
         self.weights, options = weights, {}
         self._reads_pages = has_own_attention(weights, vllm_config.cache_config)
+        # With no Triton, vLLM's CPU build has a runner of its own, which takes no sampler of ours.
+        if self._reads_pages and not current_platform.uses_standalone_cpu_model_runner():
+            from fp8lora.rollout.vllm.planned.sampler import ModelState
+
+            self.get_model_state_cls = lambda: ModelState
         if self._reads_pages and weights.device.type == "cuda":
             from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
 
-            from fp8lora.rollout.vllm.planned.sampler import ModelState
-
-            self.get_model_state_cls = lambda: ModelState  # vLLM's CPU build refuses one
             options["attn_backend"] = FlashAttentionBackend  # for its layout of the cache
         self.caches = nn.ModuleList(attention_layers(weights.attentions, vllm_config, **options))
+        if weights.drafter is not None:
+            most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+            self._features = features = weights.head.new_zeros(most_tokens, weights.head.shape[1])
+            self.get_mtp_target_hidden_states = lambda: features  # which vLLM gives the speculator
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.weights.model.embed(input_ids)
 
     def forward(self, input_ids: Tensor, positions: Tensor, **unused: Any) -> Tensor:
-        return self.weights.model.hidden_states(input_ids, positions, partial(self._past_of, {}))
+        drafter, past_of = self.weights.drafter, partial(self._past_of, {})
+        if drafter is None or not isinstance(pages := past_of(-1), Pages):
+            return self.weights.model.hidden_states(input_ids, positions, past_of)
+        tapped: dict[int, Any] = dict.fromkeys(drafter.tapped_layers)
+        last = self.weights.model.hidden_states(input_ids, positions, past_of, tapped)
+        features = drafter.features([*map(tapped.__getitem__, drafter.tapped_layers), last])
+        drafter.remember(features, drafter.tables(positions), *pages)
+        self._features[: len(features)] = features
+        return last
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         logits = self.weights.model.logits(hidden_states)
@@ -56,18 +71,22 @@ class PlannedModel(nn.Module):
         layer: Any = self.caches[index]
         if not self._reads_pages:
             return partial(_attend_as_vllm, layer)
-        group, _, cache, slots = get_attention_context(layer.layer_name)
+        group, _, _, slots = get_attention_context(layer.layer_name)
         if group is None:  # a trial run, before there is a cache
             return lambda q, k, v: q
         if id(group) not in steps:
             sequences = group.block_table, group.query_start_loc, group.seq_lens
             steps[id(group)] = paged.Step(*sequences, group.max_query_len)
-        cells, step = cache.transpose(1, 2), steps[id(group)]
-        if layer.cell_bytes:
-            return Pages(fp8_cache.of_cells(cells, step), slots)
-        halves = cells.split(layer.head_size, dim=-1)
-        keys, values = map(canonicalize_singleton_dim_strides, halves)  # for a single head
-        return Pages(paged.Paged(keys, values, step), slots)
+        return Pages(pages_of(layer, steps[id(group)]), slots)
+
+
+def pages_of(layer: Any, step: Any) -> paged.Paged:
+    cells = layer.kv_cache.transpose(1, 2)
+    if layer.cell_bytes:
+        return fp8_cache.of_cells(cells, step)
+    halves = cells.split(layer.head_size, dim=-1)
+    keys, values = map(canonicalize_singleton_dim_strides, halves)  # for a single head
+    return paged.Paged(keys, values, step)
 
 
 def _attend_as_vllm(layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

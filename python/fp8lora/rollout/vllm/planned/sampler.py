@@ -2,21 +2,27 @@
 
 vLLM's top-k and top-p break ties among equal logits in a way that changes with the size of the
 batch, and its sampling takes several slow passes over the vocabulary where this takes one.
+
+A token depends only on its logits, its request's seed and its position. So drafts are verified by
+drawing at each of their positions as always, and keeping tokens while they equal the drafts.
 """
 
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu import input_batch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from fp8lora.ops.elementwise.draw import draw
 from fp8lora.ops.transfer import to_device
 from fp8lora.rollout.distribution import kept_logits, truncates
+from fp8lora.rollout.drafting.chain import verify
 from fp8lora.rollout.protocol import Sampling
 from fp8lora.rollout.vllm.engine.stream import OWN_REQUEST
 
@@ -24,8 +30,8 @@ from fp8lora.rollout.vllm.engine.stream import OWN_REQUEST
 class Sampler:
     """Wraps vLLM's, which keeps the seeds, and serves any request that is not from our stream."""
 
-    def __init__(self, stock: Any, logit_divisor: float) -> None:
-        self._stock, self._divisor = stock, logit_divisor
+    def __init__(self, stock: Any, stock_verifier: Any, logit_divisor: float) -> None:
+        self._stock, self._stock_verifier, self._divisor = stock, stock_verifier, logit_divisor
         self._distributions: dict[int, Sampling | None] = {}  # by a request's slot
 
     def __getattr__(self, name: str) -> Any:
@@ -35,23 +41,33 @@ class Sampler:
         self._stock.add_request(slot, parameters)
         self._distributions[slot] = _distribution(parameters, self._divisor)
 
-    def __call__(self, logits: Tensor, batch: Any) -> Any:
+    def __call__(self, logits: Tensor, batch: Any, draft_logits: None = None) -> Any:
+        has_drafts = batch.num_draft_tokens > 0
         samplings = list(map(self._distributions.get, batch.idx_mapping_np.tolist()))
         if not all(samplings):
+            stock = self._stock_verifier if has_drafts else self._stock
             # In fp32, or it would round after the temperature.
-            return self._stock(logits.float() / self._divisor, batch)
-        seeds = self._stock.sampling_states.seeds.gpu[batch.idx_mapping]
+            return stock(logits.float() / self._divisor, batch)
+        if has_drafts:
+            rows = np.diff(batch.cu_num_logits_np).tolist()
+            samplings = [own for own, n in zip(samplings, rows, strict=True) for _ in range(n)]
+        seeds = self._stock.sampling_states.seeds.gpu[batch.expanded_idx_mapping]
         tokens, logprobs = _sample_each(
             samplings, logits, seeds, batch.positions[batch.logits_indices]
         )
-        ones = batch.seq_lens.new_ones(batch.num_reqs)
         scores = LogprobsTensors(tokens[:, None], logprobs[:, None], torch.ones_like(tokens))
+        if has_drafts:
+            inputs = batch.input_ids[batch.logits_indices]
+            drawn, kept = verify(tokens, inputs, batch.cu_num_logits, max(rows))
+            scores = scores._replace(cu_num_generated_tokens=batch.cu_num_logits_np.tolist())
+        else:
+            drawn, kept = tokens[:, None], batch.seq_lens.new_ones(batch.num_reqs)
         # A request whose prompt is not through yet has sampled nothing.
         prompt_lengths = self._stock.req_states.prefill_len.gpu
         counts = input_batch.get_num_sampled_and_rejected(
-            ones, batch.seq_lens, batch.cu_num_logits, batch.idx_mapping, prompt_lengths
+            kept, batch.seq_lens, batch.cu_num_logits, batch.idx_mapping, prompt_lengths
         )
-        return SamplerOutput(tokens[:, None], scores, None, *counts)
+        return SamplerOutput(drawn, scores, None, *counts)
 
 
 class ModelState(DefaultModelState):
@@ -59,12 +75,14 @@ class ModelState(DefaultModelState):
         """Skips vLLM's, which would spend a minute compiling a top-p that we do not use."""
         return isinstance(sampler, Sampler)
 
-    def custom_sampler(self, sampler: Any) -> tuple[Sampler, None] | None:
-        weights = self.model.weights
-        if self.vllm_config.speculative_config is not None or weights.after_head.cap:
+    def custom_sampler(self, sampler: Any) -> tuple[Sampler, Sampler | None] | None:
+        weights, drafting = self.model.weights, self.vllm_config.speculative_config
+        if (drafting is not None and weights.drafter is None) or weights.after_head.cap:
             return None
         weights.has_own_sampler = True
-        return Sampler(sampler, weights.after_head.divisor), None
+        stock_verifier = drafting and RejectionSampler(sampler, drafting, self.device)
+        own = Sampler(sampler, stock_verifier, weights.after_head.divisor)
+        return own, own if drafting else None
 
 
 def _distribution(given: Any, divisor: float) -> Sampling | None:

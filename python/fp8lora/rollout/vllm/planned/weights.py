@@ -1,5 +1,6 @@
 """The trainer's plans, with their adapters where CUDA graphs can hold them. No weight is copied."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,8 @@ from fp8lora.nn.decoder import layer_inputs_of
 from fp8lora.ops.attention import causal, fp8_cache
 from fp8lora.ops.backend import say_once
 from fp8lora.ops.experts.layer import waits_for_device
+from fp8lora.rollout.drafting.drafter import Drafter, Heads
+from fp8lora.rollout.drafting.store import drafter_for
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.engine.cache import AttentionShape
 from fp8lora.rollout.vllm.support import head_of
@@ -34,6 +37,7 @@ class PlannedWeights:
         self.dtype, self.device = self.head.dtype, self.head.device
         self.adapters = AdapterBuffers(self.dtype)
         self.has_own_sampler = False  # until the engine takes it
+        self.drafter: Drafter | None = None
         self.after_head = head_of(model)
         most = max(len(plan.gemms) for plan in plans)
         signals = self.head.new_zeros(len(plans), most, dtype=torch.int32)
@@ -72,6 +76,14 @@ class PlannedWeights:
         rows = [list(layer.plan.mixer.after.sublayers) for layer in self.model.layers]
         stacks = (own for own in parts_of(rows) if isinstance(own, Stacks))
         return any(waits_for_device(own.stored, own.settings, self.dtype) for own in stacks)
+
+    def add_drafter(self, model: Any) -> None:
+        """Its pages come last. They are like a layer's, so that vLLM can group them together."""
+        owners = (shape for shape in self.attentions if shape.keys_from is None)
+        shape = max(owners, key=lambda own: own.window or math.inf)
+        heads = Heads(shape.heads, shape.kv_heads, shape.head_dim, shape.window)
+        self.drafter = drafter_for(model, self.model, heads, self.after_head.divisor or 1.0)
+        self.attentions.append(shape)
 
     def _ask_for_fp8_pages(self) -> None:
         """Only our attention reads them, and no CUDA graph can hold its reference."""

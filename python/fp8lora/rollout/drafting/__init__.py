@@ -1,0 +1,1 @@
+"""Guesses at a sequence's next tokens, which save steps and change none. Nothing imports vLLM."""

@@ -1,0 +1,108 @@
+"""How many drafts a step makes: the number that is measured to give the most tokens a second."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from statistics import fmean, median
+
+DRAFTS = (0, 2, 4)  # Each has CUDA graphs of its own.
+MOST_ROWS = 512  # in a step with drafts
+
+STRETCH, _SETTLING = 16, 3  # steps with one number, and how many of them are under way at a change
+_TRIAL_SHARE = 0.01  # of the time, which trying other numbers may lose
+_REMEMBERED = 256  # drafts, by which the acceptance outweighs a stretch's own
+
+
+def largest_batch(drafts: int) -> int:
+    return MOST_ROWS // (1 + drafts)
+
+
+def _guessed_cost(batch: int, drafts: int) -> float:
+    """In small steps. Measurements correct it, so it only decides what is tried first."""
+    return 0.15 * drafts + max(1.0, batch * (1 + drafts) / 128)
+
+
+class Pace:
+    """`table` is the scheduler's number of drafts for each size of batch, which this rewrites."""
+
+    def __init__(self, table: list[int], clock: Callable[[], float] = time.perf_counter) -> None:
+        self._table, self._clock = table, clock
+        self._tokens, self._steps, self._saved, self._taken_at = 0, 0, 0.0, clock()
+        self._time = self._taken_at  # of the last step's end
+        self._accepted, self._tried, self._credit = 1.0, 2.0, 0.0
+        # Seconds for each guessed step: by the batch's bit length, then by drafts, oldest first.
+        self._units: dict[int, dict[int, float]] = defaultdict(dict)
+        self.rest()
+
+    def take_counts(self) -> tuple[int, int]:
+        """Tokens and steps, summed over the sequences, since the last call."""
+        counts, self._tokens, self._steps = (self._tokens, self._steps), 0, 0
+        return counts
+
+    def take_times(self) -> tuple[float, float]:
+        """The seconds since the last call, and an estimate of those that drafts have saved."""
+        before, self._taken_at = self._taken_at, self._clock()
+        saved, self._saved = self._saved, 0.0
+        return self._taken_at - before, saved
+
+    def rest(self) -> None:
+        """No drafts until the next `after_step`."""
+        self._begin(0)
+        self._is_resting = True
+
+    def after_step(self, gains: Sequence[int]) -> None:
+        """`gains` has the number of new tokens for each sequence that got any."""
+        if not gains:
+            return
+        self._tokens, self._steps = self._tokens + sum(gains), self._steps + len(gains)
+        before, self._time = self._time, self._clock()
+        self._stretch.append((self._time - before, list(gains)))
+        if len(self._stretch) == STRETCH:
+            self._learn(*zip(*self._stretch[_SETTLING:], strict=True))
+        if len(self._stretch) == STRETCH or self._is_resting:
+            self._begin(self.choose(len(gains)))
+
+    def choose(self, batch: int) -> int:
+        """The best number, or the one that was timed longest ago if the time it loses is earned."""
+        allowed = [drafts for drafts in DRAFTS if not drafts or batch <= largest_batch(drafts)]
+        speeds = {n: self._expected_gain(n) / self._seconds(batch, n) for n in allowed}
+        best, timed = max(allowed, key=speeds.__getitem__), list(self._units[batch.bit_length()])
+        if timed and 0 not in timed:  # It is what the others must beat, and loses nothing to "off".
+            return 0
+        others = [n for n in allowed if n not in timed] + [n for n in timed if n in allowed]
+        if (trial := next((n for n in others if n != best), None)) is None or not timed:
+            return best
+        loss = STRETCH * self._seconds(batch, trial) * max(0.1, 1 - speeds[trial] / speeds[best])
+        if loss > self._credit:
+            return best
+        self._credit -= loss
+        return trial
+
+    def _begin(self, drafts: int) -> None:
+        self._drafts, self._time, self._is_resting = drafts, self._clock(), False
+        self._stretch: list[tuple[float, list[int]]] = []
+        fitting = (drafts if n <= largest_batch(drafts) else 0 for n in range(len(self._table)))
+        self._table[:] = fitting
+
+    def _learn(self, times: Sequence[float], steps: Sequence[list[int]]) -> None:
+        # Medians leave out the steps that read a prompt, or that waited for something else.
+        drafts, seconds, batch = self._drafts, median(times), int(median(map(len, steps)))
+        self._credit += _TRIAL_SHARE * STRETCH * seconds
+        if drafts and batch > largest_batch(drafts):  # It grew, and the table gave it none.
+            return
+        units = self._units[batch.bit_length()]
+        units.pop(drafts, None)
+        units[drafts] = max(seconds, 1e-9) / _guessed_cost(batch, drafts)
+        if drafts:
+            gains = [gain for step in steps for gain in step]
+            kept = min(1.0, _REMEMBERED / self._tried)
+            self._accepted = kept * self._accepted + sum(gains) - len(gains)
+            self._tried = kept * self._tried + sum(min(gain, drafts) for gain in gains)
+            self._saved += STRETCH * (fmean(gains) * self._seconds(batch, 0) - seconds)
+
+    def _expected_gain(self, drafts: int) -> float:
+        return sum((self._accepted / self._tried) ** depth for depth in range(1 + drafts))
+
+    def _seconds(self, batch: int, drafts: int) -> float:
+        units = self._units[batch.bit_length()]
+        return _guessed_cost(batch, drafts) * units.get(drafts, fmean(units.values() or [1.0]))

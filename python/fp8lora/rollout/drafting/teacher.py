@@ -1,0 +1,152 @@
+"""Teaches the drafter from the hidden states that the update's passes compute anyway."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8lora.ops.attention.causal import attention
+from fp8lora.ops.attention.segments import Segments
+from fp8lora.ops.transfer import to_device
+from fp8lora.rollout.drafting.drafter import Drafter
+from fp8lora.rollout.drafting.pace import DRAFTS
+from fp8lora.runtime.scoring.batch import TokenBatch
+
+logger = logging.getLogger(__name__)
+
+SHARE_OF_TIME, _SHARE_OF_SAVINGS = 0.02, 0.5
+LESSON_TOKENS = 2560  # for one step of the optimizer
+_PROMPT_TOKENS = 256  # that a completion keeps of its prompt
+_LEARNING_RATE, _DEPTH_WEIGHT = 2e-3, 0.8
+
+
+class Lesson(NamedTuple):
+    """Pieces of sequences, one after another."""
+
+    places: np.ndarray  # in the pass's row
+    lengths: list[int]
+
+
+def lessons_of(batch: TokenBatch) -> Iterator[Lesson]:
+    """All of a pass's completions, in lessons of about one size."""
+    pieces = [own[max(0, prompt - _PROMPT_TOKENS) :] for own, prompt in batch.sequences]
+    places = np.concatenate(pieces)
+    owners = np.repeat(np.arange(len(pieces)), list(map(len, pieces)))
+    for rows in np.array_split(np.arange(len(places)), -(-len(places) // LESSON_TOKENS)):
+        yield Lesson(places[rows], np.unique(owners[rows], return_counts=True)[1].tolist())
+
+
+def drafted_logits(
+    drafter: Drafter, states: Sequence[Tensor], tokens: Tensor, lengths: list[int]
+) -> Iterator[Tensor]:
+    """For each draft in turn, as if a `Chain` had started at every token and guessed right."""
+    segments = Segments(lengths, [None] * len(lengths), tokens.device)
+    tables = drafter.tables(to_device(segments.positions(), tokens.device))
+    state = drafter.features(states)
+    _, k, v = drafter.project(state, tables)
+
+    def attend(q: Tensor) -> Tensor:
+        return attention(q, k, v, segments, drafter.scale, drafter.window)
+
+    for depth in range(1, 1 + max(DRAFTS)):
+        state, logits = drafter(state, tokens.roll(-depth), tables, attend)
+        yield logits
+
+
+class Teacher:
+    """It draws no random number, and reads the policy's states detached from its gradient."""
+
+    def __init__(
+        self,
+        drafter: Drafter,
+        model: Any,
+        temperature: float,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.drafter, self._decoder, self._clock = drafter, model.get_decoder(), clock
+        self._temperature = temperature * drafter.logit_divisor
+        self._optimizer: torch.optim.Muon | None = torch.optim.Muon(
+            drafter.parameters(), _LEARNING_RATE, weight_decay=0.0, adjust_lr_fn="match_rms_adamw"
+        )
+        self._states: dict[int, Tensor] = {}
+        self._allowance = 0.0  # seconds
+
+    def earn(self, seconds: float, saved_seconds: float) -> None:
+        """It teaches only while it has time left of its share."""
+        self._allowance += SHARE_OF_TIME * seconds + _SHARE_OF_SAVINGS * max(0, saved_seconds)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """The context for a pass's forward. What it keeps, the backward would have needed too."""
+        self._states.clear()
+        layers = [self._decoder.layers[index] for index in self.drafter.tapped_layers]
+        with ExitStack() as hooks:
+            if self._optimizer and self._allowance > 0:
+                for index, module in enumerate([*layers, self._decoder]):
+                    hooks.enter_context(module.register_forward_hook(partial(self._keep, index)))
+            yield
+
+    def teach(self, batch: TokenBatch) -> None:
+        """After the backward of the pass that was watched, in the memory that it has freed."""
+        if not self._states:
+            return
+        states, tokens = [self._states.pop(index) for index in range(3)], batch.input_ids.flatten()
+        start = self._settled_time()
+        try:
+            self.drafter.counts += torch.bincount(batch.targets, minlength=len(self.drafter.counts))
+            self.drafter.renew_shortlist()
+            is_scored = torch.zeros_like(tokens, dtype=torch.bool).index_fill_(
+                0, batch.predictors, True
+            )
+            for lesson in lessons_of(batch):
+                places = to_device(lesson.places, tokens.device)
+                rows = [x[places] for x in states]
+                self._learn(rows, tokens[places], is_scored[places], lesson.lengths)
+                if self._settled_time() - start >= self._allowance:
+                    break
+        except torch.OutOfMemoryError:
+            self.give_way()
+        self._allowance -= self._clock() - start
+
+    def give_way(self) -> bool:
+        """Frees all that learning takes, for good. False if there was nothing to free."""
+        if self._optimizer is None:
+            return False
+        logger.warning("Memory is short, so the drafter learns no more. It goes on drafting.")
+        self._optimizer = None
+        self._states.clear()
+        self.drafter.zero_grad()
+        return True
+
+    def _keep(self, index: int, module: Any, inputs: Any, output: Any) -> None:
+        state = output if isinstance(output, Tensor) else output[0]
+        self._states[index] = state.detach().flatten(0, 1)
+
+    def _settled_time(self) -> float:
+        if self.drafter.head.is_cuda:
+            torch.cuda.synchronize(self.drafter.head.device)
+        return self._clock()
+
+    @torch.enable_grad()
+    def _learn(
+        self, states: Sequence[Tensor], tokens: Tensor, is_scored: Tensor, lengths: list[int]
+    ) -> None:
+        drafter, following = self.drafter, np.concatenate([np.arange(n)[::-1] for n in lengths])
+        policy = (F.linear(states[-1], drafter.short_head).float() / self._temperature).softmax(-1)
+        room, loss = to_device(following, tokens.device), policy.new_zeros(())
+        for depth, logits in enumerate(drafted_logits(drafter, states, tokens, lengths), start=1):
+            logits = logits.roll(depth, 0).float() / self._temperature
+            counts = (room >= depth).roll(depth) & is_scored
+            losses = F.cross_entropy(logits, policy, reduction="none")
+            loss = loss + _DEPTH_WEIGHT**depth * (losses * counts).mean()
+        if self._optimizer and loss.isfinite():
+            loss.backward()
+            self._optimizer.step()
+            drafter.zero_grad()

@@ -1,0 +1,138 @@
+"""Our drafter as one of vLLM's speculative methods. `sampler.py` verifies its drafts."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+from vllm.v1.worker.gpu.spec_decode.speculator_config import (
+    SpeculatorConfig,
+    register_speculative_method,
+)
+
+from fp8lora.rollout.drafting.chain import Chain
+from fp8lora.rollout.drafting.pace import DRAFTS, largest_batch
+from fp8lora.rollout.vllm.engine.plugin import NAME, layer_name, shared_weights
+from fp8lora.rollout.vllm.planned.model import pages_of
+from fp8lora.rollout.vllm.planned.weights import PlannedWeights
+
+_GRAPHED_BATCHES = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]  # as vLLM's without drafts
+
+
+def drafting_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """What changes among an engine's `arguments`.
+
+    vLLM captures a number of drafts up to the largest batch that its schedule gives that number.
+    So each smaller number gets a further place, which no request fills. `Pace` takes over after it.
+    """
+    sequences, schedule, last = arguments["max_num_seqs"], [], 0
+    for spare, drafts in enumerate(reversed(DRAFTS)):
+        end = spare + (min(sequences, largest_batch(drafts)) if drafts else sequences)
+        schedule.append((last + 1, end, drafts))
+        last = end
+    graphs = arguments.get("compilation_config")
+    if isinstance(graphs, dict) and not any("capture" in name for name in graphs):
+        sizes = sorted({min(size, sequences) for size in _GRAPHED_BATCHES})
+        graphs = graphs | {"decode_cudagraph_capture_request_sizes": sizes}
+    return {
+        "speculative_config": {
+            "method": NAME,
+            "num_speculative_tokens": max(DRAFTS),
+            "num_speculative_tokens_per_batch_size": schedule,
+        },
+        "max_num_seqs": last,
+        "max_num_active_seqs": sequences,
+        "max_num_batched_tokens": max(
+            arguments["max_num_batched_tokens"], *(end * (1 + n) for _, end, n in schedule)
+        ),
+        "compilation_config": graphs,
+    }
+
+
+class Speculator(BaseSpeculator):
+    """One graph makes one draft for each sequence, and is replayed for each further one."""
+
+    def __init__(self, vllm_config: Any, device: torch.device) -> None:
+        weights = shared_weights()
+        assert isinstance(weights, PlannedWeights)
+        self._config, self._device, self._weights = vllm_config, device, weights
+        self._layer = layer_name(len(weights.attentions) - 1)
+        sequences = vllm_config.scheduler_config.max_num_seqs
+        self._rows = min(sequences, largest_batch(min(filter(None, DRAFTS))))
+        self._drafts = torch.zeros(sequences, max(DRAFTS), dtype=torch.int64, device=device)
+
+    @cached_property
+    def _chain(self) -> Chain:
+        """It needs the cache, which vLLM makes later."""
+        layer = self._config.compilation_config.static_forward_context[self._layer]
+        assert self._weights.drafter is not None
+        longest = self._config.model_config.max_model_len
+        return Chain(self._weights.drafter, pages_of(layer, None), self._rows, longest)
+
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        self.__dict__.pop(
+            "_chain", None
+        )  # A new cache follows, if an earlier one was only a trial.
+        is_whole = cudagraph_mode.decode_mode() == CUDAGraphMode.FULL
+        mode = CUDAGraphMode.FULL_DECODE_ONLY if is_whole else CUDAGraphMode.NONE
+        sizes = [2**power for power in range(1 + self._rows.bit_length())]
+        self._graphs = CudaGraphManager(
+            self._config, self._device, mode, {1: self._rows}, decode_request_sizes=sizes
+        )
+
+    def capture(self) -> None:
+        if self._weights.has_own_sampler:
+            chain = self._chain
+            self._graphs.capture(lambda graph: lambda mode: chain.extend(graph.num_reqs))
+
+    def propose(
+        self,
+        input_batch: Any,
+        attn_metadata: dict[str, Any],
+        slot_mappings: Any,
+        last_hidden_states: Tensor,  # the drafter's features: see `PlannedModel`
+        aux_hidden_states: None,
+        num_sampled: Tensor,
+        num_rejected: Tensor,
+        last_sampled: Tensor,
+        next_prefill_tokens: Tensor,
+        temperature: Tensor,
+        seeds: Tensor,
+        *,
+        num_speculative_tokens: int,
+        dummy_run: bool = False,
+        **unused: Any,
+    ) -> Tensor:
+        count, slots = input_batch.num_reqs, input_batch.idx_mapping
+        drafts = self._drafts[:count]
+        if dummy_run or not num_speculative_tokens:
+            return drafts
+        if count > self._rows or not self._weights.has_own_sampler:  # Only vLLM's warm-up asks.
+            return drafts.zero_()
+        last = input_batch.query_start_loc[1 : count + 1] - 1 - num_rejected
+        self._chain.start(
+            last_hidden_states[last],
+            input_batch.positions[last],
+            last_sampled[slots, 0],
+            seeds[slots],
+            temperature[slots],
+            attn_metadata[self._layer].block_table,
+        )
+        graph = self._graphs.dispatch(count, count, uniform_token_count=1, num_active_loras=0)
+        for depth in range(num_speculative_tokens):
+            if graph.cg_mode == CUDAGraphMode.FULL:
+                self._graphs.run_fullgraph(graph)
+            else:
+                self._chain.extend(count)
+            drafts[:, depth] = self._chain.tokens[:count]
+        return drafts
+
+
+class Config(SpeculatorConfig):
+    speculator_class = f"{__name__}.Speculator"
+
+
+register_speculative_method(NAME, Config)

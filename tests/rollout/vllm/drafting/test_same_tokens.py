@@ -1,0 +1,192 @@
+"""Whatever is drafted, completions and log-probs are the bits that they are without drafts."""
+
+import itertools
+import random
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import fp8lora
+from fp8lora.nn.kv_cache import round_keys_and_values
+from fp8lora.rollout import Sampling
+from fp8lora.rollout.drafting import pace, teacher
+from fp8lora.rollout.stops import StopStrings
+
+SPELLER = SimpleNamespace(decode=lambda ids: "".join(f"<{token}>" for token in ids))
+
+
+def policy(lab, base):
+    model = lab.policy(fp8lora.quantize_model(base))
+    lab.update(model, seed=0)
+    return model
+
+
+def play(rollout, requests):
+    """Each request's seed is its number."""
+    results = {}
+    with rollout.stream() as stream:
+        for seed, (prompt, sampling) in enumerate(requests):
+            stream.add(seed, prompt, sampling, seed)
+        while len(stream):
+            results |= stream.step()
+    return [results[seed] for seed in range(len(requests))]
+
+
+@contextmanager
+def guessing(requests, completions, right):
+    """After the drafter's own work, replaces a share of its drafts with the truth."""
+    truth = [[*prompt, *c.token_ids] for (prompt, _), c in zip(requests, completions, strict=True)]
+    chance = random.Random(0)
+    from fp8lora.rollout.vllm.planned.speculator import Speculator
+
+    def propose(self, batch, *arguments, stock=Speculator.propose, **options):
+        drafts = stock(self, batch, *arguments, **options)
+        rejected, seeds = arguments[5], arguments[9][batch.idx_mapping]
+        lengths = batch.seq_lens[: batch.num_reqs] - rejected
+        for row, (seed, length) in enumerate(zip(seeds.tolist(), lengths.tolist(), strict=True)):
+            for depth, token in enumerate(truth[seed][length + 1 : length + 5]):
+                if chance.random() < right:
+                    drafts[row, depth] = token
+        return drafts
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Speculator, "propose", propose)
+        yield
+
+
+def tokens_a_step(rollout):
+    tokens, steps = rollout.pace.take_counts()
+    return tokens / steps
+
+
+@pytest.fixture(scope="module")
+def plain(lab):
+    """A model, requests of every kind, and what they give with no drafts."""
+    model, prompt = policy(lab, lab.base()), lab.prompt(37)
+    cuts = [
+        {},
+        {"temperature": 0.0},
+        {"temperature": 0.6, "top_p": 0.8},
+        {"top_k": 5, "min_p": 0.2},
+    ]
+    requests = [(prompt, Sampling(14 + n, **cut)) for n, cut in enumerate(cuts)]
+    requests += [(lab.prompt(5), Sampling(12)), (lab.prompt(6), Sampling(12))]
+    requests += [(lab.prompt(53), Sampling(11))]  # up to the engine's last position
+    with closing(lab.start(model, max_model_len=64)) as rollout:
+        assert rollout.exact and rollout.pace is None
+        first, second = (completion.token_ids for completion in play(rollout, requests)[4:6])
+        strings = StopStrings(SPELLER, [SPELLER.decode(second[2:4])])
+        strings.window = 3
+        requests[4] = requests[4][0], Sampling(12, stop_token_ids=(first[3],))
+        requests[5] = requests[5][0], Sampling(12, stop_strings=strings)
+        expected = play(rollout, requests)
+    assert [len(completion.token_ids) for completion in expected[4:6]] == [4, 4]
+    return model, requests, expected
+
+
+@pytest.fixture(scope="module")
+def drafting(lab, plain):
+    with closing(lab.start(plain[0], max_model_len=64, speculation="auto")) as rollout:
+        yield rollout
+
+
+@pytest.mark.parametrize(("right", "least", "most"), [(0, 1, 1.2), (0.7, 1.3, 2.1), (1, 2.1, 5)])
+def test_with_any_drafter_temperature_cut_or_stop(plain, drafting, right, least, most):
+    _, requests, expected = plain
+    with guessing(requests, expected, right):
+        assert play(drafting, requests) == expected
+    assert least <= tokens_a_step(drafting) < most
+
+
+def test_while_the_number_of_drafts_changes(plain, drafting, monkeypatch):
+    _, requests, expected = plain
+    numbers = itertools.cycle([2, 0, 4])
+    monkeypatch.setattr(pace.Pace, "choose", lambda *_: next(numbers))
+    monkeypatch.setattr(pace, "STRETCH", 2)
+    monkeypatch.setattr(pace, "_SETTLING", 1)
+    with guessing(requests, expected, 0.8):
+        assert play(drafting, requests) == expected
+    assert tokens_a_step(drafting) > 1.2
+
+
+def test_a_stop_string_inside_a_step_ends_its_request_there(plain, drafting):
+    _, requests, expected = plain
+    whole = expected[0].token_ids
+    strings = StopStrings(SPELLER, [SPELLER.decode(whole[3:4])])
+    strings.window = 1
+    drafting.pace.take_counts()
+    with guessing(requests, expected, 1):
+        [found] = play(drafting, [(requests[0][0], Sampling(14, stop_strings=strings))])
+    assert found.token_ids == whole[:4] and found.logprobs == expected[0].logprobs[:4]
+    assert drafting.pace.take_counts()[0] < 9
+
+
+def test_the_sampler_drafts_what_the_teacher_trains(lab, plain, drafting, monkeypatch):
+    """Greedily, from a prompt's last token. The second prompt reads the first one's pages."""
+    model, drafter, prompt, made = plain[0], drafting.drafter, lab.prompt(40), []
+    from fp8lora.rollout.vllm.planned.speculator import Speculator
+
+    def propose(*arguments, stock=Speculator.propose, **options):
+        made.append((drafts := stock(*arguments, **options))[0].tolist())
+        return drafts
+
+    monkeypatch.setattr(Speculator, "propose", propose)
+    monkeypatch.setattr(drafting.pace, "rest", lambda: drafting.pace._begin(4))
+    drafting.pace.rest()
+    with torch.no_grad():
+        drafter.output.normal_(std=0.5)
+        drafter.down.normal_(std=0.05)
+    drafting.publish()
+    for _ in range(2):
+        made.clear()
+        [completion] = play(drafting, [(prompt, Sampling(2, temperature=0.0))])
+        tokens = torch.tensor([*prompt, completion.token_ids[0], *made[0]], device=lab.device)
+        watcher = teacher.Teacher(drafter, model.get_base_model(), 1.0)
+        watcher.earn(1, 0)
+        with watcher.watching(), torch.no_grad():
+            model(input_ids=tokens[None], use_cache=False)
+            states = [watcher._states[index] for index in range(3)]
+            logits = list(teacher.drafted_logits(drafter, states, tokens, [len(tokens)]))
+        for each, draft in zip(logits, made[0], strict=True):
+            assert each[len(prompt) - 1].max() - each[len(prompt) - 1, draft] < 0.05
+
+
+def test_requests_that_are_not_ours_get_no_drafts(lab, drafting):
+    from vllm import SamplingParams
+
+    drafting.pace.rest()
+    asked = SamplingParams(max_tokens=3, detokenize=False, presence_penalty=1.0)
+    [result] = drafting.llm.generate({"prompt_token_ids": lab.prompt(5)}, asked, use_tqdm=False)
+    assert len(result.outputs[0].token_ids) == 3
+
+
+WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+CROWDED = {"num_gpu_blocks_override": 6, "block_size": 32, "max_num_batched_tokens": 48}
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "engine"),
+    [
+        ("gemma3_text", WINDOWS, {"block_size": 32}),
+        ("qwen3_moe", EXPERTS, {"async_scheduling": False}),
+        ("llama", {}, CROWDED),
+    ],
+    ids=["windows", "experts", "preempted_fp8_cache"],
+)
+def test_on_other_models_and_engines(lab, family, config, engine):
+    model = policy(lab, lab.base(family, **config))
+    if engine is CROWDED:
+        round_keys_and_values(model.get_base_model())
+    requests = [(lab.prompt(length), Sampling(12)) for length in (25, 26, 27, 28)]
+    with closing(lab.start(model, max_model_len=64)) as rollout:
+        expected = play(rollout, requests)
+    with closing(lab.start(model, max_model_len=64, speculation="auto", **engine)) as rollout:
+        scheduler, preempted = rollout.llm.llm_engine.engine_core.engine_core.scheduler, []
+        stock = scheduler._preempt_request
+        scheduler._preempt_request = lambda *a, **k: preempted.append(a) or stock(*a, **k)
+        with guessing(requests, expected, 0.8):
+            assert play(rollout, requests) == expected
+        assert tokens_a_step(rollout) > 1.3 and bool(preempted) == (engine is CROWDED)
