@@ -1,5 +1,6 @@
 """A run's memory on each GPU, part by part."""
 
+import sys
 from bisect import bisect
 from dataclasses import dataclass
 from typing import Any
@@ -54,7 +55,7 @@ def forecast(outline: Outline, args: Any, gpus: int, capacity: int) -> Forecast:
         adapter += sum(layer.packed_adapter for layer in layers) // outline.ranks
     if isinstance(args, GRPOConfig):
         cache, cached_rows = _cache(layers, args, rows, capacity - weights - adapter, capacity)
-        widest = max((layer.passing for layer in layers), default=0)
+        widest = max(layer.passing for layer in layers)
         sampling = cache + 2 * widest * kv.batched_tokens(rows.length, rows.sequences)
     lasting = weights + adapter + optimizer
 
@@ -80,11 +81,13 @@ def _rows(outline: Outline, args: Any) -> Rows:
     name = "max_completion_length" if is_grpo else "max_length"
     if not (wanted := getattr(args, name) or context):
         raise ValueError(f"the model states no context length, so set {name}")
-    prompt = args.max_prompt_length or ASSUMED_PROMPT if is_grpo else 0
-    if context:
-        prompt = min(prompt, context - 1 if is_grpo and args.max_prompt_length else context // 2)
-        wanted = min(wanted, context - prompt)
-    return Rows(args.sequences_per_rank, args.num_generations if is_grpo else 1, prompt, wanted)
+    context = context or sys.maxsize
+    if not is_grpo:
+        return Rows(args.sequences_per_rank, 1, 0, min(wanted, context))
+    prompt = min(args.max_prompt_length or min(ASSUMED_PROMPT, context // 2), context - 1)
+    return Rows(
+        args.sequences_per_rank, args.num_generations, prompt, min(wanted, context - prompt)
+    )
 
 
 def _cache(
@@ -112,4 +115,4 @@ def _gathered(outline: Outline, layers: list[Layer]) -> int:
         return sum(outline.bytes_of(w) * (1 + w.requires_grad) for w in module.parameters())
 
     each = [whole(layer.module) for layer in layers]
-    return whole(outline.model) - sum(each) + 2 * max(each, default=0)
+    return whole(outline.model) - sum(each) + 2 * max(each)

@@ -36,6 +36,8 @@ def layers_of(outline: Outline) -> list[Layer]:
     model = language_model(outline.model)
     modules = model.get_decoder().modules()
     layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise ValueError(f"a {type(model).__name__} has no decoder layers whose memory is known")
     sizer = _Sizer(outline, model)
     return [sizer.of(layer, index) for index, layer in enumerate(layers)]
 
@@ -43,10 +45,8 @@ def layers_of(outline: Outline) -> list[Layer]:
 class _Sizer:
     def __init__(self, outline: Outline, model: Any) -> None:
         self._outline, self._family = outline, text_family(model)
-        self._config, self._has_fp8_cache = (
-            model.config.get_text_config(),
-            kv_cache_of(model) == "fp8",
-        )
+        self._config = model.config.get_text_config()
+        self._has_fp8_cache = kv_cache_of(model) == "fp8"
         embeddings = model.get_input_embeddings().weight
         self._hidden, self._dtype = embeddings.shape[1], embeddings.dtype
 
