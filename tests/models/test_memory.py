@@ -12,7 +12,7 @@ import fp8lora
 from fp8lora.commands.cli import main
 from fp8lora.grpo import GRPOConfig
 from fp8lora.memory.forecast import forecast
-from fp8lora.memory.layers import layers_of
+from fp8lora.memory.layers import drafter_like, layers_of
 from fp8lora.memory.outline import outline
 from fp8lora.memory.resident import floor, resident
 from fp8lora.models import FAMILIES
@@ -166,6 +166,16 @@ def test_the_samplers_cache_and_its_copy_of_the_adapter(kind, changes, kv_cache,
     ]
     copies = [m for layer in weights.model.layers for a in layer.adapters if a for m in a[:2]]
     assert sum(layer.packed_adapter for layer in layers) == stored_bytes(copies)
+
+
+def test_the_drafter(checkpoint):
+    model, sketch = both(checkpoint("gemma3_text"))
+    weights = PlannedWeights(model.get_base_model(), 8)
+    weights.add_drafter(model.get_base_model())
+    size, keys = drafter_like(layers_of(sketch), language_model(sketch.model), step_tokens=0)
+    matrices = stored_bytes(weights.drafter.parameters())  # Muon's momentum takes as much again.
+    assert size == 2 * matrices + weights.drafter.short_head.nbytes
+    assert keys.window == weights.attentions[-1].window
 
 
 def on_an_h100(folder, name, rank, args):

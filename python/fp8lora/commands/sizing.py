@@ -86,6 +86,7 @@ class _Sizer:
             ("weights", found.weights, ""),
             ("adapter", found.adapter, ""),
             ("optimizer", found.optimizer, ""),
+            ("drafter", found.drafter, ""),
             ("cache", found.cache, holds),
             ("update", found.update, "activations and gradients"),
             ("needed", found.needed, ""),
@@ -167,6 +168,7 @@ def _remedies(settings: Settings, found: Forecast) -> Iterator[list[Settings]]:
     for name, wasteful, better in (
         ("gradient_checkpointing", False, "auto"),
         ("use_vllm", False, True),
+        ("speculation", "auto", "off"),
         ("load_in_fp8", "off", "row"),
         ("dtype", "float32", "bfloat16"),
     ):

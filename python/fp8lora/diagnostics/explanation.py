@@ -91,7 +91,7 @@ def _report(model: Any, weights: list[FP8Tensor], device: torch.device) -> Repor
     if inexact:
         reasons.append(
             f"The sampler is not exact: {inexact}. GRPO measures the gap and corrects for it; "
-            "activations='bf16' narrows it."
+            "activations='bf16' narrows it. speculation='auto' then makes no drafts."
         )
     sampler = "transformers" if no_vllm else "vllm"
     return Report(share, not unfused, not unpacked, not inexact, sampler, reasons)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp8lora.grpo.config import GRPOConfig
-from fp8lora.memory.layers import Layer, layers_of
+from fp8lora.memory.layers import Layer, drafter_like, layers_of
 from fp8lora.memory.outline import Outline
 from fp8lora.memory.resident import resident
 from fp8lora.memory.update import Rows, Update
 from fp8lora.rollout.vllm.engine import cache as kv
+from fp8lora.rollout.vllm.planned.exactness import why_never_exact
 from fp8lora.training.model import context_length, language_model
 
 ASSUMED_PROMPT = 512  # tokens
@@ -27,6 +28,7 @@ class Forecast:
     weights: int
     adapter: int  # with the sampler's copy
     optimizer: int
+    drafter: int
     cache: int
     cached_rows: int  # of a step's, at their longest
     update: int  # at the least
@@ -49,15 +51,21 @@ def forecast(outline: Outline, args: Any, gpus: int, capacity: int) -> Forecast:
     layers, rows = layers_of(outline), _rows(outline, args)
     weights, adapter, optimizer, gradients = resident(outline, args, gpus)
     slices = gpus if getattr(args, "fsdp", False) else 1
-    cache, cached_rows, sampling = 0, rows.sequences, 0
+    drafter, cache, cached_rows, sampling = 0, 0, rows.sequences, 0
+    kinds, model = [layer.cache for layer in layers if layer.cache], language_model(outline.model)
     uses_vllm = isinstance(args, GRPOConfig) and args.use_vllm is not False
     if uses_vllm:
         adapter += sum(layer.packed_adapter for layer in layers) // outline.ranks
+        if args.speculation == "auto" and outline.ranks == 1 and not why_never_exact(model):
+            drafter, keys = drafter_like(
+                layers, model, kv.batched_tokens(rows.length, rows.sequences)
+            )
+            kinds.append(keys)
     if isinstance(args, GRPOConfig):
-        cache, cached_rows = _cache(layers, args, rows, capacity - weights - adapter, capacity)
+        cache, cached_rows = _cache(kinds, args, rows, capacity - weights - adapter, capacity)
         widest = max(layer.passing for layer in layers)
         sampling = cache + 2 * widest * kv.batched_tokens(rows.length, rows.sequences)
-    lasting = weights + adapter + optimizer
+    lasting = weights + adapter + optimizer + drafter
 
     passes = Update(outline, layers, args, rows, capacity - weights)
     # Ranks add up a second copy of the gradients, and sliced weights have no fused AdamW.
@@ -71,7 +79,7 @@ def forecast(outline: Outline, args: Any, gpus: int, capacity: int) -> Forecast:
         peak = max(needed, lasting + taken + (counted if keeps_cache else 0))
     if slices > 1:  # Each rank loads all of it first.
         needed = peak = max(needed, slices * (weights + adapter))
-    parts = weights, adapter, optimizer, cache, cached_rows, update
+    parts = weights, adapter, optimizer, drafter, cache, cached_rows, update
     return Forecast(capacity, rows, *parts, needed, peak)
 
 
@@ -91,10 +99,10 @@ def _rows(outline: Outline, args: Any) -> Rows:
 
 
 def _cache(
-    layers: list[Layer], args: GRPOConfig, rows: Rows, free: int, capacity: int
+    kinds: list[kv.Keys | kv.State], args: GRPOConfig, rows: Rows, free: int, capacity: int
 ) -> tuple[int, int]:
     """Its bytes, which are those of one row at least, and the rows that fit in the sampler's."""
-    if not (kinds := [layer.cache for layer in layers if layer.cache]):
+    if not kinds:
         return 0, rows.sequences
 
     def bytes_for(count: int) -> int:

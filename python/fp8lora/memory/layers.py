@@ -1,5 +1,6 @@
 """What a decoder layer holds for each token, in the trainer and in the sampler's cache."""
 
+import math
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -12,6 +13,7 @@ from fp8lora.nn.decoder import FusedLayer
 from fp8lora.nn.kv_cache import kv_cache_of
 from fp8lora.ops.attention import causal, fp8_cache
 from fp8lora.parallel.cuts import COLUMNS, ROWS
+from fp8lora.rollout.drafting.drafter import SHORTLIST
 from fp8lora.rollout.vllm.engine.cache import Keys, State
 from fp8lora.runtime.adapters import PackedAdapters
 from fp8lora.runtime.plan import Plan
@@ -40,6 +42,17 @@ def layers_of(outline: Outline) -> list[Layer]:
         raise ValueError(f"a {type(model).__name__} has no decoder layers whose memory is known")
     sizer = _Sizer(outline, model)
     return [sizer.of(layer, index) for index, layer in enumerate(layers)]
+
+
+def drafter_like(layers: list[Layer], model: Any, step_tokens: int) -> tuple[int, Keys]:
+    """The bytes of a `Drafter` with its optimizer and a step's features, and its cache."""
+    owners = ((layer.module, layer.cache) for layer in layers if isinstance(layer.cache, Keys))
+    module, keys = max(owners, key=lambda owner: owner[1].window or math.inf)
+    mixer, head = module.plan().mixer, model.get_output_embeddings().weight
+    vocabulary, hidden = head.shape
+    matrix_rows = 11 * hidden + 2 * (mixer.q_heads + mixer.kv_heads) * mixer.head_dim
+    rows = 2 * matrix_rows + min(SHORTLIST, vocabulary) + step_tokens
+    return rows * hidden * head.itemsize, keys
 
 
 class _Sizer:
