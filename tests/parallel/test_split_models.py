@@ -7,6 +7,7 @@ import copy
 import functools
 import json
 import runpy
+import sys
 import traceback
 from pathlib import Path
 
@@ -20,9 +21,11 @@ from fp8lora.commands.cli import main
 from fp8lora.parallel import ranks as ranks_module
 from fp8lora.parallel.cuts import cuts_of, take
 from fp8lora.parallel.ranks import Ranks
+from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 
 RANKS = 3
-build = runpy.run_path(str(Path(__file__).parents[1] / "models/conftest.py"))["build"]
+TESTS = Path(__file__).parents[1]
+build = runpy.run_path(str(TESTS / "models/conftest.py"))["build"]
 
 SIZES = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 384}
 SIZES |= {"hidden_size": 96}
@@ -162,6 +165,16 @@ def check_fp8_activations(folder):
     assert torch.cosine_similarity(found, wanted, dim=0) > 0.98
 
 
+def check_equal_bits(folder):
+    """The sampler adds a sum to the stream in the next norm, and the trainer at once."""
+    sys.path.append(str(TESTS / "nn"))
+    planned = runpy.run_path(str(TESTS / "rollout/test_planned.py"))
+    for name in ("blocks", "experts", "tower"):
+        model = adapted(load(folder, name, RANKS, activations="fp8", dtype="bfloat16"))
+        weights = PlannedWeights(base := model.get_base_model(), len(planned["IDS"]))
+        assert torch.equal(planned["sampler_states"](weights), planned["trainer_states"](base))
+
+
 def check_saved_adapters(folder):
     """One that three ranks saved loads on one, and on three."""
     split = adapted(load(folder, "delta-net", RANKS)).eval()
@@ -200,8 +213,11 @@ def check_refusals(folder):
 
 
 CHECKS = {name: functools.partial(check_model, name=name) for name in MODELS} | {
-    check.__name__.removeprefix("check_"): check
-    for check in (check_order_of_sums, check_fp8_activations, check_saved_adapters, check_refusals)
+    "order-of-sums": check_order_of_sums,
+    "fp8-activations": check_fp8_activations,
+    "equal-bits": check_equal_bits,
+    "saved-adapters": check_saved_adapters,
+    "refusals": check_refusals,
 }
 
 

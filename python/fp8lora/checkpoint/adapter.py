@@ -99,6 +99,8 @@ class Adapter:
                 f"{self._source.name} has no {RECORD_FILE} to say how its base was loaded, so the "
                 "base gets the default scaling. Set load_in_fp8 to what it was trained with"
             )
+        if getattr(self._config, "use_dora", False):  # It starts from whole weights.
+            options.pop("fsdp", None)
         base = from_pretrained(options.pop("model"), **options)
         if self.record is not None:
             add_end_tokens(base, self.record.eos_token_id)

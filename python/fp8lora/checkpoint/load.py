@@ -35,6 +35,7 @@ from fp8lora.nn.convert import fuse, install_linear, model_modes, quantize_layer
 from fp8lora.nn.kv_cache import round_keys_and_values
 from fp8lora.parallel.loading import Recipe, split
 from fp8lora.parallel.ranks import ranks_of
+from fp8lora.parallel.slices import await_fsdp, load_slices
 from fp8lora.tensor import FP8Tensor, resolve_block_size
 
 _CONFLICTING_OPTIONS = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")
@@ -50,6 +51,7 @@ def from_pretrained(
     skip: Sequence[str] = (),
     kv_cache: str = "bf16",
     tensor_parallel_size: int = 1,
+    fsdp: bool = False,
     fast_inference: bool | None = None,
     max_lora_rank: int | None = None,
     max_seq_length: int | None = None,
@@ -67,6 +69,7 @@ def from_pretrained(
             too, which changes the model a little, and keeps the sampler exact.
         tensor_parallel_size: splits each layer over this many of torchrun's processes. They must
             all make this call, and then run the model on the same inputs.
+        fsdp: loads only this rank's slice of each layer, for an `SFTTrainer` with `fsdp=True`.
         fast_inference, max_lora_rank: kept for `GRPOTrainer`: whether to sample with vLLM, and
             the largest adapter rank that it must hold.
         max_seq_length: the most tokens that fp8lora's trainers give a sequence.
@@ -84,6 +87,8 @@ def from_pretrained(
         raise ValueError(f"kv_cache must be 'bf16' or 'fp8', got {kv_cache!r}")
     if not (type(tensor_parallel_size) is int and tensor_parallel_size > 0):
         raise ValueError(f"tensor_parallel_size must be 1 or more, got {tensor_parallel_size!r}")
+    if tensor_parallel_size > 1 and fsdp:
+        raise ValueError("fsdp and tensor_parallel_size each shard the model: choose one")
     if tensor_parallel_size > 1 and not scaling:
         raise ValueError("tensor_parallel_size splits FP8 layers, and load_in_fp8 is off")
     modes = model_modes(activations, backward)
@@ -96,10 +101,14 @@ def from_pretrained(
     is_quantized = any(
         isinstance(m, FP8Tensor) for p in model.parameters() for m in stored_matrices(p)
     )
-    if tensor_parallel_size > 1:
-        recipe = Recipe([] if is_quantized else select_layers(model), str(scaling), block_size)
-        recipe = Recipe(*deferred) if is_quantized and deferred else recipe
-        split(model, tensor_parallel_size, skip, recipe, device, **modes)
+    if scaling and (tensor_parallel_size > 1 or fsdp):  # What follows passes over these parts.
+        names = select_layers(model, skip)
+        how = [] if is_quantized else names, str(scaling), block_size
+        recipe = Recipe(names, *(deferred if is_quantized and deferred else how), modes, device)
+        if fsdp:
+            load_slices(model, recipe)
+        else:
+            split(model, tensor_parallel_size, recipe)
     if scaling and not is_quantized:
         names = select_layers(model, skip)
         _quantize(model, names, device, str(scaling), block_size=block_size, **modes)
@@ -112,7 +121,7 @@ def from_pretrained(
             options: dict[str, Any] = modes | {"block_size": deferred.block_size}
             _quantize(model, names, device, deferred.scaling, **options)
     read_stand_ins(model, dim=3)
-    place(model, device)
+    (await_fsdp if fsdp else place)(model, device)
     expect_adapters(model)
     if scaling:
         guard_save_pretrained(model)
@@ -262,7 +271,7 @@ def _adopt_fp8_weights(model: nn.Module, device: torch.device, dequantize: Colle
     """
     for name in select_layers(model):
         layer = model.get_submodule(name)
-        if not isinstance(layer, nn.Linear) and name not in dequantize:
+        if not (isinstance(layer, nn.Linear) or name in dequantize or has_fp8_experts(layer)):
             adopt_experts(name, layer, device)
     expanded: dict[nn.Parameter, nn.Parameter] = {}  # so that tied weights stay tied
     for name, stored in list(model.named_parameters(remove_duplicate=False)):
@@ -270,10 +279,7 @@ def _adopt_fp8_weights(model: nn.Module, device: torch.device, dequantize: Colle
             continue
         owner, _, attribute = name.rpartition(".")
         layer = model.get_submodule(owner)
-        if has_fp8_experts(layer):
-            continue
-        if isinstance(layer, FP8Linear):  # A rank's part, which is on the device already.
-            check_bytes(name, stored)
+        if has_fp8_experts(layer) or isinstance(layer, FP8Linear):
             continue
         if stored not in expanded:
             weight: Any = stored.detach().to(device).contiguous()

@@ -76,6 +76,8 @@ class ModelOptions(Options):
     use_rslora: bool = option(False, "scale by lora_alpha / sqrt(lora_r)")
     adapter: str | None = option(None, "an adapter to start from; its folder supplies the base")
 
+    fsdp = False  # The flag is the trainer's.
+
     def load_tokenizer(self) -> Any:
         """None leaves it to the trainer, which needs none for rows of token ids."""
         return load_tokenizer(self.tokenizer) if self.tokenizer else None
@@ -134,6 +136,7 @@ class ModelOptions(Options):
             "kv_cache": self.kv_cache,
             "dtype": automatic if self.dtype == "auto" else self.dtype,
             "tensor_parallel_size": self.tensor_parallel_size,
+            "fsdp": self.fsdp,
         }
 
     def _load_adapter(self, adapter: Adapter, given: Collection[str]) -> Any:

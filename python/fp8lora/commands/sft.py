@@ -55,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
     defaults = defaults_for(settings)
     options = build(ModelOptions, defaults | settings)
     config = build(SFTConfig, defaults | settings)
+    options.fsdp = config.fsdp
     train_rows, eval_rows = data.load()
     if not any(row.keys() & {"text", "messages", "completion"} for row in train_rows):
         raise ValueError(  # The trainer would say so too, but only once the model is loaded.

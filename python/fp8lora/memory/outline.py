@@ -23,7 +23,7 @@ from fp8lora.tensor import FP8Tensor
 
 _OF_NO_SIZE = (
     *("variant", "device_map", "attn_implementation"),
-    *("fast_inference", "max_lora_rank", "max_seq_length"),
+    *("fast_inference", "max_lora_rank", "max_seq_length", "fsdp"),
 )
 
 

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from fp8lora.interop.experts import has_fp8_experts
 from fp8lora.parallel.cuts import COLUMNS, ROWS, Cut, take
-from fp8lora.parallel.ranks import Ranks, ranks_of
+from fp8lora.parallel.ranks import AWAITS_FSDP, Ranks, ranks_of
 
 SHARE = "fp8lora_share"
 
@@ -110,6 +110,8 @@ class _Own(torch.autograd.Function):
 @contextmanager
 def whole_adapter(model: nn.Module, config: Any) -> Iterator[None]:
     """For adding an adapter. It is whole, and has the first rank's values whatever the seeds."""
+    if config.use_dora and hasattr(model, AWAITS_FSDP):
+        raise ValueError("use_dora starts from whole weights: load the model without fsdp=True")
     if (ranks := ranks_of(model)) is None:
         yield
         return

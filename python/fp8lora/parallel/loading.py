@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fp8lora.checkpoint.experts import on_device, stored_matrices
+from fp8lora.checkpoint.reader import check_bytes
 from fp8lora.interop.experts import STACKS
 from fp8lora.models import text_family
-from fp8lora.models.selection import select_layers
 from fp8lora.nn.convert import install_linear
 from fp8lora.nn.experts import install_stacks
 from fp8lora.nn.linear import FP8Linear
@@ -25,35 +25,56 @@ _VECTOR = 8  # columns that the quantizing kernels read at a time
 
 
 class Recipe(NamedTuple):
-    """How those of `layers` are quantized that are not stored as FP8."""
+    """Which layers end up in FP8, and how."""
 
-    layers: Collection[str]
+    selected: Collection[str]
+    quantized: Collection[str]  # The other selected ones do only if they are stored so.
     scaling: str
     block_size: Sequence[int]
+    modes: dict[str, Any]
+    device: torch.device
+
+    def gives_fp8(self, layer: str, weight: Tensor) -> bool:
+        is_stored = all(isinstance(matrix, FP8Tensor) for matrix in stored_matrices(weight))
+        return layer in self.selected and (is_stored or layer in self.quantized)
+
+    def as_fp8(self, matrix: Tensor) -> FP8Tensor:
+        if isinstance(matrix := matrix.to(self.device), FP8Tensor):
+            return matrix
+        return quantize(matrix, self.scaling, block_size=self.block_size, **self.modes)
+
+    def blocks_of(self, weight: Tensor) -> tuple[int, ...] | None:
+        """None if a row has one scale."""
+        if isinstance(stored := stored_matrices(weight)[0], FP8Tensor):
+            return stored.block_size if stored.scale.shape[COLUMNS] > 1 else None
+        return tuple(self.block_size) if self.scaling == "block" else None
 
 
-def split(
-    model: Any, size: int, skip: Sequence[str], recipe: Recipe, device: torch.device, **modes: str
-) -> None:
-    """Takes this rank's part of each decoder layer to `device`, a matrix at a time."""
-    cuts, selected = cuts_of(model, size), set(select_layers(model, skip))
+def install(model: nn.Module, path: str, weights: dict[str, Any]) -> None:
+    """A linear layer's FP8 `weight`, or a layer's stacks."""
+    module: Any = model.get_submodule(path)
+    if "weight" not in weights:
+        install_stacks(module, weights)
+        return
+    layer = FP8Linear(weights["weight"], module.bias).train(module.training)
+    layer.in_features, layer.out_features = module.in_features, module.out_features  # for PEFT
+    install_linear(model, path, layer)
+
+
+def split(model: Any, size: int, recipe: Recipe) -> None:
+    """Takes this rank's part of each decoder layer to its device, a matrix at a time."""
     blocks, by_module = set(), defaultdict[str, dict[str, Cut]](dict)
-    for name, cut in cuts.items():
+    for name, cut in cuts_of(model, size).items():
         path, _, leaf = name.rpartition(".")
         by_module[path][leaf] = cut
-        if not is_fp8_matrix(name):
-            continue
-        stored = stored_matrices(model.get_parameter(name))[0]
-        if path not in selected or not (isinstance(stored, FP8Tensor) or path in recipe.layers):
-            raise ValueError(f"tensor_parallel_size needs {path} in FP8, and it is left out")
-        if isinstance(stored, FP8Tensor) and stored.scale.shape[COLUMNS] > 1:
-            blocks.add(stored.block_size)
-        elif not isinstance(stored, FP8Tensor) and recipe.scaling == "block":
-            blocks.add((recipe.block_size[0], recipe.block_size[1]))
-    for block_size in sorted(blocks):
+        if is_fp8_matrix(name):
+            if not recipe.gives_fp8(path, weight := model.get_parameter(name)):
+                raise ValueError(f"tensor_parallel_size needs {path} in FP8, and it is left out")
+            blocks.add(recipe.blocks_of(weight))
+    for block_size in sorted(filter(None, blocks)):
         cuts_of(model, size, block_size)
     World.join()
-    splitter = _Splitter(Ranks.join(size), recipe, device, modes)
+    splitter = _Splitter(Ranks.join(size), recipe)
     for path, own in by_module.items():
         splitter.split_module(model, path, own)
     splitter.mark(model, by_module)
@@ -64,28 +85,22 @@ def split(
 class _Splitter:
     ranks: Ranks
     recipe: Recipe
-    device: torch.device
-    modes: dict[str, str]
 
     def split_module(self, model: Any, path: str, cuts: dict[str, Cut]) -> None:
         module, fp8 = model.get_submodule(path), {}
         for leaf, cut in cuts.items():
             weight = getattr(module, leaf).detach()
-            if is_fp8_matrix(f"{path}.{leaf}"):
+            if is_fp8_matrix(name := f"{path}.{leaf}"):
                 fp8[leaf] = (self._stack if leaf in STACKS else self._matrix)(weight, cut)
+                check_bytes(name, fp8[leaf])
             else:
                 weight = weight.dequantize() if isinstance(weight, FP8Tensor) else weight
                 setattr(module, leaf, nn.Parameter(take(weight, cut.dim, self._spans(cut))))
-        if "weight" in fp8:
-            bias = module.bias
-            if bias is not None and "bias" not in cuts and not self.ranks.is_first:
-                bias = torch.zeros_like(bias)  # The sum must have it once.
-            layer = FP8Linear(fp8["weight"], bias).train(module.training)
-            # PEFT sizes an adapter by these.
-            layer.in_features, layer.out_features = module.in_features, module.out_features
-            install_linear(model, path, layer)
-        elif fp8:
-            install_stacks(module, fp8)
+        bias = getattr(module, "bias", None)
+        if bias is not None and "bias" not in cuts and not self.ranks.is_first:
+            module.bias = nn.Parameter(torch.zeros_like(bias))  # The sum must have it once.
+        if fp8:
+            install(model, path, fp8)
 
     def _stack(self, weight: Tensor, cut: Cut) -> FP8Stack:
         each = cut._replace(widths=cut.widths[:1])  # A gate and an up are quantized apart.
@@ -94,18 +109,16 @@ class _Splitter:
 
     def _matrix(self, weight: Tensor, cut: Cut) -> FP8Tensor:
         """The bytes and the scales of this rank's part, as one rank would have them."""
+        recipe = self.recipe
         if isinstance(weight, FP8Tensor):
-            part: Any = _take_fp8(weight, cut.dim, self._spans(cut)).to(self.device)
-            return part
-        own = take(weight, cut.dim, self._spans(cut)).to(self.device)
-        _, scaling, block_size = self.recipe
-        options: dict[str, Any] = {"block_size": block_size, **self.modes}
-        if scaling == "block" or (scaling == "row" and cut.dim != COLUMNS):
-            return quantize(own, scaling, **options)
+            return recipe.as_fp8(_take_fp8(weight, cut.dim, self._spans(cut)))
+        own = take(weight, cut.dim, self._spans(cut)).to(recipe.device)
+        if recipe.scaling == "block" or (recipe.scaling == "row" and cut.dim != COLUMNS):
+            return recipe.as_fp8(own)
         # Its scales also serve other ranks' values, whose largest stands in as more columns.
         largest = self.ranks.stack(own.abs().amax(1, keepdim=True)).amax(0)
         widened = torch.cat([own, largest.expand(-1, _VECTOR)], 1)
-        return _take_fp8(quantize(widened, scaling, **options), COLUMNS, [range(own.shape[1])])
+        return _take_fp8(recipe.as_fp8(widened), COLUMNS, [range(own.shape[1])])
 
     def _spans(self, cut: Cut) -> list[range]:
         return cut.spans(self.ranks.index, self.ranks.size)

@@ -12,6 +12,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 RANKS = "fp8lora_ranks"  # on a split model, and on each of its decoder layers
+AWAITS_FSDP = "fp8lora_awaits_fsdp"  # on one that has only slices: the hook that refuses to run it
 _FEW_VALUES = 2**20  # Below this, a second collective takes longer than the bytes that it saves.
 # For a default group, its subgroups by size. They are freed with it.
 _GROUPS: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()

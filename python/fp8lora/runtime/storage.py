@@ -79,5 +79,6 @@ def pack_projections(model: nn.Module) -> None:
             found = [getattr(layer, "weight", None) for layer in layers if layer is not None]
             weights = [weight for weight in found if isinstance(weight, FP8Tensor)]
             layouts = {(w.qdata.device, w.qdata.shape[1], w.scale.shape[1]) for w in weights}
-            if len(weights) == len(found) > 1 and len(layouts) == 1:
+            has_memory = all(w.qdata.stride(0) for w in weights)  # unlike FSDP's stand-ins
+            if len(weights) == len(found) > 1 and len(layouts) == 1 and has_memory:
                 _pack(weights)

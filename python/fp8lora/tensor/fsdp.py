@@ -112,3 +112,12 @@ def _new_zeros(
     bn, bk = weight.block_size
     settings = {"whole_block_rows": bn} | weight._settings() | {"block_size": (1, bk)}
     return FP8Shard._wrap(qdata, scale, weight.dtype, **settings)
+
+
+@handles(aten.new_empty.default)
+@handles_stack(aten.new_empty.default)
+def _new_empty(
+    weight: FP8Tensor, size: list[int], *, dtype: torch.dtype | None = None, **options: Any
+) -> Tensor:
+    """FSDP's share for a rank that is left without rows or experts."""
+    return weight.scale.new_empty(size, dtype=dtype or weight.dtype, **options)

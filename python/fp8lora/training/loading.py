@@ -69,6 +69,8 @@ def _load(
     name: Any, options: dict[str, Any], peft_config: Any, args: TrainingConfig, needs_adapter: bool
 ) -> Any:
     device = resolve_device(options.get("device_map"))
+    if getattr(args, "fsdp", False) and not getattr(peft_config, "use_dora", False):
+        options.setdefault("fsdp", True)
     if _is_adapter(name, options):
         refuse_if_hopeless(lambda: outline_of_adapter(Adapter(name), **options), args, device)
         return from_adapter(name, is_trainable=True, **options)

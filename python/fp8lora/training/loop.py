@@ -17,7 +17,7 @@ from fp8lora.checkpoint.record import add_end_tokens
 from fp8lora.data.chat.prompting import Prompting
 from fp8lora.data.encoding import Encoder
 from fp8lora.interop.lora_checks import check_trainable
-from fp8lora.parallel.ranks import ranks_of
+from fp8lora.parallel.ranks import AWAITS_FSDP, ranks_of
 from fp8lora.runtime.scoring.scorer import Scorer
 from fp8lora.training.callbacks import Callbacks
 from fp8lora.training.config import TrainingConfig
@@ -78,6 +78,8 @@ class Trainer(ABC, Generic[Config]):
                 "the model has nothing to train. Add an adapter with fp8lora.get_peft_model, or "
                 "load one with PeftModel.from_pretrained(..., is_trainable=True)"
             )
+        if hasattr(model, AWAITS_FSDP) and not fsdp:
+            raise ValueError("the model was loaded with fsdp=True: set that in an SFTConfig too")
         self.model, self.args, self.processing_class = model, args, tokenizer
         self.output_dir = Path(args.output_dir).absolute() if args.output_dir else None
         self._world = world = World.join(args.ddp_timeout, ranks_of(model))
@@ -124,7 +126,7 @@ class Trainer(ABC, Generic[Config]):
             announce_expert_adapters(model)
         self._device = self._scorer.device
         if fsdp:
-            shard(self._scorer, self._device.type, world)
+            shard(self._scorer, self._device, world)
         self._weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
         self._optimizer = Optimizer(self._weights, args, world, self.state.max_steps)
 
