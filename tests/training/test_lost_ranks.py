@@ -18,6 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fp8lora.checkpoint.load import resolve_device
 from fp8lora.sft import SFTConfig, SFTTrainer
 from fp8lora.training import world
 from fp8lora.training.run.checkpoints import find_damage, list_checkpoints
@@ -115,6 +116,25 @@ def test_the_others_name_it_and_keep_the_finished_step(runs, name):
 def test_whichever_rank_saves_it_the_step_is_the_same(runs):
     files = runs.glob("*/run/checkpoint-1/training_state.safetensors")
     assert len({file.read_bytes() for file in files}) == 1
+
+
+@pytest.mark.parametrize(
+    ("local_rank", "gpus", "chosen", "expected"),
+    [(None, 8, 0, 0), (None, 8, 5, 5), (3, 8, 0, 3), (3, 8, 5, 5), (3, 1, 0, 0)],
+)
+@pytest.mark.parametrize("device_map", [None, "auto", "cuda", {"": "cuda"}])
+def test_a_model_goes_to_its_ranks_gpu(monkeypatch, device_map, local_rank, gpus, chosen, expected):
+    current = [chosen]
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    if local_rank is not None:
+        monkeypatch.setenv("LOCAL_RANK", str(local_rank))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    assert resolve_device(device_map) == torch.device("cuda", expected)
+    assert current[-1] == expected
+    assert resolve_device("cuda:0") == torch.device("cuda", 0)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from fp8lora.checkpoint.origin import Origin, is_text_of, location, vocab_size
 from fp8lora.checkpoint.placement import place
 from fp8lora.checkpoint.reader import Checkpoint, check_bytes
 from fp8lora.checkpoint.source import HUB_OPTIONS, CheckpointError, Source
+from fp8lora.guards.device import own_gpu
 from fp8lora.interop.experts import has_fp8_experts
 from fp8lora.interop.pretrained import guard_save_pretrained
 from fp8lora.interop.wrapping import expect_adapters
@@ -74,7 +75,7 @@ def from_pretrained(
             the largest adapter rank that it must hold.
         max_seq_length: the most tokens that fp8lora's trainers give a sequence.
         kwargs: passed on to transformers. `device_map` must name one device; the default is the
-            current CUDA device if there is one.
+            current GPU if there is one, which under torchrun becomes this rank's.
     """
     scaling = "row" if load_in_fp8 is True else load_in_fp8
     if scaling not in (False, "row", "block", "tensor"):
@@ -148,11 +149,9 @@ def resolve_device(device_map: Any) -> torch.device:
             )
         (device_map,) = devices
     if device_map in (None, "auto", "balanced", "sequential"):
-        device_map = "cuda" if torch.cuda.is_available() else "cpu"
+        return own_gpu() or torch.device("cpu")
     device = torch.device(device_map)
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return device
+    return (own_gpu() or device) if device == torch.device("cuda") else device
 
 
 def _load_as_stored(

@@ -236,15 +236,15 @@ def training_process(config: TrainingConfig, data: DataOptions) -> Iterator[Worl
     """Takes this rank's GPU, and refuses a used output folder before the model is loaded."""
     if config.output_dir:
         possible_starts(Path(config.output_dir), data.resume_from)
-    with joined_world() as world:
+    with joined_world(config.ddp_timeout) as world:
         yield world
 
 
 @contextmanager
-def joined_world() -> Iterator[World]:
+def joined_world(timeout: float | None = None) -> Iterator[World]:
     """Leaves torchrun's process group as it found it."""
     ours = not dist.is_initialized()
-    world = World.join()
+    world = World.join(timeout)
     yield world
     if ours and world.processes > 1 and dist.is_initialized():
         dist.destroy_process_group()

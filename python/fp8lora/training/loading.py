@@ -17,7 +17,6 @@ from fp8lora.models.targets import expert_layers, linear_layers
 from fp8lora.nn.convert import get_peft_model
 from fp8lora.training.config import TrainingConfig
 from fp8lora.training.model import default_dtype
-from fp8lora.training.world import World
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +29,6 @@ def trainable_model(
     """A name is loaded in FP8 if it is to have an adapter, and otherwise for full fine-tuning."""
     options = dict(args.model_init_kwargs or {})
     if isinstance(model, str | os.PathLike):
-        World.join()  # It decides which GPU is this rank's.
         model = _load(model, options, peft_config, args, needs_adapter)
     elif unused := options.keys() - {"trust_remote_code", "device_map"}:
         logger.warning("The model is already loaded, so %s has no effect.", min(unused))

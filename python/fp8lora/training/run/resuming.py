@@ -10,7 +10,10 @@ from fp8lora.training.run.checkpoints import TrainingState
 
 logger = logging.getLogger(__name__)
 
-_CHANGE_NO_RESULT = ("output_dir", "gradient_checkpointing", "pass_reward", "speculation")
+_CHANGE_NO_RESULT = (
+    *("output_dir", "gradient_checkpointing", "pass_reward"),
+    *("speculation", "ddp_timeout"),
+)
 
 
 def check_resumable(
