@@ -1,7 +1,14 @@
-"""The parts of drafting that need no engine. `vllm/drafting/` has those that do."""
+"""The parts of drafting that need no engine. `vllm/drafting/` has those that do.
+
+This file is also the script that torchrun starts.
+"""
 
 import math
+import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -232,6 +239,22 @@ def test_teaching_gives_way_when_memory_is_short(tmp_path, monkeypatch, caplog, 
     assert result(trainer) == expected and caplog.text.count("Memory is short") == 1
 
 
+def test_ranks_share_one_drafter(tmp_path):
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    command = [*launch, "--nproc-per-node=2", __file__, tmp_path]
+    subprocess.run(command, env=environment, check=True, timeout=900)
+    first, second = (load_file(tmp_path / f"rank-{rank}") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert second["down"].any() and second["shortlist"].tolist() != list(range(40))
+
+
 def test_teaching_keeps_to_its_share_of_the_time(monkeypatch):
     model, now, ids = tiny_policy(), [0.0], list(range(12))
     own = teacher.Teacher(drafter_of(model), model.get_base_model(), 1.0, lambda: now[0])
@@ -240,9 +263,9 @@ def test_teaching_keeps_to_its_share_of_the_time(monkeypatch):
     batch = TokenBatch.packed([Sample(ids[:2], ids[2:])], CPU)
     for seconds, saved, lessons in [(25, 0, 1), (20, -9, 1), (80, 0, 3), (0, 3, 4), (900, 0, 8)]:
         own.earn(seconds, saved)
-        with own.watching():
+        with own.watching() as watched:
             model(input_ids=batch.input_ids, use_cache=False)
-        own.teach(batch)
+        own.teach(batch, watched)
         assert now[0] == lessons
 
 
@@ -278,3 +301,11 @@ def test_settings_that_cannot_draft_say_so(tmp_path, caplog):
     rows = [{"prompt": [1]}]
     assert GRPOTrainer(tiny_policy(), lambda **_: [], config, rows).rollout
     assert "makes no drafts" in caplog.text
+
+
+if __name__ == "__main__":
+    trainer = make_trainer(Path(sys.argv[1], "run"), "auto")
+    trainer.train()
+    own = trainer.rollout.drafter
+    found = own.state_dict() | {"shortlist": own.shortlist, "short_head": own.short_head}
+    save_file(found, Path(sys.argv[1], f"rank-{os.environ['RANK']}"))

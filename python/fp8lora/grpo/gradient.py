@@ -147,7 +147,7 @@ class PolicyGradient:
         device, is_first_update = self.scorer.device, number == len(batch.fixed)
         sampled_logprobs = [member.branch.completion.sampled_logprobs for member in members]
         samples = [member.sample for member in members]
-        with teacher.watching() if teacher and is_first_update else nullcontext():
+        with teacher.watching() if teacher and is_first_update else nullcontext({}) as watched:
             scores = self.scorer(samples, self.sampling, as_sampled=is_first_update)
         if is_first_update:
             # The policy is still the one that was sampled, so these are the old log-probs too.
@@ -171,7 +171,7 @@ class PolicyGradient:
         if loss.value.requires_grad:
             loss.value.backward()
         if teacher and scores.batch:
-            teacher.teach(scores.batch)
+            teacher.teach(scores.batch, watched)
         orders = np.concatenate([member.branch.order for member in members])
         staleness = orders < np.repeat([each.episode.stale_tokens for each in scored], lengths)
         is_stale = to_device(staleness, device, torch.bool)

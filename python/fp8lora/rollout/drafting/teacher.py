@@ -75,7 +75,6 @@ class Teacher:
         self._optimizer: torch.optim.Muon | None = torch.optim.Muon(
             drafter.parameters(), _LEARNING_RATE, weight_decay=0.0, adjust_lr_fn="match_rms_adamw"
         )
-        self._states: dict[int, Tensor] = {}
         self._allowance = 0.0  # seconds
 
     def earn(self, seconds: float, saved_seconds: float) -> None:
@@ -83,28 +82,32 @@ class Teacher:
         self._allowance += SHARE_OF_TIME * seconds + _SHARE_OF_SAVINGS * max(0, saved_seconds)
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """The context for a pass's forward. What it keeps, the backward would have needed too."""
-        self._states.clear()
+    def watching(self) -> Iterator[dict[int, Tensor]]:
+        """The context for a pass's forward. It gives what `teach` takes, if a lesson is due."""
+        watched: dict[int, Tensor] = {}
+
+        def keep(index: int, module: Any, inputs: Any, output: Any) -> None:
+            state = output if isinstance(output, Tensor) else output[0]
+            watched[index] = state.detach().flatten(0, 1)
+
         layers = [self._decoder.layers[index] for index in self.drafter.tapped_layers]
         with ExitStack() as hooks:
             if self._optimizer and self._allowance > 0:
                 for index, module in enumerate([*layers, self._decoder]):
-                    hooks.enter_context(module.register_forward_hook(partial(self._keep, index)))
-            yield
+                    hooks.enter_context(module.register_forward_hook(partial(keep, index)))
+            yield watched
 
-    def teach(self, batch: TokenBatch) -> None:
+    def teach(self, batch: TokenBatch, watched: dict[int, Tensor]) -> None:
         """After the backward of the pass that was watched, in the memory that it has freed."""
-        if not self._states:
+        if not watched:
             return
-        states, tokens = [self._states.pop(index) for index in range(3)], batch.input_ids.flatten()
+        states, tokens = [watched[index] for index in range(3)], batch.input_ids.flatten()
         start = self._settled_time()
         try:
             self.drafter.counts += torch.bincount(batch.targets, minlength=len(self.drafter.counts))
             self.drafter.renew_shortlist()
-            is_scored = torch.zeros_like(tokens, dtype=torch.bool).index_fill_(
-                0, batch.predictors, True
-            )
+            is_scored = torch.zeros_like(tokens, dtype=torch.bool)
+            is_scored.index_fill_(0, batch.predictors, True)
             for lesson in lessons_of(batch):
                 places = to_device(lesson.places, tokens.device)
                 rows = [x[places] for x in states]
@@ -121,13 +124,8 @@ class Teacher:
             return False
         logger.warning("Memory is short, so the drafter learns no more. It goes on drafting.")
         self._optimizer = None
-        self._states.clear()
         self.drafter.zero_grad()
         return True
-
-    def _keep(self, index: int, module: Any, inputs: Any, output: Any) -> None:
-        state = output if isinstance(output, Tensor) else output[0]
-        self._states[index] = state.detach().flatten(0, 1)
 
     def _settled_time(self) -> float:
         if self.drafter.head.is_cuda:

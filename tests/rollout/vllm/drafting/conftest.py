@@ -58,7 +58,7 @@ def like_a_gpu(stack):
     for owner, name, value in (
         (CpuPlatform, "check_and_update_config", staticmethod(schedule_ahead)),
         (model, "has_own_attention", lambda *_: True),
-        (exactness, "_missing_kernels", lambda _: iter(())),
+        (exactness, "_missing_kernels", lambda *_: iter(())),
         (check, "NEW_TOKENS", 2),  # An interpreted step is slow.
     ):
         stack.enter_context(mock.patch.object(owner, name, value))

@@ -145,9 +145,9 @@ def test_the_sampler_drafts_what_the_teacher_trains(lab, plain, drafting, monkey
         tokens = torch.tensor([*prompt, completion.token_ids[0], *made[0]], device=lab.device)
         watcher = teacher.Teacher(drafter, model.get_base_model(), 1.0)
         watcher.earn(1, 0)
-        with watcher.watching(), torch.no_grad():
+        with watcher.watching() as watched, torch.no_grad():
             model(input_ids=tokens[None], use_cache=False)
-            states = [watcher._states[index] for index in range(3)]
+            states = [watched[index] for index in range(3)]
             logits = list(teacher.drafted_logits(drafter, states, tokens, [len(tokens)]))
         for each, draft in zip(logits, made[0], strict=True):
             assert each[len(prompt) - 1].max() - each[len(prompt) - 1, draft] < 0.05
