@@ -77,8 +77,6 @@ def forecast(outline: Outline, args: Any, gpus: int, capacity: int) -> Forecast:
         counted = cache if uses_vllm else 0  # torch counts it even while it is unmapped.
         taken, keeps_cache = passes.in_room(capacity - lasting - counted)
         peak = max(needed, lasting + taken + (counted if keeps_cache else 0))
-    if slices > 1:  # Each rank loads all of it first.
-        needed = peak = max(needed, slices * (weights + adapter))
     parts = weights, adapter, optimizer, drafter, cache, cached_rows, update
     return Forecast(capacity, rows, *parts, needed, peak)
 
