@@ -30,6 +30,7 @@ SMALL = {
     "qwen3_5_moe_text": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32},
     "qwen3_5_text": HYBRID,
     "qwen3_moe": EXPERTS,
+    "qwen3_next": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32},
 }
 
 
