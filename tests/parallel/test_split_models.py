@@ -10,6 +10,7 @@ import runpy
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -22,6 +23,8 @@ from fp8lora.parallel import ranks as ranks_module
 from fp8lora.parallel.cuts import cuts_of, take
 from fp8lora.parallel.ranks import Ranks
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
+from fp8lora.runtime.adapters import PackedAdapters
+from fp8lora.training.model import set_gradient_checkpointing
 
 RANKS = 3
 TESTS = Path(__file__).parents[1]
@@ -108,7 +111,8 @@ def check_model(folder, name):
                 own.qdata.view(torch.uint8), take(wanted.qdata.view(torch.uint8), *spans)
             )
             assert torch.equal(own.dequantize(), take(wanted.dequantize(), *spans))
-            assert own.qdata.untyped_storage().nbytes() < whole_storage(wanted) / 2, key
+            held, of_whole = (w.qdata.untyped_storage().nbytes() for w in (own, wanted))
+            assert held < of_whole / 2, key
 
     # Each rank draws another adapter, and ends up with the first's.
     whole, split = adapted(whole), adapted(split, seed=dist.get_rank())
@@ -129,18 +133,12 @@ def check_model(folder, name):
     assert_close(*(torch.stack(m.eval().generate(**options).logits) for m in (split, whole)))
 
 
-def whole_storage(weight):
-    return weight.qdata.untyped_storage().nbytes()
-
-
 def gradients(model, ids, mask, recomputes):
     """The loss, and then those of the adapter."""
     model.train().zero_grad()
-    if recomputes:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    set_gradient_checkpointing(model.get_base_model(), recomputes)
     loss = model(input_ids=ids, attention_mask=mask, labels=ids, use_cache=False).loss
     loss.backward()
-    model.gradient_checkpointing_disable()
     return [loss.detach(), *(weight.grad for weight in model.parameters() if weight.requires_grad)]
 
 
@@ -173,6 +171,24 @@ def check_equal_bits(folder):
         model = adapted(load(folder, name, RANKS, activations="fp8", dtype="bfloat16"))
         weights = PlannedWeights(base := model.get_base_model(), len(planned["IDS"]))
         assert torch.equal(planned["sampler_states"](weights), planned["trainer_states"](base))
+
+
+def check_number_of_sums(folder):
+    """As docs/distributed.md counts them. The first layer's input needs no gradient."""
+    model = adapted(load(folder, "biases", RANKS))
+    ids = torch.arange(12, 36, device=model.device).view(2, 12)
+    set_gradient_checkpointing(model.get_base_model(), True)
+    with mock.patch.object(Ranks, "sum", autospec=True, side_effect=Ranks.sum) as spy:
+        model.train()(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    assert sum(call.args[1].shape == (24, 96) for call in spy.call_args_list) == 5 * 2 - 1
+
+
+def check_dropout(folder):
+    """Ranks drop the same values of an input that they share, and others of one that they split."""
+    mlp = adapted(load(folder, "biases", RANKS), lora_dropout=0.5).get_decoder().layers[0].mlp
+    packed = PackedAdapters([[mlp.up_proj], [mlp.down_proj]], with_dropout=True)
+    seeds = [own.dropout.seeds.item() for own in packed.pack(torch.bfloat16, packed.draw_seeds())]
+    assert [len(set(Ranks.join(RANKS).gather(seed))) for seed in seeds] == [1, RANKS]
 
 
 def check_saved_adapters(folder):
@@ -214,6 +230,8 @@ def check_refusals(folder):
 
 CHECKS = {name: functools.partial(check_model, name=name) for name in MODELS} | {
     "order-of-sums": check_order_of_sums,
+    "number-of-sums": check_number_of_sums,
+    "dropout": check_dropout,
     "fp8-activations": check_fp8_activations,
     "equal-bits": check_equal_bits,
     "saved-adapters": check_saved_adapters,

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import runpy
 from pathlib import Path
 
@@ -35,7 +36,8 @@ def policy(folder, device, size):
 
 
 def sft(model, folder, copies, steps=2, **settings):
-    settings |= {"max_steps": steps, "per_device_train_batch_size": 6 // copies, "save_steps": 1}
+    settings |= {"max_steps": steps, "per_device_train_batch_size": 6 // copies}
+    settings.setdefault("save_steps", 1)
     settings |= {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "max_tokens_per_pass": 48}
     config = SFTConfig(output_dir=folder, disable_tqdm=True, **settings)
     return SFTTrainer(model, config, TEXTS, TEXTS[:1], KIT.tokenizer())
@@ -98,6 +100,20 @@ def evaluation(folder):
     return ["eval", f"--adapter={folder / 'command'}", *sampling, *rewards]
 
 
+def lose_the_main_rank(model, folder):
+    """In the middle of the second step. Only on a CPU can the rest of its copy notice."""
+
+    def die(*unused):
+        if dist.get_rank() == 0 and trainer.state.global_step:
+            os._exit(0)
+
+    if model.device.type == "cpu":
+        trainer = sft(model, folder, 2, save_steps=10)
+        model.get_decoder().layers[1].register_forward_pre_hook(die)
+        with pytest.raises(ConnectionError, match=r"rank 0\b.* died"):
+            trainer.train()
+
+
 def run_as_one_rank(folder, device):
     make = functools.partial(policy, folder := Path(folder), device, 2)
     for name, trainer in TRAINERS.items():
@@ -107,6 +123,7 @@ def run_as_one_rank(folder, device):
     (folder / f"rank-{dist.get_rank()}.json").write_text(json.dumps(found))
     stop_runs(make, folder)
     run_commands(folder)
+    lose_the_main_rank(make(), folder / "lost")
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +178,13 @@ def test_the_first_rank_of_each_copy_runs_the_rewards(folder):
 
 def test_a_failed_reward_stops_every_rank_and_keeps_the_last_step(folder):
     assert (folder / "failed/checkpoint-1" / ADAPTER).exists()
+
+
+def test_another_rank_saves_when_the_main_one_dies(folder, device):
+    if device == "cuda":
+        pytest.skip("NCCL would wait for it")
+    state = "checkpoint-1/training_state.safetensors"
+    assert (folder / "lost" / state).read_bytes() == (folder / "sft" / state).read_bytes()
 
 
 def test_four_ranks_evaluate_as_one_does(folder, device, tmp_path):

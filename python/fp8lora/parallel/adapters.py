@@ -74,6 +74,11 @@ class SplitAdapters(NamedTuple):
     def own_differentiably(self, matrices: Sequence[Tensor]) -> list[Tensor]:
         return list(_Own.apply(self, *matrices))
 
+    def own_seeds(self, gemm: int, seeds: Tensor) -> Tensor:
+        """For dropout. Ranks that read different features must not share a mask."""
+        count, own = self.features[2 * gemm]
+        return seeds if own == [range(count)] else seeds ^ self.ranks.index
+
     def whole_gradients(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         """From those of `own`'s results, in one collective."""
         pairs = list(zip(_turned(gradients), self.features, strict=True))

@@ -89,7 +89,9 @@ class PackedAdapters:
         for i, (index, rank_ends, thresholds) in enumerate(self._adapted):
             dropout = None
             if seeds is not None and any(thresholds):
-                dropout = Dropout(rank_ends, thresholds, seeds[first : first + len(thresholds)])
+                own = seeds[first : first + len(thresholds)]
+                own = self._split.own_seeds(i, own) if self._split else own
+                dropout = Dropout(rank_ends, thresholds, own)
             adapters[index] = Adapter(matrices[2 * i], matrices[2 * i + 1], dropout)
             first += len(thresholds)
         return adapters

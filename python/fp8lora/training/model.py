@@ -16,6 +16,7 @@ from fp8lora.data.tokenizer import load_tokenizer, text_tokenizer
 from fp8lora.guards.terminal import size_text
 from fp8lora.interop.experts import expert_wrappers
 from fp8lora.nn.kv_cache import kv_cache_of
+from fp8lora.parallel.ranks import ranks_of
 from fp8lora.tensor import FP8Tensor
 from fp8lora.training.optimizer import gradient_bytes, state_bytes
 
@@ -85,6 +86,8 @@ def describe(model: Any) -> dict[str, Any]:
     if frozen is not None:
         facts["block_size"] = list(frozen.block_size)
         facts |= {"activations": frozen.activations, "backward": frozen.backward}
+    if ranks_of(inner):  # A row's or a tensor's block is as large as the rank's part.
+        del facts["block_size"]
     if isinstance(model, PeftModel):
         names = ("lora_alpha", "lora_dropout", "use_rslora")
         facts |= {name: getattr(model.active_peft_config, name, None) for name in names}
