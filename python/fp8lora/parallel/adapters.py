@@ -29,7 +29,7 @@ class Share(NamedTuple):
 
 
 class _Features(NamedTuple):
-    count: int
+    total: int
     own: list[range]
 
 
