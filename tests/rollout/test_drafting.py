@@ -244,10 +244,14 @@ def test_ranks_share_one_drafter(tmp_path):
         sys.executable,
         "-m",
         "torch.distributed.run",
-        "--standalone",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
     ]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     command = [*launch, "--nproc-per-node=2", __file__, tmp_path]
     subprocess.run(command, env=environment, check=True, timeout=900)
     first, second = (load_file(tmp_path / f"rank-{rank}") for rank in range(2))
@@ -293,8 +297,9 @@ def test_a_saved_drafter_comes_back_or_starts_anew(tmp_path, caplog, damage):
 
 
 def test_settings_that_cannot_draft_say_so(tmp_path, caplog):
+    assert GRPOConfig(speculation=False).speculation == GRPOConfig().speculation == "off"
     with pytest.raises(ValueError, match="speculation"):
-        GRPOConfig(speculation="on")
+        GRPOConfig(speculation="eagle")
     with pytest.raises(ValueError, match="sets speculative_config itself"):
         GRPOConfig(speculation="auto", vllm_engine_kwargs={"speculative_config": {}})
     config = GRPOConfig(tmp_path, speculation="auto", use_vllm=False, max_steps=1)

@@ -83,7 +83,10 @@ class SamplerConfig(Options):
     )
     vllm_engine_kwargs: dict[str, Any] | None = option(None, "passed on to vllm.LLM")
     speculation: str = option(
-        "off", "auto: draft tokens with an exact sampler, which changes none", choices=SPECULATION
+        "off",
+        "auto: draft tokens with an exact sampler, which changes none",
+        choices=SPECULATION,
+        switch={True: "auto", False: "off"},  # YAML reads `off` as false.
     )
 
     def __post_init__(self) -> None:

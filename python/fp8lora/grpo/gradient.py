@@ -1,7 +1,7 @@
 """A scored batch's policy gradient, with no forward pass that cannot change it."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import compress
 from typing import NamedTuple
@@ -147,7 +147,8 @@ class PolicyGradient:
         device, is_first_update = self.scorer.device, number == len(batch.fixed)
         sampled_logprobs = [member.branch.completion.sampled_logprobs for member in members]
         samples = [member.sample for member in members]
-        with teacher.watching() if teacher and is_first_update else nullcontext({}) as watched:
+        with ExitStack() as stack:
+            watched = stack.enter_context(teacher.watching()) if teacher and is_first_update else {}
             scores = self.scorer(samples, self.sampling, as_sampled=is_first_update)
         if is_first_update:
             # The policy is still the one that was sampled, so these are the old log-probs too.

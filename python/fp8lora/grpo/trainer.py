@@ -31,6 +31,7 @@ from fp8lora.grpo.gradient import PolicyGradient, Sums
 from fp8lora.grpo.prompts import within_limit
 from fp8lora.grpo.signs import Signs
 from fp8lora.grpo.text import complete
+from fp8lora.parallel.ranks import ranks_of
 from fp8lora.rollout.drafting.store import take_drafter_from
 from fp8lora.rollout.protocol import Rollout
 from fp8lora.rollout.seeds import mixed
@@ -86,7 +87,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         given_args, args = args, GRPO.config(GRPOConfig, args)
         has_no_rows = train_dataset is None and environment_factory is not None
         if has_no_rows:
-            train_dataset = _rows_for_environment(environment_factory, args)
+            train_dataset = _rows_for_environment(environment_factory, args, model)
         train_rows = load_rows(train_dataset, "train_dataset")
         eval_rows = [] if eval_dataset is None else load_rows(eval_dataset, "eval_dataset")
         model = trainable_model(model, peft_config, args, needs_adapter=True)
@@ -378,7 +379,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             self.rollout.release()
 
 
-def _rows_for_environment(factory: Any, args: GRPOConfig) -> list[dict[str, Any]]:
+def _rows_for_environment(factory: Any, args: GRPOConfig, model: Any) -> list[dict[str, Any]]:
     """As in TRL, an environment may make every prompt itself."""
     if isinstance(factory, Mapping):
         raise ValueError(
@@ -386,7 +387,8 @@ def _rows_for_environment(factory: Any, args: GRPOConfig) -> list[dict[str, Any]
         )
     if args.max_steps < 0:
         raise ValueError("with no train_dataset to go through, set max_steps")
-    groups = World.join(args.ddp_timeout).size * args.sequences_per_rank // args.num_generations
+    world = World.join(args.ddp_timeout, ranks_of(model))
+    groups = world.size * args.sequences_per_rank // args.num_generations
     return [{"prompt": EMPTY_PROMPT}] * groups
 
 

@@ -153,6 +153,13 @@ def test_the_sampler_drafts_what_the_teacher_trains(lab, plain, drafting, monkey
             assert each[len(prompt) - 1].max() - each[len(prompt) - 1, draft] < 0.05
 
 
+def test_steps_are_scheduled_ahead_and_each_number_of_drafts_has_graphs(drafting):
+    config = drafting.llm.llm_engine.vllm_config
+    largest_batches = config.get_decode_cudagraph_query_lens(1 + max(pace.DRAFTS))
+    assert config.scheduler_config.async_scheduling
+    assert all(largest_batches[1 + drafts] >= 8 for drafts in pace.DRAFTS)
+
+
 def test_requests_that_are_not_ours_get_no_drafts(lab, drafting):
     from vllm import SamplingParams
 
