@@ -14,10 +14,11 @@ import torch
 from grouped_peer import with_grouped_adapters
 from routing import make_uneven, watched_choices
 from safetensors.torch import save_file
+from scripted import DRAFTS, TOKENS_A_STEP, script_acceptance
 from shapes import MODELS, lora_targets
 from torch import Tensor, nn
 from train_step import with_liger
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedConfig
 from workloads import Lengths
 
 import fp8lora
@@ -59,6 +60,9 @@ class Workload:
         config = self.config
         tokens = lengths.most_cached(256 if self.device.type == "cpu" else 32)  # two blocks
         return tokens * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+
+    def with_drafter(self, cache_bytes: int) -> int:
+        return cache_bytes + cache_bytes // self.config.num_hidden_layers
 
     @property
     def engine(self) -> dict[str, Any]:
@@ -126,7 +130,12 @@ class Shared:
     """fp8lora: one FP8 copy of the weights, for the trainer and for vLLM."""
 
     def __init__(
-        self, work: Workload, scaling: str = "row", activations: str = "fp8", kv_cache: str = "bf16"
+        self,
+        work: Workload,
+        scaling: str = "row",
+        activations: str = "fp8",
+        kv_cache: str = "bf16",
+        speculation: str = "off",
     ) -> None:
         self.model = random_policy(work, scaling, activations)
         if kv_cache == "fp8":
@@ -136,7 +145,13 @@ class Shared:
         arguments = work.engine | {"kv_cache_memory_bytes": room}
         if "linear_attention" in getattr(work.config, "layer_types", ()):
             del arguments["kv_cache_memory_bytes"]  # the sampler knows the size of the states
-        self.rollout = VLLMRollout(self.model, **arguments)
+        if speculation == "auto":
+            del arguments["compilation_config"]  # Its sizes count tokens, and allow for no drafts.
+            arguments["kv_cache_memory_bytes"] = work.with_drafter(room)
+        self.rollout = VLLMRollout(self.model, speculation=speculation, **arguments)
+        if speculation == "auto":
+            assert self.rollout.pace, "only an exact sampler drafts"
+            script_acceptance()
         cache = self.rollout.llm.llm_engine.vllm_config.cache_config
         self._cache_bytes = cache.kv_cache_memory_bytes
 
@@ -171,6 +186,30 @@ def _route_as_ours(model: Any) -> None:
             make_uneven(rows.copy_(torch.randn(rows.shape, device=rows.device)))
 
 
+def _scripted_eagle(work: Workload, folder: Path) -> dict[str, Any]:
+    """The engine's options for a random EAGLE-3 drafter, whose drafts are kept by chance."""
+    names = "hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"
+    names += "num_attention_heads", "num_key_value_heads", "head_dim"
+    LlamaConfig(
+        **{name: getattr(work.config, name) for name in names},
+        num_hidden_layers=1,
+        draft_vocab_size=min(32000, work.config.vocab_size),
+        architectures=["LlamaForCausalLMEagle3"],
+    ).save_pretrained(folder)
+    drafting = {"method": "eagle3", "model": str(folder), "num_speculative_tokens": DRAFTS}
+    drafting["rejection_sample_method"] = "synthetic"
+    drafting["synthetic_acceptance_length"] = TOKENS_A_STEP
+    graphs = work.engine["compilation_config"]
+    if sizes := graphs.get("cudagraph_capture_sizes"):
+        graphs["cudagraph_capture_sizes"] = [size * (1 + DRAFTS) for size in sizes]
+    room = work.with_drafter(work.engine["kv_cache_memory_bytes"])
+    return {
+        "speculative_config": drafting,
+        "compilation_config": graphs,
+        "kv_cache_memory_bytes": room,
+    }
+
+
 class Stock:
     """vLLM's own weights and LoRA kernels, beside bf16 PEFT with Liger's kernels for training.
 
@@ -180,13 +219,17 @@ class Stock:
 
     released_bytes = 0
 
-    def __init__(self, work: Workload, quantization: str | None, **options: Any) -> None:
+    def __init__(
+        self, work: Workload, quantization: str | None, drafts: bool = False, **options: Any
+    ) -> None:
         self.rollout, self._work = self, work
         self._folder = tempfile.TemporaryDirectory()
         self._request: Any = None
         options |= {"quantization": quantization, "enable_lora": True, "max_lora_rank": work.rank}
         if work.lora.target_parameters:
             options["enable_mixed_moe_lora_format"] = True
+        if drafts:
+            options |= _scripted_eagle(work, Path(self._folder.name, "drafter"))
         self._engine = stock_engine(work, self._folder.name, options)
         if work.lora.target_parameters:
             self._engine.llm.apply_model(_route_as_ours)
@@ -275,6 +318,8 @@ CONTENDERS = {
     "fp8lora-weight-only": lambda work: Shared(work, activations="bf16"),
     "fp8lora-block": lambda work: Shared(work, "block"),
     "fp8lora-fp8-cache": lambda work: Shared(work, kv_cache="fp8"),
+    "fp8lora-scripted-drafts": lambda work: Shared(work, speculation="auto"),
+    "vllm-fp8-lora-scripted-drafts": lambda work: Stock(work, "fp8", drafts=True),
     "vllm-fp8-lora-fp8-cache": lambda work: Stock(work, "fp8", kv_cache_dtype="fp8"),
     "vllm-fp8-lora": lambda work: Stock(work, "fp8"),
     "vllm-bf16-lora": lambda work: Stock(work, None),

@@ -24,6 +24,10 @@ PEER = "vllm-fp8-lora"
 README_WORKLOADS = ["equal", "long-tailed", "long-tailed-stale"]
 
 
+def _drafts(contender: Contender) -> bool:
+    return isinstance(contender, Shared) and contender.rollout.pace is not None
+
+
 def make_trainer(contender: Contender, work: Workload, name: str, steps: int) -> GRPOTrainer:
     lengths = work.sized(WORKLOADS[name.removesuffix("-stale")])
     staleness = 2 if name.endswith("-stale") else 0
@@ -36,6 +40,7 @@ def make_trainer(contender: Contender, work: Workload, name: str, steps: int) ->
         max_steps=steps,
         max_staleness=staleness,
         learning_rate=1e-6,
+        speculation="auto" if _drafts(contender) else "off",
         max_logprob_gap=None,  # the stock engine has random weights of its own
     )
     rows = [{"prompt": prompt} for prompt in prompts]
@@ -62,12 +67,12 @@ def time_steps(
             peaks[name] = round((torch.cuda.max_memory_allocated() - unmapped) / 2**30, 2)
         return value
 
-    tokens, gaps = [], []
+    tokens, updates = [], []
     for _ in range(warmup + repeats):
         phase("publish")
         batch = phase("generate")
         phase("score", batch)
-        gaps.append(phase("update", batch)["logprob_gap"])
+        updates.append(phase("update", batch))
         tokens.append(batch.total_tokens)
         assert batch.metrics["frac_reward_zero_std"] == 0
     means = {name: statistics.fmean(values[warmup:]) for name, values in times.items()}
@@ -80,7 +85,12 @@ def time_steps(
         "completion_tokens": tokens,
         "peak_gib": peaks,
     }
-    return result | {"largest_gap": max(gaps)} if isinstance(contender, Shared) else result
+    if _drafts(contender):
+        rates = [round(update["speculation/tokens_per_step"], 2) for update in updates]
+        result["scripted_tokens_per_step"] = rates
+    elif isinstance(contender, Shared):
+        result["largest_gap"] = max(update["logprob_gap"] for update in updates)
+    return result
 
 
 def measure_steps(

@@ -1,4 +1,4 @@
-"""Random weights never stop by themselves, so a workload says how long each completion is."""
+"""Random weights never stop by themselves, and say nothing of how many drafts would be kept."""
 
 import itertools
 from collections.abc import Hashable, Iterator
@@ -6,8 +6,29 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from fp8lora.rollout import Completion, Sampling
 from fp8lora.rollout.driver import generate
+
+DRAFTS, TOKENS_A_STEP = 4, 2.35
+
+
+def script_acceptance() -> None:
+    """From here on, our verifier does its work and then keeps drafts by chance, as the peer's does.
+
+    Tokens then follow drafts that they differ from, so the sampler's log-probs mean nothing.
+    """
+    from fp8lora.rollout.vllm.planned import sampler
+
+    roots = np.roots([1] * DRAFTS + [1 - TOKENS_A_STEP])  # 1 + chance + chance^2 + ...
+    chance, verify = roots[np.isreal(roots)].real.max(), sampler.verify
+
+    def scripted(drawn: Any, inputs: Any, starts: Any, most_rows: int) -> tuple[Any, Any]:
+        tokens, kept = verify(drawn, inputs, starts, most_rows)
+        return tokens, kept.geometric_(1 - chance).minimum(starts.diff())
+
+    sampler.verify = scripted
 
 
 class ScriptedLengths:
