@@ -1,5 +1,6 @@
 """Real ranks: on gloo, or on NCCL with one card between them. This file is also their launcher."""
 
+import importlib
 import multiprocessing
 import os
 import runpy
@@ -7,9 +8,13 @@ import signal
 import subprocess
 import sys
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
+
+from fp8lora.rollout.vllm.engine.process import isolated
 
 
 def run_ranks(count, device, script, *arguments):
@@ -60,6 +65,10 @@ def start_ranks(device, script, *arguments):
     """On a CPU they are forked, so that the script's imports are paid for once."""
     if device == "cpu":
         runpy.run_path(script)
+        if "vllm" in Path(script).parent.name:
+            with isolated(torch.device(device)):
+                importlib.import_module("fp8lora.rollout.vllm.engine.lifecycle")
+                importlib.import_module("vllm.v1.worker.cpu_worker")
     context = multiprocessing.get_context("fork" if device == "cpu" else "spawn")
     count = int(os.environ["WORLD_SIZE"])
     ranks = [context.Process(target=as_rank, args=(n, script, arguments)) for n in range(count)]

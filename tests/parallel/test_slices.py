@@ -60,8 +60,9 @@ def check_a_model_that_awaits_fsdp(folder, device):
     with pytest.raises(TypeError, match="model is sharded"):
         fp8lora.save_merged(model, folder / "merged")
     dora = {"use_dora": True, "target_modules": ["q_proj"]}
+    model = fp8lora.from_pretrained(folder / "dense", fsdp=True, **options_for(device))
     with pytest.raises(ValueError, match="use_dora starts from whole weights"):
-        fp8lora.get_peft_model(model, peft.LoraConfig(**dora))
+        peft.get_peft_model(model, peft.LoraConfig(**dora))
     options = {"model_init_kwargs": options_for(device)}  # A trainer loads those whole.
     sft(folder / "dense", folder / "dora", 3, peft.LoraConfig(**dora), **options).train()
 

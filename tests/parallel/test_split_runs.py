@@ -5,6 +5,7 @@ import json
 import os
 import runpy
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
 import peft
 import pytest
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 
 import fp8lora
 from fp8lora.commands.cli import main
-from fp8lora.grpo import RewardError
+from fp8lora.grpo import GRPOConfig, GRPOTrainer, RewardError
 from fp8lora.sft import SFTConfig, SFTTrainer
 
 KIT = runpy.run_path(str(Path(__file__).parents[1] / "training/conftest.py"))["KIT"]
@@ -66,6 +67,30 @@ def sample_with_transformers(model, folder):
     trainer.train()
     trainer.score(trainer.generate(rows))
     return {"reward_calls": len(calls), "answer": trainer.complete("what", temperature=1.0)}
+
+
+def train_an_agent(model, folder):
+    """Returns how often this rank ran it. Its second turn goes on from the first's keys."""
+    runs = []
+
+    def agent(base_url, api_key, model, **row):
+        runs.append(messages := [{"role": "user", "content": "what is 7?"}])
+        headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
+        for _ in range(2):
+            body = json.dumps({"model": model, "messages": messages, "max_tokens": 3}).encode()
+            request = Request(f"{base_url}/chat/completions", body, headers)
+            with build_opener(ProxyHandler({})).open(request) as response:
+                reply = json.load(response)["choices"][0]["message"]["content"] or ""
+            messages += [{"role": "assistant", "content": reply}, messages[0]]
+        return float(sum(map(ord, reply)))
+
+    sizes = {"num_generations": 4, "per_device_train_batch_size": 4, "max_completion_length": 64}
+    config = GRPOConfig(folder, max_steps=1, use_vllm=False, disable_tqdm=True, **sizes)
+    trainer = GRPOTrainer(model, None, config, [{"n": 0}], None, KIT.tokenizer(), agent=agent)
+    [step] = trainer.train()
+    trainer.close()
+    assert step["agent/turns"] == 2 and step["logprob_gap"] < 0.05 and step["grad_norm"] > 0
+    return len(runs)
 
 
 def stop_runs(make, folder):
@@ -120,6 +145,7 @@ def run_as_one_rank(folder, device):
         trainer(make(), folder / name, 2).train()
         trainer(make(), folder / f"{name}-resumed", 2).train(folder / f"{name}-alone/checkpoint-1")
     found = sample_with_transformers(make(), folder / "sampled")
+    found["agent_runs"] = train_an_agent(make(), folder / "agent")
     (folder / f"rank-{dist.get_rank()}.json").write_text(json.dumps(found))
     stop_runs(make, folder)
     run_commands(folder)
@@ -168,9 +194,10 @@ def test_a_run_resumes_on_any_number_of_ranks(folder, device, name, tmp_path):
     assert_same_state(tmp_path, folder / name, device)
 
 
-def test_the_first_rank_of_each_copy_runs_the_rewards(folder):
+def test_the_first_rank_of_each_copy_runs_rewards_and_agents(folder):
     ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(4)]
     assert [rank["reward_calls"] > 0 for rank in ranks] == [True, False, True, False]
+    assert [rank["agent_runs"] for rank in ranks] == [4, 0, 4, 0]
     assert len({rank["answer"] for rank in ranks}) == 1
     steps = KIT.read_lines(folder / "sampled/metrics.jsonl")
     assert all(step["logprob_gap"] < 0.05 and step["grad_norm"] > 0 for step in steps)
@@ -187,13 +214,13 @@ def test_another_rank_saves_when_the_main_one_dies(folder, device):
     assert (folder / "lost" / state).read_bytes() == (folder / "sft" / state).read_bytes()
 
 
-def test_four_ranks_evaluate_as_one_does(folder, device, tmp_path):
+def test_four_ranks_evaluate_as_one_does(folder, tmp_path):
     assert main([*evaluation(folder), f"--output-dir={tmp_path}"]) == 0
     files = (each / "eval_completions.jsonl" for each in (folder / "evaluated", tmp_path))
     found, wanted = map(KIT.read_lines, files)
     assert [line["prompt"] for line in found] == [line["prompt"] for line in wanted]
     assert len(found) == 10
-    if device == "cpu":  # In bf16 a random model's likeliest tokens are often tied.
+    if not torch.cuda.is_available():  # In bf16 a random model's likeliest tokens are often tied.
         assert found == wanted
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from fp8lora.parallel.ranks import AWAITS_FSDP, ranks_of
+from fp8lora.parallel.ranks import is_in_parts
 from fp8lora.tensor import FP8Tensor
 
 
@@ -30,8 +30,9 @@ def base_model(model: Any) -> Any:
             model = model._orig_mod
         else:
             raise TypeError(f"model must be a transformers or PEFT model, got {type(model)}")
-    is_in_parts = ranks_of(model) or hasattr(model, AWAITS_FSDP)
-    if is_in_parts or any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+    if is_in_parts(model) or any(
+        isinstance(parameter, DTensor) for parameter in model.parameters()
+    ):
         raise TypeError("model is sharded: save its adapter, then run `fp8lora export`")
     return model
 

@@ -19,7 +19,7 @@ from fp8lora.models.targets import (
     warn_if_experts_are_left_out,
 )
 from fp8lora.parallel.adapters import whole_adapter
-from fp8lora.parallel.ranks import ranks_of
+from fp8lora.parallel.ranks import is_in_parts
 
 _IS_WATCHED = "_fp8lora_is_watched"
 
@@ -28,7 +28,7 @@ def expect_adapters(base: nn.Module) -> None:
     accept_either_names(base)
     save_own_adapters_alike(base)
     # Any other base needs nothing of its wrapper, and so leaves torch as it is.
-    if towers(base) or was_loaded_as_text(base) or expert_layers(base) or ranks_of(base):
+    if towers(base) or was_loaded_as_text(base) or expert_layers(base) or is_in_parts(base):
         setattr(base, _IS_WATCHED, True)
         _start_watching()
 

@@ -85,6 +85,11 @@ def ranks_of(model: Any) -> Ranks | None:
     return getattr(model, RANKS, None)
 
 
+def is_in_parts(model: Any) -> bool:
+    """Whether this process loaded only some of it."""
+    return hasattr(model, RANKS) or hasattr(model, AWAITS_FSDP)
+
+
 @torch.compiler.disable
 def check_same_input(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """A hook. The ranks would otherwise add up parts that belong to different tokens."""
