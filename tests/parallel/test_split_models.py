@@ -64,6 +64,8 @@ MODELS = {
 
 def write_model(folder, name):
     kind, changes, scaling, is_stored = MODELS[name]
+    if torch.cuda.is_available():  # In bf16, a close choice of experts could go either way.
+        changes = changes | {"num_experts_per_tok": 4, "top_k_experts": 4}
     torch.manual_seed(0)
     model = build(kind, **SIZES | changes)
     for weight in model.parameters():

@@ -116,7 +116,8 @@ def from_pretrained(
         _warn_if_little_is_fp8(model)
     else:
         names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-        _adopt_fp8_weights(model, device, skipped_layers(names, skip) if scaling else set(names))
+        target = torch.device("cpu") if fsdp and not scaling else device
+        _adopt_fp8_weights(model, target, skipped_layers(names, skip) if scaling else set(names))
         if scaling and deferred:
             names = [name for name in select_layers(model, skip) if name in deferred.layers]
             options: dict[str, Any] = modes | {"block_size": deferred.block_size}

@@ -1,1 +1,1 @@
-"""Tensor parallelism: each rank holds some of every layer's heads and of its MLP's width."""
+"""A model that several ranks hold: tensor parallelism, and loading a slice for FSDP2."""
