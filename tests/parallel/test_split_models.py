@@ -68,7 +68,9 @@ def write_model(folder, name):
         changes = changes | {"num_experts_per_tok": 4, "top_k_experts": 4}
     torch.manual_seed(0)
     model = build(kind, **SIZES | changes)
-    for weight in model.parameters():
+    for key, weight in model.named_parameters():
+        if "gemma4" in kind and "q_norm" in key:  # Its unscaled scores would magnify rounding.
+            weight.data /= 8
         if weight.dim() == 1:  # Ones and zeros would hide a mix-up.
             weight.data += 0.1 * torch.randn_like(weight)
     model.bfloat16().save_pretrained(folder / (f"{name}-bf16" if is_stored else name))
