@@ -8,6 +8,8 @@ from twins import bf16_or_fp32_base, build, fused_layers, lora_config
 
 import fp8lora
 from fp8lora.commands.cli import main
+from fp8lora.memory.outline import outline
+from fp8lora.ops import backend
 from fp8lora.rollout.vllm import support
 
 
@@ -68,6 +70,16 @@ def test_the_sampler(monkeypatch, version, sampler):
     report = fp8lora.explain(build("cpu")[0])
     assert report.sampler == sampler
     assert ("vLLM is not installed" in str(report)) == (version is None)
+
+
+def test_a_model_that_is_not_loaded_is_judged_for_the_gpu_it_will_run_on(tmp_path, monkeypatch):
+    bf16_or_fp32_base("cpu").save_pretrained(tmp_path)
+    model = outline(tmp_path, lambda base: lora_config(), dtype="bfloat16").model
+    monkeypatch.setattr(backend, "has_kernels", lambda device: device.type == "cuda")
+    monkeypatch.setattr(backend, "is_portable", lambda device: False)
+    monkeypatch.setattr(support, "installed_version", lambda: "0.36.0")
+    report = fp8lora.explain(model, torch.device("cuda", 0))
+    assert report.exact and report.reasons == []
 
 
 def test_doctor_explains_a_model(tmp_path, capsys, device):

@@ -41,7 +41,11 @@ def run(args: argparse.Namespace) -> int:
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"--device {args.device} cannot be used: {error}") from error
     settings = given_settings(args, sizing.SECTIONS)
-    report = sizing.report(settings, device) if settings else []
+    try:
+        report = sizing.report(settings, device) if settings else []
+    except RuntimeError:  # A Hopper GPU may lack the extension, which the versions help to mend.
+        _check(device)
+        raise
     status = _check(device)
     print(*map(printable, report), sep="\n", end="\n" if report else "")
     return status

@@ -150,8 +150,8 @@ def _why_slow_kernels(model: Any, weights: list[FP8Tensor], device: torch.device
     general = {
         f"{w.shape[0]} x {w.shape[1]} in blocks of {w.block_size[0]} x {w.block_size[1]}"
         for w in matrices
-        if not dense.has_kernel(w.qdata, w.block_size, w.activations == "fp8", backward=False)
-        or not dense.has_kernel(w.qdata, w.block_size, w.backward == "fp8", backward=True)
+        if not dense.fits_kernel(w.qdata, w.block_size, w.activations == "fp8", backward=False)
+        or not dense.fits_kernel(w.qdata, w.block_size, w.backward == "fp8", backward=True)
     }
     if general:
         reasons.append(f"No kernel takes these weights: {', '.join(sorted(general))}.")

@@ -52,8 +52,8 @@ def check_operands(
     return out_dtype
 
 
-def has_kernel(qdata: Tensor, block_size: Sequence[int], fp8_input: bool, backward: bool) -> bool:
-    """Whether this weight's GEMM runs on a kernel; says so once if not."""
+def fits_kernel(qdata: Tensor, block_size: Sequence[int], fp8_input: bool, backward: bool) -> bool:
+    """Whether a kernel would take this weight's GEMM on Hopper, wherever the weight is now."""
     (n, k), (bn, bk) = qdata.shape[-2:], block_size
     if bk >= k:
         blocks_fit = True
@@ -63,7 +63,13 @@ def has_kernel(qdata: Tensor, block_size: Sequence[int], fp8_input: bool, backwa
         blocks_fit = bk % 128 == 0 and (bn % 128 == 0 or bn >= n)
     else:
         blocks_fit = bk == 128 and (bn % 128 == 0 or bn >= n)
-    tuned = blocks_fit and n * k > 0 and n % 16 == 0 and k % 16 == 0 and is_aligned(qdata)
+    return blocks_fit and n * k > 0 and n % 16 == 0 and k % 16 == 0 and is_aligned(qdata)
+
+
+def has_kernel(qdata: Tensor, block_size: Sequence[int], fp8_input: bool, backward: bool) -> bool:
+    """Whether it runs on a kernel here; says so once if not."""
+    (n, k), (bn, bk) = qdata.shape[-2:], block_size
+    tuned = fits_kernel(qdata, block_size, fp8_input, backward)
     return use_kernel(
         qdata.device, tuned, "" if tuned else f"a {n} x {k} weight in blocks of {bn} x {bk}"
     )

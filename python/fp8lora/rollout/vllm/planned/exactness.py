@@ -101,7 +101,7 @@ def _missing_kernels(model: Any, device: torch.device) -> Iterator[str]:
         yield f"the kernels need bfloat16, and it is {model.dtype}"
     for weight in model.parameters():
         w = weight.expert(0) if isinstance(weight, FP8Stack) else weight
-        if isinstance(w, FP8Tensor) and not dense.has_kernel(
+        if isinstance(w, FP8Tensor) and not dense.fits_kernel(
             w.qdata, w.block_size, w.activations == "fp8", backward=False
         ):
             yield f"no kernel takes its blocks of {w.block_size[0]} x {w.block_size[1]}"
