@@ -80,6 +80,14 @@ class Actor:
             self._rollout = start_rollout(self.model, self.args, self._longest, self.max_num_seqs)
         return self._rollout
 
+    def stop(self) -> bool:
+        """Shuts down a sampler that it started, until it is next needed. False if none runs."""
+        if self._rollout is None or not self._owns_rollout:
+            return False
+        self._rollout.close()
+        self._rollout = None
+        return True
+
     def close(self) -> None:
         for part in (self.toolbox, self._agents, self._rollout):
             if part is not None:
@@ -99,9 +107,7 @@ class Actor:
         if (needed := len(ids) + new_tokens) > self._longest:
             length = max(needed + self._spare_tokens, 2 * self._longest)
             self._longest = min(length, self._context or length)
-            if self._owns_rollout and self._rollout is not None:
-                self._rollout.close()
-                self._rollout = None
+            if self.stop():
                 self.rollout.publish()
         strings = stop_strings_of(self.encoder.tokenizer, args.stop_strings, stops)
         truncation = args.top_p, args.top_k, stops, args.min_p or 0.0

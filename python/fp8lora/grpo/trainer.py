@@ -163,6 +163,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         self._backlog.clear()  # A callback may have stopped the run early.
         if self._has_kept_cache:
             self.rollout.release()
+        if ranks_of(self.model):  # NCCL would not end while the sampler's graphs hold its sums.
+            self._actor.stop()
 
     def _step(self) -> tuple[Metrics, list[dict[str, Any]]]:
         if self._batch and self.state.global_step % self.args.num_iterations:

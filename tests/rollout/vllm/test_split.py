@@ -76,6 +76,7 @@ def run_as_one_rank(folder):
     trainer = GRPOTrainer(model, reward, config, rows, None, tokenizer, tools=[echo])
     names = "tools/turns", "grad_norm", "logprob_gap"
     result = {"steps": [{name: step[name] for name in names} for step in trainer.train()]}
+    assert trainer._actor._rollout is None  # Its graphs would keep NCCL from ending.
     [shapes] = trainer.rollout.llm.apply_model(lambda own: own.weights.attentions)
     result |= {"exact": trainer.rollout.exact, "key_heads": [shape.kv_heads for shape in shapes]}
     result["answer"] = trainer.complete(rows[0]["prompt"], temperature=1.0)

@@ -1,5 +1,6 @@
 """The `Rollout` protocol on vLLM."""
 
+import atexit
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -160,6 +161,8 @@ class VLLMRollout:
             refusing = _as_refusal if blames_model else nullcontext
             with plugin.sharing(weights) as sharing, refusing():
                 self._engine = lifecycle.Engine(weights.device, arguments | sharing)
+            if ranks_of(model):  # NCCL would not end while the graphs hold its sums.
+                atexit.register(self._engine.close)
             try:
                 pace = self._engine.take_over_drafts() if drafter else None
                 with refusing():  # Some of vLLM's kernels first run here.
