@@ -38,10 +38,8 @@ class Judge:
         *,
         has_thread: bool = False,
     ) -> None:
-        device, variables = (
-            language_model(actor.model).device,
-            dict(actor.encoder.chat_template_kwargs),
-        )
+        device = language_model(actor.model).device
+        variables = dict(actor.encoder.chat_template_kwargs)
         functions = with_reward_models(rewards, tokenizers, device, variables)
         own = actor.toolbox.reward_functions() if actor.toolbox else []
         self.functions = RewardFunctions(

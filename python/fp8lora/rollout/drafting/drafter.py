@@ -21,9 +21,7 @@ from fp8lora.ops.elementwise.rotary import Rotary
 from fp8lora.runtime.model import Model
 
 WINDOW = 1024  # keys that a draft sees, at most
-SHORTLIST = (
-    32768  # It guesses among the commonest tokens: the whole head costs more than the layer.
-)
+SHORTLIST = 32768  # commonest tokens that it guesses among: the whole head would outweigh the layer
 
 _EPS, _ROTARY_BASE = 1e-6, 1e4
 

@@ -109,9 +109,8 @@ class EngineStream:
             parameters = _parameters(sampling, seed)
             own_name = self._engine.add_request(name, tokens, parameters, **self._options)
             state = self._engine.output_processor.request_states[own_name]
-            state.logprobs_processor = chosen = _ChosenLogprobs(
-                state.logprobs_processor, self._gains
-            )
+            chosen = _ChosenLogprobs(state.logprobs_processor, self._gains)
+            state.logprobs_processor = chosen
             self._running[name] = _Request(key, sampling, chosen.values)
             self._steps_since_prefill = 0
         self._queued.clear()

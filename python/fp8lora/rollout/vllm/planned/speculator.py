@@ -59,7 +59,7 @@ class Speculator(BaseSpeculator):
         weights = shared_weights()
         assert isinstance(weights, PlannedWeights)
         self._config, self._device, self._weights = vllm_config, device, weights
-        self._layer = layer_name(len(weights.attentions) - 1)
+        self._layer = str(layer_name(len(weights.attentions) - 1))
         sequences = vllm_config.scheduler_config.max_num_seqs
         self._rows = min(sequences, largest_batch(min(filter(None, DRAFTS))))
         self._drafts = torch.zeros(sequences, max(DRAFTS), dtype=torch.int64, device=device)
@@ -73,9 +73,7 @@ class Speculator(BaseSpeculator):
         return Chain(self._weights.drafter, pages_of(layer, None), self._rows, longest)
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
-        self.__dict__.pop(
-            "_chain", None
-        )  # A new cache follows, if an earlier one was only a trial.
+        vars(self).pop("_chain", None)  # An earlier cache may have been only a trial.
         is_whole = cudagraph_mode.decode_mode() == CUDAGraphMode.FULL
         mode = CUDAGraphMode.FULL_DECODE_ONLY if is_whole else CUDAGraphMode.NONE
         sizes = [2**power for power in range(1 + self._rows.bit_length())]
