@@ -73,7 +73,7 @@ class Speculator(BaseSpeculator):
         return Chain(self._weights.drafter, pages_of(layer, None), self._rows, longest)
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
-        vars(self).pop("_chain", None)  # An earlier cache may have been only a trial.
+        self.__dict__.pop("_chain", None)  # An earlier cache may have been only a trial.
         is_whole = cudagraph_mode.decode_mode() == CUDAGraphMode.FULL
         mode = CUDAGraphMode.FULL_DECODE_ONLY if is_whole else CUDAGraphMode.NONE
         sizes = [2**power for power in range(1 + self._rows.bit_length())]
