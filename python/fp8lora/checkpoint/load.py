@@ -34,6 +34,7 @@ from fp8lora.models.selection import select_layers, skipped_layers, warn_of_unqu
 from fp8lora.nn import FP8Linear
 from fp8lora.nn.convert import fuse, install_linear, model_modes, quantize_layers
 from fp8lora.nn.kv_cache import round_keys_and_values
+from fp8lora.parallel.cuts import check_split
 from fp8lora.parallel.loading import Recipe, split
 from fp8lora.parallel.ranks import ranks_of
 from fp8lora.parallel.slices import await_fsdp, load_slices
@@ -88,10 +89,7 @@ def from_pretrained(
         raise ValueError(f"kv_cache must be 'bf16' or 'fp8', got {kv_cache!r}")
     if not (type(tensor_parallel_size) is int and tensor_parallel_size > 0):
         raise ValueError(f"tensor_parallel_size must be 1 or more, got {tensor_parallel_size!r}")
-    if tensor_parallel_size > 1 and fsdp:
-        raise ValueError("fsdp and tensor_parallel_size each shard the model: choose one")
-    if tensor_parallel_size > 1 and not scaling:
-        raise ValueError("tensor_parallel_size splits FP8 layers, and load_in_fp8 is off")
+    check_split(tensor_parallel_size, is_fp8=bool(scaling), fsdp=fsdp)
     modes = model_modes(activations, backward)
     resolve_block_size((1, 1), "block", block_size)
     device = resolve_device(kwargs.pop("device_map", None))

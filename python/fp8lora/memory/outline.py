@@ -18,7 +18,7 @@ from fp8lora.checkpoint.source import HUB_OPTIONS, CheckpointError, Source
 from fp8lora.models.selection import select_layers
 from fp8lora.nn.convert import fuse, get_peft_model, model_modes, quantize_layers
 from fp8lora.nn.kv_cache import round_keys_and_values
-from fp8lora.parallel.cuts import Cut, cuts_of
+from fp8lora.parallel.cuts import Cut, check_split, cuts_of
 from fp8lora.tensor import FP8Tensor
 
 _OF_NO_SIZE = (
@@ -83,10 +83,9 @@ def outline(
     scaling = "row" if load_in_fp8 is True else load_in_fp8
     if scaling and is_fp8:
         scaling, block_size = _stored_scaling(stored)
+    check_split(tensor_parallel_size, is_fp8=bool(scaling))
     cuts = {}
     if tensor_parallel_size > 1:
-        if not scaling:
-            raise ValueError("tensor_parallel_size splits FP8 layers, and load_in_fp8 is off")
         cuts = cuts_of(base, tensor_parallel_size, block_size if scaling == "block" else None)
     if scaling:
         names = select_layers(base, skip)

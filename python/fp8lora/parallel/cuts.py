@@ -40,6 +40,14 @@ def take(tensor: Tensor, dim: int, spans: Sequence[range]) -> Tensor:
     return torch.cat([tensor.narrow(dim, s.start, len(s)) for s in spans], dim).contiguous()
 
 
+def check_split(size: int, *, is_fp8: bool = True, fsdp: bool = False) -> None:
+    """Refuses the settings that do not go with `tensor_parallel_size`."""
+    if size > 1 and fsdp:
+        raise ValueError("fsdp and tensor_parallel_size each shard the model: choose one")
+    if size > 1 and not is_fp8:
+        raise ValueError("tensor_parallel_size splits FP8 layers, and load_in_fp8 is off")
+
+
 def cuts_of(model: Any, ranks: int, block_size: Sequence[int] | None = None) -> dict[str, Cut]:
     """By parameter, for a transformers model with no adapter. Any other parameter stays whole."""
     cuts = {

@@ -17,6 +17,7 @@ from fp8lora.checkpoint.record import add_end_tokens
 from fp8lora.data.chat.prompting import Prompting
 from fp8lora.data.encoding import Encoder
 from fp8lora.interop.lora_checks import check_trainable
+from fp8lora.parallel.cuts import check_split
 from fp8lora.parallel.ranks import AWAITS_FSDP, ranks_of
 from fp8lora.runtime.scoring.scorer import Scorer
 from fp8lora.training.callbacks import Callbacks
@@ -71,8 +72,8 @@ class Trainer(ABC, Generic[Config]):
     ) -> None:
         """`rows_fingerprint` stands for the raw rows, and `data_fingerprint` for their tokens."""
         check_trainable(model)
-        if fsdp and ranks_of(model):
-            raise ValueError("fsdp and tensor_parallel_size each shard the model: choose one")
+        if ranks := ranks_of(model):
+            check_split(ranks.size, fsdp=fsdp)
         if not any(weight.requires_grad for weight in model.parameters()):
             raise ValueError(
                 "the model has nothing to train. Add an adapter with fp8lora.get_peft_model, or "
@@ -82,7 +83,7 @@ class Trainer(ABC, Generic[Config]):
             raise ValueError("the model was loaded with fsdp=True: set that in an SFTConfig too")
         self.model, self.args, self.processing_class = model, args, tokenizer
         self.output_dir = Path(args.output_dir).absolute() if args.output_dir else None
-        self._world = world = World.join(args.ddp_timeout, ranks_of(model))
+        self._world = world = World.join(args.ddp_timeout, ranks)
         self._timeline = Timeline(args, world, rows, rows_per_rank * world.size, steps_per_batch)
         self.state = self._timeline.state
         self._best = Best(args, self.state, has_held_out_rows=has_held_out_rows)
