@@ -34,17 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = given_settings(args, SECTIONS)
     data, options = build(DataOptions, settings), build(ModelOptions, settings)
-    config, tools = (
-        build(GRPOConfig, defaults_for(settings) | settings),
-        build(ToolOptions, settings),
-    )
+    with_defaults = defaults_for(settings) | settings
+    config, tools = build(GRPOConfig, with_defaults), build(ToolOptions, settings)
     if tools.environment_factory and not data.data:
         train_rows, eval_rows = None, data.load_held_out()
     else:
         train_rows, eval_rows = data.load(tools=tools.tools, agent=tools.agent)
     tables = {data.data: train_rows, data.eval_data: eval_rows}
     rewards = build(RewardOptions, settings).load(settings, tables)
-    keywords: dict[str, Any] = tools.load() | asking(defaults_for(settings) | settings)
+    keywords: dict[str, Any] = tools.load() | asking(with_defaults)
 
     with training_process(config, data) as world:
         options.refuse_if_hopeless(config, settings)

@@ -47,7 +47,8 @@ def default_tokenizer(model: Any) -> Any:
 def make_encoder(model: Any, tokenizer: Any, template_kwargs: dict[str, Any] | None) -> Encoder:
     """Stop tokens are the generation config's and the tokenizer's: chat models list several."""
     own = origin_of(model).tokenizer
-    if own and tokenizer and _text_handling(own) != _text_handling(tokenizer):
+    is_other = own and tokenizer and own is not tokenizer
+    if is_other and _text_handling(own) != _text_handling(tokenizer):
         logger.warning("Using another tokenizer or chat template than the adapter's own.")
     stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     stops = [*(stops if isinstance(stops, list | tuple) else [stops])]

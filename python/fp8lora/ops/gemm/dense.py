@@ -68,11 +68,10 @@ def fits_kernel(qdata: Tensor, block_size: Sequence[int], fp8_input: bool, backw
 
 def has_kernel(qdata: Tensor, block_size: Sequence[int], fp8_input: bool, backward: bool) -> bool:
     """Whether it runs on a kernel here; says so once if not."""
+    if fits_kernel(qdata, block_size, fp8_input, backward):
+        return use_kernel(qdata.device, True, "")
     (n, k), (bn, bk) = qdata.shape[-2:], block_size
-    tuned = fits_kernel(qdata, block_size, fp8_input, backward)
-    return use_kernel(
-        qdata.device, tuned, "" if tuned else f"a {n} x {k} weight in blocks of {bn} x {bk}"
-    )
+    return use_kernel(qdata.device, False, f"a {n} x {k} weight in blocks of {bn} x {bk}")
 
 
 def adapter_operand(matrix: Tensor | None) -> Tensor | None:
