@@ -13,11 +13,13 @@ def kv_cache_of(model: Any) -> str:
 
 def round_keys_and_values(model: Any) -> None:
     family, refusal = text_family(model), f"{type(model).__name__} cannot have kv_cache='fp8'"
-    layers = model.get_decoder().layers if family and family.layer else [None]
-    if not all(isinstance(layer, FusedLayer) for layer in layers):
+    if not (family and family.layer and _is_fused(model)):
         raise ValueError(f"{refusal}: it is not FP8, or not of a fused family")
-    assert family and family.layer
-    if not all(hasattr(layer, family.layer.mixer.attribute) for layer in layers):
+    if family.delta_nets(model):
         raise ValueError(f"{refusal}: it has delta nets")
-    for layer in layers:
+    for layer in model.get_decoder().layers:
         setattr(getattr(layer, family.layer.mixer.attribute), ROUNDS_KEYS, True)
+
+
+def _is_fused(model: Any) -> bool:
+    return all(isinstance(layer, FusedLayer) for layer in model.get_decoder().layers)

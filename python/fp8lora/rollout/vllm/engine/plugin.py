@@ -59,14 +59,15 @@ class _Attention(Attention):
         return replace(config, spec=replace(config.spec, state_content_bytes=self.cell_bytes))
 
 
-def layer_name(index: int | None) -> str | None:
-    return None if index is None else f"model.layers.{index}.attention"
+def layer_name(index: int) -> str:
+    return f"model.layers.{index}.attention"
 
 
 def attention_layers(
     shapes: Sequence[AttentionShape], vllm_config: Any, **options: Any
 ) -> list[Attention]:
     """For a class of ours. From these, vLLM learns which pages to keep, to free and to share."""
+    lenders = [None if s.keys_from is None else layer_name(s.keys_from) for s in shapes]
     return [
         _Attention(
             shape.heads,
@@ -78,7 +79,7 @@ def attention_layers(
             logits_soft_cap=shape.soft_cap,
             per_layer_sliding_window=shape.window,
             prefix=layer_name(index),
-            kv_sharing_target_layer_name=layer_name(shape.keys_from),
+            kv_sharing_target_layer_name=lenders[index],
             **options,
         )
         for index, shape in enumerate(shapes)

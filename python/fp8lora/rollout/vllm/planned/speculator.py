@@ -59,7 +59,7 @@ class Speculator(BaseSpeculator):
         weights = shared_weights()
         assert isinstance(weights, PlannedWeights)
         self._config, self._device, self._weights = vllm_config, device, weights
-        self._layer = str(layer_name(len(weights.attentions) - 1))
+        self._layer = layer_name(len(weights.attentions) - 1)
         sequences = vllm_config.scheduler_config.max_num_seqs
         self._rows = min(sequences, largest_batch(min(filter(None, DRAFTS))))
         self._drafts = torch.zeros(sequences, max(DRAFTS), dtype=torch.int64, device=device)
