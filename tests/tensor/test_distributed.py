@@ -1,7 +1,7 @@
-"""Two real processes over gloo give the gradient of one."""
+"""Two real processes over gloo give the gradient of one. This file is also the ranks' script."""
 
-import subprocess
-import sys
+import runpy
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.fsdp import fully_shard
 
 from fp8lora.tensor import FP8Stack, FP8Tensor, quantize, quantize_stack
+
+run_ranks = runpy.run_path(str(Path(__file__).parents[1] / "parallel/conftest.py"))["run_ranks"]
 
 # Even and uneven shards; cuts on a block boundary and through a block.
 LAYERS = [(48, "row"), (64, "block"), (40, "block"), (45, "block"), (33, "row"), (24, "tensor")]
@@ -53,7 +55,8 @@ def build():
     return nn.Sequential(*layers, *(Experts(*stack) for stack in STACKS))
 
 
-def check_on_this_rank():
+def run_as_one_rank():
+    dist.init_process_group("gloo")
     rank, alone, sharded, replicated = dist.get_rank(), build(), build(), build()
     mesh = dist.init_device_mesh("cpu", (2,))
     for module in (*sharded, sharded):
@@ -76,19 +79,5 @@ def check_on_this_rank():
     torch.testing.assert_close(get_model_state_dict(sharded, options=options), trainable)
 
 
-def test_fsdp_and_ddp_give_the_gradient_of_one_process(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    command = [sys.executable, __file__, str(tmp_path / "rendezvous")]
-    ranks = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
-    try:
-        assert [process.wait(timeout=240) for process in ranks] == [0, 0]
-    finally:
-        for process in ranks:
-            process.kill()
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
-    check_on_this_rank()
-    dist.barrier()
-    dist.destroy_process_group()
+def test_fsdp_and_ddp_give_the_gradient_of_one_process():
+    run_ranks(2, "cpu", __file__)
