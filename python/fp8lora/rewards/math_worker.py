@@ -4,11 +4,10 @@ Each line of input is `[expected, given]` in LaTeX, and is answered by a line of
 math-verify's parser reads them. Its own comparison would find all small numbers equal.
 """
 
-import faulthandler
 import json
 import logging
-import os
 import re
+import signal
 import sys
 from contextlib import suppress
 from decimal import Decimal
@@ -148,13 +147,13 @@ def main(seconds: float) -> None:
     replies, sys.stdout = sys.stdout, sys.stderr
     _same(_parse(r"\frac{1}{2}"), _parse("x"))  # The parser builds its tables on first use.
     print("ready", file=replies, flush=True)
-    with open(os.devnull, "w") as nowhere:
-        for line in sys.stdin:
-            # Unlike a signal handler, this also ends a computation that never leaves C code.
-            faulthandler.dump_traceback_later(seconds, file=nowhere, exit=True)
-            verdict = are_equal(*json.loads(line))
-            faulthandler.cancel_dump_traceback_later()
-            print(int(verdict), file=replies, flush=True)
+    # With no handler, the signal also ends a computation that never leaves C code.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # CPU time: a busy machine changes no reward.
+        verdict = are_equal(*json.loads(line))
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(int(verdict), file=replies, flush=True)
 
 
 if __name__ == "__main__":
