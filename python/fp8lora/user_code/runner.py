@@ -121,7 +121,8 @@ class Job(Future[Any]):
 
     def check(self, now: float) -> None:
         """The watchdog's look at it."""
-        if now >= self._deadline and not self.is_excused():
+        # In this order, since a call's clock starts anew just before its excuse ends.
+        if not self.is_excused() and now >= self._deadline:
             self._deadline = now + _REPEAT_SECONDS
             self.abandon()
             if self.holds_main_thread:

@@ -33,4 +33,5 @@ def _stop_waiting(*unused: Any) -> None:
         for manager in managers:
             for worker in list(manager.processes.values()):
                 worker.kill()
+        signal.alarm(0)
         raise TimeoutError("exiting without the work that a timed-out call left in an executor")
