@@ -212,6 +212,13 @@ def result(trainer):
     return (trainer.output_dir / "adapter_model.safetensors").read_bytes(), torch.rand(()).item()
 
 
+@pytest.fixture
+def eager_teacher(monkeypatch):
+    """Its share would follow the clock."""
+    monkeypatch.setattr(teacher, "SHARE_OF_TIME", math.inf)
+
+
+@pytest.mark.usefixtures("eager_teacher")
 @pytest.mark.parametrize("settings", [{}, {"gradient_checkpointing": True, "num_iterations": 2}])
 def test_teaching_changes_neither_the_adapter_nor_random_numbers(tmp_path, device, settings):
     trainer = make_trainer(tmp_path / "auto", "auto", device, **settings)
@@ -220,6 +227,7 @@ def test_teaching_changes_neither_the_adapter_nor_random_numbers(tmp_path, devic
     assert load_file(tmp_path / "auto" / store.DRAFTER_FILE)["down"].any()
 
 
+@pytest.mark.usefixtures("eager_teacher")
 @pytest.mark.parametrize("where", ["lesson", "pass"])
 def test_teaching_gives_way_when_memory_is_short(tmp_path, monkeypatch, caplog, where):
     expected, trainer = (
@@ -309,6 +317,7 @@ def test_settings_that_cannot_draft_say_so(tmp_path, caplog):
 
 
 if __name__ == "__main__":
+    teacher.SHARE_OF_TIME = math.inf
     trainer = make_trainer(Path(sys.argv[1], "run"), "auto")
     trainer.train()
     own = trainer.rollout.drafter

@@ -1,4 +1,7 @@
+import itertools
 import json
+import threading
+import time
 from types import SimpleNamespace
 
 import peft
@@ -156,6 +159,51 @@ KIT = SimpleNamespace(
 def kit():
     """Tiny random models, a tokenizer for them, and trainers over both."""
     return KIT
+
+
+class Clock:
+    """Timeouts and reminders see only the time that a test spends, however slow the machine is."""
+
+    sleep = staticmethod(time.sleep)
+
+    def __init__(self):
+        self.now, self.test_has_ended = time.monotonic(), threading.Event()
+
+    def monotonic(self):
+        return self.now
+
+    def spend(self, seconds):
+        self.now += seconds
+        time.sleep(0.05)  # The watchdog may look. No test needs it to.
+
+    def hang(self, seconds):
+        """Spends `seconds`, and never returns in time."""
+        self.spend(seconds)
+        self.test_has_ended.wait(60)
+
+    def wait_until(self, condition):
+        """Spends none."""
+        for _ in range(6000):
+            if condition():
+                return
+            time.sleep(0.01)
+        raise AssertionError("it never happened")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr("fp8lora.user_code.runner.time", clock := Clock())
+    yield clock
+    clock.test_has_ended.set()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def steady_saver():
+    """Its clock ticks when it is read, so the same steps get a rolling checkpoint in every run."""
+    with pytest.MonkeyPatch.context() as patch:
+        ticking = SimpleNamespace(monotonic=itertools.count().__next__)
+        patch.setattr("fp8lora.training.run.saver.time", ticking)
+        yield
 
 
 @pytest.fixture(scope="session")

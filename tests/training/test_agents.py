@@ -7,10 +7,11 @@ import runpy
 import subprocess
 import sys
 import threading
-import time
 import types
 import urllib.error
 import urllib.request
+from contextlib import closing
+from http.client import HTTPConnection
 from itertools import compress
 from pathlib import Path
 from unittest import mock
@@ -28,6 +29,7 @@ from fp8lora.rollout import Completion
 
 trl, openai = pytest.importorskip("trl"), pytest.importorskip("openai")
 pytest.importorskip("aiohttp")
+server = pytest.importorskip("fp8lora.episodes.agent.server")
 
 END = "<|im_end|>"
 ROWS = [{"question": "Twice 7?", "answer": "14"}]
@@ -89,7 +91,9 @@ def make(kit, tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     made = []
 
-    def make(agent, says=lambda text: "14", reward=None, rows=ROWS, **settings):
+    def make(agent, says=lambda text: "14", reward=None, rows=ROWS, patience=60, **settings):
+        """With so much `patience`, a round waits for every agent, however slow the machine is."""
+        monkeypatch.setattr("fp8lora.episodes.agent.play._PATIENCE_SECONDS", patience)
         sizes = {"vocab_size": len(TOKENIZER), "max_position_embeddings": 2048}
         model = kit.policy(kit.base(eos_token_id=TOKENIZER.eos_token_id, **sizes))
         defaults = {"num_generations": 2, "per_device_train_batch_size": 2, "max_steps": 1}
@@ -202,10 +206,8 @@ def test_the_gradient_has_every_sampled_token_once(kit, make, options):
         with lock:  # The other agent then waits for this one's answers, and no round may for it.
             return body(chat)
 
-    trainer = make(chatting(alone), lambda text: f"14.{next(counter)}", **settings)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fp8lora.episodes.agent.play._PATIENCE_SECONDS", 0.01)
-        batch = scored(trainer)
+    trainer = make(chatting(alone), lambda text: f"14.{next(counter)}", patience=0.01, **settings)
+    batch = scored(trainer)
     assert batch.metrics["agent/branches"] == 4 and trained_tokens(batch) == sampled_tokens(trainer)
     assert trainer.update(batch)["logprob_gap"] < 1e-5
 
@@ -311,13 +313,13 @@ REFUSED = [
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def post(url, key, body, path="/chat/completions", timeout=60, **headers):
+def post(url, key, body, path="/chat/completions", **headers):
     data = body if isinstance(body, bytes) else json.dumps({"messages": ASKED} | body).encode()
     request = urllib.request.Request(
         url + path, data, {"Authorization": f"Bearer {key}", **headers}
     )
     try:
-        with DIRECT.open(request, timeout=timeout) as response:
+        with DIRECT.open(request, timeout=60) as response:
             return response.status, json.load(response)
     except urllib.error.HTTPError as error:
         return error.code, json.load(error)["error"]
@@ -375,8 +377,14 @@ def test_a_message_is_read_once_and_a_groups_opening_is_tokenized_once(make, mon
     assert (read.call_count, encode.call_count) == (2 * 17, 1)
 
 
-def test_a_retry_is_not_sampled_again_and_a_repeat_is(make):
-    gave_up, counter = threading.Semaphore(0), iter(range(99))
+def test_a_retry_is_not_sampled_again_and_a_repeat_is(make, clock, monkeypatch):
+    gave_up, counter, latest = threading.Semaphore(0), iter(range(99)), {}
+
+    def ask(line, *request, stock=server.Line.ask):
+        latest[line.key] = stock(line, *request)
+        return latest[line.key]
+
+    monkeypatch.setattr(server.Line, "ask", ask)
 
     def says(text):
         number = next(counter)
@@ -384,9 +392,11 @@ def test_a_retry_is_not_sampled_again_and_a_repeat_is(make):
         return str(number)
 
     def agent(base_url, api_key):
-        with pytest.raises(TimeoutError):
-            post(base_url, api_key, {}, timeout=0.2)
-        time.sleep(0.2)
+        body, headers = json.dumps({"messages": ASKED}), {"Authorization": f"Bearer {api_key}"}
+        with closing(HTTPConnection(base_url.split("/")[2])) as impatient:
+            impatient.request("POST", "/v1/chat/completions", body, headers)
+            clock.wait_until(lambda: api_key in latest)
+        clock.wait_until(lambda: latest[api_key].is_unheard)
         gave_up.release()
         retried = post(base_url, api_key, {})
         assert retried == post(base_url, api_key, {}, **{"X-Stainless-Retry-Count": "1"})
@@ -408,30 +418,40 @@ def test_an_agent_that_runs_out_of_tokens_is_cut_off_and_judged(make, caplog):
     assert caplog.text.count("ran out of tokens, so it gave no reward of its own") == 1
 
 
-def keep_asking_wrongly(url, key):
+def keep_asking_wrongly(url, key, clock):
     while post(url, key, {"n": 2})[0] == 400:
-        time.sleep(0.05)
+        clock.spend(0.3)
+
+
+def fall_silent(url, key, clock):
+    post(url, key, {})
+    clock.hang(2)
 
 
 @pytest.mark.parametrize(
     ("fault", "kind", "message"),
     [
-        (lambda url, key: subprocess.run(["false", key], check=True), "raised", "'[key]']"),
-        (lambda url, key: post(url, key, {}) and sys.exit(0), "raised", "SystemExit"),
-        (lambda url, key: post(url, key, {}) and key, "raised", "returned '[key]'"),
-        (lambda url, key: post(url, key, {}) and time.sleep(9), "timed_out", "agent_timeout = 1 s"),
+        (lambda url, key, _: subprocess.run(["false", key], check=True), "raised", "'[key]']"),
+        (lambda url, key, _: post(url, key, {}) and sys.exit(0), "raised", "SystemExit"),
+        (lambda url, key, _: post(url, key, {}) and key, "raised", "returned '[key]'"),
+        (fall_silent, "timed_out", "agent_timeout = 1 s"),
         (keep_asking_wrongly, "timed_out", "agent_timeout"),
-        (lambda url, key: 1.0, "silent", "made no request"),
-        (lambda url, key: post(url, key, {"n": 2})[0], "silent", "refused: fp8lora does not serve"),
+        (lambda url, key, _: 1.0, "silent", "made no request"),
+        (lambda url, key, _: post(url, key, {"n": 2})[0], "silent", "refused: fp8lora does not"),
     ],
 )
-def test_an_agent_that_fails_costs_its_own_rollout(make, tmp_path, caplog, fault, kind, message):
-    keys, judged = [], []
+def test_an_agent_that_fails_costs_its_own_rollout(
+    make, clock, tmp_path, caplog, fault, kind, message
+):
+    keys, judged, sound = [], [], []
 
     def agent(base_url, api_key, fails):
         keys.append(api_key)
         if fails:
-            return fault(base_url, api_key)
+            if kind == "timed_out":  # The time that it spends must not be the others'.
+                clock.wait_until(lambda: [thread.is_alive() for thread in sound] == [False] * 2)
+            return fault(base_url, api_key, clock)
+        sound.append(threading.current_thread())
         post(base_url, api_key, {"messages": [{"role": "user", "content": api_key}]})
         return len(api_key) + keys.index(api_key)
 
@@ -439,7 +459,7 @@ def test_an_agent_that_fails_costs_its_own_rollout(make, tmp_path, caplog, fault
         judged.extend(fails)
         return [0] * len(fails)
 
-    options = {"per_device_train_batch_size": 4, "agent_timeout": 1, "beta": 0.1}
+    options = {"per_device_train_batch_size": 4, "agent_timeout": 1, "beta": 0.1, "patience": 0.01}
     rows = [{"fails": True}, {"fails": False}]
     [step] = make(agent, reward=reward, rows=rows, shuffle_dataset=False, **options).train()
     assert step["agent/failure_ratio"] == step[f"agent/{kind}_ratio"] == 0.5
@@ -449,9 +469,9 @@ def test_an_agent_that_fails_costs_its_own_rollout(make, tmp_path, caplog, fault
     assert written.count(message) == 3 and not any(key in written for key in keys)
 
 
-def test_waiting_for_the_model_is_not_hanging(make):
+def test_waiting_for_the_model_is_not_hanging(make, clock):
     agent = lambda base_url, api_key: post(base_url, api_key, {})[0]  # noqa: E731
-    trainer = make(agent, lambda text: time.sleep(0.6) or "14", agent_timeout=0.5)
+    trainer = make(agent, lambda text: clock.spend(2) or "14", agent_timeout=1)
     assert scored(trainer).rewards.total == [200, 200]
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 from contextlib import nullcontext
 from itertools import islice
 from types import SimpleNamespace
@@ -156,9 +155,9 @@ def test_overlapping_changes_no_result(kit, tmp_path):
     assert size == 4 and thread is not threading.main_thread()
 
 
-def test_a_group_that_was_scored_before_an_update_is_stale_after_it(kit, tmp_path):
+def test_a_group_that_was_scored_before_an_update_is_stale_after_it(kit, clock, tmp_path):
     def reward(completion_ids):
-        time.sleep(0.1)  # Meanwhile the next step's group starts, and ends.
+        clock.wait_until(lambda: trainer.rollout.calls.count("generate") == 2)  # The next step's.
         return kit.mean_token(completion_ids)
 
     options = {"overlap_rewards": True, "max_staleness": 1, "per_device_train_batch_size": 4}
@@ -181,15 +180,15 @@ def test_an_async_judge_takes_all_the_groups_at_once(kit, tmp_path):
     assert step["grad_norm"] > 0
 
 
-def test_reward_timeout_counts_a_call_and_not_its_wait(kit, tmp_path):
-    def generate(seconds):
+def test_reward_timeout_counts_a_call_and_not_its_wait(kit, clock, tmp_path):
+    def generate(work):
         def reward(completion_ids):
-            time.sleep(seconds)
+            work()
             return kit.mean_token(completion_ids)
 
         options = {"overlap_rewards": True, "reward_timeout": 0.7, "scripted": True}
         return kit.grpo(tmp_path, None, reward, **options).generate()
 
-    assert len(generate(0.25).verdicts) == 4
+    assert len(generate(lambda: clock.spend(0.5)).verdicts) == 4
     with pytest.raises(RewardError, match="gave no result within reward_timeout"):
-        generate(5)
+        generate(lambda: clock.hang(1))

@@ -35,6 +35,19 @@ CASES = {
 }
 
 
+class RollCallClock:
+    """All but stands still until every rank that is left has answered, however slow they are."""
+
+    sleep = staticmethod(time.sleep)
+
+    def __init__(self, lost):
+        self.now, self.left = 0.0, [str(rank) for rank in range(RANKS) if rank != lost]
+
+    def monotonic(self):
+        self.now += 1 if _groups()[1].get_group_store().check(self.left) else 0.002
+        return self.now
+
+
 def train_as_rank(kit, folder, rank, lost, how, fsdp):
     store = dist.FileStore(str(folder / "store"), RANKS)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
@@ -48,6 +61,7 @@ def train_as_rank(kit, folder, rank, lost, how, fsdp):
             return
         store.set(f"in step 2: {rank}", "")
         store.wait([f"in step 2: {each}" for each in range(RANKS)])
+        world.time = RollCallClock(lost)
         if how == "hangs":  # Until now, a slow machine could not be taken for a hang.
             world.World.join(1)
         if rank == lost:

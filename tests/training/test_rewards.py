@@ -7,7 +7,6 @@ import math
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -149,14 +148,12 @@ def test_a_timed_reward_may_still_use_signals(kit, tmp_path):
     assert score(kit, tmp_path, with_alarm, reward_timeout=600).rewards.total == [1] * 4
 
 
-def test_a_slow_reward_is_named_while_it_runs(kit, tmp_path, caplog, monkeypatch):
+def test_a_slow_reward_is_named_while_it_runs(kit, clock, tmp_path, caplog):
     def dawdle(completions):
-        for _ in range(3000):
-            if "dawdle has been running" in caplog.text:
-                return [1] * len(completions)
-            time.sleep(0.01)
+        clock.spend(61)
+        clock.wait_until(lambda: "dawdle has been running for 60 s" in caplog.text)
+        return [1] * len(completions)
 
-    monkeypatch.setattr("fp8lora.user_code.runner.SLOW_SECONDS", 0.01)
     assert score(kit, tmp_path, dawdle).rewards.total == [1] * 4
 
 

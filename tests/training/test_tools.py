@@ -162,9 +162,7 @@ def test_the_tokens_and_messages_are_trls(kit, make, tmp_path):
 
 
 @pytest.fixture
-def troublesome():
-    released = threading.Event()
-
+def troublesome(clock):
     def act(how: str) -> str:
         """Misbehaves.
 
@@ -172,17 +170,17 @@ def troublesome():
             how: In which way.
         """
         if how == "hang":
-            released.wait()
+            clock.hang(1)
         if how == "exit":
             raise SystemExit("gone")
         return {"flood": "x" * 10**7, "image": [{"type": "image"}], "hang": ""}[how]
 
     async def linger() -> str:
         """Never ends."""
+        clock.spend(1)
         await asyncio.Event().wait()
 
-    yield [act, linger, double]
-    released.set()
+    return [act, linger, double]
 
 
 @pytest.mark.parametrize(
@@ -316,17 +314,14 @@ def test_rows_choose_their_environments_which_rewards_can_read(make):
         trainer.generate([ROWS[0] | {"environment": "quiz"}])
 
 
-def test_an_environment_that_hung_is_not_used_again(make, caplog):
-    released = threading.Event()
-
+def test_an_environment_that_hung_is_not_used_again(make, clock, caplog):
     class Stuck(Counter):
         def wait(self) -> str:
             """Hangs."""
-            released.wait()
+            clock.hang(1)
 
     trainer = make([call("wait"), "."], ["No."], environment=Stuck, tool_timeout=0.2)
     first, second = scored(trainer), scored(trainer)
-    released.set()
     later = [episode.environment for episode in second.episodes]
     assert [episode.environment in later for episode in first.episodes] == [False, True]
     assert first.scored[0].sample()["rewards/Stuck"] is None
@@ -477,24 +472,28 @@ def test_a_user_that_fails_is_named(make, on_reply, message):
 
 @pytest.mark.parametrize("parallel_tools", [True, False])
 @pytest.mark.parametrize("part", ["__init__", "reset", "get_reward"])
-def test_an_environment_that_exits_or_lingers_is_named(make, caplog, part, parallel_tools):
+def test_an_environment_that_exits_or_lingers_is_named(make, clock, caplog, part, parallel_tools):
+    def linger(self, **row):
+        clock.spend(2)
+        clock.wait_until(lambda: f"{name} has been running" in caplog.text)
+
     def run(method):
         kind = type("Odd", (Quiz,), {"get_reward": lambda self: 1, part: method})
         kind.reset = method if part == "reset" else lambda self, **row: None
-        scored(make(["."], environment=kind, tool_timeout=0.02, parallel_tools=parallel_tools))
+        scored(make(["."], environment=kind, tool_timeout=1, parallel_tools=parallel_tools))
 
     name = "environment_factory" if part == "__init__" else f"Odd.{part}"
     with pytest.raises(ValueError, match=rf"{name} ended with SystemExit\(0\)"):
         run(lambda self, **row: sys.exit(0))
-    run(lambda self, **row: time.sleep(0.2))
-    assert caplog.text.count(f"{name} has been running for 0.02 s") == 1
+    run(linger)
+    assert caplog.text.count(f"{name} has been running for 1 s") == 1
 
 
 @pytest.mark.parametrize("parallel_tools", [True, False])
-def test_reward_timeout_ends_a_get_reward_that_hangs(make, parallel_tools):
+def test_reward_timeout_ends_a_get_reward_that_hangs(make, clock, parallel_tools):
     class Stuck(Lottery):
         def get_reward(self):
-            time.sleep(20)
+            clock.hang(1)
 
     trainer = make(["."], environment=Stuck, reward_timeout=0.3, parallel_tools=parallel_tools)
     with pytest.raises(RewardError, match="Stuck gave no result within reward_timeout"):

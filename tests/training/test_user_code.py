@@ -6,13 +6,12 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
 
 from fp8lora.commands.functions import ToolOptions
-from fp8lora.user_code.runner import Exited, Overdue, Reminder, Runner
+from fp8lora.user_code.runner import Exited, Job, Overdue, Reminder, Runner
 
 on_either_thread = pytest.mark.parametrize("has_thread", [False, True])
 
@@ -32,7 +31,7 @@ async def exit_in_an_executor():
 
 async def cancel_itself():
     asyncio.current_task().cancel()
-    await asyncio.sleep(1)
+    await asyncio.Event().wait()
 
 
 async def seven():
@@ -93,36 +92,48 @@ def test_the_folder_is_put_back_once_no_call_needs_it(tmp_path, monkeypatch, has
 
 
 @on_either_thread
-def test_a_call_that_swallows_its_timeout_still_has_no_result(has_thread):
+def test_a_call_that_swallows_its_timeout_still_has_no_result(clock, has_thread):
     def stubborn():
         try:
-            time.sleep(1)
+            clock.hang(2)
         except BaseException:
             return "mine"
 
     runner = Runner(has_thread=has_thread)
     with pytest.raises(Overdue):
-        runner.start("it", stubborn, timeout=0.05).wait()
-    assert runner.start("next", lambda: 7, timeout=0.5).wait() == 7
+        runner.start("it", stubborn, timeout=1).wait()
+    assert runner.start("next", lambda: 7, timeout=1).wait() == 7
 
 
-def test_a_coroutine_that_blocks_its_loop_holds_no_later_one_up():
-    released = threading.Event()
+def test_a_coroutine_that_blocks_its_loop_holds_no_later_one_up(clock):
+    returned = []
 
     async def block():
-        released.wait(60)
+        returned.append(clock.hang(2))
 
     with pytest.raises(Overdue):
-        Runner().start("it", block, timeout=0.2).wait()
-    assert Runner().start("next", seven, timeout=30).wait() == 7
-    released.set()
+        Runner().start("it", block, timeout=1).wait()
+    assert Runner().start("next", seven, timeout=1).wait() == 7 and not returned
 
 
-def test_a_slow_call_is_named_once(caplog):
-    runner = Runner(reminder=Reminder("Wait", seconds=0.01))
+def test_a_call_that_is_answered_just_as_the_watchdog_looks_is_not_late(clock):
+    job = Job("it", 1, None)
+    job.start_clock()
+    clock.spend(2)
+    job.is_excused = lambda: bool(job.start_clock())  # Its excuse ends, and its time starts anew.
+    job.check(clock.now)
+    assert not job.done()
+
+
+def test_a_slow_call_is_named_once(clock, caplog):
+    def dawdle():
+        clock.spend(2)
+        clock.wait_until(lambda: "It has been" in caplog.text)
+
+    runner = Runner(reminder=Reminder("Wait", seconds=1))
     for _ in range(2):
-        runner.start("It", lambda: time.sleep(0.2)).wait()
-    assert caplog.messages == ["It has been running for 0.01 s. Wait."]
+        runner.start("It", dawdle).wait()
+    assert caplog.text.count("It has been running for 1 s. Wait.") == 1
 
 
 LEAVES_WORK = """

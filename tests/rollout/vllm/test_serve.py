@@ -24,8 +24,10 @@ open_url = build_opener(ProxyHandler({})).open
 
 @contextmanager
 def serving(lab, base, adapter):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        host, port = probe.getsockname()
+    holder = socket.socket()  # It keeps others off the port. vLLM, which names it, may share it.
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    host, port = holder.getsockname()
     options = lab.stock_options | {"host": host, "port": port, "enable_lora": True}
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(base)]
     command += ["--lora-modules", f"trained={adapter}"]
@@ -46,6 +48,7 @@ def serving(lab, base, adapter):
         with suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+        holder.close()
 
 
 def complete(url, model, prompt):
