@@ -42,9 +42,10 @@ class RollCallClock:
 
     def __init__(self, lost):
         self.now, self.left = 0.0, [str(rank) for rank in range(RANKS) if rank != lost]
+        self.answers = _groups()[1].get_group_store()
 
     def monotonic(self):
-        self.now += 1 if _groups()[1].get_group_store().check(self.left) else 0.002
+        self.now += 1 if self.answers.check(self.left) else 0.002
         return self.now
 
 
@@ -55,13 +56,13 @@ def train_as_rank(kit, folder, rank, lost, how, fsdp):
     trainer = SFTTrainer(kit.policy(), config, [{"text": "7 + 7"}] * 24, None, kit.tokenizer())
     waits = [group._get_backend(torch.device("cpu")).options._timeout for group in _groups()]
     assert waits == [timedelta(seconds=600)] * 2
+    world.time = RollCallClock(lost)
 
     def in_second_step(*unused):
         if not trainer.state.global_step:
             return
         store.set(f"in step 2: {rank}", "")
         store.wait([f"in step 2: {each}" for each in range(RANKS)])
-        world.time = RollCallClock(lost)
         if how == "hangs":  # Until now, a slow machine could not be taken for a hang.
             world.World.join(1)
         if rank == lost:
