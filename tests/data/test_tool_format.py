@@ -156,6 +156,44 @@ def test_an_argument_keeps_its_spaces_and_quotes(lesson, name, code):
     assert read(lesson, name, written, tools)[1] == [Call("double", {"n": code})]
 
 
+STRING = {"type": "string"}
+TYPED = [
+    *((STRING, text) for text in ("12", "1.50", "true", "None", "null", "[1]", "'a'", '"a"', "{}")),
+    (STRING | {"nullable": True}, "12"),
+    ({"anyOf": [STRING, {"type": "null"}]}, "12"),
+    ({"enum": ["1", "2"]}, "1"),
+    ({"$ref": "#/$defs/Code"}, "12"),
+    ({"type": "integer"}, 12),
+    ({"type": "number"}, 1.5),
+    ({"type": "boolean"}, False),
+    ({"type": "array"}, ["12", 12, True, "it's\n"]),
+    ({"type": "object"}, {"a": "12", "b": False}),
+    ({"$ref": "#/$defs/Place"}, {"zip": "12"}),
+]
+
+
+@pytest.mark.parametrize(
+    "name", ["minicpm5", "qwen3_coder", "glm4moe", "lfm2_2_5_v3", "olmo3_instruct", "qwen3"]
+)
+def test_an_argument_has_its_declared_type(lesson, name):
+    made, arguments = lesson(name), {f"p{n}": value for n, (_, value) in enumerate(TYPED)}
+    parameters = PARAMETERS | {"$defs": {"Code": STRING, "Place": {"type": "object"}}}
+    parameters["properties"] = {f"p{n}": schema for n, (schema, _) in enumerate(TYPED)}
+    tools = [{"type": "function", "function": SCHEMA | {"parameters": parameters}}]
+    calling = CALLING | {"tool_calls": [{"name": "double", "arguments": arguments}]}
+    _, [written] = made({"messages": [QUESTION, calling], "tools": tools})
+    message, [call] = read(lesson, name, written, tools)
+    assert repr(sorted(call.arguments.items())) == repr(sorted(arguments.items()))
+    assert message["tool_calls"][0]["function"]["arguments"] == call.arguments
+
+
+def test_an_argument_of_no_declared_type_is_read_as_its_format_reads_it(lesson):
+    written = '<function name="double"><param name="m">12</param></function><|im_end|>'
+    assert read(lesson, "minicpm5", written)[1] == [Call("double", {"m": 12})]
+    written = XML.format("<parameter=m>\n12\n</parameter>\n") + "<|im_end|>"
+    assert read(lesson, "qwen3_coder", written)[1] == [Call("double", {"m": "12"})]
+
+
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if "lfm2" not in name])
 def test_a_tools_name_may_have_hyphens_and_dots(lesson, name):
     tools = [{"type": "function", "function": SCHEMA | {"name": "my.get-double"}}]

@@ -1,6 +1,7 @@
 """A turn's tokens to a message, and the messages that answer it to the tokens that follow it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from fp8lora.data.chat import control
@@ -29,7 +30,16 @@ class ToolFormat:
         if names := [tool["function"]["name"] for tool in schemas]:
             [result] = _as_messages([Result(Call(names[0], {}), _ANSWER_MARK)])
             self._check_shows(result, {"tools": schemas}, "a tool's result", "tools")
-            self._reader = ResponseReader(encoder, names)
+            self._reader = ResponseReader(encoder, names, self._writes_bare_strings(schemas))
+
+    def _writes_bare_strings(self, schemas: list[dict[str, Any]]) -> bool:
+        """Whether the string "12" and the number 12 look the same in a call."""
+        turns = (
+            _calling(schemas[0]["function"]["name"], "call00001", {"n": n}) for n in ("12", 12)
+        )
+        with suppress(Exception):  # It may take nothing but strings.
+            return len({self._render([_QUESTION, turn], {"tools": schemas}) for turn in turns}) == 1
+        return False
 
     def check_user_turns(self) -> None:
         message = {"role": "user", "content": _ANSWER_MARK}

@@ -3,7 +3,7 @@
 import copy
 import importlib.util
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,13 @@ from fp8lora.guards.nesting import nests_deeper_than
 
 _HEADER_TOKENS = 32  # A first guess at how far back a turn's header starts.
 _OUTSIDE = "outside"
+_JSON_TYPES = {
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+}
 _TEMPLATE_ADVICE = (
     "Set tokenizer.response_template, as transformers' page on response parsing describes"
 )
@@ -51,14 +58,21 @@ _AMENDMENTS = {
 
 
 class ResponseReader:
-    def __init__(self, encoder: Encoder, names: list[str]) -> None:
+    """Where a format `has_bare_strings`, only a tool's schema can tell "12" from 12."""
+
+    def __init__(self, encoder: Encoder, names: list[str], has_bare_strings: bool) -> None:
         self._encoder, self._tokenizer = encoder, encoder.tokenizer
         load_response_template(usual := _response_template(self._tokenizer))  # It names any fault.
-        self._template = load_response_template(template := _amended(usual))
+        template = _amended(usual)
+        arguments = template["fields"].get("tool_calls", {}).get("content_args", {})
+        self._has_bare_strings = has_bare_strings
+        self._guesses = has_bare_strings and arguments.get("value_parser", {}).get("name") == "json"
+        if self._guesses:  # transformers types by the schema only what is still text.
+            arguments["value_parser"] = {"name": "text", "args": {"strip": False}}
+        self._template = load_response_template(template)
         self._outline = load_response_template(_outline(template))
         self._decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
         self._added = set(self._tokenizer.get_added_vocab().values())
-        arguments = template["fields"].get("tool_calls", {}).get("content_args", {})
         pattern = arguments.get("tag_pattern")
         self._argument = pattern and regex.compile(pattern, regex.DOTALL)
         self._sign_of_call = _sign_of_call(names, encoder.template.call_tags)
@@ -75,6 +89,7 @@ class ResponseReader:
             calls = [_call(call) for call in message.get("tool_calls") or ()]
             for call, body in zip(calls, outline.get("tool_calls", ()), strict=False):
                 call.arguments.update(self._unescaped(body))
+                call.arguments.update(self._literals(call, tools) if self._has_bare_strings else {})
         except Exception as error:  # Which kind depends on the parser that the template names.
             message = {"malformed_call": text}
             calls = [Call(NO_NAME, {}, flaw=str(error).partition("\n")[0][:200])]
@@ -91,13 +106,25 @@ class ResponseReader:
             return partial(self._tokenizer.parse_response, text, prefix=self._decode(prefix))
         return partial(self._tokenizer.parse_response, turn, prefix=prefix)
 
-    def _unescaped(self, body: str) -> dict[str, str]:
-        """The arguments that are Python's strings, in which the parser leaves the backslashes."""
+    def _unescaped(self, body: str) -> dict[str, Any]:
+        """The arguments that hold Python's strings, in which the parser leaves the backslashes."""
         if not (self._argument and self._argument.fullmatch(r"n='\',)'")):
             return {}
         escaped = (match for match in self._argument.finditer(body) if "\\" in match["value"])
         values = {match["key"]: parse_literal(match["value"]) for match in escaped}
-        return {key: value for key, value in values.items() if isinstance(value, str)}
+        return {key: value for key, value in values.items() if isinstance(value, str | list | dict)}
+
+    def _literals(self, call: Call, tools: Any) -> Iterator[tuple[str, Any]]:
+        """The arguments that are still text, and are not meant to be, as Python's lists are."""
+        functions = (tool["function"] for tool in tools or ())
+        schema = next((f.get("parameters") for f in functions if f["name"] == call.name), None)
+        for key, text in list(call.arguments.items()):
+            types = _types(_at(schema, "properties", key), schema)
+            if isinstance(text, str) and (types or self._guesses):
+                value = parse_literal(text)
+                fitting = _JSON_TYPES.get(type(value), set())
+                if fitting & types or (fitting and not types):
+                    yield key, value
 
     def _from_header(self, before: list[int]) -> list[int]:
         """Enough of the end to hold the turn's header. The parser would decode all of it."""
@@ -118,6 +145,26 @@ class ResponseReader:
         text = "".join([*outline.get("content", ()), *outline.get(_OUTSIDE, ())])
         if self._sign_of_call.search(without_thoughts(text)):
             raise ValueError("it is not in the form that was described")
+
+
+def _at(schema: Any, *path: str) -> Any:
+    for key in path:
+        schema = schema.get(key) if isinstance(schema, Mapping) else None
+    return schema
+
+
+def _types(part: Any, whole: Any, depth: int = 4) -> set[str]:
+    """The types that a part of a JSON schema names."""
+    if not (depth and isinstance(part, Mapping)):
+        return set()
+    inner = [*part.get("anyOf", ()), *part.get("oneOf", ()), *part.get("allOf", ())]
+    if reference := part.get("$ref"):
+        inner.append(_at(whole, *reference.split("/")[1:]))
+    own = part.get("type", ())
+    types = {own} if isinstance(own, str) else set(own)
+    if any(isinstance(value, str) for value in [part.get("const"), *part.get("enum", ())]):
+        types.add("string")
+    return (types - {"any"}).union(*(_types(each, whole, depth - 1) for each in inner))
 
 
 def _sign_of_call(names: list[str], tags: set[str]) -> re.Pattern[str]:
