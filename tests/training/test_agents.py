@@ -603,3 +603,6 @@ def test_the_commands_sample_real_turns_for_a_subprocess(
     assert all(sample["reward"] == sample["rewards/agent"] > 9 for sample in samples)
     assert main(f"eval {shared} --rename-columns question=other".split()) == 1
     assert "every rollout failed" in capsys.readouterr().err
+    alone = "eval --adapter whole --no-use-vllm --num-prompts 1"
+    with pytest.warns(UserWarning, match="trained with an agent, and now runs without"):
+        assert main(alone.split()) == 0

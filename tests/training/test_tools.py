@@ -1,6 +1,7 @@
 """Tools and environments. Where the model must write certain calls, a script is the sampler."""
 
 import asyncio
+import io
 import json
 import os
 import random
@@ -21,7 +22,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fp8lora.commands.cli import main
 from fp8lora.data import DataError
-from fp8lora.grpo import GRPOConfig, GRPOTrainer, RewardError, accuracy
+from fp8lora.grpo import GRPOConfig, GRPOTrainer, RewardError, TextSampler, accuracy
 from fp8lora.rollout import Completion
 from fp8lora.training.world import World
 from fp8lora.user_code.runner import Runner
@@ -603,6 +604,7 @@ class Echo:
 '''
 
 
+@pytest.mark.filterwarnings("error:.*now runs without")
 def test_the_command_samples_real_turns_and_resumes_to_the_same_bytes(
     kit, tmp_path, monkeypatch, capsys
 ):
@@ -635,6 +637,20 @@ def test_the_command_samples_real_turns_and_resumes_to_the_same_bytes(
     )
     trained = kit.read_lines(Path("whole/completions.jsonl"))[0]["prompt"]
     assert trained[0] == prompts[0][0] == {"role": "system", "content": "go"}
+
+    monkeypatch.setattr("sys.stdin", io.StringIO("say 7"))
+    for command in ("eval --num-prompts 1", "chat"):
+        with pytest.warns(UserWarning, match=r"an environment and the tools \['echo'\], and now"):
+            rest = "--adapter whole --no-use-vllm --max-completion-length 2"
+            assert main(f"{command} {rest}".split()) == 0
+
+
+@pytest.mark.filterwarnings("error:.*now runs without")
+def test_a_tool_that_is_left_out_later_is_named(make, troublesome):
+    model = make(["."], tools=troublesome).model
+    TextSampler(model, TOKENIZER, tools=troublesome[::-1]).close()
+    with pytest.warns(UserWarning, match=r"with the tools \['act', 'linger'\], and now runs"):
+        TextSampler(model, TOKENIZER, tools=[double]).close()
 
 
 def test_the_example(kit, tmp_path, monkeypatch, capsys):

@@ -38,6 +38,8 @@ class Record:
     chat: bool | None
     system_prompt: str | None
     prompt_form: str | None
+    tools: list | None
+    played_by: str | None
 
     @property
     def prompting(self) -> Prompting:
@@ -61,7 +63,7 @@ def read_record(source: Source) -> Record | None:
     for spec in fields(Record):
         value = stored.get(spec.name)
         kind: Any = spec.type
-        item = str if spec.name == "skip" else int
+        item = str if spec.name in ("skip", "tools") else int
         has_stray = isinstance(value, list) and not all(isinstance(v, item) for v in value)
         if has_stray or not isinstance(value, kind):
             raise CheckpointError(f"{where} is damaged: {spec.name} is {value!r:.60}")

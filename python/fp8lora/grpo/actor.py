@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 
+from fp8lora.data.chat.prompting import warn_of_what_is_missing
 from fp8lora.data.rows import Row, is_token_ids
 from fp8lora.data.tokenizer import text_tokenizer
 from fp8lora.episodes.agent.play import AgentPlayer
@@ -62,12 +63,17 @@ class Actor:
         if tools or environment_factory is not None:
             how: Any = {"is_threaded": args.parallel_tools, "timeout": args.tool_timeout}
             self.toolbox = Toolbox(tools, environment_factory, **how)
+        schemas = self.toolbox.schemas if self.toolbox else ()
+        self.tool_names = sorted({schema["function"]["name"] for schema in schemas}) or None
+        has_environment = environment_factory is not None
+        self.played_by = "agent" if self.has_agent else "environment" if has_environment else None
+        warn_of_what_is_missing(model, self.tool_names, self.played_by)
         limits = args.max_tool_calling_iterations, args.max_tool_result_length, args.tool_timeout
         self._player = Player(self.encoder, self.toolbox, ToolLimits(*limits))
         self._rollout, self._owns_rollout = rollout, rollout is None
         self._context = context_length(language_model(model))
         self._spare_tokens, self._longest = spare_tokens, 0
-        if environment_factory is not None or self.has_agent:  # The prompts are not known yet.
+        if self.played_by:  # The prompts are not known yet.
             self._spare_tokens = args.max_prompt_length or PROMPT_ROOM
 
     @property

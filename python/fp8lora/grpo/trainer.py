@@ -100,6 +100,9 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         sampler: Any = {"max_num_seqs": args.sequences_per_rank, "rollout": rollout, "agent": agent}
         self._actor = Actor(model, args, tokenizer, tools, environment_factory, **sampler)
         self._encoder = self._actor.encoder
+        self._prompting = replace(
+            self._prompting, tools=self._actor.tool_names, played_by=self._actor.played_by
+        )
         self._judge = Judge(
             self._actor,
             args,

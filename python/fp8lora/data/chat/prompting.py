@@ -22,6 +22,8 @@ class Prompting:
     system_prompt: str | None = None
     prompt_form: str | None = None  # "messages" or "text", if the model got only that.
     chat_template_kwargs: dict | None = None
+    tools: list | None = None  # The names of those that it could call.
+    played_by: str | None = None  # "environment" or "agent".
 
     def applied(self, rows: list[Row]) -> list[Row]:
         return as_chats(rows, self.system_prompt) if self.chat else rows
@@ -65,6 +67,21 @@ def template_kwargs_for(model: Any, given: dict[str, Any] | None) -> dict[str, A
     if given is not None and was != Prompting():
         _warn_of_change("chat_template_kwargs", given, was.chat_template_kwargs or {})
     return (was.chat_template_kwargs or {}) if given is None else given
+
+
+def warn_of_what_is_missing(model: Any, tools: list[str] | None, played_by: str | None) -> None:
+    """These are the user's code, so they are never taken from the adapter's folder."""
+    was, missing = trained_prompting(model), []
+    if was.played_by and not played_by:
+        missing.append("an agent" if was.played_by == "agent" else "an environment")
+    if played_by != "agent" and (names := [n for n in was.tools or () if n not in (tools or ())]):
+        missing.append(f"the tools {names!r:.300}")
+    if missing:
+        warnings.warn(
+            f"the adapter was trained with {' and '.join(missing)}, and now runs without. "
+            "--tools, --environment-factory and --agent are not taken from its folder",
+            stacklevel=3,
+        )
 
 
 def _form(row: Row) -> str | None:
