@@ -1,11 +1,14 @@
-"""Qwen4-MoE's n-gram table takes tens of GiB, and a token reads a few of its rows."""
+"""Qwen4. Its n-gram table takes tens of GiB, and its indexer passes no gradient back."""
 
+import peft
 import pytest
 import torch
 import transformers
 
 import fp8lora
 from fp8lora.checkpoint.placement import place
+from fp8lora.models.targets import linear_layers
+from fp8lora.sft import SFTConfig, SFTTrainer
 
 pytestmark = pytest.mark.skipif(
     "qwen4_moe_text" not in transformers.CONFIG_MAPPING, reason="needs a newer transformers"
@@ -30,3 +33,33 @@ def test_the_model_trains_beside_it(checkpoint, ours, adapt, device):
     model = adapt(base, fp8lora.get_peft_model, target_modules=["key_proj"])
     model(ids, labels=ids).loss.backward()
     assert all(weight.grad.any() for weight in model.parameters() if weight.requires_grad)
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ".*_proj", ["o_proj", "index_qk_proj"]], ids=str)
+def test_an_indexer_gets_an_adapter_only_by_name(checkpoint, ours, adapt, targets):
+    base, ids = ours(checkpoint("qwen4_moe_text", **SIZES)), torch.arange(12, 52)[None]
+    assert not any("indexer" in name for name in linear_layers(base))
+    model = adapt(base, fp8lora.get_peft_model, target_modules=targets, target_parameters=[])
+    model(ids, labels=ids).loss.backward()
+    idle = [name for name, w in model.named_parameters() if w.requires_grad and w.grad is None]
+    assert len(idle) == 2 * isinstance(targets, list)
+
+
+def test_a_run_that_adapted_the_indexer_resumes(checkpoint, tmp_path):
+    def train(wrap, steps):
+        base = fp8lora.from_pretrained(checkpoint("qwen4_moe_text", **SIZES))
+        model = wrap(base, peft.LoraConfig(target_modules="all-linear", target_parameters=[]))
+        config = SFTConfig(tmp_path, max_steps=steps, per_device_train_batch_size=1)
+        return SFTTrainer(model, config, [{"text": "a b c d"}]).train(steps > 1)
+
+    train(peft.get_peft_model, 1)
+    assert any(
+        "indexer.index_qk_proj.lora" in n for n in fp8lora.from_adapter(tmp_path).state_dict()
+    )
+    assert [line["step"] for line in train(fp8lora.get_peft_model, 2)] == [2]
+
+
+def test_explain_knows_that_vllm_cannot_serve_it(checkpoint, ours, adapt):
+    base = ours(checkpoint("qwen4_moe_text", **SIZES), dtype="bfloat16")
+    report = fp8lora.explain(adapt(base, target_parameters=[]))
+    assert report.sampler == "transformers" and "its family is not declared, and" in str(report)

@@ -26,9 +26,19 @@ def expert_layers(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if holds_experts(name, module)]
 
 
+def indexers(model: nn.Module) -> list[str]:
+    """They choose the keys that sparse attention reads. A choice passes no gradient back."""
+    return [name for name, m in model.named_modules() if type(m).__name__.endswith("Indexer")]
+
+
+def untrained_parts(model: nn.Module) -> list[str]:
+    """Those that a loss on text never reaches."""
+    return [*towers(model), *indexers(model)]
+
+
 def linear_layers(model: Any) -> list[str]:
     """`all-linear` in the text model, without the experts and routers that PEFT may add to it."""
-    head, outside = model.get_output_embeddings(), tuple(f"{name}." for name in towers(model))
+    head, outside = model.get_output_embeddings(), tuple(f"{p}." for p in untrained_parts(model))
     return [
         name
         for name, module in model.named_modules()
@@ -60,9 +70,11 @@ def excluding(given: Any, modules: Iterable[str]) -> str:
 
 
 def for_text_model(model: nn.Module, config: LoraConfig) -> LoraConfig:
-    """A copy of `config` that keeps off the towers, and off layers at which PEFT would fail."""
+    """A copy of `config` that keeps off towers, indexers and layers at which PEFT would fail."""
     config = copy.deepcopy(config)
-    left_out = [] if _aims_at_a_tower(model, config.target_modules) else towers(model)
+    left_out = []
+    for parts in (towers(model), indexers(model)):
+        left_out += [] if _aims_at(parts, model, config.target_modules) else parts
     if _is_all_linear(config.target_modules):
         linears = ((name, m) for name, m in model.named_modules() if isinstance(m, nn.Linear))
         if names := [name for name, layer in linears if not _takes_adapter(model, name, layer)]:
@@ -86,9 +98,9 @@ def exclude_unadaptable_towers(model: nn.Module, config: LoraConfig) -> None:
         config.exclude_modules = excluding(config.exclude_modules, parts)
 
 
-def _aims_at_a_tower(model: nn.Module, targets: Any) -> bool:
-    """Whether a target matches in a tower, and either names it or matches nowhere else."""
-    if not (targets and (parts := towers(model))):
+def _aims_at(parts: list[str], model: nn.Module, targets: Any) -> bool:
+    """Whether a target matches in a part, and either names it or matches nowhere else."""
+    if not (targets and parts):
         return False
     names, inside = [name for name, _ in model.named_modules()], tuple(f"{p}." for p in parts)
     for target in [targets] if isinstance(targets, str) else ([entry] for entry in targets):

@@ -104,7 +104,7 @@ def get_peft_model(
 ) -> peft.PeftModel:
     """`peft.get_peft_model`, for LoRA. The config is copied, so it can be used again.
 
-    A multimodal model's towers get adapters only from a target that is meant for them.
+    Towers and sparse attention's indexers get adapters only from a target that is meant for them.
     """
     if not isinstance(config, peft.LoraConfig):
         raise TypeError(f"config must be a peft.LoraConfig, got {type(config).__name__}")

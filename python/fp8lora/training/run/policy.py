@@ -15,7 +15,7 @@ from fp8lora.checkpoint.embeddings import own_embeddings
 from fp8lora.checkpoint.record import record_of
 from fp8lora.guards.disk import move_files
 from fp8lora.models.adapter_names import PEFT_PREFIX, was_loaded_as_text, with_both_names
-from fp8lora.models.multimodal import towers
+from fp8lora.models.targets import untrained_parts
 from fp8lora.rollout.drafting.store import save_drafter
 from fp8lora.training.model import language_model
 from fp8lora.training.run.checkpoints import scratch_folder
@@ -33,8 +33,8 @@ class PolicyFiles:
         self.record = record_of(language_model(model))
         self.is_adapter = isinstance(model, PeftModel)
         self._embeddings = own_embeddings(model) if self.is_adapter else []
-        # No text reaches these, so the adapters that a stored run has there were never trained.
-        self.towers = tuple(f"{PEFT_PREFIX}{name}." for name in towers(language_model(model)))
+        # A stored run may have adapters in these, which were never trained.
+        self.idle = tuple(f"{PEFT_PREFIX}{p}." for p in untrained_parts(language_model(model)))
 
     def writer(self, *, whole_model: bool) -> Writer:
         """Gathers what is to be saved, which takes every rank. Any one of them can then write it.

@@ -58,7 +58,7 @@ class Saver:
         self._saved_step = step - 1 if checkpoints.is_rolling(checkpoint) else step
 
     def load(self, checkpoint: Path, step: int) -> None:
-        tensors = checkpoints.read_tensors(checkpoint, self._shapes(), self.files.towers)
+        tensors = checkpoints.read_tensors(checkpoint, self._shapes(), self.files.idle)
         self.files.restore_embeddings(checkpoint)
         self.optimizer.load_state(tensors, step)
         for name, tensor in self.extra_state.items():
