@@ -190,6 +190,10 @@ def test_an_argument_has_its_declared_type(lesson, name):
 def test_an_argument_of_no_declared_type_is_read_as_its_format_reads_it(lesson):
     written = '<function name="double"><param name="m">12</param></function><|im_end|>'
     assert read(lesson, "minicpm5", written)[1] == [Call("double", {"m": 12})]
+    assert read(lesson, "minicpm5", written.replace("12", "{(1,): 2}"))[1] == [
+        Call("double", {"m": "{(1,): 2}"})
+    ]
+    assert read(lesson, "minicpm5", written.replace("12", "[" * 150 + "]" * 150))[1][0].flaw
     written = XML.format("<parameter=m>\n12\n</parameter>\n") + "<|im_end|>"
     assert read(lesson, "qwen3_coder", written)[1] == [Call("double", {"m": "12"})]
 

@@ -34,9 +34,8 @@ class ToolFormat:
 
     def _writes_bare_strings(self, schemas: list[dict[str, Any]]) -> bool:
         """Whether the string "12" and the number 12 look the same in a call."""
-        turns = (
-            _calling(schemas[0]["function"]["name"], "call00001", {"n": n}) for n in ("12", 12)
-        )
+        name = schemas[0]["function"]["name"]
+        turns = (_calling(name, "call00001", {"n": n}) for n in ("12", 12))
         with suppress(Exception):  # It may take nothing but strings.
             return len({self._render([_QUESTION, turn], {"tools": schemas}) for turn in turns}) == 1
         return False

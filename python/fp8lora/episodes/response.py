@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -84,12 +85,12 @@ class ResponseReader:
         try:
             self._check(outline := parse(self._outline), end)
             message = parse(self._template, tools=tools)
-            if nests_deeper_than(message, MAX_NESTING):
-                raise ValueError("it is nested too deeply")
             calls = [_call(call) for call in message.get("tool_calls") or ()]
             for call, body in zip(calls, outline.get("tool_calls", ()), strict=False):
                 call.arguments.update(self._unescaped(body))
                 call.arguments.update(self._literals(call, tools) if self._has_bare_strings else {})
+            if nests_deeper_than(message, MAX_NESTING):
+                raise ValueError("it is nested too deeply")
         except Exception as error:  # Which kind depends on the parser that the template names.
             message = {"malformed_call": text}
             calls = [Call(NO_NAME, {}, flaw=str(error).partition("\n")[0][:200])]
@@ -111,7 +112,7 @@ class ResponseReader:
         if not (self._argument and self._argument.fullmatch(r"n='\',)'")):
             return {}
         escaped = (match for match in self._argument.finditer(body) if "\\" in match["value"])
-        values = {match["key"]: parse_literal(match["value"]) for match in escaped}
+        values = {match["key"]: _json_literal(match["value"]) for match in escaped}
         return {key: value for key, value in values.items() if isinstance(value, str | list | dict)}
 
     def _literals(self, call: Call, tools: Any) -> Iterator[tuple[str, Any]]:
@@ -120,8 +121,8 @@ class ResponseReader:
         schema = next((f.get("parameters") for f in functions if f["name"] == call.name), None)
         for key, text in list(call.arguments.items()):
             types = _types(_at(schema, "properties", key), schema)
-            if isinstance(text, str) and (types or self._guesses):
-                value = parse_literal(text)
+            if isinstance(text, str) and (types - {"string", "null"} if types else self._guesses):
+                value = _json_literal(text)
                 fitting = _JSON_TYPES.get(type(value), set())
                 if fitting & types or (fitting and not types):
                     yield key, value
@@ -145,6 +146,14 @@ class ResponseReader:
         text = "".join([*outline.get("content", ()), *outline.get(_OUTSIDE, ())])
         if self._sign_of_call.search(without_thoughts(text)):
             raise ValueError("it is not in the form that was described")
+
+
+def _json_literal(text: str) -> Any:
+    """None unless JSON can hold it, as the run's logs must."""
+    try:
+        return json.loads(json.dumps(parse_literal(text), allow_nan=False))
+    except (TypeError, ValueError):
+        return None
 
 
 def _at(schema: Any, *path: str) -> Any:

@@ -26,6 +26,7 @@ from fp8lora.rollout.vllm.planned.exactness import why_not_planned
 from fp8lora.runtime.scoring.logits import Head, is_pending, lazy_head
 
 RELEASES = SpecifierSet("==0.36.0")  # that the tests have run on; the `vllm` extra says the same
+_REGISTRY = "vllm/model_executor/models/registry.py"  # It is read as text: an import is slow.
 
 
 class CannotServe(RuntimeError):
@@ -122,11 +123,8 @@ def _why_no_class(model: PeftModel) -> str | None:
         return f"it has experts, its family is not declared, and {reason}"
     name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     with suppress(importlib.metadata.PackageNotFoundError, OSError):  # Its start will tell.
-        registry = "vllm/model_executor/models/registry.py"  # Importing it takes many seconds.
-        if (
-            f'"{name}"'
-            not in importlib.metadata.distribution("vllm").locate_file(registry).read_text()
-        ):
+        registry = importlib.metadata.distribution("vllm").locate_file(_REGISTRY)
+        if f'"{name}"' not in registry.read_text():
             return f"vLLM has no class of its own for this {config.model_type} model, and {reason}"
     return None
 
