@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import GradientCheckpointingLayer
 
 from fp8lora.interop.delta_rule import fla_rule
 from fp8lora.interop.experts import has_fp8_experts, why_not_fused
 from fp8lora.models import text_family
-from fp8lora.models.selection import unquantized_experts
+from fp8lora.models.selection import layers_in, unquantized_experts
 from fp8lora.nn.decoder import FusedLayer
 from fp8lora.ops import backend
 from fp8lora.ops.attention import causal
@@ -106,7 +105,7 @@ def _why_unfused(model: Any, *, has_fp8: bool) -> list[str]:
         return [f"Decoder layers are fused for the families in docs/models.md, and not for {kind}."]
     if model.config.output_attentions:
         return ["The decoder layers run unfused because the config sets output_attentions."]
-    layers = [m for m in model.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
+    layers = layers_in(model.get_decoder()).values()
     shortfalls = Counter(filter(None, (_shortfall(layer, model) for layer in layers)))
     return [f"In {n} of {len(layers)} decoder layers, {what}." for what, n in shortfalls.items()]
 

@@ -4,11 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 from torch import nn
-from transformers import GradientCheckpointingLayer
 
 from fp8lora.interop.experts import DOWN, holds_experts
 from fp8lora.memory.outline import Outline
 from fp8lora.models import text_family
+from fp8lora.models.selection import layers_in
 from fp8lora.nn.decoder import FusedLayer
 from fp8lora.nn.kv_cache import kv_cache_of
 from fp8lora.ops.attention import causal, fp8_cache
@@ -36,9 +36,7 @@ class Layer(NamedTuple):
 
 def layers_of(outline: Outline) -> list[Layer]:
     model = language_model(outline.model)
-    modules = model.get_decoder().modules()
-    layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
-    if not layers:
+    if not (layers := layers_in(model.get_decoder()).values()):
         raise ValueError(f"a {type(model).__name__} has no decoder layers whose memory is known")
     sizer = _Sizer(outline, model)
     return [sizer.of(layer, index) for index, layer in enumerate(layers)]

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
 
 from fp8lora.interop.experts import DOWN, STACKS, holds_experts, why_not_plain
 from fp8lora.models.multimodal import towers
@@ -50,6 +51,11 @@ def select_layers(
         or any(part in f".{name}." for part in precise)
     }
     return [name for name, module in linears.items() if module not in left_out]
+
+
+def layers_in(model: nn.Module) -> dict[str, nn.Module]:
+    """Its transformer layers, by name."""
+    return {n: m for n, m in model.named_modules() if isinstance(m, GradientCheckpointingLayer)}
 
 
 def is_linear_in_name_only(module: nn.Module) -> bool:

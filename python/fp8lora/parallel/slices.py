@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import GradientCheckpointingLayer
 
 from fp8lora.checkpoint.experts import on_device
 from fp8lora.checkpoint.reader import check_bytes
 from fp8lora.interop.experts import STACKS
-from fp8lora.models.selection import frozen_weights
+from fp8lora.models.selection import frozen_weights, layers_in
 from fp8lora.ops.checks import ceil_div
 from fp8lora.parallel.loading import Recipe, install
 from fp8lora.parallel.ranks import AWAITS_FSDP
@@ -29,15 +28,9 @@ class _Slice(NamedTuple):
     qdata: Tensor
 
 
-def layers_of(model: nn.Module) -> dict[str, nn.Module]:
-    """Those that FSDP2 gathers one at a time."""
-    named = model.named_modules()
-    return {name: m for name, m in named if isinstance(m, GradientCheckpointingLayer)}
-
-
 def load_slices(model: Any, recipe: Recipe) -> None:
     """Of the matrices in its layers that end up in FP8."""
-    world, inside = World.join(), tuple(f"{name}." for name in layers_of(model))
+    world, inside = World.join(), tuple(f"{name}." for name in layers_in(model))
     for path in (name for name in recipe.selected if name.startswith(inside)):
         weights, stand_ins, slices = frozen_weights(model.get_submodule(path)), {}, {}
         if not all(recipe.gives_fp8(path, weight) for weight in weights.values()):
@@ -78,7 +71,7 @@ def _read(weight: Tensor, leaf: str, places: slice, recipe: Recipe) -> FP8Tensor
 
 def await_fsdp(model: Any, device: torch.device) -> None:
     """Leaves what else the layers have in their files, and takes all the rest to `device`."""
-    staying = {weight for layer in layers_of(model).values() for weight in layer.parameters()}
+    staying = {weight for layer in layers_in(model).values() for weight in layer.parameters()}
     staying.discard(next(model.parameters()))  # It tells `model.device`.
     for tensor in {*model.parameters(), *model.buffers()} - staying:
         tensor.data = tensor.data.to(device)

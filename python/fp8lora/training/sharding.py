@@ -8,8 +8,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from fp8lora.models.selection import layers_in
 from fp8lora.parallel.ranks import AWAITS_FSDP
-from fp8lora.parallel.slices import layers_of, make_shardable
+from fp8lora.parallel.slices import make_shardable
 from fp8lora.training.world import World
 
 
@@ -25,7 +26,7 @@ def shard(root: nn.Module, device: torch.device, world: World) -> None:
                 f"divide the {len(weight)} rows of {name.removeprefix('model.')}"
             )
     mesh = init_device_mesh(device.type, (world.size,))
-    for unit in (*reversed(layers_of(root).values()), root):
+    for unit in (*reversed(layers_in(root).values()), root):
         if unit is not root:
             make_shardable(unit, device)
         for weight in unit.parameters():
