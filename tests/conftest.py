@@ -3,6 +3,7 @@ import tempfile
 
 import pytest
 import torch
+from hypothesis.internal.conjecture import providers
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
@@ -10,6 +11,10 @@ HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() ==
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
     torch.set_num_threads(1)
+
+# Hypothesis would mix in the constants of the modules that are imported so far. Even seeded
+# examples would then depend on which files a worker ran before.
+providers.is_local_module_file = lambda path: False
 
 # trackio reads this once, when TRL imports it. It would resume the runs in the home folder.
 _TRACKIO_FOLDER = tempfile.TemporaryDirectory()
