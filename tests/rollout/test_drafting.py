@@ -1,4 +1,4 @@
-"""The parts of drafting that need no engine. `vllm/drafting/` has those that do.
+"""The parts of drafting that need no engine. `vllm/gpu_runner/` has those that do.
 
 This file is also the script that torchrun starts.
 """

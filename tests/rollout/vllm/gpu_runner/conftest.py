@@ -1,4 +1,4 @@
-"""Drafts on the real engine, through vLLM's GPU runner.
+"""Our own sampler on the real engine, through vLLM's GPU runner.
 
 Its CPU build has that runner too, if Triton has a backend. With `TRITON_INTERPRET=1`, set before
 Python starts, Triton's interpreter is one. Products summed in fp64 then stand for the kernels, in
