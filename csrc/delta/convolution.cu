@@ -21,6 +21,13 @@ struct Taps {
   __device__ __forceinline__ float at(int channel, int tap) const {
     return stored[(channel * kTaps + tap) / kVector][(channel * kTaps + tap) % kVector];
   }
+
+  __device__ __forceinline__ float sum(const Vector<bf16> (&x)[kTaps], int channel) const {
+    float sum = 0.f;
+    CUTE_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap) sum += at(channel, tap) * x[tap][channel];
+    return sum;
+  }
 };
 
 struct Window {
@@ -46,13 +53,48 @@ __global__ void __launch_bounds__(kMaxRowThreads, 3)
     if (column >= c.channels) return;
     const Taps taps(c, column);
     const auto result = generate<bf16>([&](int i) {
-      float sum = 0.f;
-      CUTE_UNROLL
-      for (int tap = 0; tap < kTaps; ++tap) sum += taps.at(i, tap) * window.x[tap][i];
+      const float sum = taps.sum(window.x, i);
       return dy ? window.dy[i] * slope(Activation{}, sum, sigmoid(sum)) : sum * sigmoid(sum);
     });
     store(row_of(y, y_pitch) + column, result);
   });
+}
+
+constexpr int kPageThreads = 128, kSliceRows = 32;
+
+// A thread takes eight channels through a slice of one sequence's rows. Only the first slice
+// reaches back to the window, so it can replace that too.
+__global__ void __launch_bounds__(kPageThreads)
+    fp8lora_convolve_pages(Convolution c, const Sequence* sequences, Strided<bf16> windows,
+                           int ring_rows, bf16* y) {
+  await_inputs();
+  const Sequence own = sequences[blockIdx.y];
+  const int column = (blockIdx.z * kPageThreads + threadIdx.x) * kVector;
+  const int first = blockIdx.x * kSliceRows, end = min(own.rows, first + kSliceRows);
+  if (column >= c.channels || first >= end) return;
+  auto in_window = [&](int row) {
+    return windows[own.destination] + (own.position + row) % ring_rows * c.channels + column;
+  };
+  auto input = [&](int row) {
+    if (row >= 0) return load(c.x + int64_t(own.first + row) * c.pitch + column);
+    return own.position + row >= 0 ? load(in_window(row)) : Vector<bf16>{};
+  };
+  const Taps taps(c, column);
+  Vector<bf16> x[kTaps];
+  CUTE_UNROLL
+  for (int tap = 1; tap < kTaps; ++tap) x[tap] = input(first + tap - kTaps);
+  for (int row = first; row < end; ++row) {
+    CUTE_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap) x[tap] = tap < kTaps - 1 ? x[tap + 1] : input(row);
+    store(y + int64_t(own.first + row) * c.channels + column, generate<bf16>([&](int i) {
+            const float sum = taps.sum(x, i);
+            return sum * sigmoid(sum);
+          }));
+  }
+  if (first > 0) return;
+  for (int row = max(0, own.rows - ring_rows); row < own.rows; ++row) {
+    store(in_window(row), input(row));
+  }
 }
 
 __global__ void __launch_bounds__(kMaxRowThreads, 3)
@@ -97,6 +139,16 @@ __global__ void __launch_bounds__(kMaxRowThreads, 3)
 void convolve(const Convolution& c, const bf16* dy, const Matrix& y, cudaStream_t stream) {
   launch_rows(fp8lora_convolve, Rows{y.rows, c.channels}, stream, c, dy, static_cast<bf16*>(y.data),
               int(y.pitch / sizeof(bf16)));
+}
+
+void convolve_pages(const Convolution& c, const Sequence* sequences, int count, int most_rows,
+                    Strided<bf16> windows, int ring_rows, bf16* y, cudaStream_t stream) {
+  const dim3 blocks(ceil_div(most_rows, kSliceRows), count,
+                    ceil_div(c.channels, kPageThreads * kVector));
+  Grid grid{blocks, kPageThreads};
+  grid.has_few_tokens = count * int64_t(most_rows) <= kFewTokens;
+  launch_early("launching a convolution", fp8lora_convolve_pages, grid, stream, c, sequences,
+               windows, ring_rows, y);
 }
 
 void convolve_backward(const Convolution& c, Readers readers, const bf16* d_sums,

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from packaging.version import Version
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fp8lora.ops.attention.segments import Segments
+from fp8lora.ops.backend import is_preview
+from fp8lora.ops.delta import rule as own_rule
+from fp8lora.ops.delta.reference import Inputs
 from fp8lora.ops.transfer import to_device
 
 _CHUNK = 64  # The rule pads to this many tokens itself.
@@ -69,6 +71,25 @@ def logits_of(net: Any, x: Tensor) -> Tensor:
     return torch.cat([getattr(net, name)(x) for name in small_gates_of(net)], dim=1)
 
 
+def inputs_of(net: Any, qkv: Sequence[Tensor], logits: Tensor) -> Inputs:
+    """From the convolved `qkv` and the small gates' `logits`, all with a row a token."""
+    (q, k, v), (decay, strength) = qkv, logits.chunk(2, dim=1)
+    if runs := interleaving_of(net):
+        strength, decay = runs._replace(widths=[net.num_v_heads] * 2).apart(logits).chunk(2, dim=1)
+    q, k = (x.unflatten(1, (-1, net.head_k_dim)) for x in (q, k))
+    v = v.unflatten(1, (-1, net.head_v_dim))
+    return Inputs(q, k, v, decay, strength, net.A_log, net.dt_bias)
+
+
+def why_borrowed(net: Any) -> str | None:
+    """Why another library's rule runs, which the sampler could not repeat bit for bit."""
+    if not is_preview():
+        return "its delta nets run on other libraries' kernels, unless kernels='preview'"
+    if net.A_log.is_cuda and not own_rule.has_kernel(net.A_log, net.head_k_dim, net.head_v_dim):
+        return f"our delta rule needs Hopper, bf16 and heads of {own_rule.KERNEL_DIM}"
+    return None
+
+
 def mix(
     net: Any,
     qkv: Sequence[Tensor],
@@ -77,22 +98,13 @@ def mix(
     *,
     saves_states: bool = False,
 ) -> Tensor:
-    """The rule on the convolved `qkv` and the small gates' `logits`, all with a row a token.
-
-    With `saves_states`, the backward is handed each chunk's state, and need not compute it again.
-    """
-    (q, k, v), (decay, strength) = qkv, logits.chunk(2, dim=1)
-    if runs := interleaving_of(net):
-        strength, decay = runs._replace(widths=[net.num_v_heads] * 2).apart(logits).chunk(2, dim=1)
-    inputs = (
-        q.unflatten(1, (-1, net.head_k_dim)),
-        k.unflatten(1, (-1, net.head_k_dim)),
-        v.unflatten(1, (-1, net.head_v_dim)),
-        -net.A_log.float().exp() * F.softplus(decay.float() + net.dt_bias),
-        strength.sigmoid(),
-    )
+    """With `saves_states`, a borrowed backward is handed each chunk's state by its forward."""
+    x = inputs_of(net, qkv, logits)
+    if why_borrowed(net) is None:
+        return own_rule.mix(x, segments)
+    inputs = x.q, x.k, x.v, x.log_decay(), x.strength.sigmoid()
     rule = functools.partial(_padded, net)
-    if q.is_cuda and fla_rule():
+    if x.q.is_cuda and fla_rule():
         rule = functools.partial(_ragged, saves_states)
     generations = _generations(segments)
     if len(generations) == 1:
@@ -178,12 +190,8 @@ def _padded(
 
 @functools.lru_cache(maxsize=1)  # Every layer of a pass asks for the same ones.
 def _generations(segments: Segments) -> list[_Generation]:
-    depths: list[int] = []
-    for parent in segments.parents:
-        depths.append(0 if parent is None else depths[parent] + 1)
     generations = []
-    for depth in range(max(depths) + 1):
-        members = [index for index, own in enumerate(depths) if own == depth]
+    for members in segments.generations:
         lengths = [segments.query_counts[member] for member in members]
         starts = np.cumsum([0, *lengths])
         with torch.inference_mode(False):  # they may be saved for a backward later

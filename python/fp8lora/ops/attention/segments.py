@@ -1,5 +1,6 @@
 """How a row of tokens divides into sequences that may share their beginnings."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -79,6 +80,16 @@ class Segments:
         """Each token's place in its own sequence."""
         counts = zip(self.query_counts, self.key_counts, strict=True)
         return np.concatenate([np.arange(keys - queries, keys) for queries, keys in counts])
+
+    @cached_property
+    def generations(self) -> list[list[int]]:
+        """The segments that have no parent, then their children, and so on."""
+        depths: list[int] = []
+        members = defaultdict(list)
+        for index, parent in enumerate(self.parents):
+            depths.append(0 if parent is None else depths[parent] + 1)
+            members[depths[-1]].append(index)
+        return list(members.values())
 
     def _table(self, values: np.ndarray) -> Tensor:
         with torch.inference_mode(False):  # it is kept, and may be saved for a backward later

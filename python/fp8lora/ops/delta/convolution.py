@@ -32,7 +32,7 @@ def reference(x: Tensor, weight: Tensor, segments: Segments) -> Tensor:
 def convolve(
     x: Tensor, weight: Tensor, segments: Segments, widths: Sequence[int]
 ) -> Sequence[Tensor]:
-    if not _use_kernel(x, weight, widths, Quantization()):
+    if not has_kernel(x, weight, widths):
         return [piece.contiguous() for piece in reference(x, weight, segments).split(widths, 1)]
     ys = [x.new_empty(len(x), width) for width in widths]
     _launch(packed(x), packed(weight), segments, [None] * len(ys), ys)
@@ -49,7 +49,7 @@ def convolve_backward(
 ) -> Operand:
     """The gradient of all of `x`, given `d_rest` for the columns after the channels."""
     widths = [dy.shape[1] for dy in dys]
-    if not _use_kernel(x, weight, widths, quantization):
+    if not has_kernel(x, weight, widths, quantization):
         with torch.enable_grad():
             channels = x[:, : len(weight)].detach().float().requires_grad_()
             (found,) = torch.autograd.grad(
@@ -78,8 +78,8 @@ def _launch(
         torch.ops._fp8lora.convolve.default(x[:, own], weight[own], sources, dy, out)
 
 
-def _use_kernel(
-    x: Tensor, weight: Tensor, widths: Sequence[int], quantization: Quantization
+def has_kernel(
+    x: Tensor, weight: Tensor, widths: Sequence[int], quantization: Quantization | None = None
 ) -> bool:
     is_tuned = weight.shape[1] == KERNEL_TAPS and not any(width % 8 for width in widths)
-    return use_row_kernel(x, quantization, is_tuned)
+    return use_row_kernel(x, quantization or Quantization(), is_tuned)

@@ -1,4 +1,4 @@
-"""A gated delta net. Its rule runs under autograd, between two runs. It has no pages yet."""
+"""A gated delta net. In the trainer its rule runs under autograd, between two runs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,11 +11,12 @@ from fp8lora.interop import delta_net, delta_rule
 from fp8lora.interop.attention import SEGMENTS, has_cache, rows_of
 from fp8lora.models import family as declared
 from fp8lora.ops.backend import cast, say_once
+from fp8lora.ops.delta import paged
 from fp8lora.ops.delta.convolution import convolve, convolve_backward
 from fp8lora.ops.elementwise.output_gate import OutputGate
 from fp8lora.ops.gemm.quantize import Quantization
 from fp8lora.runtime.bypass import Bypass, Unfusable
-from fp8lora.runtime.context import Context, Options, TrainerContext
+from fp8lora.runtime.context import Context, Options, SamplerContext, TrainerContext
 from fp8lora.runtime.mixers.output import MixerOutput
 from fp8lora.runtime.parts import Linear, NarrowLinear, NoNorm, Norm
 from fp8lora.runtime.run import Stretch
@@ -60,17 +61,25 @@ class DeltaNetMixer:
         self._before_stock = bypass.stretch(_StockInput(norm))
         self._after_stock = bypass.stretch(_StockOutput(), *following)
 
+    def page_layout(self, drafts: int = 0) -> paged.PageLayout:
+        net, taps = self.module, self.entry.taps[:, 0]
+        return paged.PageLayout.of(net.num_v_heads, net.head_k_dim, net.head_v_dim, taps, drafts)
+
+    def why_no_pages(self) -> str | None:
+        return self.shortfall or delta_rule.why_borrowed(self.module)
+
     def why_not(self, x: Tensor, options: Options) -> str | None:
         return "output_attentions is set" if options.get("output_attentions") else None
 
     def forward(self, stream: Any, context: Context) -> Stream:
-        assert isinstance(context, TrainerContext)
+        if isinstance(context, SamplerContext):
+            return self._over_pages(context, stream)
         options = context.options
         segments = options.get(SEGMENTS)
         needs_stock = has_cache(options) or any(options.get(n) is not None for n in _STOCK_ONLY)
         if needs_stock and not segments:
             return context.checkpointed(self._around_stock_net, stream)
-        entry = replace(self.entry, segments=segments or rows_of(stream, context.batch))
+        entry = replace(self.entry, past=segments or rows_of(stream, context.batch))
         recomputes = context.checkpoint is not None
         return context.checkpointed(partial(self._around_rule, entry, recomputes), stream)
 
@@ -80,7 +89,14 @@ class DeltaNetMixer:
         *qkv, small, stream, gates = context.run(Stretch([entry], self._entry_adapters), stream)
         logits = small if entry.small_gates else delta_rule.logits_of(self.module, small)
         # What a replay saves is held for one layer's backward alone.
-        mixed = delta_rule.mix(self.module, qkv, logits, entry.segments, saves_states=recomputes)
+        mixed = delta_rule.mix(self.module, qkv, logits, entry.past, saves_states=recomputes)
+        return context.run(self.after, mixed, stream, gates)
+
+    def _over_pages(self, context: SamplerContext, stream: Stream) -> Stream:
+        pages = context.past or self.page_layout().unused(self.entry.taps.device)
+        entry = replace(self.entry, past=pages)
+        *qkv, logits, stream, gates = context.run(Stretch([entry], self._entry_adapters), stream)
+        mixed = paged.mix(delta_rule.inputs_of(self.module, qkv, logits), pages)
         return context.run(self.after, mixed, stream, gates)
 
     def _around_stock_net(self, context: TrainerContext, stream: Tensor) -> Tensor:
@@ -111,12 +127,11 @@ class DeltaNetInput:
     widths: Sequence[int]  # of q, k and v
     head_dim: int  # of the gates
     interleaving: delta_rule.Interleaving | None  # of what `qkv_gates` makes
-    segments: Any = None  # each call's own
+    past: Any = None  # each call's own: the trainer's segments, or the sampler's pages
     gradient_quantization = Quantization()
 
-    def forward(self, inputs: tuple[Tensor], tape: Tape) -> tuple[Tensor, ...]:
-        (stream,) = inputs
-        normed = self.norm.forward(stream, self.qkv_gates.input_quantization)
+    def forward(self, inputs: tuple[Stream], tape: Tape) -> tuple[Tensor, ...]:
+        stream, normed = self.norm.after(*inputs, self.qkv_gates.input_quantization)
         projected = self.qkv_gates.forward(normed, tape)
         if self.interleaving:
             projected = self.interleaving.apart(projected)
@@ -124,7 +139,8 @@ class DeltaNetInput:
         if self.small_gates:
             small, low = self.small_gates.forward(normed.value, tape)
         tape.save(_Saved(stream, normed.value, projected, low))
-        qkv = convolve(projected, self.taps[:, 0], self.segments, self.widths)
+        over_past = paged.convolve if isinstance(self.past, paged.Pages) else convolve
+        qkv = over_past(projected, self.taps[:, 0], self.past, self.widths)
         gates = projected[:, len(self.taps) :].unflatten(1, (-1, self.head_dim))
         return *qkv, cast(small, stream.dtype), stream, gates
 
@@ -134,7 +150,7 @@ class DeltaNetInput:
         *d_qkv, d_small, d_stream, d_gates = gradient
         stream, normed, projected, low = tape.take(_Saved)
         wanted = self.qkv_gates.projection.gradient_quantization
-        convolved = d_qkv, d_gates.flatten(1), projected, self.taps[:, 0], self.segments
+        convolved = d_qkv, d_gates.flatten(1), projected, self.taps[:, 0], self.past
         if self.interleaving:
             d_apart = convolve_backward(*convolved, Quantization()).value
             d_projected = wanted.apply(self.interleaving.together(d_apart))

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from vllm import envs
 
 import fp8lora.ops
+from fp8lora.ops.delta.reference import CHUNK
 from fp8lora.parallel.ranks import ranks_of
 from fp8lora.rollout.vllm.engine.cache import (
     LARGEST_BLOCK,
@@ -26,6 +27,7 @@ from fp8lora.rollout.vllm.mirror import mirrored_model
 from fp8lora.rollout.vllm.mirror.decoder import MirroredWeights
 from fp8lora.rollout.vllm.mirror.mixture import MixtureWeights
 from fp8lora.rollout.vllm.mirror.weights import SharedWeights
+from fp8lora.rollout.vllm.planned import hybrid
 from fp8lora.rollout.vllm.planned.model import ARCHITECTURE
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 
@@ -102,6 +104,8 @@ def _for_layers(
             # Below this, vLLM pads its table of states, and its CPU kernel refuses the table.
             "max_model_len": max(max_model_len, LARGEST_BLOCK),
         }
+    if isinstance(weights, PlannedWeights) and weights.delta_nets:
+        return {"prefix_match_unit": CHUNK}  # or siblings could share only whole pages of a prompt
     shapes = weights.attentions if isinstance(weights, MirroredWeights | PlannedWeights) else []
     if weights.device.type == "cuda" and any(own.head_dim > WIDEST_FLASH_HEAD for own in shapes):
         return {"attention_backend": "TRITON_ATTN"}
@@ -120,7 +124,8 @@ def memory_budget(device: torch.device, share_of_total: float | None) -> int:
 
 def sampler_config(model: PreTrainedModel, weights: SharedWeights | PlannedWeights) -> str:
     if isinstance(weights, PlannedWeights):
-        return json.dumps(_outline(weights, ARCHITECTURE), indent=2)
+        architecture = hybrid.ARCHITECTURE if weights.delta_nets else ARCHITECTURE
+        return json.dumps(_outline(weights, architecture), indent=2)
     config = json.loads(model.config.get_text_config().to_json_string(use_diff=False))
     for name in ("quantization_config", "compression_config", "auto_map", "_name_or_path"):
         config.pop(name, None)

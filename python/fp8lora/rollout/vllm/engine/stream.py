@@ -103,7 +103,8 @@ class EngineStream:
         return partial
 
     def _admit(self) -> None:
-        for key, (prompt, sampling, seed) in self._queued.items():
+        for key in self._order_of_admission():
+            prompt, sampling, seed = self._queued[key]
             name = f"fp8lora-{next(_request_numbers)}"
             tokens = {"type": "token", "prompt_token_ids": prompt}
             parameters = _parameters(sampling, seed)
@@ -114,6 +115,22 @@ class EngineStream:
             self._running[name] = _Request(key, sampling, chosen.values)
             self._steps_since_prefill = 0
         self._queued.clear()
+
+    def _order_of_admission(self) -> list[Hashable]:
+        """A request that forks a recurrent state holds up the queue for two steps, until that state
+        is cached. So within each batch's worth, every prompt comes once before any is repeated."""
+        config = self._engine.vllm_config
+        if not (config.model_config.is_hybrid and config.cache_config.enable_prefix_caching):
+            return list(self._queued)
+        firsts: dict[tuple[int, ...], Hashable] = {}
+        ranks = {
+            key: (
+                place // config.scheduler_config.max_num_seqs,
+                firsts.setdefault(tuple(prompt), key) != key,
+            )
+            for place, (key, (prompt, _, _)) in enumerate(self._queued.items())
+        }
+        return sorted(ranks, key=ranks.__getitem__)
 
 
 def _parameters(sampling: Sampling, seed: int) -> SamplingParams:

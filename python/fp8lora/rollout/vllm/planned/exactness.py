@@ -16,6 +16,7 @@ from fp8lora.ops import backend
 from fp8lora.ops.elementwise.rotary import WIDEST_HEAD
 from fp8lora.ops.gemm import dense
 from fp8lora.runtime.mixers.attention import AttentionMixer
+from fp8lora.runtime.mixers.delta_net import DeltaNetMixer
 from fp8lora.runtime.scoring.head import is_plain_frozen
 from fp8lora.tensor import FP8Stack, FP8Tensor
 
@@ -44,8 +45,11 @@ def why_not_planned(model: Any) -> str | None:
     plans = plans_of(model)
     if reason := next((plan for plan in plans if isinstance(plan, str)), None):
         return f"a decoder layer is unfused, because {reason}"
-    if other := next((p.mixer for p in plans if not isinstance(p.mixer, AttentionMixer)), None):
-        return f"its {type(other.module).__name__} runs on other libraries' kernels"
+    nets = [plan.mixer for plan in plans if isinstance(plan.mixer, DeltaNetMixer)]
+    if reason := next(filter(None, (net.why_no_pages() for net in nets)), None):
+        return reason
+    if len(nets) == len(plans):
+        return "it has no attention, from which vLLM takes the size of its pages"
     if isinstance(inputs := layer_inputs_of(decoder, family), str):
         return f"its inputs for each layer are unfused, because {inputs}"
     if kind := rotary_by_length(model):
@@ -84,7 +88,7 @@ def _inexact_parts(model: Any) -> Iterator[str]:
         a for plan in plans for gemm in plan.gemms for layer in gemm for a in active_adapters(layer)
     ]
     dropouts = [a.dropout for a in adapters] + [*model.get_decoder().layers[0].children()]
-    mixers = [plan.mixer for plan in plans]
+    mixers = [plan.mixer for plan in plans if isinstance(plan.mixer, AttentionMixer)]
     if mixers[0].module.attention_dropout or any(getattr(module, "p", 0) for module in dropouts):
         yield "training uses dropout, and sampling does not"
     if getattr(model.config.get_text_config(), "final_logit_softcapping", None):

@@ -35,9 +35,7 @@ class PlannedModel(nn.Module):
         self._reads_pages = has_own_attention(weights, vllm_config.cache_config)
         # With no Triton, vLLM's CPU build has a runner of its own, which takes no sampler of ours.
         if self._reads_pages and not current_platform.uses_standalone_cpu_model_runner():
-            from fp8lora.rollout.vllm.planned.sampler import ModelState
-
-            self.get_model_state_cls = lambda: ModelState
+            self.get_model_state_cls = self._state_class
         if self._reads_pages and weights.device.type == "cuda":
             from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
 
@@ -65,6 +63,11 @@ class PlannedModel(nn.Module):
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         logits = self.weights.model.logits(hidden_states)
         return logits if self.weights.has_own_sampler else self.weights.after_head.in_fp32(logits)
+
+    def _state_class(self) -> type:
+        from fp8lora.rollout.vllm.planned.sampler import ModelState  # with Triton
+
+        return ModelState
 
     def _past_of(self, steps: dict[int, paged.Step], index: int) -> Past:
         """vLLM gives each group of like layers a page table. `steps` has this forward's so far."""

@@ -19,6 +19,7 @@ from fp8lora.rollout.vllm.engine.cache import AttentionShape
 from fp8lora.rollout.vllm.support import head_of
 from fp8lora.runtime.bypass import parts_of
 from fp8lora.runtime.feed_forward.mixture import Stacks
+from fp8lora.runtime.mixers.delta_net import DeltaNetMixer
 from fp8lora.runtime.model import Angles, Layer, Model
 from fp8lora.runtime.parts import Norm
 
@@ -47,12 +48,20 @@ class PlannedWeights:
             Layer(plan, list(map(self.adapters.allocate, plan.gemms, own)), kind)
             for plan, own, kind in zip(plans, signals, kinds, strict=True)
         ]
+        self.delta_nets = {
+            index: plan.mixer
+            for index, plan in enumerate(plans)
+            if isinstance(plan.mixer, DeltaNetMixer)
+        }
+        attending = [layer for index, layer in enumerate(layers) if index not in self.delta_nets]
+        mixers: list[Any] = [layer.plan.mixer for layer in attending]
+        of_each_kind: dict[Any, Any] = {layer.kind: layer.plan.mixer for layer in attending}
         angles = {
             kind: Angles(
                 self._rotary_table(decoder, family, kind, max_model_len),
-                partial(plans[kinds.index(kind)].mixer.query_scale, dtype=self.dtype),
+                partial(mixer.query_scale, dtype=self.dtype),
             )
-            for kind in dict.fromkeys(kinds)
+            for kind, mixer in of_each_kind.items()
         }
         inputs = layer_inputs_of(decoder, family, activations)
         assert not isinstance(inputs, str)
@@ -67,8 +76,8 @@ class PlannedWeights:
             Norm.of(decoder.norm, family.layer.stream_norm.offset),
             self.head,
         )
-        self.attentions = self._shapes([plan.mixer for plan in plans])
-        if plans[0].mixer.heads.rounds:
+        self.attentions = self._shapes(mixers)
+        if mixers[0].heads.rounds:
             self._ask_for_fp8_pages()
 
     @property

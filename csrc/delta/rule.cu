@@ -1,0 +1,144 @@
+// The delta rule's forward, for the trainer and the sampler alike. `chunk.cuh` has its arithmetic.
+//
+// A thread block takes one head of one sequence, in rounds of a few chunks. First each chunk is
+// prepared by a warp of its own. After a barrier every warp walks through them all, with 16 value
+// features of the state in its registers. A second barrier frees the chunks for the next round.
+#include <algorithm>
+
+#include "chunk.cuh"
+
+namespace fp8lora::delta {
+namespace {
+
+constexpr int kMostChunks = 6;  // in a round: two thread blocks then share a multiprocessor
+
+// A page holds the fp32 state as two planes of 16 bits: its nearest bf16, which is all that the
+// tensor cores read, and the rest. So a step that closes no chunk reads one, and writes neither.
+class State {
+ public:
+  __device__ __forceinline__ Square image(int j) const { return plane<0x7632>(j, 0x8000); }
+
+  __device__ __forceinline__ void load(const float* page, bool is_whole) {
+    const auto* planes = reinterpret_cast<const Square*>(page);
+    CUTE_UNROLL
+    for (int j = 0; j < kSquares; ++j) {
+      const Square high = own_share(planes, j);
+      const Square low = is_whole ? own_share(planes, kSquares + j) : Square{};
+      sums_[j] = sums_of([&](int i) {
+        return __int_as_float(__float_as_int(high[i]) + (__float_as_int(low[i]) >> 16));
+      });
+    }
+  }
+
+  __device__ __forceinline__ void store(float* page) const {
+    auto* planes = reinterpret_cast<Square*>(page);
+    CUTE_UNROLL
+    for (int j = 0; j < kSquares; ++j) {
+      own_share(planes, j) = image(j);
+      own_share(planes, kSquares + j) = plane<0x5410>(j, 0);
+    }
+  }
+
+  __device__ __forceinline__ void close(const Chunk& chunk, const Sums& errors) {
+    const Square written = rounded(scaled_columns(errors, chunk.writes));
+    const float decay = chunk.decay();
+    CUTE_UNROLL
+    for (int j = 0; j < kSquares; ++j) {
+      sums_[j] = sums_of([&](int i) { return sums_[j][i] * decay; });
+      sums_[j].add(written, chunk.k.flipped_at(j));
+    }
+  }
+
+ private:
+  template <uint32_t halves>
+  __device__ __forceinline__ Square plane(int j, uint32_t rounding) const {
+    auto bits = [&](int i) { return __float_as_uint(sums_[j][i]) + rounding; };
+    Square result;
+    CUTE_UNROLL
+    for (int w = 0; w < 4; ++w) result.words[w] = permute(bits(2 * w), bits(2 * w + 1), halves);
+    return result;
+  }
+
+  Sums sums_[kSquares];
+};
+
+__device__ __forceinline__ void keep_rows(const Chunk& chunk, int first, int end, OpenRow* open) {
+  const int row = threadIdx.x / 16, column = threadIdx.x % 16 * 8;
+  if (row < first || row >= end) return;
+  auto copy = [&](bf16* to, const Heads& from) {
+    *reinterpret_cast<uint4*>(to + column) = reinterpret_cast<const uint4&>(from.rows[row][column]);
+  };
+  copy(open[row].k, chunk.k), copy(open[row].v, chunk.v);
+  if (column == 0) open[row].logits = chunk.logits[row];
+}
+
+// All that is read of the source is read before the first barrier, so it may be the destination.
+__global__ void __launch_bounds__(kThreads, 2)
+    fp8lora_delta_rule(const __grid_constant__ Rule rule, Strided<bf16> out, int round) {
+  Chunk* chunks = &shared_storage<Chunk>();
+  await_inputs();
+  const Work work(rule);
+  if (work.rows == 0) return;
+  const int settled = work.settled_chunks;
+  const bool keeps = work.destination >= 0;
+  const bool keeps_all = keeps && (settled > 0 || work.destination != work.source);
+  State state;
+  auto image = [&](int j) { return state.image(j); };
+  auto keep_state = [&] {
+    if (!keeps_all) return;
+    state.store(work.in(rule.states, work.destination, kDim * kDim));
+  };
+
+  for (int first = 0; first < work.chunks(); first += round) {
+    const int count = min(round, work.chunks() - first);
+    Logits logits;
+    if (warp() < count) logits = chunks[warp()].fetch(rule, work, first + warp());
+    if (first == 0 && work.position > work.redone) {
+      state.load(work.in(rule.states, work.source, kDim * kDim), keeps_all || work.chunks() > 1);
+    }
+    if (warp() < count) chunks[warp()].prepare(rule, work, logits);
+    __syncthreads();
+
+    for (int index = first; index < first + count; ++index) {
+      const Chunk& chunk = chunks[index - first];
+      const int start = index * kChunk;
+      if (index == settled) keep_state();
+      if (index >= settled && keeps) {
+        OpenRow* open = work.open_rows(rule, work.destination) + (index - settled) * kChunk;
+        keep_rows(chunk, keeps_all ? 0 : work.redone - start, work.end - start, open);
+      }
+      const Sums errors = chunk.errors(image);
+      if (rule.images) {
+        auto* images = reinterpret_cast<Square*>(rule.images + work.image(index));
+        CUTE_UNROLL
+        for (int j = 0; j < kSquares; ++j) own_share(images, j) = image(j);
+      } else {
+        Sums output = scaled_columns(chunk.read(image, chunk.q), chunk.asks);
+        output.add(rounded(errors), chunk.scores.at(0));
+        store_rows(flipped(rounded(output)), [&](int row) -> bf16* {
+          if (!work.is_new(start + row)) return nullptr;
+          return work.in(out, work.token(start + row), kDim) + kSide * warp();
+        });
+      }
+      if (index < max(settled, work.chunks() - 1)) state.close(chunk, errors);
+    }
+    __syncthreads();
+  }
+  if (settled == work.chunks()) keep_state();
+  if (keeps && threadIdx.x == 0) {
+    const int taken_in = (work.position - work.redone) / kChunk + settled;
+    work.open_rows(rule, work.destination)->parity = bf16(float(taken_in % 2));
+  }
+}
+
+}  // namespace
+
+void forward(const Rule& rule, Strided<bf16> out, int most_rows, cudaStream_t stream) {
+  const int round = std::min(kMostChunks, ceil_div(kChunk - 1 + rule.drafts + most_rows, kChunk));
+  Grid grid{dim3(rule.sequence_count, rule.heads), kThreads, round * sizeof(Chunk)};
+  grid.has_few_tokens = rule.sequence_count * int64_t(most_rows) <= kFewTokens;
+  reserve_shared_memory(fp8lora_delta_rule, kMostChunks * sizeof(Chunk));
+  launch_early("launching the delta rule", fp8lora_delta_rule, grid, stream, rule, out, round);
+}
+
+}  // namespace fp8lora::delta

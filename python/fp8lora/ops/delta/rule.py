@@ -1,0 +1,152 @@
+"""The gated delta rule over the segments of one row, in both directions.
+
+A segment goes on from its parent as a sampler's sequence does from its last step: from a page.
+"""
+
+import functools
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fp8lora.ops.attention.segments import Segments
+from fp8lora.ops.backend import aligned, has_kernels, packed
+from fp8lora.ops.delta.reference import CHUNK, Inputs, Past, sequence_reference
+from fp8lora.ops.ordered import sum_by_owner
+from fp8lora.ops.transfer import to_device
+
+KERNEL_DIM = 128  # as `kDim` in `csrc/delta/params.h`
+_SOURCE = 3  # among the fields of a `Sequence` there
+_ROW_TAIL = 8  # of an `OpenRow` there, after its k and v
+
+
+def has_kernel(like: Tensor, key_dim: int, dim: int) -> bool:
+    fits = like.dtype == torch.bfloat16 and key_dim == dim == KERNEL_DIM
+    return fits and has_kernels(like.device)
+
+
+def fits_kernel(x: Inputs) -> bool:
+    return all(has_kernel(each, x.k.shape[2], x.v.shape[2]) for each in x)
+
+
+def page_shapes(heads: int, key_dim: int, dim: int, drafts: int = 0) -> tuple[tuple[int, ...], ...]:
+    """Of the fp32 state, whose bytes the kernel orders in its own way, and of the open rows."""
+    return (heads, key_dim, dim), (heads, CHUNK + drafts, key_dim + dim + _ROW_TAIL)
+
+
+def launch_arguments(x: Inputs, table: Tensor, states: Tensor, open_rows: Tensor) -> tuple:
+    qkv = (aligned(each.flatten(1)) for each in x[:3])
+    logits = (each if each.stride(1) == 1 else each.contiguous() for each in x[3:5])
+    return *qkv, *logits, *map(packed, x[5:]), table, states.flatten(1), open_rows.flatten(1)
+
+
+def mix(x: Inputs, segments: Segments) -> Tensor:
+    """The output, `[tokens, heads * dim]`. Differentiable."""
+    return _Rule.apply(_schedule(segments), *x) if fits_kernel(x) else reference(x, segments)
+
+
+def reference(x: Inputs, segments: Segments) -> Tensor:
+    pasts: dict[int | None, Past] = {}
+    pieces, outputs = zip(*(each.split(segments.query_counts) for each in x[:5]), strict=True), []
+    for index, (own, parent) in enumerate(zip(pieces, segments.parents, strict=True)):
+        output, pasts[index] = sequence_reference(Inputs._make(own + x[5:]), pasts.get(parent))
+        outputs.append(output)
+    return torch.cat(outputs).flatten(1)
+
+
+class _Generation(NamedTuple):
+    """One launch: segments whose parents have all been through an earlier one."""
+
+    table: Tensor  # [segments, 6]: the fields of `Sequence` in `csrc/delta/params.h`
+    most_rows: int
+
+
+class _Schedule(NamedTuple):
+    generations: list[_Generation]
+    segments: int
+    pages: int  # one for each parent
+    redone: Tensor  # the tokens that later segments redo
+    spare_rows: Tensor  # where those leave a gradient for one of them
+    owners: Tensor  # for which
+
+
+@functools.lru_cache(maxsize=1)  # Every layer of a pass asks for the same one.
+def _schedule(segments: Segments) -> _Schedule:
+    counts, parents = segments.query_counts, segments.parents
+    pages = {parent: page for page, parent in enumerate(set(parents) - {None})}
+    *firsts, tokens = accumulate(counts, initial=0)
+    fields, token_of_spare = [], dict[int, int]()
+    open_tokens: dict[int | None, list[int]] = {None: []}
+    for index, (first, rows, parent) in enumerate(zip(firsts, counts, parents, strict=True)):
+        end = segments.key_counts[index]
+        fields.append([first, rows, end - rows, pages.get(parent, -1), pages.get(index, -1), index])
+        token_of_spare |= dict(enumerate(open_tokens[parent], tokens + index * CHUNK))
+        last = [*open_tokens[parent], *range(first, first + rows)[-CHUNK:]]
+        open_tokens[index] = last[len(last) - end % CHUNK :]
+    redone, owners = np.unique(list(token_of_spare.values()), return_inverse=True)
+    generations = []
+    with torch.inference_mode(False):  # they are kept, and may serve a backward later
+        for members in segments.generations:
+            longest_first = sorted(members, key=counts.__getitem__, reverse=True)
+            table = to_device([fields[i] for i in longest_first], segments.device, torch.int32)
+            generations.append(_Generation(table, counts[longest_first[0]]))
+        tables = [to_device(x, segments.device) for x in (redone, list(token_of_spare), owners)]
+    return _Schedule(generations, len(counts), len(pages), *tables)
+
+
+def _forward(x: Inputs, schedule: _Schedule, images: Tensor | None, out: Tensor | None) -> Any:
+    """Returns the pages."""
+    state, rows = page_shapes(x.v.shape[1], KERNEL_DIM, KERNEL_DIM)
+    pages = (
+        x.v.new_empty(schedule.pages, *state, dtype=torch.float32),
+        x.v.new_empty(schedule.pages, *rows),
+    )
+    for table, most_rows in schedule.generations:
+        arguments = launch_arguments(x, table, *pages)
+        torch.ops._fp8lora.delta_rule.default(*arguments, images, most_rows, out)
+    return pages
+
+
+def _backward(x: Inputs, schedule: _Schedule, d_out: Tensor) -> list[Tensor]:
+    """The gradients of q, k and v, for each value head, and of the two gates' logarithms."""
+    (tokens, heads, dim), d_ends = x.v.shape, None
+    images = x.v.new_empty(tokens // CHUNK + 2 * schedule.segments, heads, dim, dim)
+    pages, rows = _forward(x, schedule, images, None), tokens + CHUNK * schedule.segments
+    found = [x.v.new_empty(rows, heads, dim) for _ in range(3)]
+    found += [x.v.new_empty(rows, heads, dtype=torch.float32) for _ in range(2)]
+    for depth, (table, _) in reversed(list(enumerate(schedule.generations))):
+        d_starts = pages[0].new_empty(len(table), heads, dim, dim) if depth else None
+        arguments = *launch_arguments(x, table, *pages), images, d_out, d_ends
+        torch.ops._fp8lora.delta_rule_backward.default(*arguments, *found, d_starts)
+        if d_starts is not None:
+            d_ends = sum_by_owner(d_starts, table[:, _SOURCE].long(), schedule.pages)
+    if count := len(schedule.redone):
+        for gradient in found:
+            others = sum_by_owner(gradient[schedule.spare_rows].float(), schedule.owners, count)
+            gradient[schedule.redone] = (gradient[schedule.redone] + others).to(gradient.dtype)
+    return [gradient[:tokens] for gradient in found]
+
+
+class _Rule(torch.autograd.Function):
+    """It saves only its inputs. The backward runs the forward again, for each chunk's state."""
+
+    @staticmethod
+    def forward(ctx: Any, schedule: _Schedule, *inputs: Tensor) -> Tensor:
+        x, ctx.schedule = Inputs(*inputs), schedule
+        ctx.save_for_backward(*x)
+        _forward(x, schedule, None, out := x.v.new_empty(len(x.v), x.v[0].numel()))
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x = Inputs(*(each.detach() for each in ctx.saved_tensors))
+        dq, dk, dv, *d_logs = _backward(x, ctx.schedule, aligned(d_out))
+        dq, dk = (each.unflatten(1, (x.k.shape[1], -1)).sum(2) for each in (dq, dk))
+        with torch.enable_grad():
+            of_gates = [each.requires_grad_() for each in x[3:]]
+            d_gates = torch.autograd.grad([x.log_decay(), x.log_strength()], of_gates, d_logs)
+        return None, dq, dk, dv, *d_gates

@@ -1,0 +1,118 @@
+"""Our model class where some layers are delta nets. vLLM keeps each one's past in a page, which it
+copies to fork a sequence, and never reads."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from vllm import ModelRegistry
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.mamba.mamba_utils import get_positional_copy_spec
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
+from vllm.v1.attention.backends.linear_attn import LinearAttentionBackend
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+from vllm.v1.kv_cache_interface import MambaSpec
+
+from fp8lora.ops.delta import paged
+from fp8lora.rollout.vllm.engine.plugin import layer_name, shared_weights
+from fp8lora.rollout.vllm.planned.model import PlannedModel
+from fp8lora.rollout.vllm.planned.weights import PlannedWeights
+
+ARCHITECTURE = "FP8LoRAHybridForCausalLM"
+
+
+class _Builder(AttentionMetadataBuilder):
+    """Hands on the runner's own tables. They stay where they are, so a CUDA graph can read them."""
+
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **unused: Any) -> Any:
+        return common_attn_metadata
+
+
+class _Backend(LinearAttentionBackend):
+    @staticmethod
+    def get_builder_cls() -> type:
+        return _Builder
+
+
+class _StateLayer(nn.Module, MambaBase):
+    kv_cache: tuple[torch.Tensor, ...]
+    mamba_type = MambaAttentionBackendEnum.LINEAR
+
+    def __init__(self, layout: paged.PageLayout, name: str, config: Any) -> None:
+        super().__init__()
+        self._layout, self._name, self._cache_config = layout, name, config.cache_config
+        config.compilation_config.static_forward_context[name] = self
+
+    def get_state_shape(self) -> tuple[tuple[int, ...], ...]:
+        return self._layout.shapes
+
+    def get_state_dtype(self) -> tuple[torch.dtype, ...]:
+        return self._layout.dtypes
+
+    def get_attn_backend(self) -> type:
+        return _Backend
+
+    def get_kv_cache_config(self, vllm_config: Any) -> Any:
+        """A page can take its drafts back, where vLLM would reserve another for each."""
+        config = super().get_kv_cache_config(vllm_config)
+        params = replace(config.manager_config.params, num_speculative_blocks=0)
+        return replace(config, manager_config=replace(config.manager_config, params=params))
+
+    def past(self, steps: dict[int, Any]) -> paged.Pages | None:
+        """None in a trial run, before there is a cache."""
+        if (group := (get_forward_context().attn_metadata or {}).get(self._name)) is None:
+            return None
+        if id(group) not in steps:
+            # Before the step, vLLM has moved each sequence's page to where its last token will be.
+            last = (group.seq_lens - 1).clamp(min=0) // self._cache_config.mamba_block_size
+            pages = group.block_table_tensor.gather(1, last[:, None].long())[:, 0]
+            sequences = pages, group.query_start_loc, group.seq_lens
+            steps[id(group)] = paged.Step.of(*sequences, group.max_query_len)
+        return paged.Pages._make([*self.kv_cache, steps[id(group)]])
+
+
+class HybridModel(PlannedModel):
+    is_hybrid = True
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        for index, layout in _layouts(vllm_config).items():
+            # vLLM orders the layers by the numbers in their names, which must differ.
+            name = layer_name(len(self.caches))
+            self.caches.insert(index, _StateLayer(layout, name, vllm_config))
+
+    @classmethod
+    def get_mamba_specs_from_config(cls, vllm_config: Any) -> list[MambaSpec]:
+        return [MambaSpec(block_size=1, **own._asdict()) for own in _layouts(vllm_config).values()]
+
+    @classmethod
+    def get_mamba_state_copy_funcs(cls, kinds: Any) -> dict[Any, tuple[Any, ...]]:
+        return dict.fromkeys(kinds, (get_positional_copy_spec,) * 3)  # each tensor whole
+
+    def _state_class(self) -> type:
+        from fp8lora.rollout.vllm.planned.sampler import HybridModelState  # with Triton
+
+        return HybridModelState
+
+    def _past_of(self, steps: dict[int, Any], index: int) -> Any:
+        layer = self.caches[index]
+        return (
+            layer.past(steps) if isinstance(layer, _StateLayer) else super()._past_of(steps, index)
+        )
+
+
+def _layouts(vllm_config: Any) -> dict[int, paged.PageLayout]:
+    """By the index of their layers."""
+    weights, drafts = shared_weights(), vllm_config.num_spec_tokens_for_verification
+    assert isinstance(weights, PlannedWeights)
+    return {index: net.page_layout(drafts) for index, net in weights.delta_nets.items()}
+
+
+ModelRegistry.register_model(ARCHITECTURE, HybridModel)
