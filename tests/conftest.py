@@ -16,6 +16,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # examples would then depend on which files a worker ran before.
 providers.is_local_module_file = lambda path: False
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report to the Hub.
+
 # trackio reads this once, when TRL imports it. It would resume the runs in the home folder.
 _TRACKIO_FOLDER = tempfile.TemporaryDirectory()
 os.environ["TRACKIO_DIR"] = _TRACKIO_FOLDER.name
@@ -31,6 +33,16 @@ def pytest_collection_modifyitems(items):
 def device(request):
     """Runs a test on the reference path, and on the kernels where there is a GPU."""
     return request.param
+
+
+@pytest.fixture
+def preview():
+    """Delta nets run on our own rule."""
+    from fp8lora import set_kernels  # after the settings above
+
+    set_kernels("preview")
+    yield
+    set_kernels("auto")
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ from twins import calls
 import fp8lora
 from fp8lora.models import FAMILIES
 from fp8lora.models.multimodal import towers
+from fp8lora.ops.delta import rule
 from fp8lora.ops.elementwise import stages
 from fp8lora.runtime.scoring.batch import Sample
 from fp8lora.runtime.scoring.logits import is_pending
@@ -26,7 +27,8 @@ EXPERTS = {
     "moe_intermediate_size": 32,
 }
 
-HYBRIDS = "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"
+TEXT_HYBRIDS = "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"
+HYBRIDS = "qwen3_5", "qwen3_5_moe", *TEXT_HYBRIDS
 SHARED_KEYS = {"num_kv_shared_layers": 2, "num_hidden_layers": 4, "layer_types": TWICE}
 
 
@@ -45,12 +47,14 @@ VARIANTS = {
     "gemma4_text-experts": EXPERTS,
     "gemma4_text-shared_keys": SHARED_KEYS | {"attention_k_eq_v": True},
 }
+WIDE_HEADS = {"linear_key_head_dim": rule.KERNEL_DIM, "linear_value_head_dim": rule.KERNEL_DIM}
+CHANGES = VARIANTS | {f"{name}-wide": WIDE_HEADS for name in TEXT_HYBRIDS}
 
 
 @pytest.fixture(params=[*sorted(FAMILIES), *VARIANTS])
 def twins(request, checkpoint, ours, stock, adapt):
     """Our model, and a stock one with its rounded weights and its adapter."""
-    folder = checkpoint(request.param.partition("-")[0], **VARIANTS.get(request.param, {}))
+    folder = checkpoint(request.param.partition("-")[0], **CHANGES.get(request.param, {}))
     twin = stock(folder)
     if type(base := ours(folder)) is not type(twin):  # We load the text class, a family too.
         base = fp8lora.quantize_model(stock(folder), activations="bf16")
@@ -110,6 +114,11 @@ def test_a_packed_row_against_each_sequence_alone(twins):
         model.zero_grad()
         with scorer.scoring():
             assert_close(with_gradients(model, scorer(SAMPLES).logprobs), wanted)
+
+
+@pytest.mark.parametrize("twins", TEXT_HYBRIDS, indirect=True)
+def test_a_packed_row_on_our_delta_rule(twins, preview):
+    assert calls(rule, "mix", lambda: test_a_packed_row_against_each_sequence_alone(twins))
 
 
 @pytest.mark.parametrize("recomputes", [False, True])
@@ -208,6 +217,14 @@ def test_the_kernels_are_as_accurate_as_stock_bf16(twins, recomputes):
     assert fp8lora.explain(twins[0]).fused
     for wanted, ours, theirs in zip(exact, found, stock, strict=True):
         assert (ours - wanted).norm() < 2 * (theirs - wanted).norm() < wanted.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("twins", [f"{name}-wide" for name in TEXT_HYBRIDS], indirect=True)
+def test_our_delta_rules_kernels_are_as_accurate_as_stock_bf16(twins, preview):
+    assert calls(
+        rule, "_backward", lambda: test_the_kernels_are_as_accurate_as_stock_bf16(twins, True)
+    )
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,10 @@ from fp8lora.ops.adapter.stack_packing import StackPacking
 from fp8lora.ops.attention import fp8_cache, paged
 from fp8lora.ops.attention.causal import Attention, padded_dim
 from fp8lora.ops.attention.segments import Segments
+from fp8lora.ops.delta import paged as delta_paged
+from fp8lora.ops.delta import rule
 from fp8lora.ops.delta.convolution import convolve, convolve_backward
+from fp8lora.ops.delta.reference import Inputs
 from fp8lora.ops.elementwise import stages
 from fp8lora.ops.elementwise.draw import draw
 from fp8lora.ops.elementwise.fused_reference import GELU_TANH
@@ -166,8 +169,23 @@ def convolutions():
     )
 
 
+def delta_rules():
+    segments, dim = Segments([100, 1, 40], [None, 0, 0], torch.device("cuda")), rule.KERNEL_DIM
+    shapes = [(TOKENS, 1, dim)] * 2 + [(TOKENS, 2, dim), (TOKENS, 2), (TOKENS, 2), (2,), (2,)]
+    x = Inputs._make(random(*shape).requires_grad_() for shape in shapes)
+    rule.mix(x, segments).sum().backward()
+
+    taps = random(4 * dim, 4)
+    empty = delta_paged.PageLayout.of(2, dim, dim, taps, drafts=4).unused(taps.device)[:3]
+    for length, rows in ((110, 110), (115, 5), (113, 1)):
+        tables = (torch.tensor(table, dtype=torch.int32) for table in ([0], [0, rows], [length]))
+        pages = delta_paged.Pages(*empty, delta_paged.Step.of(*tables, rows))
+        delta_paged.convolve(random(rows, 6 * dim), taps, pages, [dim, dim, 2 * dim])
+        delta_paged.mix(x.of_tokens(slice(rows)), pages)
+
+
 if __name__ == "__main__":
     with torch.device("cuda"):
-        for launch in (gemms, experts, adapters, attention, rows, heads, convolutions):
+        for launch in (gemms, experts, adapters, attention, rows, heads, convolutions, delta_rules):
             launch()
     torch.cuda.synchronize()

@@ -15,6 +15,7 @@ from fp8lora.interop.experts import TARGET_PARAMETERS
 from fp8lora.nn.kv_cache import round_keys_and_values
 from fp8lora.ops.attention import fp8_cache
 from fp8lora.ops.attention.paged import Paged, Step
+from fp8lora.ops.delta import paged as delta
 from fp8lora.ops.elementwise import stages
 from fp8lora.ops.elementwise.rotary import Rotary
 from fp8lora.rollout.vllm.planned.exactness import why_inexact, why_never_exact, why_not_planned
@@ -51,8 +52,18 @@ FAMILIES = {
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
     | {"moe_intermediate_size": 128, "hidden_size_per_layer_input": 0},
 }
+DELTA_NET = {"layer_types": ["linear_attention", "full_attention"]}
+DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 128}
+FAMILIES |= {
+    "qwen3_5_text-hybrid": DELTA_NET,
+    "qwen3_5_moe_text-hybrid": DELTA_NET | SHARED_EXPERT,
+    "qwen3_next-hybrid": DELTA_NET | SHARED_EXPERT,
+}
 IDS = list(range(10, 50))
 PAGE = 16
+
+pytestmark = pytest.mark.usefixtures("preview")
 
 
 def policy(kind, device, dtype=torch.bfloat16, activations="fp8", kv_cache="bf16", **lora):
@@ -62,7 +73,7 @@ def policy(kind, device, dtype=torch.bfloat16, activations="fp8", kv_cache="bf16
     for vector in (tensor for tensor in base.state_dict().values() if tensor.dim() == 1):
         vector += 0.2 * torch.randn_like(vector)  # norms that are all alike would hide a mix-up
     targets = {"target_modules": "all-linear"}
-    if "moe" in kind:
+    if "moe" in kind or "next" in kind:
         routers = ["mlp.gate.weight", "router.weight"]
         targets = {"target_modules": r".*_proj"}
         targets["target_parameters"] = TARGET_PARAMETERS + routers
@@ -93,6 +104,13 @@ class Engine:
             width = (shape.cell_bytes or 0) // weights.head.itemsize or 2 * shape.head_dim
             own = weights.head.new_full((count, PAGE, shape.kv_heads, width), fill)
             self.caches.append(own if shape.keys_from is None else self.caches[shape.keys_from])
+        self.states = {}
+        for index, net in weights.delta_nets.items():
+            parts = zip(*net.page_layout(), strict=True)
+            self.states[index] = [
+                weights.head.new_full((len(sequences), *shape), fill, dtype=dtype)
+                for shape, dtype in parts
+            ]
 
     @torch.no_grad()
     def step(self, lengths, padding=0):
@@ -108,10 +126,13 @@ class Engine:
             for values in (ids, positions, slots + [-1] * padding)
         )
         tables = self.table, torch.tensor([0, *accumulate(lengths)]), torch.tensor(self.counts)
-        step = Step(*(table.to(device, torch.int32) for table in tables), max(lengths))
-        states = self.weights.model.hidden_states(
-            ids, positions, lambda layer: Pages(self._paged(layer, step), slots)
-        )
+        table, *ranges = (table.to(device, torch.int32) for table in tables)
+        step = Step(table, *ranges, max(lengths))
+        pasts = [Pages(self._paged(layer, step), slots) for layer in range(len(self.caches))]
+        for index, tensors in self.states.items():
+            pages = torch.arange(len(table)).to(table)
+            pasts.insert(index, delta.Pages(*tensors, delta.Step.of(pages, *ranges, max(lengths))))
+        states = self.weights.model.hidden_states(ids, positions, pasts.__getitem__)
         return states[: len(places)].split(lengths)
 
     def _paged(self, layer, step):
@@ -137,8 +158,11 @@ def trainer_states(model, ids=IDS):
     return spy.call_args.args[0][: len(ids) - 1]
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
-@pytest.mark.parametrize("kv_cache", ["bf16", "fp8"])
+@pytest.mark.parametrize(
+    ("kv_cache", "kind"),
+    [("bf16", kind) for kind in FAMILIES]
+    + [("fp8", kind) for kind in FAMILIES if "hybrid" not in kind],
+)
 def test_a_whole_sequence_gets_the_trainers_bits_once_published(kind, kv_cache, device):
     model = policy(kind, device, kv_cache=kv_cache)
     if device == "cuda" and (reason := why_inexact(model)):
@@ -177,6 +201,12 @@ def test_a_weight_only_sampler_runs_on_plans_beside_an_fp8_trainer(kind):
     found = sampler_states(PlannedWeights(model, len(IDS), "bf16"))
     assert torch.equal(found, trainer_states(twin))
     assert not torch.equal(found, trainer_states(model))
+
+
+def test_by_default_a_delta_net_is_not_on_plans():
+    model = policy("qwen3_5_text-hybrid", "cpu")
+    fp8lora.set_kernels("auto")
+    assert "--kernels preview" in why_not_planned(model)
 
 
 def test_lora_dropout_stays_on_plans_and_out_of_the_sampler():

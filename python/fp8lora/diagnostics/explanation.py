@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
-from fp8lora.interop.delta_rule import fla_rule
+from fp8lora.interop.delta_rule import fla_rule, why_borrowed
 from fp8lora.interop.experts import has_fp8_experts, why_not_fused
 from fp8lora.models import text_family
 from fp8lora.models.selection import layers_in, unquantized_experts
@@ -155,7 +155,7 @@ def _why_slow_kernels(model: Any, weights: list[FP8Tensor], device: torch.device
     if general:
         reasons.append(f"No kernel takes these weights: {', '.join(sorted(general))}.")
     family = text_family(model)
-    if family and family.delta_nets(model) and fla_rule() is None:
+    if family and any(map(why_borrowed, family.delta_nets(model))) and fla_rule() is None:
         reasons.append("Delta nets are far faster with their kernels: pip install 'fp8lora[fla]'.")
     layers = model.get_decoder().modules()
     sizes = {causal.padded_dim(m.head_dim) for m in layers if hasattr(m, "head_dim")}

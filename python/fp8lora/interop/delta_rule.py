@@ -84,7 +84,7 @@ def inputs_of(net: Any, qkv: Sequence[Tensor], logits: Tensor) -> Inputs:
 def why_borrowed(net: Any) -> str | None:
     """Why another library's rule runs, which the sampler could not repeat bit for bit."""
     if not is_preview():
-        return "its delta nets run on other libraries' kernels, unless kernels='preview'"
+        return "its delta nets run on other libraries' kernels, without --kernels preview"
     if net.A_log.is_cuda and not own_rule.has_kernel(net.A_log, net.head_k_dim, net.head_v_dim):
         return f"our delta rule needs Hopper, bf16 and heads of {own_rule.KERNEL_DIM}"
     return None

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import peft
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -19,12 +20,14 @@ HERE = Path(__file__).parent
 run_ranks = runpy.run_path(str(HERE.parents[1] / "parallel/conftest.py"))["run_ranks"]
 SIZES = {"num_attention_heads": 6, "num_key_value_heads": 3, "eos_token_id": [0, *range(2, 40)]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
+DELTA_NET = {"layer_types": ["linear_attention", "full_attention", "full_attention"]}
+DELTA_NET |= {"num_hidden_layers": 3, "linear_num_key_heads": 3, "linear_num_value_heads": 6}
+FAMILIES = {"qwen3_moe": EXPERTS | {"mlp_only_layers": [0]}, "qwen3_5_text": DELTA_NET}
 
 
-def test_three_ranks_train_one_model_with_tools(lab, tmp_path):
-    lab.base("qwen3_moe", **SIZES, **EXPERTS, mlp_only_layers=[0]).save_pretrained(
-        tmp_path / "base"
-    )
+@pytest.mark.parametrize("family", FAMILIES)
+def test_three_ranks_train_one_model_with_tools(lab, tmp_path, family):
+    lab.base(family, **SIZES, **FAMILIES[family]).save_pretrained(tmp_path / "base")
     make_tokenizer = runpy.run_path(str(HERE / "test_tools.py"))["make_tokenizer"]
     make_tokenizer(lab.vocab_size).save_pretrained(tmp_path / "base")
     run_ranks(3, lab.device, __file__, tmp_path)
@@ -54,6 +57,7 @@ def run_as_one_rank(folder):
         next(calls)
         return [float(sum(ids)) for ids in completion_ids]
 
+    fp8lora.set_kernels("preview")  # Delta nets need it, and nothing else changes.
     activations = "fp8" if torch.cuda.is_available() else "bf16"
     options = {"activations": activations, "tensor_parallel_size": 3}
     base = fp8lora.from_pretrained(folder / "base", **options)

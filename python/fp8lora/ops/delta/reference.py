@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8lora.ops.backend import without_autocast
+
 CHUNK = 16  # tokens, as `kChunk` in `csrc/delta/params.h`
 _NORM_EPSILON = 1e-6
 
@@ -54,7 +56,8 @@ def sequence_reference(x: Inputs, past: Past | None = None, drafts: int = 0) -> 
     outputs, kept = [], state
     for end, chunk in zip(range(CHUNK, len(whole) + 1, CHUNK), whole.split(CHUNK), strict=True):
         *qkv, logits = chunk.split([key_dim, key_dim, dim, 2], dim=2)
-        output, state = _chunk(Inputs._make([*qkv, *logits.unbind(2), *x[5:]]), state)
+        with without_autocast(state.device):
+            output, state = _chunk(Inputs._make([*qkv, *logits.unbind(2), *x[5:]]), state)
         outputs.append(output)
         kept = state if end == settled else kept
     output = torch.cat(outputs)[len(redone) :][:tokens].to(x.v.dtype)

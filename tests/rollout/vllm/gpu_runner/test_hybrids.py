@@ -8,6 +8,7 @@ import torch
 from guesses import guessing, play
 
 import fp8lora
+from fp8lora.grpo import GRPOConfig, GRPOTrainer
 from fp8lora.rollout import Sampling
 from fp8lora.rollout.vllm.engine.limits import EXACT_GAP
 from fp8lora.runtime.model import Model
@@ -134,6 +135,19 @@ def test_with_experts(lab, family):
         assert_exact(model, prompts, rollout.generate(prompts, 2, Sampling(4), seed=0))
 
 
+def test_grpo_steps_have_a_nil_gap(lab, tmp_path):
+    def reward(completion_ids):
+        return [float(sum(ids)) for ids in completion_ids]
+
+    sizes = {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 3}
+    config = GRPOConfig(tmp_path, max_steps=2, learning_rate=1e-2, disable_tqdm=True, **sizes)
+    config.gradient_checkpointing = lab.device == "cuda"  # A replay would not sum in fp64.
+    rows = [{"prompt": lab.prompt(31)}] * 2
+    with closing(GRPOTrainer(policy(lab), reward, config, rows)) as trainer:
+        history = trainer.train()
+    assert all(step["logprob_gap"] < EXACT_GAP < step["grad_norm"] for step in history)
+
+
 def test_drafts_are_taken_back_across_chunks_and_pages(lab):
     model = policy(lab)
     with closing(lab.start(model, speculation="auto")) as rollout:
@@ -152,5 +166,4 @@ def test_drafts_are_taken_back_across_chunks_and_pages(lab):
         with prefills() as counts:
             completions = rollout.generate(prompts, 1, Sampling(1), seed=0)
         assert_exact(model, prompts, completions)
-        print(counts)
         assert sum(counts) == len(prompts[0]) - page
