@@ -18,6 +18,11 @@ def test_doctor_checks_every_op(device, capsys):
     assert checked - {None} == {name for name in registered if "::_" not in name}
 
 
+def test_doctor_checks_the_delta_rule_in_a_preview(device, preview, capsys):
+    assert main(["doctor", "--device", device]) == 0
+    assert "delta rule" in capsys.readouterr().out
+
+
 def test_doctor_fails_on_a_nan(monkeypatch, capsys):
     monkeypatch.setattr(self_check, "errors", lambda device: [("gemm", float("nan"))])
     assert main(["doctor"]) == 1

@@ -14,6 +14,8 @@ from fp8lora.ops.adapter.grouped_low_rank import Term
 from fp8lora.ops.adapter.low_rank import over_tokens, to_ranks
 from fp8lora.ops.attention.causal import Attention
 from fp8lora.ops.attention.segments import Segments
+from fp8lora.ops.delta import rule
+from fp8lora.ops.delta.reference import Inputs
 from fp8lora.ops.elementwise import draw, fused_reference
 from fp8lora.ops.experts.choose import choose
 from fp8lora.ops.experts.routing import Routing
@@ -28,6 +30,13 @@ def _attend(d_out: Tensor, *qkv: Tensor) -> tuple[Tensor, ...]:
     attention = Attention(Segments([150, 70, 90], [None, 0, 0], d_out.device), 0.1, None)
     saved = attention.forward(*qkv)
     return saved.out, *attention.backward(d_out, saved)
+
+
+@torch.enable_grad()
+def _mix(d_out: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    x = Inputs._make(each.detach().requires_grad_() for each in inputs)
+    out = rule.mix(x, Segments([150, 70, 90], [None, 0, 0], d_out.device))
+    return out.detach(), *torch.autograd.grad(out, x[:5], d_out.flatten(1))
 
 
 def _drop_out(seeds: Tensor, x: Tensor, a: Tensor, d_low: Tensor) -> tuple[Tensor, ...]:
@@ -107,6 +116,10 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
     for dim in (64, 128):
         inputs = tuple(random(310, heads, dim) for heads in (2, 2, 1, 1))
         yield f"attention, heads of {dim}", _attend, inputs, _attend(*map(Tensor.float, inputs))
+    if backend.is_preview():
+        inputs = tuple(random(310, heads, rule.KERNEL_DIM) for heads in (2, 1, 1, 2))
+        inputs += random(310, 2), random(310, 2), random(2) - 3, random(2)
+        yield "delta rule", _mix, inputs, _mix(*map(Tensor.float, inputs))
     for size, tokens in (("decode", 8), ("train", 300)):
         inputs = random(tokens, k), random(k, 8)
         yield f"to_ranks, {size}", to_ranks, inputs, to_ranks(*map(Tensor.float, inputs))
