@@ -16,7 +16,10 @@ constexpr int kMostChunks = 6;  // in a round: two thread blocks then share a mu
 // tensor cores read, and the rest. So a step that closes no chunk reads one, and writes neither.
 class State {
  public:
-  __device__ __forceinline__ Square image(int j) const { return plane<0x7632>(j, 0x8000); }
+  __device__ __forceinline__ Square image(int j) const {
+    // Unless it is held back, rounding up carries a NaN into the sign, and leaves a zero.
+    return plane<0x7632>(j, [](int bits) { return uint32_t(min(bits, 0x7fff7fff)) + 0x8000; });
+  }
 
   __device__ __forceinline__ void load(const float* page, bool is_whole) {
     const auto* planes = reinterpret_cast<const Square*>(page);
@@ -25,7 +28,7 @@ class State {
       const Square high = own_share(planes, j);
       const Square low = is_whole ? own_share(planes, kSquares + j) : Square{};
       sums_[j] = sums_of([&](int i) {
-        return __int_as_float(__float_as_int(high[i]) + (__float_as_int(low[i]) >> 16));
+        return __uint_as_float(__float_as_uint(high[i]) + (__float_as_int(low[i]) >> 16));
       });
     }
   }
@@ -35,7 +38,7 @@ class State {
     CUTE_UNROLL
     for (int j = 0; j < kSquares; ++j) {
       own_share(planes, j) = image(j);
-      own_share(planes, kSquares + j) = plane<0x5410>(j, 0);
+      own_share(planes, kSquares + j) = plane<0x5410>(j, [](int bits) { return uint32_t(bits); });
     }
   }
 
@@ -50,9 +53,9 @@ class State {
   }
 
  private:
-  template <uint32_t halves>
-  __device__ __forceinline__ Square plane(int j, uint32_t rounding) const {
-    auto bits = [&](int i) { return __float_as_uint(sums_[j][i]) + rounding; };
+  template <uint32_t halves, class Adjust>
+  __device__ __forceinline__ Square plane(int j, Adjust&& adjust) const {
+    auto bits = [&](int i) { return adjust(__float_as_int(sums_[j][i])); };
     Square result;
     CUTE_UNROLL
     for (int w = 0; w < 4; ++w) result.words[w] = permute(bits(2 * w), bits(2 * w + 1), halves);

@@ -109,6 +109,12 @@ def test_a_token_has_the_bits_of_its_sequence_alone(device, forest):
         assert torch.equal(alone, whole[tokens])
 
 
+def test_a_nan_stays_in_the_state(device):
+    x = inputs(40, device)
+    x.v[3, 0, 0] = torch.nan
+    assert rule.mix(x, Segments([40], [None], torch.device(device)))[-1, 0].isnan()
+
+
 @pytest.mark.parametrize("drafts", [0, 4])
 @pytest.mark.parametrize("sizes", [[1], [1, 2, 5], [1, 15, 16, 17, 120]], ids=str)
 def test_steps_over_pages_have_the_trainers_bits(device, sizes, drafts):

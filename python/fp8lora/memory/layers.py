@@ -3,8 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
+from fp8lora.interop.delta_rule import why_borrowed
 from fp8lora.interop.experts import DOWN, holds_experts
 from fp8lora.memory.outline import Outline
 from fp8lora.models import text_family
@@ -12,6 +14,7 @@ from fp8lora.models.selection import layers_in
 from fp8lora.nn.decoder import FusedLayer
 from fp8lora.nn.kv_cache import kv_cache_of
 from fp8lora.ops.attention import causal, fp8_cache
+from fp8lora.ops.delta.paged import PageLayout
 from fp8lora.parallel.cuts import COLUMNS, ROWS
 from fp8lora.rollout.drafting.drafter import SHORTLIST
 from fp8lora.rollout.vllm.engine.cache import Keys, State
@@ -123,9 +126,13 @@ class _Sizer:
     def _delta_net(self, net: Any) -> tuple[int, State]:
         ranks, size = self._outline.ranks, self._dtype.itemsize
         heads, channels = net.num_v_heads // ranks, net.conv_dim // ranks
+        saved = self._hidden + channels + heads * (net.head_v_dim + _RULE_CHUNK)
+        if why_borrowed(net) is None:
+            taps = torch.empty(channels, net.conv_kernel_size, dtype=self._dtype, device="meta")
+            page = PageLayout.of(heads, net.head_k_dim, net.head_v_dim, taps)
+            return saved, State(page.nbytes, is_cached=True)
         is_precise = getattr(self._config, "mamba_ssm_dtype", None) == "float32"
         state = heads * net.head_k_dim * net.head_v_dim * (_FP32 if is_precise else size)
-        saved = self._hidden + channels + heads * (net.head_v_dim + _RULE_CHUNK)
         return saved, State(state + channels * (net.conv_kernel_size - 1) * size)
 
     def _attention(self, module: Any, index: int) -> tuple[int, Keys | None]:

@@ -1,5 +1,6 @@
 """A delta net over a sampler's pages, with the bits of the trainer's forward."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
@@ -23,7 +24,8 @@ class Step(NamedTuple):
         """A sequence's rows are its last tokens. One that is shorter than its rows is padding."""
         rows = starts.diff()
         positions = lengths - rows
-        fields = starts[:-1], rows * (positions >= 0), positions, pages, pages, pages
+        unread_index = pages
+        fields = starts[:-1], rows * (positions >= 0), positions, pages, pages, unread_index
         return cls(torch.stack(fields, dim=1), most_rows)
 
     def sequences(self) -> Iterator[tuple[slice, int, int]]:
@@ -56,6 +58,11 @@ class PageLayout(NamedTuple):
         window = taps.shape[1] - 1 + drafts, len(taps)
         dtypes = torch.float32, taps.dtype, taps.dtype
         return cls((*rule.page_shapes(heads, key_dim, dim, drafts), window), dtypes)
+
+    @property
+    def nbytes(self) -> int:
+        parts = zip(self.shapes, self.dtypes, strict=True)
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)
 
     def unused(self, device: torch.device) -> Pages:
         """For a trial run, in which every token is padding."""

@@ -12,7 +12,7 @@ from fp8lora.interop.attention import SEGMENTS, has_cache, rows_of
 from fp8lora.models import family as declared
 from fp8lora.ops.backend import cast, say_once
 from fp8lora.ops.delta import paged
-from fp8lora.ops.delta.convolution import convolve, convolve_backward
+from fp8lora.ops.delta.convolution import KERNEL_TAPS, convolve, convolve_backward
 from fp8lora.ops.elementwise.output_gate import OutputGate
 from fp8lora.ops.gemm.quantize import Quantization
 from fp8lora.runtime.bypass import Bypass, Unfusable
@@ -66,6 +66,8 @@ class DeltaNetMixer:
         return paged.PageLayout.of(net.num_v_heads, net.head_k_dim, net.head_v_dim, taps, drafts)
 
     def why_no_pages(self) -> str | None:
+        if self.entry.taps.is_cuda and self.entry.taps.shape[2] != KERNEL_TAPS:
+            return f"our convolution needs {KERNEL_TAPS} taps"
         return self.shortfall or delta_rule.why_borrowed(self.module)
 
     def why_not(self, x: Tensor, options: Options) -> str | None:

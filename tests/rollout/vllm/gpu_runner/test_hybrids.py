@@ -127,6 +127,14 @@ def test_short_steps_and_preemption(lab):
     assert_exact(model, prompts, completions)
 
 
+def test_sequences_that_the_cache_cannot_hold_wait(lab):
+    model, prompts = policy(lab), [lab.prompt(2)]
+    with closing(lab.start(model, max_num_seqs=64, kv_cache_memory_bytes=2**22)) as rollout:
+        config = rollout.llm.llm_engine.vllm_config
+        assert config.scheduler_config.max_num_seqs < config.cache_config.num_gpu_blocks < 64
+        assert_exact(model, prompts, rollout.generate(prompts, 12, Sampling(1), seed=0))
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen3_next"])
 def test_with_experts(lab, family):
     model, prompts = policy(lab, family, **EXPERTS), [lab.prompt(30)]

@@ -34,6 +34,7 @@ class State(NamedTuple):
     """A recurrent layer, which keeps as much for a sequence of any length."""
 
     sequence_bytes: int
+    is_cached: bool = False  # With prefix caching, a copy is kept at the last page's end.
 
 
 def cache_budget(free: int, total: int, share_of_total: float | None) -> int:
@@ -66,7 +67,7 @@ def cache_bytes(
 
     def pages_of(kind: Keys | State) -> int:
         if isinstance(kind, State):
-            return count
+            return count * (1 + kind.is_cached)
         tokens = page // kind.token_bytes
         whole = count * _pages(length, tokens)
         if kind.window is None:

@@ -212,12 +212,11 @@ def _fit_cache(model: nn.Module, config: Any) -> None:
             layers.append(Keys(layer.num_kv_heads * cell, window))
         elif isinstance(layer, MambaBase):
             parts = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
-            layers.append(State(sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)))
+            nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)
+            layers.append(State(nbytes, cache.enable_prefix_caching))
     if not layers:  # another kind of attention
         return
     count = scheduler.max_num_active_seqs or scheduler.max_num_seqs
-    if cache.enable_prefix_caching and any(isinstance(layer, State) for layer in layers):
-        count *= 2  # a copy of the state is kept at the last page's end
     step_tokens = 2 * scheduler.max_num_batched_tokens  # the next step is scheduled meanwhile
     length = config.model_config.max_model_len
     needed = cache_bytes(layers, length, count, step_tokens, cache.block_size)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
+from bisect import bisect
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,11 @@ from fp8lora.parallel.ranks import ranks_of
 from fp8lora.rollout.vllm.engine.cache import (
     LARGEST_BLOCK,
     WIDEST_FLASH_HEAD,
+    Keys,
+    State,
     batched_tokens,
     cache_budget,
+    cache_bytes,
 )
 from fp8lora.rollout.vllm.engine.limits import FIXED
 from fp8lora.rollout.vllm.engine.plugin import FIT_CACHE, vllms_class
@@ -67,6 +71,8 @@ def engine_arguments(
         # vLLM would compile kernels in advance that our class never launches.
         arguments.setdefault("kernel_config", {"enable_jit_warmup": False})
         arguments |= _uncompiled(overrides)
+        if weights.delta_nets:  # vLLM makes no graphs for more sequences than it has pages.
+            arguments["max_num_seqs"] = _most_running(weights, arguments)
         if weights.drafter is not None:
             from fp8lora.rollout.vllm.planned.speculator import drafting_arguments  # with Triton
 
@@ -79,6 +85,18 @@ def engine_arguments(
     folder = Path(envs.VLLM_CACHE_ROOT, "fp8lora", key)
     write_atomically(folder / "config.json", config)
     return arguments | {"model": str(folder), "dtype": weights.dtype}
+
+
+def _most_running(weights: PlannedWeights, arguments: dict[str, Any]) -> int:
+    """Of the sequences asked for, as many as the cache could hold with one token each."""
+    cells = (2 * own.kv_heads * own.head_dim * weights.dtype.itemsize for own in weights.attentions)
+    states = (State(net.page_layout().nbytes) for net in weights.delta_nets.values())
+    layers: list[Keys | State] = [*map(Keys, cells), *states]
+    return 1 + bisect(
+        range(2, arguments["max_num_seqs"] + 1),
+        arguments["kv_cache_memory_bytes"],
+        key=lambda count: cache_bytes(layers, 1, count, 0, CHUNK),
+    )
 
 
 def _uncompiled(overrides: dict[str, Any]) -> dict[str, Any]:

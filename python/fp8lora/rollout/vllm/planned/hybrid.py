@@ -29,7 +29,7 @@ class _Builder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs)  # which is abstract
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **unused: Any) -> Any:
         return common_attn_metadata
@@ -97,15 +97,16 @@ class HybridModel(PlannedModel):
         return dict.fromkeys(kinds, (get_positional_copy_spec,) * 3)  # each tensor whole
 
     def _state_class(self) -> type:
-        from fp8lora.rollout.vllm.planned.sampler import HybridModelState  # with Triton
+        """Ours, with vLLM's for moving the pages. That one imports many kernels."""
+        from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-        return HybridModelState
+        return type("HybridModelState", (super()._state_class(), MambaHybridModelState), {})
 
     def _past_of(self, steps: dict[int, Any], index: int) -> Any:
         layer = self.caches[index]
-        return (
-            layer.past(steps) if isinstance(layer, _StateLayer) else super()._past_of(steps, index)
-        )
+        if isinstance(layer, _StateLayer):
+            return layer.past(steps)
+        return super()._past_of(steps, index)
 
 
 def _layouts(vllm_config: Any) -> dict[int, paged.PageLayout]:

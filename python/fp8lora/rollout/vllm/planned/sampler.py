@@ -16,7 +16,6 @@ from torch import Tensor
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu import input_batch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
-from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
@@ -84,10 +83,6 @@ class ModelState(DefaultModelState):
         stock_verifier = drafting and RejectionSampler(sampler, drafting, self.device)
         own = Sampler(sampler, stock_verifier, weights.after_head.divisor)
         return own, own if drafting else None
-
-
-class HybridModelState(ModelState, MambaHybridModelState):
-    """It also moves the delta nets' pages."""
 
 
 def _distribution(given: Any, divisor: float) -> Sampling | None:
