@@ -326,19 +326,17 @@ def with_a_hook(lab):
 
 
 @pytest.mark.parametrize(
-    ("build", "error", "reason"),
+    ("build", "reason"),
     [
-        (unknown_to_vllm, ValueError, "vLLM has no class of its own for this recurrent_gemma"),
-        (with_a_hook, CannotServe, "does not compute the trainer's policy"),
+        (unknown_to_vllm, "vLLM has no class of its own for this recurrent_gemma model"),
+        (with_a_hook, "does not compute the trainer's policy"),
     ],
 )
-def test_what_vllm_cannot_serve_falls_back_unless_it_was_asked_for(
-    lab, caplog, build, error, reason
-):
+def test_what_vllm_cannot_serve_falls_back_unless_it_was_asked_for(lab, caplog, build, reason):
     model, options = build(lab), {"vllm_engine_kwargs": {"enforce_eager": True}}
     assert isinstance(start_rollout(model, GRPOConfig(**options), 32), TransformersRollout)
     assert reason in caplog.text
-    with pytest.raises(error, match=reason):
+    with pytest.raises(CannotServe, match=reason):
         start_rollout(model, GRPOConfig(use_vllm=True, **options), 32)
 
 

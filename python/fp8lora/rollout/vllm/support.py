@@ -3,7 +3,7 @@
 import importlib.metadata
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 from torch.distributed.tensor import DTensor
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fp8lora.interop.experts import has_fp8_experts, holds_experts, why_not_fused
 from fp8lora.interop.lora import why_not_packable
@@ -26,7 +25,6 @@ from fp8lora.rollout.vllm.planned.exactness import why_not_planned
 from fp8lora.runtime.scoring.logits import Head, is_pending, lazy_head
 
 RELEASES = SpecifierSet("==0.36.0")  # that the tests have run on; the `vllm` extra says the same
-_REGISTRY = "vllm/model_executor/models/registry.py"  # It is read as text: an import is slow.
 
 
 class CannotServe(RuntimeError):
@@ -80,7 +78,7 @@ def why_unusable(model: nn.Module, device: torch.device | None = None) -> str | 
     """
     if not isinstance(model, PeftModel):
         return f"the model is a {type(model).__name__}, not a PeftModel: call get_peft_model first"
-    checks = _why_not_model, _why_not_adapter, _why_not_tensors, _why_no_class
+    checks = _why_not_model, _why_not_adapter, _why_not_tensors
     reason = next(filter(None, (check(model) for check in checks)), None)
     return reason or _why_not_platform(model, device)
 
@@ -105,28 +103,6 @@ def _why_not_model(model: PeftModel) -> str | None:
         return f"only our own model class takes a tensor_parallel_size, and {reason}"
     family = FAMILIES.get(config.model_type)
     return family.obstacle(config) if family else None
-
-
-def _why_no_class(model: PeftModel) -> str | None:
-    """An undeclared family runs on its own decoder with vLLM's attention, or else on vLLM's."""
-    config, base = model.config.get_text_config(), model.get_base_model()
-    if config.model_type in FAMILIES:
-        return None
-    decoder = base.get_decoder()
-    if decoder is base or not getattr(decoder, "_supports_attention_backend", False):
-        reason = f"{type(base).__name__} does not let its attention be replaced"
-    elif set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        reason = "not all of its layers are full or sliding-window attention"
-    else:
-        return None
-    if any(map(has_fp8_experts, model.modules())):
-        return f"it has experts, its family is not declared, and {reason}"
-    name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-    with suppress(importlib.metadata.PackageNotFoundError, OSError):  # Its start will tell.
-        registry = importlib.metadata.distribution("vllm").locate_file(_REGISTRY)
-        if f'"{name}"' not in registry.read_text():
-            return f"vLLM has no class of its own for this {config.model_type} model, and {reason}"
-    return None
 
 
 def _why_not_tensors(model: PeftModel) -> str | None:
