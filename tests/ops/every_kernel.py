@@ -179,7 +179,7 @@ def delta_rules():
     empty = delta_paged.PageLayout.of(2, dim, dim, taps, drafts=4).unused(taps.device)[:3]
     for length, rows in ((110, 110), (115, 5), (113, 1)):
         tables = (torch.tensor(table, dtype=torch.int32) for table in ([0], [0, rows], [length]))
-        pages = delta_paged.Pages(*empty, delta_paged.Step.of(*tables, rows))
+        pages = delta_paged.Pages(*empty, rule.Step.of(*tables, rows))
         delta_paged.convolve(random(rows, 6 * dim), taps, pages, [dim, dim, 2 * dim])
         delta_paged.mix(x.of_tokens(slice(rows)), pages)
 

@@ -150,7 +150,7 @@ def test_steps_over_pages_have_the_trainers_bits(device, sizes, drafts):
         counts = list(map(add, rows, wrong))
         ends, done = list(map(add, done, counts)), list(map(add, done, rows))
         tables = pages, [0, *accumulate([*counts, 1])], [*ends, 0]  # The last is padding.
-        step = paged.Step.of(*(torch.tensor(t, device=device).int() for t in tables), max(counts))
+        step = rule.Step.of(*(torch.tensor(t, device=device).int() for t in tables), max(counts))
         past = paged.Pages(*views, step)
         qkv = paged.convolve(projected[[*tokens, 0]], taps, past, widths)
         found = paged.mix(with_heads(qkv, [*tokens, 0]), past)

@@ -16,6 +16,7 @@ from fp8lora.nn.kv_cache import round_keys_and_values
 from fp8lora.ops.attention import fp8_cache
 from fp8lora.ops.attention.paged import Paged, Step
 from fp8lora.ops.delta import paged as delta
+from fp8lora.ops.delta import rule
 from fp8lora.ops.elementwise import stages
 from fp8lora.ops.elementwise.rotary import Rotary
 from fp8lora.rollout.vllm.planned.exactness import why_inexact, why_never_exact, why_not_planned
@@ -131,7 +132,7 @@ class Engine:
         pasts = [Pages(self._paged(layer, step), slots) for layer in range(len(self.caches))]
         for index, tensors in self.states.items():
             pages = torch.arange(len(table)).to(table)
-            pasts.insert(index, delta.Pages(*tensors, delta.Step.of(pages, *ranges, max(lengths))))
+            pasts.insert(index, delta.Pages(*tensors, rule.Step.of(pages, *ranges, max(lengths))))
         states = self.weights.model.hidden_states(ids, positions, pasts.__getitem__)
         return states[: len(places)].split(lengths)
 

@@ -134,16 +134,13 @@ class Norm(NamedTuple):
         """By itself, under autograd."""
         return _NormFunction.apply(rows, self)
 
-    def forward(self, stream: Tensor, quantization: Quantization) -> Operand:
-        return stages.rms_norm(stream, None, self.weight, self.eps, quantization, self.offset)[1]
-
     def after(self, stream: Stream, quantization: Quantization) -> tuple[Tensor, Operand]:
         """The stream with any open update added, and its norm."""
         x, rest = (stream.finish(), stream.stream) if isinstance(stream, Branch) else (stream, None)
         return stages.rms_norm(x, rest, self.weight, self.eps, quantization, self.offset)
 
     def again(self, stream: Tensor) -> Tensor:
-        return self.forward(stream, Quantization()).value
+        return self.after(stream, Quantization())[1].value
 
     def backward(
         self, dy: Tensor, stream: Tensor, d_stream: Tensor | None, quantization: Quantization
@@ -169,9 +166,6 @@ class _NormFunction(torch.autograd.Function):
 
 class NoNorm:
     """Stands for a `Norm` where a sublayer reads the stream as it is."""
-
-    def forward(self, stream: Tensor, quantization: Quantization) -> Operand:
-        return quantization.apply(stream)
 
     def after(self, stream: Stream, quantization: Quantization) -> tuple[Tensor, Operand]:
         stream = total(stream)

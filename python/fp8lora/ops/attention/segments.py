@@ -76,6 +76,10 @@ class Segments:
         """A `[batch, length]` input, flattened."""
         return cls([length] * batch, [None] * batch, device)
 
+    def keys_of(self, segment: int) -> np.ndarray:
+        """The tokens of its sequence, from the first to its own last."""
+        return self._keys[segment]
+
     def positions(self) -> np.ndarray:
         """Each token's place in its own sequence."""
         counts = zip(self.query_counts, self.key_counts, strict=True)

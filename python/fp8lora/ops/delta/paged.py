@@ -1,7 +1,7 @@
 """A delta net over a sampler's pages, with the bits of the trainer's forward."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -11,28 +11,7 @@ from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.backend import aligned, packed
 from fp8lora.ops.delta import convolution, rule
 from fp8lora.ops.delta.reference import CHUNK, Inputs, Past, sequence_reference
-
-
-class Step(NamedTuple):
-    """One step's sequences, for all the layers that share a page table."""
-
-    table: Tensor  # [sequences, 6]: the fields of `Sequence` in `csrc/delta/params.h`
-    most_rows: int
-
-    @classmethod
-    def of(cls, pages: Tensor, starts: Tensor, lengths: Tensor, most_rows: int) -> Self:
-        """A sequence's rows are its last tokens. One that is shorter than its rows is padding."""
-        rows = starts.diff()
-        positions = lengths - rows
-        unread_index = pages
-        fields = starts[:-1], rows * (positions >= 0), positions, pages, pages, unread_index
-        return cls(torch.stack(fields, dim=1), most_rows)
-
-    def sequences(self) -> Iterator[tuple[slice, int, int]]:
-        """Each one's rows, the position of the first, and its page."""
-        for first, rows, position, page, *_ in self.table.tolist():
-            if rows:
-                yield slice(first, first + rows), position, page
+from fp8lora.ops.delta.rule import Step
 
 
 class Pages(NamedTuple):

@@ -4,8 +4,9 @@ A segment goes on from its parent as a sampler's sequence does from its last ste
 """
 
 import functools
+from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -21,6 +22,28 @@ from fp8lora.ops.transfer import to_device
 KERNEL_DIM = 128  # as `kDim` in `csrc/delta/params.h`
 _SOURCE = 3  # among the fields of a `Sequence` there
 _ROW_TAIL = 8  # of an `OpenRow` there, after its k and v
+
+
+class Step(NamedTuple):
+    """One launch's sequences: a sampler's step, or a generation of the trainer's segments."""
+
+    table: Tensor  # [sequences, 6]: the fields of `Sequence` in `csrc/delta/params.h`
+    most_rows: int
+
+    @classmethod
+    def of(cls, pages: Tensor, starts: Tensor, lengths: Tensor, most_rows: int) -> Self:
+        """A sequence's rows are its last tokens. One that is shorter than its rows is padding."""
+        rows = starts.diff()
+        positions = lengths - rows
+        unread_index = pages
+        fields = starts[:-1], rows * (positions >= 0), positions, pages, pages, unread_index
+        return cls(torch.stack(fields, dim=1), most_rows)
+
+    def sequences(self) -> Iterator[tuple[slice, int, int]]:
+        """Each one's rows, the position of the first, and its page."""
+        for first, rows, position, page, *_ in self.table.tolist():
+            if rows:
+                yield slice(first, first + rows), position, page
 
 
 def has_kernel(like: Tensor, key_dim: int, dim: int) -> bool:
@@ -57,15 +80,8 @@ def reference(x: Inputs, segments: Segments) -> Tensor:
     return torch.cat(outputs).flatten(1)
 
 
-class _Generation(NamedTuple):
-    """One launch: segments whose parents have all been through an earlier one."""
-
-    table: Tensor  # [segments, 6]: the fields of `Sequence` in `csrc/delta/params.h`
-    most_rows: int
-
-
 class _Schedule(NamedTuple):
-    generations: list[_Generation]
+    generations: list[Step]  # Each has segments whose parents are in the one before it.
     segments: int
     pages: int  # one for each parent
     redone: Tensor  # the tokens that later segments redo
@@ -79,20 +95,18 @@ def _schedule(segments: Segments) -> _Schedule:
     pages = {parent: page for page, parent in enumerate(set(parents) - {None})}
     *firsts, tokens = accumulate(counts, initial=0)
     fields, token_of_spare = [], dict[int, int]()
-    open_tokens: dict[int | None, list[int]] = {None: []}
     for index, (first, rows, parent) in enumerate(zip(firsts, counts, parents, strict=True)):
-        end = segments.key_counts[index]
-        fields.append([first, rows, end - rows, pages.get(parent, -1), pages.get(index, -1), index])
-        token_of_spare |= dict(enumerate(open_tokens[parent], tokens + index * CHUNK))
-        last = [*open_tokens[parent], *range(first, first + rows)[-CHUNK:]]
-        open_tokens[index] = last[len(last) - end % CHUNK :]
+        position = segments.key_counts[index] - rows
+        fields.append([first, rows, position, pages.get(parent, -1), pages.get(index, -1), index])
+        open_tokens = segments.keys_of(index)[position - position % CHUNK : position]
+        token_of_spare |= dict(enumerate(open_tokens.tolist(), tokens + index * CHUNK))
     redone, owners = np.unique(list(token_of_spare.values()), return_inverse=True)
     generations = []
     with torch.inference_mode(False):  # they are kept, and may serve a backward later
         for members in segments.generations:
             longest_first = sorted(members, key=counts.__getitem__, reverse=True)
             table = to_device([fields[i] for i in longest_first], segments.device, torch.int32)
-            generations.append(_Generation(table, counts[longest_first[0]]))
+            generations.append(Step(table, counts[longest_first[0]]))
         tables = [to_device(x, segments.device) for x in (redone, list(token_of_spare), owners)]
     return _Schedule(generations, len(counts), len(pages), *tables)
 

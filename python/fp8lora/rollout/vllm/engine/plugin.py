@@ -1,6 +1,5 @@
 """vLLM's extension points: a quantization method with no weights, and a loader that aliases."""
 
-import math
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,6 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
+from fp8lora.ops.delta.paged import PageLayout
 from fp8lora.rollout.vllm.engine.cache import AttentionShape, Keys, State, cache_bytes
 from fp8lora.rollout.vllm.mirror.mixture import MixtureWeights
 from fp8lora.rollout.vllm.mirror.weights import SharedWeights
@@ -211,9 +211,8 @@ def _fit_cache(model: nn.Module, config: Any) -> None:
             cell = getattr(layer, "cell_bytes", None) or 2 * layer.head_size * itemsize
             layers.append(Keys(layer.num_kv_heads * cell, window))
         elif isinstance(layer, MambaBase):
-            parts = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
-            nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)
-            layers.append(State(nbytes, cache.enable_prefix_caching))
+            page = PageLayout(tuple(layer.get_state_shape()), layer.get_state_dtype())
+            layers.append(State(page.nbytes, cache.enable_prefix_caching))
     if not layers:  # another kind of attention
         return
     count = scheduler.max_num_active_seqs or scheduler.max_num_seqs

@@ -16,6 +16,7 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import MambaSpec
 
 from fp8lora.ops.delta import paged
+from fp8lora.ops.delta.rule import Step
 from fp8lora.rollout.vllm.engine.plugin import layer_name, shared_weights
 from fp8lora.rollout.vllm.planned.model import PlannedModel
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
@@ -74,7 +75,7 @@ class _StateLayer(nn.Module, MambaBase):
             last = (group.seq_lens - 1).clamp(min=0) // self._cache_config.mamba_block_size
             pages = group.block_table_tensor.gather(1, last[:, None].long())[:, 0]
             sequences = pages, group.query_start_loc, group.seq_lens
-            steps[id(group)] = paged.Step.of(*sequences, group.max_query_len)
+            steps[id(group)] = Step.of(*sequences, group.max_query_len)
         return paged.Pages._make([*self.kv_cache, steps[id(group)]])
 
 
