@@ -77,6 +77,7 @@ def run_as_one_rank():
     options = StateDictOptions(full_state_dict=True, ignore_frozen_params=True)
     trainable = {name: p for name, p in alone.named_parameters() if p.requires_grad}
     torch.testing.assert_close(get_model_state_dict(sharded, options=options), trainable)
+    dist.barrier()
 
 
 def test_fsdp_and_ddp_give_the_gradient_of_one_process():

@@ -418,8 +418,12 @@ def test_an_agent_that_runs_out_of_tokens_is_cut_off_and_judged(make, caplog):
     assert caplog.text.count("ran out of tokens, so it gave no reward of its own") == 1
 
 
+def ask_wrongly(url, key, clock):
+    return post(url, key, {"n": 2})[0]
+
+
 def keep_asking_wrongly(url, key, clock):
-    while post(url, key, {"n": 2})[0] == 400:
+    while ask_wrongly(url, key, clock) == 400:
         clock.spend(0.3)
 
 
@@ -437,7 +441,7 @@ def fall_silent(url, key, clock):
         (fall_silent, "timed_out", "agent_timeout = 1 s"),
         (keep_asking_wrongly, "timed_out", "agent_timeout"),
         (lambda url, key, _: 1.0, "silent", "made no request"),
-        (lambda url, key, _: post(url, key, {"n": 2})[0], "silent", "refused: fp8lora does not"),
+        (ask_wrongly, "silent", "refused: fp8lora does not serve"),
     ],
 )
 def test_an_agent_that_fails_costs_its_own_rollout(

@@ -133,7 +133,7 @@ def test_a_slow_call_is_named_once(clock, caplog):
     runner = Runner(reminder=Reminder("Wait", seconds=1))
     for _ in range(2):
         runner.start("It", dawdle).wait()
-    assert caplog.text.count("It has been running for 1 s. Wait.") == 1
+    assert caplog.messages == ["It has been running for 1 s. Wait."]
 
 
 LEAVES_WORK = """
