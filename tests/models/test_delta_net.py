@@ -12,9 +12,11 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 from twins import calls
 
 import fp8lora
+from fp8lora.grpo import GRPOConfig, GRPOTrainer
 from fp8lora.interop import delta_rule
 from fp8lora.interop.attention import SEGMENTS
 from fp8lora.interop.delta_net import packed_delta_nets
+from fp8lora.ops.attention.prefix import Prefix
 from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.backend import say_once
 from fp8lora.ops.projection import Projection
@@ -62,6 +64,26 @@ def test_a_segment_continues_its_parent_and_nothing_else(net, forest):
     )
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-3)
     assert type(net) is modeling.Qwen3_5GatedDeltaNet
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(length=st.integers(1, 4) | st.integers(5, 200), forest=forests())
+def test_passes_continue_a_prefix_as_its_children_would(net, length, forest):
+    prefix, generator = Prefix(length), torch.Generator().manual_seed(0)
+    segments = Segments(*forest, CPU, after=prefix)
+    x, gradient = torch.randn(2, length + sum(forest[0]), 8, generator=generator)
+    wanted = apart(net, x.requires_grad_(), segments.behind(length))
+    first = packed(net, x[:length], Segments([length], [None], CPU, makes=prefix))
+    for share in (0.25, 0.75):
+        later = packed(net, x[length:], segments)
+        later.backward(share * gradient[length:])
+    first.backward(gradient[:length])
+    found, wanted = (
+        (torch.cat([first, later]), x.grad),
+        (wanted, *torch.autograd.grad(wanted, x, gradient)),
+    )
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-3)
+    assert not prefix.states
 
 
 @pytest.mark.parametrize(
@@ -157,6 +179,31 @@ def test_a_first_layer_spares_the_gradient_of_frozen_embeddings(checkpoint, ours
     embedded.requires_grad_()
     assert calls(Projection, "backward", step) == frozen + 1
     torch.testing.assert_close(*adapters, rtol=0, atol=0)
+
+
+def test_a_group_larger_than_a_pass_computes_its_prompt_once(checkpoint, ours, adapt, tmp_path):
+    def update(max_tokens_per_pass):
+        torch.manual_seed(0)
+        model, fed = adapt(ours(checkpoint("qwen3_5_text")), fp8lora.get_peft_model), []
+        config = GRPOConfig(
+            tmp_path / str(max_tokens_per_pass),
+            num_generations=4,
+            per_device_train_batch_size=4,
+            max_completion_length=6,
+            max_tokens_per_pass=max_tokens_per_pass,
+            gradient_checkpointing=True,
+            use_vllm=False,
+        )
+        rewards = [lambda completion_ids, **unused: list(map(sum, completion_ids))]
+        trainer = GRPOTrainer(model, rewards, config, [{"prompt": "a b c " * 20}])
+        trainer.score(batch := trainer.generate())
+        embeddings = model.get_input_embeddings()
+        embeddings.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+        return trainer.update(batch)["grad_norm"], fed
+
+    (wanted, [whole]), (found, parts) = update(8192), update(48)
+    assert found == pytest.approx(wanted, rel=1e-3)
+    assert len(parts) == 2 and sum(parts) == whole
 
 
 def test_a_delta_net_of_someone_elses_is_not_packed(checkpoint, ours):

@@ -125,21 +125,26 @@ def test_a_packed_row_on_our_delta_rule(twins, preview):
 def test_passes_that_continue_a_prefix_against_each_sequence_alone(twins, recomputes):
     model, twin = twins
     scorer = Scorer(model.get_base_model())
-    if "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ()):
-        assert scorer.longest_prefix == 0
-        return
-    prompt = list(range(11, 24))
+    prompt = list(range(11, 31))
+    prefix = prompt[: 19 - 19 % scorer.prefix_unit]
+    assert 0 < len(prefix) <= scorer.longest_prefix
     samples = [Sample(prompt, list(range(30 + n, 30 + 3 * n)), 0) for n in (1, 4, 2)]
     wanted = torch.cat([alone(twin, sample) for sample in samples])
     wanted.sum().backward()
     if recomputes:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     found = []
-    with scorer.scoring(), scorer.continuing(prompt[:-1], 9):
+    with scorer.scoring(), scorer.continuing(prefix, 12):
         for members in (samples[:2], samples[2:]):
             found.append(scorer(members).logprobs)
             found[-1].sum().backward()
     assert_close((torch.cat(found), gradients_of(model)), (wanted, gradients_of(twin)))
+
+
+@pytest.mark.parametrize("twins", TEXT_HYBRIDS, indirect=True)
+def test_a_prefix_on_our_delta_rule(twins, preview):
+    test = test_passes_that_continue_a_prefix_against_each_sequence_alone
+    assert calls(rule, "mix", lambda: test(twins, recomputes=True))
 
 
 def test_every_layer_runs_on_its_plan(twins):
@@ -246,6 +251,27 @@ def test_packing_in_bf16_is_as_accurate_as_not_packing(device, family, checkpoin
     runs = ("float32", "cpu", separate), *(("bfloat16", device, g) for g in ([SAMPLES], separate))
     for exact, packed, apart in zip(*(scores(*run) for run in runs), strict=True):
         assert (packed - exact).norm() < 3 * (apart - exact).norm() < exact.norm()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_a_prefix_in_bf16_is_as_accurate_as_one_row(device, family, checkpoint, ours, adapt):
+    prompt = list(range(11, 50))
+    samples = [Sample(prompt, sample.completion, 0) for sample in SAMPLES]
+
+    def scores(dtype, where, prefix):
+        base = ours(checkpoint(family), dtype=dtype)
+        torch.manual_seed(0)
+        model = adapt(base, fp8lora.get_peft_model).to(where)
+        scorer = Scorer(model.get_base_model())
+        with scorer.scoring(), scorer.continuing(prefix, 64):
+            (values := scorer(samples).logprobs).sum().backward()
+        return values.detach().cpu(), torch.cat(
+            [g.flatten().cpu() for g in gradients_of(model).values()]
+        )
+
+    runs = ("float32", "cpu", []), ("bfloat16", device, prompt[:32]), ("bfloat16", device, [])
+    for exact, continued, whole in zip(*(scores(*run) for run in runs), strict=True):
+        assert (continued - exact).norm() < 2 * (whole - exact).norm() < exact.norm()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fp8lora.ops.attention.prefix import Prefix
 from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.delta import convolution, paged, rule
 from fp8lora.ops.delta.reference import Inputs
@@ -74,7 +75,7 @@ def test_the_reference_is_the_definition(forest):
     x, d_out = inputs(tokens, "cpu", torch.float64, dim=6), torch.randn(tokens, 4 * 6)
     found, wanted = (
         with_gradients(function, x, segments, d_out, torch.float64)
-        for function in (rule.reference, by_definition)
+        for function in (rule.mix, by_definition)
     )
     torch.testing.assert_close(found, wanted)
 
@@ -107,6 +108,26 @@ def test_a_token_has_the_bits_of_its_sequence_alone(device, forest):
     for tokens in segments.keys_from_tokens.rows.split(segments.key_counts):
         alone = rule.mix(x.of_tokens(tokens), Segments([len(tokens)], [None], segments.device))
         assert torch.equal(alone, whole[tokens])
+
+
+@pytest.mark.parametrize("forest", FORESTS)
+def test_a_prefix_changes_no_bit_of_the_output(device, assert_accurate, forest):
+    prefix, device = Prefix(48), torch.device(device)
+    later = Segments(*FORESTS[forest], device, after=prefix)
+    x, whole = inputs(48 + sum(later.query_counts), device), later.behind(48)
+    d_out = torch.randn_like(x.v).flatten(1)
+    wanted = [
+        with_gradients(by_definition, x, whole, d_out, dtype)
+        for dtype in (torch.float32, torch.bfloat16)
+    ]
+    x = Inputs._make(each.detach().requires_grad_() for each in x)
+    first = rule.mix(x.of_tokens(slice(48)), Segments([48], [None], device, makes=prefix))
+    rest = rule.mix(x.of_tokens(slice(48, None)), later)
+    assert torch.equal(torch.cat([first, rest]), rule.mix(x, whole))
+    rest.backward(d_out[48:])
+    first.backward(d_out[:48])
+    for index, ours in enumerate(x[:5], start=1):
+        assert_accurate(ours.grad, *(each[index] for each in wanted))
 
 
 def test_a_nan_stays_in_the_state(device):

@@ -83,6 +83,12 @@ def test_only_a_costly_prompt_is_computed_apart(workload, prefixes):
     assert [len(stage.prefix) for stage in stages] == prefixes
 
 
+def test_a_prefix_ends_where_the_model_can_go_on():
+    samples = [Sample([1] * 8192, [2] * 256, 0)] * 8
+    [stage] = plan_stages(samples, 8192, 64, packed=True, longest_prefix=2**16, prefix_unit=16)
+    assert (len(stage.prefix), stage.largest_pass) == (8176, 16 + 8 * 255)
+
+
 few_tokens = st.lists(st.integers(1, 2), min_size=1, max_size=9)
 
 

@@ -120,6 +120,7 @@ class PolicyGradient:
             self.args.per_device_train_batch_size,
             packed=self.scorer.packs,
             longest_prefix=self.scorer.longest_prefix,
+            prefix_unit=self.scorer.prefix_unit,
         )
 
     def _each_pass(

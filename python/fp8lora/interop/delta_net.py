@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp8lora.interop.attention import SEGMENTS
-from fp8lora.interop.delta_rule import interleaving_of, logits_of, mix, qkv_widths
+from fp8lora.interop.delta_rule import interleaving_of, logits_of, mix, qkv_widths, reaching_back
+from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.delta import convolution
 
 
@@ -48,11 +49,16 @@ def call(net: nn.Module, x: Tensor, options: dict[str, Any]) -> Tensor:
 def _forward(net: Any, /, hidden_states: Tensor, **kwargs: Any) -> Tensor:
     """For a layer that has no plan. `[1, row, hidden]` in and out."""
     segments, x = kwargs[SEGMENTS], hidden_states[0]
+    qkv, gates = reaching_back(net, functools.partial(_convolved, net), x, segments)
+    mixed = mix(net, qkv.split(qkv_widths(net), dim=1), logits_of(net, x), segments)
+    normed = net.norm(mixed.reshape(-1, net.head_v_dim), gates.reshape(-1, net.head_v_dim))
+    return net.out_proj(normed.reshape(1, *gates.shape))
+
+
+def _convolved(net: Any, x: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+    """Q, K and V, and the output's gates."""
     if runs := interleaving_of(net):
         projected, gates = runs.apart(net.in_proj_qkvz(x)).split([net.conv_dim, net.value_dim], 1)
     else:
         projected, gates = net.in_proj_qkv(x), net.in_proj_z(x)
-    qkv = convolution.reference(projected, net.conv1d.weight.squeeze(1), segments)
-    mixed = mix(net, qkv.split(qkv_widths(net), dim=1), logits_of(net, x), segments)
-    normed = net.norm(mixed.reshape(-1, net.head_v_dim), gates.reshape(-1, net.head_v_dim))
-    return net.out_proj(normed.reshape(1, *gates.shape))
+    return convolution.reference(projected, net.conv1d.weight.squeeze(1), segments), gates

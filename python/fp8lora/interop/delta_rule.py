@@ -1,6 +1,6 @@
 """A delta net's recurrence over the segments of one row.
 
-A segment starts from its parent's last state, or from zeros, so a shared prompt is computed once.
+A segment starts from its parent's last state, or a prefix's, so a shared prompt is computed once.
 """
 
 import functools
@@ -90,6 +90,23 @@ def why_borrowed(net: Any) -> str | None:
     return None
 
 
+def reaching_back(
+    net: Any, enter: Callable[[Tensor, Segments], Sequence[Tensor]], x: Tensor, segments: Segments
+) -> Sequence[Tensor]:
+    """`enter(x, segments)`, which projects and convolves, and returns tensors with a row a token.
+
+    After a prefix it takes that prefix's last rows again, as the convolution reads them.
+    """
+
+    def with_earlier(earlier: Tensor | None) -> tuple[Tensor, Tensor]:
+        return x if earlier is None else torch.cat([earlier, x]), x[-net.conv_kernel_size :]
+
+    rows = segments.recur(net.conv1d, with_earlier)
+    if count := len(rows) - len(x):
+        return [result[count:] for result in enter(rows, segments.behind(count))]
+    return enter(rows, segments)
+
+
 def mix(
     net: Any,
     qkv: Sequence[Tensor],
@@ -101,17 +118,25 @@ def mix(
     """With `saves_states`, a borrowed backward is handed each chunk's state by its forward."""
     x = inputs_of(net, qkv, logits)
     if why_borrowed(net) is None:
-        return own_rule.mix(x, segments)
+        return own_rule.mix(x, segments, net)
     inputs = x.q, x.k, x.v, x.log_decay(), x.strength.sigmoid()
     rule = functools.partial(_padded, net)
     if x.q.is_cuda and fla_rule():
         rule = functools.partial(_ragged, saves_states)
+    return segments.recur(net, functools.partial(_by_generation, rule, inputs, segments))
+
+
+def _by_generation(
+    rule: Callable[..., Any], inputs: Sequence[Tensor], segments: Segments, root: Tensor | None
+) -> tuple[Tensor, Any]:
+    """The result, and the state of a row that makes a prefix."""
     generations = _generations(segments)
-    if len(generations) == 1:
-        return rule(inputs, generations[0], None, False)[0].flatten(1)
+    if len(generations) == 1 and root is None:
+        result, end = rule(inputs, generations[0], None, bool(segments.makes))
+        return result.flatten(1), end[0] if segments.makes else None
 
     pieces = [tensor.split(segments.query_counts) for tensor in inputs]
-    states: dict[int | None, Tensor] = {}
+    states: dict[int | None, Tensor] = {} if root is None else {None: root}
     results: dict[int, Tensor] = {}
     for generation in generations:
         members, has_children = generation.members, generation is not generations[-1]
@@ -121,7 +146,7 @@ def mix(
         results.update(zip(members, result.split(generation.lengths), strict=True))
         if has_children:
             states.update(zip(members, end, strict=True))
-    return torch.cat([results[index] for index in sorted(results)]).flatten(1)
+    return torch.cat([results[index] for index in sorted(results)]).flatten(1), None
 
 
 @functools.cache

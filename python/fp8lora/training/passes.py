@@ -67,6 +67,7 @@ def plan_stages(
     *,
     packed: bool,
     longest_prefix: float,
+    prefix_unit: int = 1,
 ) -> list[Stage]:
     """A group that would repeat a long prompt in several passes gets a stage to itself."""
 
@@ -85,7 +86,7 @@ def plan_stages(
         group = [samples[index] for index in members]
         # A prompt's last token predicts, so it is each pass's.
         length = min(min(s.shared_with(group[0]), len(s.prompt) - 1) for s in group)
-        prefix = group[0].prompt[:length]
+        prefix = group[0].prompt[: length - length % prefix_unit]
         may_pay = len(prefix) * (len(members) - 1) > _COSTLY_REPEATS * max_tokens
         repeats = (
             len(plan(members, []).passes) - 1 if may_pay and len(prefix) <= longest_prefix else 0

@@ -1,10 +1,10 @@
 """How a row of tokens divides into sequences that may share their beginnings."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -56,6 +56,7 @@ class Segments:
         self._query_starts = np.cumsum([0, *lengths])
         self._keys: list[np.ndarray] = []
         self._taps: dict[int, Taps] = {}
+        self._behind: dict[int, Segments] = {}
         prefix = np.arange(after.length if after else 0)
         for index, (length, parent) in enumerate(zip(lengths, parents, strict=True)):
             if length < 1 or not (parent is None or 0 <= parent < index):
@@ -76,9 +77,25 @@ class Segments:
         """A `[batch, length]` input, flattened."""
         return cls([length] * batch, [None] * batch, device)
 
-    def keys_of(self, segment: int) -> np.ndarray:
-        """The tokens of its sequence, from the first to its own last."""
-        return self._keys[segment]
+    def behind(self, tokens: int) -> "Segments":
+        """The same, with so many of the prefix's last tokens at the start of the row."""
+        if tokens not in self._behind:
+            parents = [0 if parent is None else parent + 1 for parent in self.parents]
+            lengths = [tokens, *self.query_counts]
+            self._behind[tokens] = Segments(lengths, [None, *parents], self.device)
+        return self._behind[tokens]
+
+    def recur(self, layer: Hashable, run: Callable[[Tensor | None], tuple[Tensor, Any]]) -> Tensor:
+        """`run` takes a layer's state after the prefix, if the row has one, and returns its result.
+
+        If the row makes a prefix, the second thing that it returns is the state at its end.
+        """
+        result, end = run(self.after.states[layer] if self.after else None)
+        return self.makes.keep_state(layer, end, result) if self.makes else result
+
+    def tokens_of(self, segment: int) -> np.ndarray:
+        """Its sequence's places in the row, up to its own last. A prefix's are negative."""
+        return self._keys[segment] - (self.after.length if self.after else 0)
 
     def positions(self) -> np.ndarray:
         """Each token's place in its own sequence."""

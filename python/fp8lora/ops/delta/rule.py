@@ -4,7 +4,7 @@ A segment goes on from its parent as a sampler's sequence does from its last ste
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -66,24 +66,34 @@ def launch_arguments(x: Inputs, table: Tensor, states: Tensor, open_rows: Tensor
     return *qkv, *logits, *map(packed, x[5:]), table, states.flatten(1), open_rows.flatten(1)
 
 
-def mix(x: Inputs, segments: Segments) -> Tensor:
-    """The output, `[tokens, heads * dim]`. Differentiable."""
-    return _Rule.apply(_schedule(segments), *x) if fits_kernel(x) else reference(x, segments)
+def mix(x: Inputs, segments: Segments, layer: Hashable = None) -> Tensor:
+    """The output, `[tokens, heads * dim]`. Differentiable. `layer` is its key in any `Prefix`."""
+    assert not (segments.makes and segments.makes.length % CHUNK), "a prefix has no open chunk"
+    run = _on_kernel if fits_kernel(x) else reference
+    return segments.recur(layer, functools.partial(run, x, segments))
 
 
-def reference(x: Inputs, segments: Segments) -> Tensor:
+def reference(x: Inputs, segments: Segments, start: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The output, and the state at the first segment's last boundary."""
     pasts: dict[int | None, Past] = {}
+    if start is not None:
+        pasts[None] = Past(start, x.v.new_empty(0))
     pieces, outputs = zip(*(each.split(segments.query_counts) for each in x[:5]), strict=True), []
     for index, (own, parent) in enumerate(zip(pieces, segments.parents, strict=True)):
         output, pasts[index] = sequence_reference(Inputs._make(own + x[5:]), pasts.get(parent))
         outputs.append(output)
-    return torch.cat(outputs).flatten(1)
+    return torch.cat(outputs).flatten(1), pasts[0].state
+
+
+def _on_kernel(x: Inputs, segments: Segments, start: Tensor | None) -> tuple[Tensor, Any]:
+    out, states = _Rule.apply(_schedule(segments), start, *x)
+    return out, states[0] if segments.makes else None
 
 
 class _Schedule(NamedTuple):
     generations: list[Step]  # Each has segments whose parents are in the one before it.
     segments: int
-    pages: int  # one for each parent
+    pages: int  # one for each parent. A prefix has the first.
     redone: Tensor  # the tokens that later segments redo
     spare_rows: Tensor  # where those leave a gradient for one of them
     owners: Tensor  # for which
@@ -92,13 +102,15 @@ class _Schedule(NamedTuple):
 @functools.lru_cache(maxsize=1)  # Every layer of a pass asks for the same one.
 def _schedule(segments: Segments) -> _Schedule:
     counts, parents = segments.query_counts, segments.parents
-    pages = {parent: page for page, parent in enumerate(set(parents) - {None})}
+    prefix = [None] if segments.after else [0] if segments.makes else []
+    continued = dict.fromkeys([*prefix, *(parent for parent in parents if parent is not None)])
+    pages = {parent: page for page, parent in enumerate(continued)}
     *firsts, tokens = accumulate(counts, initial=0)
     fields, token_of_spare = [], dict[int, int]()
     for index, (first, rows, parent) in enumerate(zip(firsts, counts, parents, strict=True)):
         position = segments.key_counts[index] - rows
         fields.append([first, rows, position, pages.get(parent, -1), pages.get(index, -1), index])
-        open_tokens = segments.keys_of(index)[position - position % CHUNK : position]
+        open_tokens = segments.tokens_of(index)[position - position % CHUNK : position]
         token_of_spare |= dict(enumerate(open_tokens.tolist(), tokens + index * CHUNK))
     redone, owners = np.unique(list(token_of_spare.values()), return_inverse=True)
     generations = []
@@ -111,28 +123,35 @@ def _schedule(segments: Segments) -> _Schedule:
     return _Schedule(generations, len(counts), len(pages), *tables)
 
 
-def _forward(x: Inputs, schedule: _Schedule, images: Tensor | None, out: Tensor | None) -> Any:
+def _forward(
+    x: Inputs, schedule: _Schedule, start: Tensor | None, images: Tensor | None, out: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Returns the pages."""
     state, rows = page_shapes(x.v.shape[1], KERNEL_DIM, KERNEL_DIM)
     pages = (
         x.v.new_empty(schedule.pages, *state, dtype=torch.float32),
         x.v.new_empty(schedule.pages, *rows),
     )
+    if start is not None:
+        pages[0][0] = start
     for table, most_rows in schedule.generations:
         arguments = launch_arguments(x, table, *pages)
         torch.ops._fp8lora.delta_rule.default(*arguments, images, most_rows, out)
     return pages
 
 
-def _backward(x: Inputs, schedule: _Schedule, d_out: Tensor) -> list[Tensor]:
-    """The gradients of q, k and v, for each value head, and of the two gates' logarithms."""
-    (tokens, heads, dim), d_ends = x.v.shape, None
+def _backward(
+    x: Inputs, schedule: _Schedule, start: Tensor | None, d_out: Tensor, d_ends: Any
+) -> tuple[Any, ...]:
+    """The gradients of `start`, of each value head's q, k and v, and of the gates' logarithms."""
+    tokens, heads, dim = x.v.shape
     images = x.v.new_empty(tokens // CHUNK + 2 * schedule.segments, heads, dim, dim)
-    pages, rows = _forward(x, schedule, images, None), tokens + CHUNK * schedule.segments
+    pages, rows = _forward(x, schedule, start, images, None), tokens + CHUNK * schedule.segments
     found = [x.v.new_empty(rows, heads, dim) for _ in range(3)]
     found += [x.v.new_empty(rows, heads, dtype=torch.float32) for _ in range(2)]
     for depth, (table, _) in reversed(list(enumerate(schedule.generations))):
-        d_starts = pages[0].new_empty(len(table), heads, dim, dim) if depth else None
+        has_sources = depth > 0 or start is not None
+        d_starts = pages[0].new_empty(len(table), heads, dim, dim) if has_sources else None
         arguments = *launch_arguments(x, table, *pages), images, d_out, d_ends
         torch.ops._fp8lora.delta_rule_backward.default(*arguments, *found, d_starts)
         if d_starts is not None:
@@ -141,26 +160,28 @@ def _backward(x: Inputs, schedule: _Schedule, d_out: Tensor) -> list[Tensor]:
         for gradient in found:
             others = sum_by_owner(gradient[schedule.spare_rows].float(), schedule.owners, count)
             gradient[schedule.redone] = (gradient[schedule.redone] + others).to(gradient.dtype)
-    return [gradient[:tokens] for gradient in found]
+    return None if start is None else d_ends[0], *(gradient[:tokens] for gradient in found)
 
 
 class _Rule(torch.autograd.Function):
     """It saves only its inputs. The backward runs the forward again, for each chunk's state."""
 
     @staticmethod
-    def forward(ctx: Any, schedule: _Schedule, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, schedule: _Schedule, start: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
         x, ctx.schedule = Inputs(*inputs), schedule
-        ctx.save_for_backward(*x)
-        _forward(x, schedule, None, out := x.v.new_empty(len(x.v), x.v[0].numel()))
-        return out
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(start, *x)
+        out = x.v.new_empty(len(x.v), x.v[0].numel())
+        return out, _forward(x, schedule, start, None, out)[0]
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x = Inputs(*(each.detach() for each in ctx.saved_tensors))
-        dq, dk, dv, *d_logs = _backward(x, ctx.schedule, aligned(d_out))
+    def backward(ctx: Any, d_out: Tensor, d_states: Tensor | None) -> tuple[Tensor | None, ...]:
+        start, *inputs = ctx.saved_tensors
+        x = Inputs(*(each.detach() for each in inputs))
+        d_start, dq, dk, dv, *d_logs = _backward(x, ctx.schedule, start, aligned(d_out), d_states)
         dq, dk = (each.unflatten(1, (x.k.shape[1], -1)).sum(2) for each in (dq, dk))
         with torch.enable_grad():
             of_gates = [each.requires_grad_() for each in x[3:]]
             d_gates = torch.autograd.grad([x.log_decay(), x.log_strength()], of_gates, d_logs)
-        return None, dq, dk, dv, *d_gates
+        return None, d_start, dq, dk, dv, *d_gates

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fp8lora.interop import delta_net, delta_rule
 from fp8lora.interop.attention import SEGMENTS, has_cache, rows_of
 from fp8lora.models import family as declared
+from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.backend import cast, say_once
 from fp8lora.ops.delta import paged
 from fp8lora.ops.delta.convolution import KERNEL_TAPS, convolve, convolve_backward
@@ -81,23 +82,26 @@ class DeltaNetMixer:
         needs_stock = has_cache(options) or any(options.get(n) is not None for n in _STOCK_ONLY)
         if needs_stock and not segments:
             return context.checkpointed(self._around_stock_net, stream)
-        entry = replace(self.entry, past=segments or rows_of(stream, context.batch))
+        segments = segments or rows_of(stream, context.batch)
         recomputes = context.checkpoint is not None
-        return context.checkpointed(partial(self._around_rule, entry, recomputes), stream)
+        return context.checkpointed(partial(self._around_rule, segments, recomputes), stream)
+
+    def _enter(self, context: Context, stream: Stream, past: Any) -> Sequence[Tensor]:
+        return context.run(Stretch([replace(self.entry, past=past)], self._entry_adapters), stream)
 
     def _around_rule(
-        self, entry: "DeltaNetInput", recomputes: bool, context: TrainerContext, stream: Tensor
+        self, segments: Segments, recomputes: bool, context: TrainerContext, stream: Tensor
     ) -> Tensor:
-        *qkv, small, stream, gates = context.run(Stretch([entry], self._entry_adapters), stream)
-        logits = small if entry.small_gates else delta_rule.logits_of(self.module, small)
+        net, enter = self.module, partial(self._enter, context)
+        *qkv, small, stream, gates = delta_rule.reaching_back(net, enter, stream, segments)
+        logits = small if self.entry.small_gates else delta_rule.logits_of(net, small)
         # What a replay saves is held for one layer's backward alone.
-        mixed = delta_rule.mix(self.module, qkv, logits, entry.past, saves_states=recomputes)
+        mixed = delta_rule.mix(net, qkv, logits, segments, saves_states=recomputes)
         return context.run(self.after, mixed, stream, gates)
 
     def _over_pages(self, context: SamplerContext, stream: Stream) -> Stream:
         pages = context.past or self.page_layout().unused(self.entry.taps.device)
-        entry = replace(self.entry, past=pages)
-        *qkv, logits, stream, gates = context.run(Stretch([entry], self._entry_adapters), stream)
+        *qkv, logits, stream, gates = self._enter(context, stream, pages)
         mixed = paged.mix(delta_rule.inputs_of(self.module, qkv, logits), pages)
         return context.run(self.after, mixed, stream, gates)
 

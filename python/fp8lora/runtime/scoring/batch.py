@@ -74,7 +74,7 @@ class TokenBatch:
 
     @classmethod
     def of_prefix(cls, tokens: list[int], prefix: Prefix, device: torch.device) -> Self:
-        """It scores nothing, and only leaves its keys and values in `prefix`."""
+        """It scores nothing, and only leaves in `prefix` what later tokens need of it."""
         segments = Segments([len(tokens)], [None], device, makes=prefix)
         ids, positions = (to_device(row, device) for row in ([tokens], segments.positions()[None]))
         return cls(ids, ids[0, :0], ids[0, :0], positions, segments)

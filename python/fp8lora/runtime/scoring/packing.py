@@ -7,6 +7,7 @@ from typing import Any
 from fp8lora.interop.attention import packed_attention, rotary_by_length
 from fp8lora.interop.delta_net import packed_delta_nets
 from fp8lora.models import FAMILIES, text_family
+from fp8lora.ops.delta.reference import CHUNK
 
 
 def why_not_packable(model: Any) -> str | None:
@@ -40,11 +41,16 @@ def attended_token_bytes(model: Any) -> int:
 
 def prefix_token_bytes(model: Any) -> int | None:
     """What a `Prefix` holds for a token. None if the model cannot go on from one."""
-    family = text_family(model)
-    if family is None or family.delta_nets(model) or rotary_by_length(model):
+    if rotary_by_length(model):
         return None
     keys = sum(m.o_proj.in_features // m.num_key_value_groups for m in _attentions(model))
     return 4 * keys * model.dtype.itemsize  # with the values, and the gradients of both
+
+
+def prefix_unit(model: Any) -> int:
+    """A `Prefix` has a multiple of so many tokens: a delta net's state lies between two chunks."""
+    family = text_family(model)
+    return CHUNK if family and family.delta_net else 1
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from fp8lora.runtime.scoring.packing import (
     attended_token_bytes,
     packed,
     prefix_token_bytes,
+    prefix_unit,
     why_not_packable,
 )
 from fp8lora.runtime.scoring.recompute import GPUMemory, Recomputation
@@ -69,6 +70,7 @@ class Scorer(nn.Module):
             logger.warning("Training on padded batches, which is slower: %s.", obstacle)
         self._has_warned_of_logits = False
         self._prefix: Prefix | None = None
+        self.prefix_unit = prefix_unit(model)
         self._attended_token_bytes = 0 if obstacle else attended_token_bytes(model)
         # The balancing loss is of all the tokens in a pass, so those of a prompt must stay in it.
         self._prefix_token_bytes = (
@@ -88,7 +90,7 @@ class Scorer(nn.Module):
             return math.inf
         total = torch.cuda.get_device_properties(self.device).total_memory
         weights = sum(getattr(weight, "qdata", weight).nbytes for weight in self.model.parameters())
-        return PREFIX_SHARE * (total - weights) / self._prefix_token_bytes
+        return PREFIX_SHARE * (total - weights) / max(1, self._prefix_token_bytes)
 
     @contextmanager
     def continuing(self, tokens: list[int], largest_pass: int) -> Iterator[None]:
@@ -108,7 +110,7 @@ class Scorer(nn.Module):
                 yield
             finally:
                 self._prefix = None
-        if states.requires_grad:  # The gradient comes in at each layer's keys and values.
+        if states.requires_grad:  # The gradient comes in at what each mixer has kept.
             states.backward(torch.zeros_like(states))
 
     def forward(
