@@ -59,6 +59,16 @@ from fp8lora.rollout import Completion
         ("\\boxed{\N{FULLWIDTH DIGIT SEVEN}}", "7\N{ZERO WIDTH SPACE}", 1),
         ("\\boxed{New\\ York}", "New York", 1),
         ("<think>it may be 42", "42", 0),
+        ("Try \\boxed{18}. No: <answer>17</answer>", "18", 0),
+        ("Try \\boxed{18}. No: <answer>17</answer>", "17", 1),
+        ("**Final Answer:** 17\n\nCheck: 17 + 1 = 18", "18", 0),
+        ("The answer is 17\nShe began with 18", "18", 0),
+        ("Answer: 9 eggs at $2 make $18.", "18", 1),
+        ("Answer:\n1. Add 9 and 9.\n2. That is 18.", "18", 1),
+        ("A. Paris is not in Italy.\nNext,", "A", 0),
+        ("A is wrong.\n\n**Answer: B**\n\nI checked it.", "B", 1),
+        ("\\boxed{x = 3; x = 5}", "5", 0),
+        ("\\boxed{O\N{RIGHT SINGLE QUOTATION MARK}Brien}", "O'Brien", 1),
         ("<think>it may be \\boxed{42}</think>It is 41.", "42", 0),
     ],
 )
@@ -187,6 +197,33 @@ KINDS = {
          r"What is 6 * 7?; 6 * 7; 6 x 7 =; [6 \times 7]; [(50 - 8)]; [84 ÷ 2]; What is 84/2?; "
          r"84/2 = ?; What is $\sqrt{1764}$?; It is 40 + 2; Is it 42?"),
     ],
+    "the exercise must be done": [
+        (r"\frac{1}{2}", r"[\frac13 + \frac16 = \frac12]; [\frac{-1}{-2}]",
+         r"[\frac13 + \frac16]; [\frac23 \times \frac34]; [1 - \frac12]; [\frac{1+2}{6}]; "
+         r"[\int_0^1 x dx]; [\lim_{x \to 0} \frac{\sin x}{2x}]"),
+        ("2x", "[x + x]", r"[\frac{d}{dx} x^2]"),
+        ("d/2", r"[\frac{d}{2}]", "[d]"),
+        ("0", "[f(-2) = 0]; [a + b = 0]; So 3 x 0 = 0; [x - x = 3 - 3 = 0]",
+         "[x^2 - 5x + 6 = 0]; We must solve $x^2 - 4 = 0$; [2x = 0]; [(x-1)(x-2) = 0]"),
+    ],
+    "one of several is not the answer": [
+        ("5", r"[2x = 10 \Rightarrow x = 5]; So 5 - 2 = 3 and 3 + 2 = 5.",
+         r"[x = 3 \quad x = 5]; [x = 3 \\ y = 5]; [x=3 \lor x=5]; [x = 3 \text{ 或 } x = 5]; "
+         r"So x = 3 or x = 5.; So $x = 3$ or $x = 5$.; The roots are 3 and 5.; It is 3 out of 5; "
+         r"[x \not= 5]; [\text{all except 5}]"),
+        ("3, 5", r"[x = 3 \quad x = 5]; The roots are 3 and 5.", r"[x = 3 \quad x = 4]"),
+        (r"(-\infty, 2) \cup (3, \infty)", r"[x < 2 \text{ or } x > 3]",
+         r"[x < 2 \text{ and } x > 3]; [x \le 2 \text{ or } x > 3]"),
+    ],
+    "emphasis and plain typing": [
+        ("18", r"[\boldsymbol{18}]; [\mathbf{x = 18}]; [\mathbf{18\text{ cm}}]; [\color{red}{18}]; "
+         r"[\textcolor{blue}{18}]; [\bf 18]; [18\,\rm cm]",
+         r"[-\mathbf{18}]; [18\mathbf{i}]; It is -\mathbf{18}"),
+        (r"\frac9{19}", r"[\frac{9}{19}]; [\bigl(\frac{18}{38}\bigr)]", r"[\frac{1}{9}]"),
+        (r"2\pi\sqrt{3}", "[2*pi*sqrt(3)]; [2π√(3)]", "[2*sqrt(3)]"),
+        (r"x^2 + \sin x", "x**2 + sin(x)", "x**2 + cos(x)"),
+        (r"5 \text{ mW}", r"[5\,\mathrm{mW}]", r"[5 \text{ MW}]"),
+    ],
     "times, bases and ratios": [
         (r"4:30 \text{ p.m.}", r"[4:30 PM]; [\text{4:30 p.m.}]; It ends at 4:30 p.m.; [04:30pm]",
          r"[4:30 \text{ a.m.}]; [4:30]; [2:15 \text{ p.m.}]; It ends at 4:30 am"),
@@ -200,6 +237,11 @@ KINDS = {
     "choices": [
         ("B", r"[(B)]; [\text{(B)}]; [\textbf{(B) }]; B); (b).", "[(C)]; [(B), (C)]; [AB]"),
         ("(B)", r"[B]; [\text{B}]", "[A]"),
+        ("B", r"The answer is B.; The correct answer is **(B)** Rome; [B. Rome]; [\text{B) 42}]; "
+         r"[\textbf{(B)}\ 42]; <answer>Option B</answer>; The answer is $B$",
+         r"The answer is B or C; The answer is B. No, C; The answer is not B; [\text{(C) } B]; "
+         "[Bonn]; B is wrong; The answer is B12; B: hello"),
+        ("A", "Answer: A", "The answer is A cat; The answer is A.M.; A: I cannot tell"),
         (r"\text{(C)}", "[C]; [(C)]", "[E]"),
     ],
     "mixed numbers": [

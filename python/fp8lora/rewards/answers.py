@@ -45,6 +45,10 @@ _LEAD_IN = re.compile(  # \text{The answer is }7
     r"\s*(?=[-\d\\])",
     re.IGNORECASE,
 )
+_EMPHASIS = re.compile(
+    r"(?<![A-Za-z])\\(?:mathbf|boldsymbol|bm|underline|textcolor\{\w+\})"
+    r"\{((?:[^{}]|\{[^{}]*\})*)\}"
+)
 _DELIMITED = re.compile(  # A dollar before a digit is money, and closes nothing.
     r"\$\$([^$]+)\$\$|(?<!\\)\$((?:[^$\\\n]|\\.)+)\$(?!\d)"
     r"|\\[(\[]((?:(?!\\[(\[]).)+?)\\[)\]]",
@@ -71,12 +75,14 @@ _SEPARATOR = re.compile(
 _OPERATOR = (
     r"[-+*/^=<>±·\u00d7÷≠≤≥]|[<>!]=|\\(?:times|cdot|div|pm|[lgn]eq?)"
     r"|(?<=\d )(?:x|:|plus|minus|times|over|divided by|to(?: the(?: power of)?)?|mod|base|remainder"
-    r"|(?:hours?|feet)(?: and)?|and(?= \d+/)|or(?= \d))(?= \$?\d)"
+    r"|out of|(?:hours?|feet)(?: and)?|and(?= \d+/| [\d.]+$)|or(?= \d))(?= \$?\d)"
+    r"|(?<=[\d}] )or(?= [a-z][ \0]?=)"  # x = 3 or x = 5
 )
 # Words that say that the number after them is not itself the answer.
 _BEFORE = (
     r"negative|minus|not|\w+n't|than|at (?:least|most)|^up to|(?<!left )over|under|above|below"
-    r"|between \S+ and|exceeds|twice|(?:half|root|square|cube) of|half|sqrt|log|ln|sin|cos|tan"
+    r"|between \S+ and|exce(?:eds|pt)|twice|(?:half|root|square|cube) of|half|sqrt"
+    r"|log|ln|sin|cos|tan"
 )
 # It parts a number from its sign, or from such words.
 _CURRENCY = rf"(?:{quantities.CURRENCY}|[A-Z]{{3}})"
@@ -93,9 +99,16 @@ _EXPRESSION = re.compile(
 _UNANSWERED = re.compile(r"[\d)}!] ?[?=][ ?$]*\Z")
 # A number that is called the answer, and is not the start of a sum or a list.
 _CLAIM = re.compile(
-    r"answer is:? [*$]*-?[\d,./]*\d"
-    r"(?=[*$]*(?:\.\s| \([a-z]|,? (?!times|plus|minus|div|mul)[a-z]{3}))"
+    r"[Aa]nswer(?: is:?|\**:\**) [*$]*-?[\d,./]*\d(?=[*$]*(?:\.\s|[ .*]*\n| \([a-z]))"
+    r"|answer is:? [*$]*-?[\d,./]*\d(?=[*$]*,? (?!times|plus|minus|div|mul)[a-z]{3})"
 )
+# A letter that labels the only line, as in "B. Paris", or that is called the answer.
+_CHOICE = re.compile(
+    r"(?:\A(?=.*\Z)|(?i:answer(?: is:?|:))\s+)(?:(?i:option|choice) )?"
+    r"\(?([A-J])(?:\)|\.(?!\S)| *$)",
+    re.MULTILINE,
+)
+_ANY_CHOICE = re.compile(r"\b(?:[A-HJ]\b|I(?=[).]))")
 _LOOSE_MINUS = re.compile(r"((?:=|\bis) [-\u2212]) (?=[$\d])")
 _UNIT_LETTER = re.compile(r"(?<=\d) ([mgsL])\b(?!/)")
 
@@ -103,6 +116,7 @@ _UNIT_LETTER = re.compile(r"(?<=\d) ([mgsL])\b(?!/)")
 class Answer(NamedTuple):
     text: str
     is_marked: bool  # By a box, tags or ####. Otherwise it is all that follows the thoughts.
+    as_written: str  # With any words or label that lead up to it.
 
 
 def is_still_thinking(prompt_end: str, completion: str) -> bool:
@@ -118,14 +132,16 @@ def uses_a_tool(text: str) -> bool:
 
 def final_answer(text: str) -> Answer:
     text = normalize("NFC", _UNSEEN.sub("", without_thoughts(text)))
-    tagged = sorted(_TAGGED.findall(text), key=lambda content: bool(content.strip()))
-    marked = _boxed(text) or tagged or _hashed(text)
-    answer = (marked or [text])[-1].strip().removesuffix(".")
-    answer = _LEAD_IN.sub("", answer.removeprefix("**").removesuffix("**"))
+    tags = sorted(_TAGGED.finditer(text), key=lambda tag: bool(tag[1].strip()))
+    if tags and tags[-1][1].strip():  # It overrules the boxes before it.
+        text = text[tags[-1].start() :]
+    marked = _boxed(text) or [tag[1] for tag in tags] or _hashed(text)
+    answer = _EMPHASIS.sub(r"\1", (marked or [text])[-1]).strip().removesuffix(".")
+    answer = _LEAD_IN.sub("", written := answer.removeprefix("**").removesuffix("**"))
     answer = re.sub(r"\A\\text\w*\{([^{}]*)\}\Z", r"\1", answer).strip()
     if delimited := _DELIMITED.fullmatch(answer):
-        return Answer("".join(delimited.groups("")).strip(), True)
-    return Answer(answer, bool(marked))
+        return Answer("".join(delimited.groups("")).strip(), True, written)
+    return Answer(answer, bool(marked), written)
 
 
 def stated_quantity(answer: Answer, *, wants_number: bool) -> str:
@@ -147,6 +163,15 @@ def claimed_quantity(answer: Answer) -> str | None:
     if not claims or not re.search(r"\d", rest := answer.text[claims[-1].end() :]):
         return None
     return _last_expression(claims[-1][0] + re.split(r"[\d\n(]", rest, maxsplit=1)[0])
+
+
+def stated_choice(answer: Answer) -> str | None:
+    """The letter of a multiple choice, unless the text goes on to another."""
+    text = re.sub(r"[*$]|\\[()[\]]", "", quantities.as_plain_text(answer.as_written))
+    if not (choices := list(_CHOICE.finditer(text))):
+        return None
+    letter, rest = choices[-1][1], text[choices[-1].end() :]
+    return letter if {letter}.issuperset(_ANY_CHOICE.findall(rest)) else None
 
 
 def _last_expression(prose: str) -> str:

@@ -33,6 +33,9 @@ def are_equal(expected: str, given: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _parse(latex: str) -> Any:
+    cases = latex.split(" or ")
+    if cases[1:] and all(re.search(r"[<>]|\\[lg]e(?!ft)", case) for case in cases):
+        return sympy.Union(*(_exact(_parse(case)).as_set() for case in cases))  # x < 2 or x > 3
     if re.search(r"[(\[]|\\\{", latex):  # (2,500) is a pair.
         latex = latex.replace(",", ", ")
     latex = re.sub(r"(?<=\d)e(?=[-+]?\d)", "E", latex)  # Or e would be Euler's number.

@@ -98,21 +98,24 @@ _SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"[^\0-\x7f]", lambda match: match[0].translate(_SYMBOLS)),
     # Spacing, and the gaps in 1 000 000.
     (r"(?<=\d)(?:\{,\}|,\\!|\\,) ?(?=\d{3}(?!\d))", ""),
-    (r"\\(?:left|right|displaystyle)(?![a-z])|\\!", ""),
+    (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|bf|rm)(?![a-z])|\\color\{\w+\}|\\!", ""),
     (r"(?:(?<!\\)\\[ ,;:]|\\q?quad|[\s~])+", " "),
     (r"(?<![\w.^{])(?<!frac )\d{1,3}(?: \d{3})+(?![\d/])", lambda match: match[0].replace(" ", "")),
     # Fractions, mixed numbers and repeating decimals.
     (r"\\[dt]frac", r"\\frac"),
-    (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+    (r"\\frac ?(\d) ?", r"\\frac{\1}"),
+    (r"(\\frac\{[^{}]*\}|\\overline|\\bar) ?(\d)", r"\1{\2}"),
     (r"(?<![\w.^/])(\d+) +(\d+)/(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),
     (r"(?<![\d.])(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}", _repeating),
     # Degrees are a unit, and 5th is 5.
     (r"\^ ?(?:\\circ|\{\\circ\})(?= ?(?:[CF]|\\\w+\{ ?[CF]\})? ?$)|\\degree", r"\\text{deg}"),
     (r"(?<=\d)(?:\^?\{?(?:\\\w+\{)?(?:st|nd|rd|th)\}*)$", ""),
     # Powers and products, as they are typed.
-    (r"(?<=[\d)])\*\*", "^"),
+    (r"(?<=[\d)])\*\*|(?<=[a-z])\*\*(?=\d)", "^"),
+    (r"(?<![\\A-Za-z])((?:sqrt|sin|cos|tan|ln|log|exp)(?=\()|pi\b)", r"\\\1"),
     (r"([_^])(-?\d+|[a-zA-Z])", r"\1{\2}"),
-    (r"\\sqrt ?(\d+)", r"\\sqrt{\1}"),
+    (r"\\sqrt ?(?:(\d+)|\(([^()]*)\))", r"\\sqrt{\1\2}"),
+    (r"\\varnothing", r"\\emptyset"),
     (r"(?<=\d) ?(?:x|\\text\{ ?x ?\}) ?(?=10\^)|(?<=\d) (?:x|times) (?=\d)", r" \\times "),
     # Words that belong to the value leave \text{}, and symbols of units enter it.
     (r"(?i)(?:\\text\{ ?)?\b(?:negative|minus) (?:\} ?)?(?=[\d$\\])", "-"),
@@ -147,9 +150,22 @@ _LABEL = re.compile(r"\d+([-/.])\d+\1\d+|\d+-\d+|[A-Z]+\d\w*")
 _ONLY_AS_WRITTEN = re.compile(
     r"\b\d\d?:[0-5]\d\b|:.*:|^\d+([-/.])\d+\1\d+$|[\d)]_|^[-\d.]+ \d|dots|\.\.|[a-z]'|\d\^\{T"
 )
-# Plain numbers with an operator between them. 1/2 and 1e-3 are numbers.
+_TIMES = r"\*|\\(?:times|cdot|div)"
+# Plain numbers, or fractions, with an operator between them. 1/2 and 1e-3 are numbers.
 _UNDONE_SUM = re.compile(
-    r"(?=.*[\d)] ?(?:[-+*]|\\(?:times|cdot|div)|/ ))(?:[-+*/\d.,() ]|\\(?:times|cdot|div))+"
+    rf"(?=.*[\d)] ?(?:[-+]|{_TIMES}|/ ))(?:[-+/\d.,() ]|{_TIMES})+"
+    rf"|(?=.*(?:[\d)}}] ?[-+]|\}} ?(?:{_TIMES})))(?:[-+/\d.,(){{}} ]|{_TIMES}|\\frac)+"
+)
+# SymPy would carry these out for the model.
+_EXERCISE = re.compile(r"\\(?:int|lim|sum|prod|det|gcd|lcm|b?mod)(?![a-z])|\\frac\{d\}\{d[a-z]\}")
+# What parts the equations of a list, other than a comma or a word.
+_NEXT_EQUATION = re.compile(
+    r"(?<=[\d})]) *(?:(?:[;\uff0c\uff1b]|(?:\\text\{ ?)?[或和](?: ?\})?"
+    r"|\\(?:\\|q?quad|lor|vee| )) *)+(?=[a-z](?:_\{?\d\}?)? ?=)"
+)
+# The left side of an equation that is still to be solved for its one unknown, as 2x + 1 is.
+_UNSOLVED = re.compile(
+    r"(?=.*[-+^]|.*\d ?[a-z])(?!.*[a-z] ?[\d(])[-+*/^{}()\d. ]*([a-df-hj-z])(?:[-+*/^{}()\d. ]|\1)*"
 )
 
 
@@ -174,11 +190,15 @@ def has_words(text: str) -> bool:
     return bool(_WORD.search(_NOT_WORDS.sub(" ", text)))
 
 
+def as_plain_text(text: str) -> str:
+    return re.sub(_TEXT, r"\1", text).replace("\\ ", " ")
+
+
 def is_same_text(expected: str, given: str) -> bool:
     """But for letter case, spacing and the brackets around a choice."""
 
     def words(text: str) -> list[str]:
-        text = re.sub(_TEXT, r"\1", text).replace("\\ ", " ").strip(" .*\\")
+        text = as_plain_text(text).replace("\u2019", "'").strip(" .*\\")
         return re.sub(r"\A[(\[]?([A-Za-z])[)\]]\Z", r"\1", text).casefold().split()
 
     return words(expected) == words(given) != []
@@ -186,9 +206,12 @@ def is_same_text(expected: str, given: str) -> bool:
 
 def is_same_quantity(expected: str, given: str) -> bool:
     """`expected` is mathematics."""
-    sides = re.split(r"(?<![<>!])=", given)
+    given = _NEXT_EQUATION.sub(", ", given)
+    sides = re.split(r"(?<![<>!])(?<!\\not)=", given)
     is_list = re.search(r",(?!\d{3})|\bor\b|\band\b", "=".join(sides[1:-1]))  # x = 1, y = 2
     if "=" not in expected and not is_list:
+        if len(sides) == 2 and _UNSOLVED.fullmatch(sides[0]):
+            return False
         given = sides[-1]
     if len(given) > MAX_CHARACTERS:
         return False
@@ -212,7 +235,8 @@ def _is_same_value(expected: str, given: str) -> bool:
         may_be_rounded = "." in expected + given and re.search("/|frac", expected + given)
         if want == got or not may_be_rounded:
             return want == got
-    if want is not None and got is None and _UNDONE_SUM.fullmatch(given):
+    is_undone = want is not None and got is None and _UNDONE_SUM.fullmatch(given)
+    if is_undone or (_EXERCISE.search(given) and not _EXERCISE.search(expected)):
         return False  # Or copying the question would pay.
     if not given or has_words(given) or any(map(_ONLY_AS_WRITTEN.search, (expected, given))):
         return False
@@ -244,6 +268,7 @@ def _unit_name(unit: str) -> str:
         known = (key for key, forms in _UNITS.items() if re.fullmatch(f"(?:{forms})s?", word))
         return next(known, word.removesuffix("s") if word[2:] else word)
 
+    unit = re.sub(r"\bM(?=(?:[A-Z][a-z]?|eV)\b)", "mega", unit)  # MW is not mW.
     words = re.findall(r"[ap]\.m|b\.c|[^\s\\{}^.]+", re.sub(r"\\[a-z]+", " ", unit).casefold())
     names = list(map(name, words))
     if names[:1] in (["sq"], ["cu"]):

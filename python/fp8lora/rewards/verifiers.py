@@ -118,7 +118,8 @@ def _is_right(completion: str, expected: str) -> bool:
     if given.text == expected:
         return True
     if not quantities.is_mathematics(expected):
-        return quantities.is_same_text(expected, given.text)
+        readings = given.text, answers.stated_choice(given) or given.text
+        return any(quantities.is_same_text(expected, each) for each in readings)
     stated = answers.stated_quantity(given, wants_number=quantities.is_number(expected))
     readings = stated, answers.claimed_quantity(given) or stated
     return all(quantities.is_same_quantity(expected, each) for each in dict.fromkeys(readings))
