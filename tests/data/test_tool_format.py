@@ -156,6 +156,22 @@ def test_an_argument_keeps_its_spaces_and_quotes(lesson, name, code):
     assert read(lesson, name, written, tools)[1] == [Call("double", {"n": code})]
 
 
+@pytest.mark.parametrize("quoted", [repr, json.dumps])
+@pytest.mark.parametrize("text", ["Paris, France", "max(f(1), g(2))", "say 'a' or \"b\"", "'a' b"])
+def test_a_python_string_is_read_whole_in_either_kind_of_quotes(lesson, quoted, text):
+    call = f"double(s={quoted(text)}, n=7)"
+    written = f"</think><|tool_call_start|>[{call}, {call}]<|tool_call_end|><|im_end|>"
+    assert read(lesson, "lfm2_2_5_v3", written)[1] == [Call("double", {"s": text, "n": 7})] * 2
+
+
+@pytest.mark.parametrize("name", ["glm4moe", "nemotron_3_nano", "lfm2_2_5_v3", "deepseekv3_v5"])
+def test_the_end_of_thoughts_is_looked_for_from_one_place(lesson, name):
+    """From each character in turn, a long turn that has none takes quadratic time."""
+    fields = tool_format(lesson, name)[1]._reader._template.fields
+    opening = (fields.get("reasoning_content") or fields["thinking"]).open_re
+    assert {found.start() for found in opening.finditer("Hm, so</think>")} == {0}
+
+
 STRING = {"type": "string"}
 TYPED = [
     *((STRING, text) for text in ("12", "1.50", "true", "None", "null", "[1]", "'a'", '"a"', "{}")),

@@ -22,6 +22,8 @@ from fp8lora.guards.nesting import nests_deeper_than
 
 _HEADER_TOKENS = 32  # A first guess at how far back a turn's header starts.
 _OUTSIDE = "outside"
+_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+["]"""
+_PYTHON_ARGUMENT = r"n='\',)'"
 _JSON_TYPES = {
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -48,6 +50,9 @@ _AMENDMENTS = {
     "<|eot_id|>": r"<\|eom_id\|>\s*|USUAL",
     # A comma parts LFM2's calls only inside their tags. Elsewhere, ", f(3)" is prose.
     "<|tool_call_start|>[f(": r"(?:(?!,)|(?<=<\|tool_call_start\|>.*\)))USUAL",
+    # Its strings may be in either kind of quotes, and may hold what looks like the next call.
+    _PYTHON_ARGUMENT: rf"(?P<key>\w+)=(?P<value>{_STRING})|USUAL",
+    ")]<|tool_call_end|>": f"(?:{_STRING})(*SKIP)(*FAIL)|USUAL",
     # Gemma 4's tools may have any name that OpenAI's and MCP's do.
     "<|tool_call>call:f": r"<\|tool_call>call:(?P<name>[\w.-]+)|USUAL",
     # gpt-oss may name the channel before the tool.
@@ -108,11 +113,14 @@ class ResponseReader:
         return partial(self._tokenizer.parse_response, turn, prefix=prefix)
 
     def _unescaped(self, body: str) -> dict[str, Any]:
-        """The arguments that hold Python's strings, in which the parser leaves the backslashes."""
-        if not (self._argument and self._argument.fullmatch(r"n='\',)'")):
+        """The arguments that hold Python's strings, whose escapes and quotes the parser garbles."""
+        if not (self._argument and self._argument.fullmatch(_PYTHON_ARGUMENT)):
             return {}
-        escaped = (match for match in self._argument.finditer(body) if "\\" in match["value"])
-        values = {match["key"]: _json_literal(match["value"]) for match in escaped}
+        values = {
+            match["key"]: _json_literal(match["value"])
+            for match in self._argument.finditer(body)
+            if "\\" in match["value"] or {"'", '"'} <= set(match["value"])
+        }
         return {key: value for key, value in values.items() if isinstance(value, str | list | dict)}
 
     def _literals(self, call: Call, tools: Any) -> Iterator[tuple[str, Any]]:
@@ -229,6 +237,9 @@ def _amended(part: Any, key: str = "") -> Any:
         part = {name: _amended(value, name) for name, value in part.items()}
         if key == "value_parser":
             part["args"] = {"strip": False, **part.get("args", {})}
+    elif key == "open_pattern" and (found := regex.match(part, "a</think>")) and not found[0]:
+        # It looks ahead for the thoughts' end. If there is none, it must not try at each character.
+        return rf"\G(?:{part})"
     elif key.endswith("_pattern"):
         for sample, amended in _AMENDMENTS.items():
             if regex.fullmatch(part, sample, regex.DOTALL):
