@@ -40,6 +40,33 @@ def test_a_rows_tools_and_variables_reach_the_template(lesson, caplog, encode):
     assert not caplog.messages
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "gemma4", "glm4moe"])
+@pytest.mark.parametrize("content", [None, "Wait."])
+def test_other_names_for_roles_and_calls_are_taught_alike(lesson, caplog, name, content):
+    call, result = calling('{"hue": "teal"}', content=content), {"name": "paint", "content": "Ok"}
+    older = reply(content, function_call=call["tool_calls"][0]["function"])
+    usual = [ASK, call, result | {"role": "tool"}, reply("Teal")]
+    other = [ASK | {"role": "human"}, older, result | {"role": "function"}]
+    other.append(reply("Teal") | {"role": "model"})
+    text, turns = lesson(name)({"messages": other})
+    assert (text, turns) == lesson(name)({"messages": usual})
+    assert "teal" in turns[0] and "Teal" in turns[-1] and not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("name", "role"), [("qwen3", "system"), ("qwen3_5_think", "system"), ("smollm2", "developer")]
+)
+def test_a_developers_message_is_shown(lesson, name, role):
+    prompt = lesson(name).prompt({"prompt": [{"role": "developer", "content": "Be brief."}, ASK]})
+    assert f"<|im_start|>{role}\nBe brief." in prompt
+
+
+def test_a_part_of_a_reply_cannot_be_switched_off(lesson):
+    parts = [{"type": "text", "text": "Red. ", "train": False}, {"type": "text", "text": "Teal"}]
+    with pytest.raises(DataError, match=r"message 2 .* a part that is switched off"):
+        lesson()({"messages": [ASK, reply(parts)]})
+
+
 @pytest.mark.parametrize(
     ("row", "warning"),
     [

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from unicodedata import normalize
 
-from fp8lora.data.chat.weights import without_weight
+from fp8lora.data.chat import sharegpt
+from fp8lora.data.chat.weights import is_taught, without_weight
 from fp8lora.data.rows import Row, RowWarnings, is_chat, is_list_of
 
 Message = dict[str, Any]
@@ -15,6 +16,8 @@ THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+# Some of GLM's templates have "observation" as their own name for a result.
+_ROLES = {name: role for name, role in sharegpt.ROLES.items() if name != "observation"}
 _SCHEMA_NAMES = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's, MCP's.
 # These are arguments of `apply_chat_template` that decide what it returns, not what it writes.
 _NOT_VARIABLES = (
@@ -127,11 +130,14 @@ def check_text_only(row: Row, warn: RowWarnings) -> None:
 
 
 def _message(value: Any) -> Message:
+    if isinstance(value, Mapping) and value.get("function_call") and not value.get("tool_calls"):
+        value = {**value, "function_call": None, "tool_calls": [value["function_call"]]}
     has_role = isinstance(value, Mapping) and isinstance(value.get("role"), str) and value["role"]
     if not has_role or (value.get("content") is None and not value.get("tool_calls")):
         raise ValueError(f"needs a 'role' and a 'content': {value!r:.80}")
     message = {key: part for key, part in value.items() if part is not None}
-    message["role"] = normalize("NFKC", value["role"]).strip(" .:").lower()
+    role = normalize("NFKC", value["role"]).strip(" .:").lower()
+    message["role"] = _ROLES.get(role, role)
     if media := [key for key in _MEDIA_KEYS if key in message and not _is_blank(message[key])]:
         raise ValueError(f"has {media[0]!r}, and fp8lora trains on text only")
     # Some templates ask only whether the key is there.
@@ -145,6 +151,9 @@ def _message(value: Any) -> Message:
         raise ValueError("has thoughts that are not text")
 
     content = message.get("content", "")
+    parts = content if message["role"] == "assistant" and isinstance(content, list) else []
+    if is_taught(message) and any(isinstance(p, Mapping) and not is_taught(p) for p in parts):
+        raise ValueError("has a part that is switched off. Only a whole message can be")
     is_result = message["role"] not in ("system", "developer", "user", "assistant")
     if isinstance(content, int | float):
         message["content"] = json.dumps(content)

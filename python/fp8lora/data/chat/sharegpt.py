@@ -5,7 +5,7 @@ from typing import Any
 from fp8lora.data.chat.weights import SHAREGPT_WEIGHT, is_taught
 from fp8lora.data.files.literals import parse_literal
 
-_ROLES = {
+ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", "bard", "bing"), "assistant"),
     **dict.fromkeys(("observation", "tool", "function", "function_response"), "tool"),
@@ -28,10 +28,10 @@ def as_messages(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
             messages.append(
                 {"role": "assistant", "content": "", "tool_calls": _calls(value, number)}
             )
-        elif speaker in _ROLES:
-            messages.append({"role": _ROLES[speaker], "content": value})
+        elif speaker in ROLES:
+            messages.append({"role": ROLES[speaker], "content": value})
         else:
-            known = [*_ROLES, "function_call"]
+            known = [*ROLES, "function_call"]
             raise ValueError(f"turn {number} is from {speaker!r:.40}, which is none of {known}")
         if messages[-1]["role"] == "assistant" and not is_taught(turn):
             messages[-1][SHAREGPT_WEIGHT] = 0

@@ -57,6 +57,8 @@ class ChatTemplate:
     def fitted(self, message: Message) -> Message:
         """The message in a form that this template can show."""
         message = dict(message)
+        if message["role"] == "developer" and not self._shows_developer:
+            message["role"] = "system"
         if "tool_calls" in message:
             message["tool_calls"] = [self._fitted_call(call) for call in message["tool_calls"]]
             if "content" not in message and self._needs_content:
@@ -224,6 +226,11 @@ class ChatTemplate:
     def _thought_keys(self) -> list[str]:
         """The names under which it finds a reply's thoughts."""
         return [k for k in THOUGHT_KEYS if _THOUGHT in self._trial([_USER, _REPLY | {k: _THOUGHT}])]
+
+    @cached_property
+    def _shows_developer(self) -> bool:
+        """OpenAI's newer name for the system's role."""
+        return _VALUE in self._trial([{"role": "developer", "content": _VALUE}, _USER])
 
     @cached_property
     def _needs_content(self) -> bool:
