@@ -148,8 +148,9 @@ def _make_row(value: Any, origin: str, rename: Mapping[str, str], kinds: Mapping
 def _read_conversation(row: Row, kinds: Mapping[str, Any]) -> None:
     """Takes ShareGPT's column for `messages` in a row with nothing else to train on."""
     column = next((name for name in row if name.casefold() == SHAREGPT_COLUMN), None)
-    is_renamed = column is not None and row.keys() & set(KNOWN_COLUMNS) <= {"answer"}
-    if column is not None and is_renamed:
+    if row.keys() & set(KNOWN_COLUMNS) - {"answer"}:
+        column = None
+    if column:
         cell = row.pop(column)
         if column in kinds:
             cell = arrow.restored(cell, kinds[column], drop_nulls=True, parse_json=False)
@@ -161,7 +162,7 @@ def _read_conversation(row: Row, kinds: Mapping[str, Any]) -> None:
             except ValueError as error:
                 raise row.error(str(error)) from None
     system = row.get("system")
-    has_system = is_renamed and isinstance(system, str) and system.strip()
+    has_system = column and isinstance(system, str) and system.strip()
     if has_system and is_chat(row["messages"]) and row["messages"][0]["role"] != "system":
         row["messages"].insert(0, {"role": "system", "content": system})
 

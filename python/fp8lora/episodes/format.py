@@ -6,11 +6,11 @@ from typing import Any
 
 from fp8lora.data.chat import control
 from fp8lora.data.chat.messages import Message, Messages
-from fp8lora.data.chat.template import common_length
+from fp8lora.data.chat.template import common_length, sample_call
+from fp8lora.data.chat.thoughts import is_still_thinking
 from fp8lora.data.encoding import Encoder
 from fp8lora.episodes.calls import Call, Result
 from fp8lora.episodes.response import ResponseReader
-from fp8lora.rewards.answers import is_still_thinking
 
 LONGEST_TOKEN = 256  # No token has so many bytes.
 
@@ -35,7 +35,7 @@ class ToolFormat:
     def _writes_bare_strings(self, schemas: list[dict[str, Any]]) -> bool:
         """Whether the string "12" and the number 12 look the same in a call."""
         name = schemas[0]["function"]["name"]
-        turns = (_calling(name, "call00001", {"n": n}) for n in ("12", 12))
+        turns = (sample_call({"n": n}, name) for n in ("12", 12))
         with suppress(Exception):  # It may take nothing but strings.
             return len({self._render([_QUESTION, turn], {"tools": schemas}) for turn in turns}) == 1
         return False
@@ -93,7 +93,7 @@ class ToolFormat:
         # The last name is none of them, so the model is left to choose where it has a choice.
         for name in [names[0], names[0], *["?"] * (len(names) > 1)]:
             arguments = {} if turns else {"key": _TURN_MARK}
-            text = self._render([_QUESTION, _calling(name, "call00001", arguments)], variables)
+            text = self._render([_QUESTION, sample_call(arguments, name)], variables)
             start = common_length(prompt, text)
             if start < len(prompt):  # They part within a tag, such as one for empty thoughts.
                 start = text.rfind("<", 0, start + 1)
@@ -120,7 +120,7 @@ class ToolFormat:
         """From the tag that closes the model's turn, through the next generation prompt."""
         first, turn = answers[0], {"role": "assistant", "content": _TURN_MARK}
         if first["role"] == "tool":
-            turn = _calling(first["name"], first["tool_call_id"], {"key": _TURN_MARK})
+            turn = sample_call({"key": _TURN_MARK}, first["name"], first["tool_call_id"])
         text = self._render([_QUESTION, turn, *answers], variables, add_generation_prompt=True)
         rest = text.partition(_TURN_MARK)[2]
         if not (closing := self._closing.search(rest)):
@@ -139,11 +139,6 @@ class ToolFormat:
 def is_left_thinking(tokenizer: Any, before: list[int], turn: list[int]) -> bool:
     # Decoding keeps special tokens, which the tags around thoughts may be.
     return is_still_thinking(tokenizer.decode(before[-_END_TOKENS:]), tokenizer.decode(turn))
-
-
-def _calling(name: str, id_: str, arguments: dict[str, Any]) -> Message:
-    call = {"type": "function", "id": id_, "function": {"name": name, "arguments": arguments}}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 def _as_messages(results: Sequence[Result]) -> Messages:

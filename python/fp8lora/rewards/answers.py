@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 from unicodedata import normalize
 
-from fp8lora.data.chat.thoughts import with_think_tags, without_thoughts
+from fp8lora.data.chat.thoughts import without_thoughts
 from fp8lora.rewards import quantities
 
 # Any piece of a call or its result will do, since a call may be malformed or cut off.
@@ -117,13 +117,6 @@ class Answer(NamedTuple):
     text: str
     is_marked: bool  # By a box, tags or ####. Otherwise it is all that follows the thoughts.
     as_written: str  # With any words or label that lead up to it.
-
-
-def is_still_thinking(prompt_end: str, completion: str) -> bool:
-    """Whether thoughts that the completion opened, or the prompt's last words did, never close."""
-    is_open = with_think_tags(prompt_end).rstrip().endswith("<think>")
-    text = with_think_tags(prompt_end + completion if is_open else completion)
-    return text.rfind("<think>") > text.rfind("</think>")
 
 
 def uses_a_tool(text: str) -> bool:

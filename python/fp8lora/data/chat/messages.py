@@ -70,6 +70,10 @@ def thought_of(message: Mapping[str, Any]) -> str:
     return next(filter(None, map(message.get, THOUGHT_KEYS)), "")
 
 
+def tool_call(id_: str, name: str, arguments: Any) -> Message:
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def is_parts(value: Any) -> bool:
     """Whether a tool's result is a message's parts. Records that resemble them are not."""
     return is_list_of(value, _is_part)

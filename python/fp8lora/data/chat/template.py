@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from fp8lora.data.chat import control
-from fp8lora.data.chat.messages import THOUGHT_KEYS, Message, Messages, thought_of
+from fp8lora.data.chat.messages import THOUGHT_KEYS, Message, Messages, thought_of, tool_call
 from fp8lora.data.files.literals import parse_literal
 
 _QUESTION, _ANSWER, _THOUGHT, _VALUE = "Qq1", "Aa2", "Tt3", "Vv4"
@@ -173,7 +173,7 @@ class ChatTemplate:
 
     @property
     def _sample_call(self) -> Message:
-        return self.fitted(_call({"key": _VALUE}))
+        return self.fitted(sample_call({"key": _VALUE}))
 
     @property
     def _source(self) -> str:
@@ -214,7 +214,7 @@ class ChatTemplate:
     def _argument_types(self) -> set[type]:
         """Those that come out neither quoted twice nor as Python prints them."""
         forms = {"key": _VALUE}, json.dumps({"key": _VALUE})
-        texts = {type(form): self._trial_with_tools([_USER, _call(form)]) for form in forms}
+        texts = {type(form): self._trial_with_tools([_USER, sample_call(form)]) for form in forms}
         faults = (f'\\"{_VALUE}', "{'key'")
         return {
             kind
@@ -243,7 +243,7 @@ class ChatTemplate:
     @cached_property
     def _result_types(self) -> set[type]:
         """Those besides text that come out whole. Some templates take any list for parts."""
-        record, call = {"type": "text", "text": "?", "key": _ANSWER}, self.fitted(_call({}))
+        record, call = {"type": "text", "text": "?", "key": _ANSWER}, self.fitted(sample_call({}))
         texts = {
             type(form): self._trial_with_tools([_USER, call, _RESULT | {"content": form}])
             for form in (record, [record])
@@ -308,10 +308,9 @@ def common_length(*sequences: Sequence[Any]) -> int:
     return next((i for i, items in columns if len(set(items)) > 1), min(map(len, sequences)))
 
 
-def _call(arguments: Any) -> Message:
-    function = {"name": "probe", "arguments": arguments}
-    call = {"type": "function", "id": _CALL_ID, "function": function}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
+def sample_call(arguments: Any, name: str = "probe", id_: str = _CALL_ID) -> Message:
+    """The assistant's turn in a trial conversation."""
+    return {"role": "assistant", "content": "", "tool_calls": [tool_call(id_, name, arguments)]}
 
 
 def _between(text: str, first: str, second: str | None = None) -> str:

@@ -30,6 +30,13 @@ def with_think_tags(text: str) -> str:
     return _CLOSING.sub("</think>", _OPENING.sub("<think>", text))
 
 
+def is_still_thinking(prompt_end: str, completion: str) -> bool:
+    """Whether thoughts that the completion opened, or the prompt's last words did, never close."""
+    is_open = with_think_tags(prompt_end).rstrip().endswith("<think>")
+    text = with_think_tags(prompt_end + completion if is_open else completion)
+    return text.rfind("<think>") > text.rfind("</think>")
+
+
 def without_thoughts(text: str) -> str:
     """What follows the last thought. The prompt may have opened it."""
     return with_think_tags(text).rpartition("</think>")[2].partition("<think>")[0]

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from fp8lora.data.chat.control import any_of
-from fp8lora.data.chat.messages import Message, Messages, thought_of
+from fp8lora.data.chat.messages import Message, Messages, thought_of, tool_call
 from fp8lora.data.chat.thoughts import with_think_tags, without_thoughts
 from fp8lora.data.encoding import Encoder
 from fp8lora.data.rows import DataError
 from fp8lora.episodes.agent.history import History
-from fp8lora.episodes.agent.wire import Answer, Refusal, Request, answer, tool_call
+from fp8lora.episodes.agent.wire import Answer, Refusal, Request, answer
 from fp8lora.episodes.calls import Call
 from fp8lora.episodes.format import LONGEST_TOKEN, ToolFormat, is_left_thinking
 from fp8lora.rollout.driver import Script, Turn
@@ -102,10 +102,9 @@ class Session:
             raise self._no_room(f"{prompt_length} tokens")
         if not (left := self.sampling.max_new_tokens - self.history.sampled_tokens):
             self.is_out_of_room = True
-            problem = (
-                f"the rollout has used its max_completion_length of {self.history.sampled_tokens}"
-            )
-            raise Refusal(f"{problem} tokens", "messages", "context_length_exceeded")
+            used = self.history.sampled_tokens
+            problem = f"the rollout has used its max_completion_length of {used} tokens"
+            raise Refusal(problem, "messages", "context_length_exceeded")
         return min(left, self._longest - prompt_length)
 
     def _no_room(self, size: str) -> Refusal:

@@ -12,6 +12,7 @@ from fp8lora.data.chat.messages import (
     read_messages,
     read_variables,
     thought_of,
+    tool_call,
 )
 from fp8lora.data.rows import MAX_NESTING, DataError, Row, RowWarnings
 from fp8lora.guards.nesting import nests_deeper_than
@@ -208,10 +209,6 @@ def _message(given: Message, names: dict[str, str]) -> Message:
         names[id_ := str(call.get("id"))] = name
         message.setdefault("tool_calls", []).append(tool_call(id_, name, arguments))
     return message
-
-
-def tool_call(id_: str, name: str, arguments: dict[str, Any]) -> Message:
-    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _tools(tools: list[Any]) -> list[dict[str, Any]]:
