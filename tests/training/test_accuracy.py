@@ -211,7 +211,8 @@ KINDS = {
          r"[x = 3 \quad x = 5]; [x = 3 \\ y = 5]; [x=3 \lor x=5]; [x = 3 \text{ 或 } x = 5]; "
          r"So x = 3 or x = 5.; So $x = 3$ or $x = 5$.; The roots are 3 and 5.; It is 3 out of 5; "
          r"[x \not= 5]; [\text{all except 5}]"),
-        ("3, 5", r"[x = 3 \quad x = 5]; The roots are 3 and 5.", r"[x = 3 \quad x = 4]"),
+        ("3, 5", r"[x = 3 \quad x = 5]; [x = 3 \quad \text{and} \quad x = 5]; It is 3 and 5.",
+         r"[x = 3 \quad x = 4]"),
         (r"(-\infty, 2) \cup (3, \infty)", r"[x < 2 \text{ or } x > 3]",
          r"[x < 2 \text{ and } x > 3]; [x \le 2 \text{ or } x > 3]"),
     ],
@@ -221,6 +222,8 @@ KINDS = {
          r"[-\mathbf{18}]; [18\mathbf{i}]; It is -\mathbf{18}"),
         (r"\frac9{19}", r"[\frac{9}{19}]; [\bigl(\frac{18}{38}\bigr)]", r"[\frac{1}{9}]"),
         (r"2\pi\sqrt{3}", "[2*pi*sqrt(3)]; [2π√(3)]", "[2*sqrt(3)]"),
+        (r"\frac\pi2", r"[\frac{\pi}{2}]; [pi/2]", r"[\pi]"),
+        ("pi", "Pi", "[tau]"),
         (r"x^2 + \sin x", "x**2 + sin(x)", "x**2 + cos(x)"),
         (r"5 \text{ mW}", r"[5\,\mathrm{mW}]", r"[5 \text{ MW}]"),
     ],
@@ -240,7 +243,8 @@ KINDS = {
         ("B", r"The answer is B.; The correct answer is **(B)** Rome; [B. Rome]; [\text{B) 42}]; "
          r"[\textbf{(B)}\ 42]; <answer>Option B</answer>; The answer is $B$",
          r"The answer is B or C; The answer is B. No, C; The answer is not B; [\text{(C) } B]; "
-         "[Bonn]; B is wrong; The answer is B12; B: hello"),
+         "[Bonn]; B is wrong; The answer is B12; B: hello; (B) is wrong; "
+         "I do not think the answer is B."),
         ("A", "Answer: A", "The answer is A cat; The answer is A.M.; A: I cannot tell"),
         (r"\text{(C)}", "[C]; [(C)]", "[E]"),
     ],

@@ -105,9 +105,10 @@ _CLAIM = re.compile(
 # A letter that labels the only line, as in "B. Paris", or that is called the answer.
 _CHOICE = re.compile(
     r"(?:\A(?=.*\Z)|(?i:answer(?: is:?|:))\s+)(?:(?i:option|choice) )?"
-    r"\(?([A-J])(?:\)|\.(?!\S)| *$)",
+    r"\(?([A-J])(?:\)|\.(?!\S)| *$)(?! is )",
     re.MULTILINE,
 )
+_DENIAL = re.compile(r"(?:not|n't) [^.,\n]*\Z")
 _ANY_CHOICE = re.compile(r"\b(?:[A-HJ]\b|I(?=[).]))")
 _LOOSE_MINUS = re.compile(r"((?:=|\bis) [-\u2212]) (?=[$\d])")
 _UNIT_LETTER = re.compile(r"(?<=\d) ([mgsL])\b(?!/)")
@@ -159,12 +160,13 @@ def claimed_quantity(answer: Answer) -> str | None:
 
 
 def stated_choice(answer: Answer) -> str | None:
-    """The letter of a multiple choice, unless the text goes on to another."""
+    """The letter of a multiple choice, unless the text denies it or goes on to another."""
     text = re.sub(r"[*$]|\\[()[\]]", "", quantities.as_plain_text(answer.as_written))
     if not (choices := list(_CHOICE.finditer(text))):
         return None
-    letter, rest = choices[-1][1], text[choices[-1].end() :]
-    return letter if {letter}.issuperset(_ANY_CHOICE.findall(rest)) else None
+    letter, (start, end) = choices[-1][1], choices[-1].span()
+    is_alone = {letter}.issuperset(_ANY_CHOICE.findall(text, end))
+    return letter if is_alone and not _DENIAL.search(text, max(start - 48, 0), start) else None
 
 
 def _last_expression(prose: str) -> str:

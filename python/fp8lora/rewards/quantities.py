@@ -103,7 +103,7 @@ _SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?<![\w.^{])(?<!frac )\d{1,3}(?: \d{3})+(?![\d/])", lambda match: match[0].replace(" ", "")),
     # Fractions, mixed numbers and repeating decimals.
     (r"\\[dt]frac", r"\\frac"),
-    (r"\\frac ?(\d) ?", r"\\frac{\1}"),
+    (r"\\frac ?(\d|\\pi) ?", r"\\frac{\1}"),
     (r"(\\frac\{[^{}]*\}|\\overline|\\bar) ?(\d)", r"\1{\2}"),
     (r"(?<![\w.^/])(\d+) +(\d+)/(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),
     (r"(?<![\d.])(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}", _repeating),
@@ -112,7 +112,7 @@ _SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?<=\d)(?:\^?\{?(?:\\\w+\{)?(?:st|nd|rd|th)\}*)$", ""),
     # Powers and products, as they are typed.
     (r"(?<=[\d)])\*\*|(?<=[a-z])\*\*(?=\d)", "^"),
-    (r"(?<![\\A-Za-z])((?:sqrt|sin|cos|tan|ln|log|exp)(?=\()|pi\b)", r"\\\1"),
+    (r"(?<![\\A-Za-z])((?:sqrt|sin|cos|tan|ln|log|exp)(?=\()|(?<=.)pi\b|pi(?=[*/^]))", r"\\\1"),
     (r"([_^])(-?\d+|[a-zA-Z])", r"\1{\2}"),
     (r"\\sqrt ?(?:(\d+)|\(([^()]*)\))", r"\\sqrt{\1\2}"),
     (r"\\varnothing", r"\\emptyset"),
@@ -158,9 +158,9 @@ _UNDONE_SUM = re.compile(
 )
 # SymPy would carry these out for the model.
 _EXERCISE = re.compile(r"\\(?:int|lim|sum|prod|det|gcd|lcm|b?mod)(?![a-z])|\\frac\{d\}\{d[a-z]\}")
-# What parts the equations of a list, other than a comma or a word.
+# What parts the equations of a list, other than a comma.
 _NEXT_EQUATION = re.compile(
-    r"(?<=[\d})]) *(?:(?:[;\uff0c\uff1b]|(?:\\text\{ ?)?[或和](?: ?\})?"
+    r"(?<=[\d})]) *(?:(?:[;\uff0c\uff1b]|(?:\\text\{ ?)?(?:and|or|或|和)(?: ?\})?"
     r"|\\(?:\\|q?quad|lor|vee| )) *)+(?=[a-z](?:_\{?\d\}?)? ?=)"
 )
 # The left side of an equation that is still to be solved for its one unknown, as 2x + 1 is.
