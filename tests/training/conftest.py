@@ -179,7 +179,7 @@ class Clock:
     def hang(self, seconds):
         """Spends `seconds`, and never returns in time."""
         self.spend(seconds)
-        self.test_has_ended.wait(60)
+        self.wait_until(self.test_has_ended.is_set)  # Interrupting `wait` could leave it locked.
 
     def wait_until(self, condition):
         """Spends none."""

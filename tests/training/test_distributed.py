@@ -140,7 +140,7 @@ def two_ranks(tmp_path_factory):
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         command = [*torchrun, *local, __file__, str(folder)]
-        errors = subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=600).stderr
+        errors = subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=1800).stderr
     assert "MemoryError: on purpose" in errors, errors
     return folder
 

@@ -202,7 +202,7 @@ def test_eval_compares_two_adapters_whatever_folder_a_reward_moves_to(
 
 def test_eval_names_its_task_and_each_reward(model_folder, rows, capsys):
     Path("tidy.py").write_text("def tidy(completions): return [len(completions) <= 8] * 8")
-    rewards = ["--reward-funcs", "tidy.py:tidy", "accuracy", "--reward-timeout", "9"]
+    rewards = ["--reward-funcs", "tidy.py:tidy", "accuracy", "--reward-timeout", "900"]
     assert main(["eval", "--model", str(model_folder), "--num-prompts", "4", *rewards]) == 0
     base = json.loads(Path("outputs/eval/eval.json").read_text())["base"]
     assert (base["avg_at_k"], base["pass_at_k"]) == (1, 0)

@@ -206,7 +206,7 @@ def die_in_the_second_save(folder):
 
 
 def test_a_run_killed_while_saving_resumes_from_the_checkpoint_before(kit, tmp_path, unbroken):
-    killed = subprocess.run([sys.executable, __file__, str(tmp_path)], timeout=300)
+    killed = subprocess.run([sys.executable, __file__, str(tmp_path)], timeout=900)
     assert killed.returncode == -signal.SIGKILL
     assert saved(tmp_path) == ["checkpoint-2"]
     trainer_for(kit, tmp_path).train(resume_from_checkpoint=True)

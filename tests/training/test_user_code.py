@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -103,6 +104,39 @@ def test_a_call_that_swallows_its_timeout_still_has_no_result(clock, has_thread)
     with pytest.raises(Overdue):
         runner.start("it", stubborn, timeout=1).wait()
     assert runner.start("next", lambda: 7, timeout=1).wait() == 7
+
+
+def test_a_late_call_that_still_returns_a_coroutine_puts_the_folder_back(
+    clock, tmp_path, monkeypatch
+):
+    def stubborn():
+        os.chdir("/")
+        with suppress(BaseException):
+            clock.hang(2)
+        return seven()
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(Overdue):
+        Runner().start("it", stubborn, timeout=1).wait()
+    assert Path.cwd() == tmp_path
+
+
+def test_a_call_that_is_late_before_it_begins_is_not_left_to_hang(clock, monkeypatch):
+    def stall(job, start_clock=Job.start_clock):
+        start_clock(job)
+        clock.spend(2)
+        clock.wait_until(job.done)
+
+    def hang():
+        with suppress(Exception):
+            clock.hang(0)
+        outlasted.append(True)
+
+    outlasted = []
+    monkeypatch.setattr(Job, "start_clock", stall)
+    with pytest.raises(Overdue):
+        Runner().start("it", hang, timeout=1).wait()
+    assert not outlasted
 
 
 def test_a_coroutine_that_blocks_its_loop_holds_no_later_one_up(clock):

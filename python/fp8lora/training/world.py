@@ -21,7 +21,6 @@ T = TypeVar("T")
 
 _SECONDS_TO_ANSWER = 3.0  # Of the 30 that torchrun leaves a stopping rank.
 _LONGEST_NAP = 0.05
-_SECONDS_TO_SETTLE = 0.1
 _ROLL_CALL = "roll call"
 # For a default group, one of the same ranks on their CPUs. It is freed with the first.
 _HOSTS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -72,9 +71,7 @@ class World:
         if group not in _HOSTS:
             own = group._get_backend(group._device_types[0]).options._timeout
             _HOSTS[group] = dist.new_group(backend="gloo", timeout=limit or own)
-            # gloo's threads free a collective's tensors after it returns, for which they need the
-            # GIL. One that is still waiting for it when Python shuts down aborts the process.
-            atexit.register(time.sleep, _SECONDS_TO_SETTLE)
+            atexit.register(_let_gloo_finish)
         if limit:
             for each in (group, _HOSTS[group], *([ranks.group] if ranks else [])):
                 each.set_timeout(limit)
@@ -162,3 +159,13 @@ class World:
                     store.set(str(self.process), "")
             meeting.wait()
             yield
+
+
+def _let_gloo_finish() -> None:
+    """Its threads need the GIL to free a collective's tensors, after that has returned.
+
+    One that is still waiting for it when Python shuts down aborts the process. A busy machine may
+    suspend the whole process for one long nap, but each of many short ones gives them a turn.
+    """
+    for _ in range(20):
+        time.sleep(0.01)

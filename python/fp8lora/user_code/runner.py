@@ -99,11 +99,11 @@ class Job(Future[Any]):
     def run(self, call: Callable[[], Any]) -> None:
         if self.done():
             return
-        self.start_clock()
         is_main = threading.current_thread() is threading.main_thread()
         try:
             try:
                 self.holds_main_thread = is_main
+                self.start_clock()  # Only now would a timeout interrupt it.
                 value = call()
             finally:
                 self.holds_main_thread = False
@@ -116,6 +116,9 @@ class Job(Future[Any]):
         else:
             if not inspect.iscoroutine(value):
                 self._end(value)
+            elif self.is_abandoned:
+                value.close()
+                self._end()
             else:
                 event_loop.schedule(self._await(value))
 
