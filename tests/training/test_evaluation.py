@@ -95,6 +95,21 @@ def test_a_trainer_evaluates_any_rows(kit, tmp_path):
     assert len(seen) == 21 + 4
 
 
+def test_a_number_of_another_type_works_or_is_refused_by_name(kit, tmp_path):
+    trainer = kit.grpo(tmp_path)
+    odd = {"max_completion_length": 3.0, "seed": None, "temperature": np.int8(1)}
+    plain = {"max_completion_length": 3, "temperature": 1.0}
+    assert trainer.complete(PROMPTS, **odd) == trainer.complete(PROMPTS, **plain)
+    assert trainer.evaluate(["a"], num_generations=2.0) == trainer.evaluate(
+        ["a"], num_generations=2
+    )
+    for name, value in {"max_completion_length": 0, "seed": 1.5, "adapter": "false"}.items():
+        with pytest.raises(ValueError, match=f"{name} must be"):
+            trainer.complete("a", **{name: value})
+    with pytest.raises(ValueError, match="num_generations must be whole"):
+        trainer.evaluate(["a"], num_generations=2.4)
+
+
 def paying(name, value):
     def reward(completions):
         return [value] * len(completions)
@@ -209,6 +224,14 @@ def test_eval_names_its_task_and_each_reward(model_folder, rows, capsys):
     printed = " ".join(capsys.readouterr().out.split())
     for words in ("built-in task", "tidy 1.000 (", "accuracy 0.000 (", "1 or more from accuracy"):
         assert words in printed
+
+
+def test_eval_counts_the_prompts_with_no_reward(model_folder, rows, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    Path("high.py").write_text("def high(prompts): return [('3' in p) or None for p in prompts]")
+    assert main(["eval", "--model", str(model_folder), *rows, "--output-dir=~/result"]) == 0
+    assert "5 of the base's prompts got no reward" in capsys.readouterr().out
+    assert json.loads(Path("home/result/eval.json").read_text())["base"]["avg_at_k"] == 1
 
 
 def test_eval_claims_its_folder_before_it_loads_a_model(model_folder, rows, capsys):

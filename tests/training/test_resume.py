@@ -224,6 +224,31 @@ def test_a_batch_in_use_for_several_steps_resumes_too(kit, tmp_path):
     assert outcome(kit, tmp_path / "broken")[2] == outcome(kit, tmp_path / "whole")[2]
 
 
+def test_a_trainer_goes_on_once_its_own_config_is_extended(kit, tmp_path, caplog):
+    kit.grpo(tmp_path / "whole", max_steps=3).train()
+    trainer = kit.grpo(tmp_path / "parts", max_steps=1)
+    trainer.train()
+    trainer.args.max_steps = 2.4
+    with pytest.raises(ValueError, match="max_steps must be a whole number"):
+        trainer.train(True)
+    trainer.args.max_steps = 3
+    assert [line["step"] for line in trainer.train(resume_from_checkpoint=1)] == [2, 3]
+    assert outcome(kit, tmp_path / "parts")[2] == outcome(kit, tmp_path / "whole")[2]
+    assert kit.grpo(tmp_path / "parts", max_steps=3).train(True) == []
+    assert caplog.text.count("max_steps changed") == 1
+
+
+def test_a_tilde_is_the_home_folder(kit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    kit.grpo("~/first", max_steps=1).train("")
+    trainer = kit.grpo("~/second")
+    assert [line["step"] for line in trainer.train("~/first/checkpoint-1")] == [2]
+    trainer.save_model("~/third")
+    saved_to = {file.parent.name for file in home.glob("*/adapter_model.safetensors")}
+    assert saved_to == {"first", "second", "third"} and not Path("~").exists()
+
+
 def test_the_adapter_is_applied_once_when_the_model_already_has_it(kit, tmp_path, unbroken):
     trainer = trainer_for(kit, tmp_path)
     trainer.model.load_adapter(unbroken / "checkpoint-4", "default", is_trainable=True)

@@ -152,7 +152,7 @@ def _claim_folder(given: str | None) -> tuple[Path, ExitStack]:
     """An absolute folder that can take a result, and the lock that keeps other evaluations out."""
     numbered = (f"outputs/eval-{number}" for number in itertools.count(2))
     for name in itertools.chain(["outputs/eval"], numbered) if given is None else [given]:
-        folder = Path(name).absolute()
+        folder = Path(os.path.expanduser(name)).absolute()
         try:
             with ExitStack() as stack:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -250,6 +250,8 @@ def _print(report: dict[str, Any], results: dict[str, Result], pass_reward: floa
     rule = rule if pass_reward is None else f"a reward of {pass_reward:g} or more in all"
     print(f"A completion passes with {printable(rule)}.")
     for policy, result in results.items():
+        if unpaid := sum(map(math.isnan, result.means.values())):
+            print(f"{unpaid} of the {policy}'s prompts got no reward, and are left out.")
         if share := result.metrics.get("agent/failure_ratio"):
             print(
                 f"The agent failed in {share:.1%} of the {policy}'s rollouts, which are left out."

@@ -1,14 +1,26 @@
 """Text in, text out."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from fp8lora.data.chat.prompting import prompting_for
 from fp8lora.data.rows import is_chat, rows_in_memory
 from fp8lora.grpo.actor import Actor, at_temperature, tokenizer_for
 from fp8lora.grpo.config import SAMPLER_FIELDS, SamplerConfig
+from fp8lora.guards.options import Options, option
 from fp8lora.rollout.protocol import PROMPT_ROOM
 from fp8lora.training.loading import sampling_model
+
+
+@dataclass(kw_only=True)
+class TextOptions(Options):
+    adapter: bool = option(True, "false: sample from the base")
+    chat: bool | None = option(None, "text is a user's turn; none: as the adapter was trained")
+    system_prompt: str | None = option(None, "a system message; none: the adapter's")
+    temperature: float = option(0.0, "sampling temperature; 0: greedy", at_least=0)
+    max_completion_length: int | None = option(None, "in tokens; none: the setting", at_least=1)
+    seed: int = option(0, "decides sampling")
 
 
 class TextSampler:
@@ -66,24 +78,14 @@ def complete(actor: Actor, prompts: Any, **options: Any) -> Any:
     return answers[0] if is_single else answers
 
 
-def replies(
-    actor: Actor,
-    prompts: Any,
-    *,
-    adapter: bool = True,
-    chat: bool | None = None,
-    system_prompt: str | None = None,
-    temperature: float = 0.0,
-    max_completion_length: int | None = None,
-    seed: int = 0,
-) -> list[tuple[Any, bool]]:
+def replies(actor: Actor, prompts: Any, **options: Any) -> list[tuple[Any, bool]]:
     """Each whole completion, as a reward function gets it, and whether it was truncated."""
-    rows = rows_in_memory(prompts, "prompts")
-    rows = prompting_for(actor.model, rows, chat, system_prompt).applied(rows)
-    encoded = actor.prompts(rows, seed, by_agent=False)
-    sampling = at_temperature(actor.prepare(encoded, max_completion_length), temperature)
-    with actor.publishing(adapter=adapter):
-        episodes = actor.sample(encoded, 1, sampling, seed)
+    asked, rows = TextOptions(**options), rows_in_memory(prompts, "prompts")
+    rows = prompting_for(actor.model, rows, asked.chat, asked.system_prompt).applied(rows)
+    encoded = actor.prompts(rows, asked.seed, by_agent=False)
+    sampling = actor.prepare(encoded, asked.max_completion_length)
+    with actor.publishing(adapter=asked.adapter):
+        episodes = actor.sample(encoded, 1, at_temperature(sampling, asked.temperature), asked.seed)
         actor.rollout.release()
     truncated = (episode.completion.truncated for episode in episodes)
     return list(zip(actor.texts(episodes), truncated, strict=True))

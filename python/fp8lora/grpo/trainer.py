@@ -128,8 +128,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         self._identity["use_of_beta"] = bool(args.beta)
         self._identity["lack_of_rows"] = has_no_rows
         if has_no_rows:  # Its stand-ins are as many as a step's groups, and say nothing more.
-            del self._identity["training_rows"], self._settings["training_tokens"]
-        self._settings["reward_funcs"] = self._judge.functions.identity
+            del self._identity["training_rows"], self._facts["training_tokens"]
+        self._facts["reward_funcs"] = self._judge.functions.identity
         self._gradient = PolicyGradient(
             self._scorer, args, self._sampling, self._weights, reference
         )
@@ -284,9 +284,9 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             sampling = self._actor.prepare(prompts)
         if not prompts:
             return {}
-        if num_generations is not None and num_generations < 1:
-            raise ValueError(f"num_generations must be at least 1, not {num_generations}")
-        if not (copies := num_generations or self.args.num_generations_eval):
+        if num_generations is not None and (num_generations < 1 or num_generations % 1):
+            raise ValueError(f"num_generations must be whole and at least 1, not {num_generations}")
+        if not (copies := int(num_generations or self.args.num_generations_eval or 0)):
             copies, sampling = 1, at_temperature(sampling, 0)
         with self._actor.publishing(adapter=adapter):
             self._seed("evaluation")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
@@ -127,6 +128,7 @@ class TrainingConfig(_Secrets):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.output_dir = self.output_dir and os.path.expanduser(self.output_dir)
         for name in ("eval_steps", "save_steps", "logging_steps"):
             steps = getattr(self, name)
             if steps > 1 and steps % 1:

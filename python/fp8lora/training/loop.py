@@ -54,7 +54,8 @@ class Trainer(ABC, Generic[Config]):
     _kind: ClassVar[str]
     _encoder: Encoder  # These two are set before this class's `__init__` runs.
     _prompting: Prompting
-    _saver: Saver  # Set by `train`.
+    _saver: Saver  # These two are set by `train`.
+    _settings: dict[str, Any]
 
     def __init__(
         self,
@@ -108,10 +109,10 @@ class Trainer(ABC, Generic[Config]):
             "steps_per_batch": steps_per_batch,
             "training_rows": rows_fingerprint,
         }
-        self._settings = asdict(args) | describe(model) | {"processes": world.processes}
-        self._settings |= {n: getattr(self._files.record, n) for n in ("revision", "dtype", "skip")}
-        self._settings["chat_template_kwargs"] = kwargs
-        self._settings["training_tokens"] = data_fingerprint  # Some templates print the date.
+        self._facts = describe(model) | {"processes": world.processes}  # Stored beside `args`.
+        self._facts |= {n: getattr(self._files.record, n) for n in ("revision", "dtype", "skip")}
+        self._facts["chat_template_kwargs"] = kwargs
+        self._facts["training_tokens"] = data_fingerprint  # Some templates print the date.
         self._extra_state: dict[str, Tensor] = {}  # Restored in place.
         self._postponed: list[list[int]] = []
         self._replaced: list[int] = []
@@ -186,13 +187,18 @@ class Trainer(ABC, Generic[Config]):
 
     def _folder(self, given: str | os.PathLike[str] | None = None) -> Path:
         given = given or self.output_dir or run_folder.default_folder(self._kind, resume=False)
-        return self._started_in / given
+        return self._started_in / os.path.expanduser(given)
 
     # The loop.
 
     def _open(self, resume: Resume, stack: ExitStack) -> None:
         """Takes the output folder until `stack` closes, and goes to the step to start from."""
         world, state = self._world, self.state
+        if not (resume and isinstance(resume, str | os.PathLike)):
+            resume = bool(resume)
+        self.args.__post_init__()  # A field may have been set since, as to extend the run.
+        self._timeline.set_length()
+        self._settings = asdict(self.args) | self._facts
         stack.enter_context(chdir("."))  # Comes back from wherever user code has gone.
         self._started_in = Path.cwd()
         stack.callback(setattr, self, "_started_in", Path())
@@ -208,7 +214,7 @@ class Trainer(ABC, Generic[Config]):
             raise ValueError("this trainer has already taken steps: resume, or make a new one")
         if self.args.push_to_hub:  # A bad name or token must show before the first step.
             self._hub.connect(folder)
-        self._optimizer.schedule_from(state.global_step)
+        self._optimizer.schedule_from(state.global_step, state.max_steps)
         if world.is_main:
             run_folder.set_aside_after(folder, state.global_step)
             steps = state.global_step, state.max_steps

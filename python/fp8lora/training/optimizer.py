@@ -29,7 +29,7 @@ class Optimizer:
     def __init__(
         self, weights: Mapping[str, nn.Parameter], args: TrainingConfig, world: World, steps: int
     ) -> None:
-        self._weights, self._args, self._world, self._steps = dict(weights), args, world, steps
+        self._weights, self._args, self._world = dict(weights), args, world
         self.is_half_applied = False  # True after a `step` that failed partway.
         self.is_sharded = any(map(is_sharded, weights.values()))
         if not self.is_sharded:
@@ -52,11 +52,11 @@ class Optimizer:
             eps=args.adam_epsilon,
             fused=True if masters[0].is_cuda and not self.is_sharded else None,
         )
-        self.schedule_from(0)
+        self.schedule_from(0, steps)
 
-    def schedule_from(self, done: int) -> None:
+    def schedule_from(self, done: int, total: int) -> None:
         """Sets the rate for the step after `done`. Callbacks may change it, as in transformers."""
-        self.scheduler = self._args.scheduler(self.adamw, done=done, total=self._steps)
+        self.scheduler = self._args.scheduler(self.adamw, done=done, total=total)
 
     def zero_grad(self) -> None:
         for weight in self._weights.values():

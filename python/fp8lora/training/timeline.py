@@ -21,21 +21,24 @@ class Timeline:
         rows_per_batch: int,
         steps_per_batch: int,
     ) -> None:
-        self._rows, self._rows_per_batch = rows, rows_per_batch
+        self._args, self._rows, self._rows_per_batch = args, rows, rows_per_batch
         self._steps_per_batch = steps_per_batch
         self._seed = args.seed if args.shuffle_dataset else None
-        steps = args.max_steps
-        if steps < 0:
-            steps = math.ceil(args.num_train_epochs * rows / rows_per_batch) * steps_per_batch
         self.state = TrainerState(
-            max_steps=steps,
             epoch=0.0,
-            num_train_epochs=math.ceil(self._epoch_at(steps)),
             train_batch_size=args.per_device_train_batch_size,
             is_world_process_zero=world.is_main,
             is_local_process_zero=local_rank() == 0,
         )
-        self.state.compute_steps(args, steps)
+        self.set_length()
+
+    def set_length(self) -> None:
+        """From the config as it is now."""
+        args, state = self._args, self.state
+        batches = math.ceil(args.num_train_epochs * self._rows / self._rows_per_batch)
+        state.max_steps = batches * self._steps_per_batch if args.max_steps < 0 else args.max_steps
+        state.num_train_epochs = math.ceil(self._epoch_at(state.max_steps))
+        state.compute_steps(args, state.max_steps)
 
     @property
     def is_at_end(self) -> bool:

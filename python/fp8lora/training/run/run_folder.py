@@ -109,7 +109,7 @@ def possible_starts(folder: Path, resume: Resume) -> list[Path]:
         return checkpoints
     if resume is True and all(path.name == METRICS_FILE for path in results):
         return []  # Stopped before its first checkpoint.
-    start = Path(resume) if isinstance(resume, str | os.PathLike) else None
+    start = Path(os.path.expanduser(resume)) if isinstance(resume, str | os.PathLike) else None
     if start and not start.is_dir():
         raise FileNotFoundError(f"there is no checkpoint {start}")
     starts = (list_checkpoints(start)[::-1] or [start]) if start else []
