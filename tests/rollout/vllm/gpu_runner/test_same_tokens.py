@@ -164,3 +164,12 @@ def test_on_other_models_and_engines(lab, family, config, engine):
         with guessing(requests, expected, 0.8):
             assert play(rollout, requests) == expected
         assert tokens_a_step(rollout) > 1.3 and bool(preempted) == (engine is CROWDED)
+
+
+def test_after_vllms_own_warm_up(lab, plain):
+    if lab.device == "cuda":
+        pytest.skip("it would spend a minute compiling vLLM's top-p")
+    model, requests, expected = plain
+    engine = {"max_model_len": 64, "max_num_seqs": 1, "kernel_config": {"enable_jit_warmup": True}}
+    with closing(lab.start(model, speculation="auto", **engine)) as rollout:
+        assert play(rollout, requests[:1]) == expected[:1]

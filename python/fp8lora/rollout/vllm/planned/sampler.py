@@ -30,6 +30,8 @@ from fp8lora.rollout.vllm.engine.stream import OWN_REQUEST
 class Sampler:
     """Wraps vLLM's, which keeps the seeds, and serves any request that is not from our stream."""
 
+    enable_adaptive_verification = False  # vLLM's warm-up asks it of a verifier
+
     def __init__(self, stock: Any, stock_verifier: Any, logit_divisor: float) -> None:
         self._stock, self._stock_verifier, self._divisor = stock, stock_verifier, logit_divisor
         self._distributions: dict[int, Sampling | None] = {}  # by a request's slot
