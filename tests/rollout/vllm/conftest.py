@@ -81,7 +81,7 @@ class Lab:
         return fp8lora.get_peft_model(base, config)
 
     def start(self, model, **options):
-        if self.device == "cuda":
+        if self.device == "cuda" and "speculation" not in options:  # These would leave out drafts.
             options.setdefault("compilation_config", {"cudagraph_capture_sizes": [4, 8]})
         return VLLMRollout(model, **({"max_model_len": 320, "max_num_seqs": 8} | options))
 
