@@ -145,11 +145,11 @@ class Shared:
         # With `max_staleness`, long sequences fill the batch.
         room = max(work.engine["kv_cache_memory_bytes"], 3 * work.kv_cache_bytes(work.lengths))
         arguments = work.engine | {"kv_cache_memory_bytes": room}
-        if "linear_attention" in getattr(work.config, "layer_types", ()):
-            del arguments["kv_cache_memory_bytes"]  # the sampler knows the size of the states
         if speculation == "auto":
             del arguments["compilation_config"]  # Its sizes count tokens, and allow for no drafts.
             arguments["kv_cache_memory_bytes"] = work.with_drafter(room)
+        if "linear_attention" in getattr(work.config, "layer_types", ()):
+            del arguments["kv_cache_memory_bytes"]  # the sampler knows the size of the states
         self.rollout = VLLMRollout(self.model, speculation=speculation, **arguments)
         if speculation == "auto":
             assert self.rollout.pace, "only an exact sampler drafts"
