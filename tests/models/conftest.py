@@ -88,6 +88,8 @@ AUDIO = {
     "output_proj_dims": 32,
 }
 EXPERTS = {"num_local_experts": 2, "intermediate_size_mlp": 256, "moe_layers": []}
+MLLAMA_TOWER = TOWER | {"num_hidden_layers": 1, "num_global_layers": 1, "attention_heads": 2}
+MLLAMA_TOWER |= {"image_size": 8, "vision_output_dim": 64, "intermediate_layers_indices": [0]}
 MULTIMODAL = {
     "gemma3": (WINDOW, LAYERS | {"image_size": 8}),
     "gemma4": (GEMMA4, LAYERS | {"num_key_value_heads": 2, "position_embedding_size": 8}),
@@ -95,6 +97,7 @@ MULTIMODAL = {
     "inkling_mm_model": ({}, LAYERS | {"patch_size": 4, "num_hidden_layers": 2}),
     "llama4": (EXPERTS, LAYERS | {"image_size": 8, "projector_input_dim": 32}),
     "mistral3": (MINISTRAL | {"model_type": "ministral3"}, LAYERS | {"image_size": 8}),
+    "mllama": ({"cross_attention_layers": [1]}, MLLAMA_TOWER),
     "qwen2_5_vl": (mrope(8, 12, 12), BLOCKS),
     "qwen3_5": (DELTA_NET, BLOCKS | {"num_position_embeddings": 16}),
     "qwen3_5_moe": (QWEN3_5_MOE, BLOCKS | {"num_position_embeddings": 16}),

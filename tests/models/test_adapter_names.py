@@ -81,6 +81,23 @@ def test_their_adapter_by_our_loader(names, case, folder, stock, adapt, logits, 
     assert error(logits(stock(tmp_path / "out")), logits(theirs)) < 0.03
 
 
+@pytest.mark.filterwarnings("ignore:.*also adapts a part")
+@pytest.mark.parametrize("case", ["all-linear", "regex", "saved"])
+@pytest.mark.parametrize(("kind", "text"), [("mllama", "model.language_model")])
+def test_other_text_classes(kind, text, case, checkpoint, stock, ours, adapt, logits, tmp_path):
+    """Their towers have a `q_proj` too, to which stock PEFT gives an adapter that stays zero."""
+    warnings.filterwarnings("ignore", r"Found missing adapter keys: \[('\S*vision_\S*'(, )?)+\]")
+    folder = checkpoint(kind)
+    model = adapt(ours(folder, False), fp8lora.get_peft_model, **TEXT[case])
+    model.save_pretrained(tmp_path / "ours")
+    for loader in (None, AutoModelForCausalLM):
+        theirs = peft.PeftModel.from_pretrained(stock(folder, loader), tmp_path / "ours")
+        torch.testing.assert_close(logits(theirs), logits(model))
+    theirs = adapt(stock(folder), **settings(text)[case])
+    theirs.save_pretrained(tmp_path / "theirs")
+    torch.testing.assert_close(logits(from_adapter(tmp_path / "theirs")), logits(theirs))
+
+
 @pytest.mark.parametrize("made_on", [None, AutoModelForCausalLM], ids=["published", "text"])
 @pytest.mark.parametrize("loaded_on", [None, AutoModelForCausalLM], ids=["published", "text"])
 def test_their_adapter_by_pefts_loader(made_on, loaded_on, folder, stock, adapt, logits, tmp_path):

@@ -17,6 +17,12 @@ from fp8lora.models.multimodal import text_model_name
 
 PEFT_PREFIX = "base_model.model."
 _TEXT, _PUBLISHED = "model.", "model.language_model."
+# Text classes that are published only with towers, and whose renaming transformers does not state.
+_ALWAYS_WRAPPED = ("dots3_note_text", "mllama_text_model")
+
+
+def _kind(model: Any) -> str:
+    return getattr(getattr(model, "config", None), "model_type", None) or ""
 
 
 def _removes_wrapper(conversions: Any) -> bool:
@@ -25,8 +31,8 @@ def _removes_wrapper(conversions: Any) -> bool:
 
 def _is_text_class(model: Any) -> bool:
     """Whether transformers can load this class from a multimodal checkpoint's names."""
-    kind = getattr(getattr(model, "config", None), "model_type", None)
-    return bool(kind) and _removes_wrapper(get_checkpoint_conversion_mapping(kind))
+    kind = _kind(model)
+    return kind in _ALWAYS_WRAPPED or _removes_wrapper(get_checkpoint_conversion_mapping(kind))
 
 
 def _is_published_class(model: Any) -> bool:
@@ -35,7 +41,8 @@ def _is_published_class(model: Any) -> bool:
 
 def was_loaded_as_text(model: Any) -> bool:
     """Whether transformers did load it from such names."""
-    return _is_text_class(model) and _removes_wrapper(getattr(model, "_weight_conversions", None))
+    used = getattr(model, "_weight_conversions", None)
+    return _is_text_class(model) and (_kind(model) in _ALWAYS_WRAPPED or _removes_wrapper(used))
 
 
 def key_mapping(model: Any) -> dict[str, str]:
@@ -71,7 +78,7 @@ def tower_keys(model: Any, keys: Collection[str]) -> list[str]:
     if not (_is_text_class(model) and _has_other_names(model, keys)):
         return []
     inside = PEFT_PREFIX + _TEXT
-    text = tuple(f"{inside}{name}." for name in ("language_model", *model.base_model._modules))
+    text = tuple(f"{inside}{name}." for name in ("language_model", *model.model._modules))
     return [key for key in keys if key.startswith(inside) and not key.startswith(text)]
 
 
@@ -90,7 +97,8 @@ def settings_to_save(model: Any, config: Any) -> dict[str, Any]:
 
 def _portable_settings(model: Any, config: Any, meant: str, other: str) -> dict[str, Any]:
     """Lists layers by the end of their names, where the config tells the two prefixes apart."""
-    spellings = {name: (meant + name, other + name) for name in _layer_names(model.get_decoder())}
+    decoder = model.get_submodule(text_model_name(model) or "model")
+    spellings = {name: (meant + name, other + name) for name in _layer_names(decoder)}
     spellings["lm_head"] = ("lm_head", "lm_head")
     changes = _portable_suffixes(config)
 
