@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from transformers import CONFIG_MAPPING
 from twins import bf16_or_fp32_base, build, fused_layers, lora_config
 
 import fp8lora
@@ -86,3 +87,12 @@ def test_doctor_explains_a_model(tmp_path, capsys, device):
     bf16_or_fp32_base("cpu").save_pretrained(tmp_path)
     assert main(["doctor", "--device", device, "--model", str(tmp_path)]) == 0
     assert "fused: yes, packed: yes" in capsys.readouterr().out
+
+
+@pytest.mark.skipif("internlm3" not in CONFIG_MAPPING, reason="needs a newer transformers")
+def test_an_undeclared_family_of_llamas_layers(tmp_path, capsys):
+    base = bf16_or_fp32_base("cpu", "internlm3")
+    base.save_pretrained(tmp_path)
+    assert fused_layers(fp8lora.get_peft_model(fp8lora.quantize_model(base), lora_config())) == 2
+    assert main(["doctor", "--device", "cpu", "--model", str(tmp_path)]) == 0
+    assert "fused: yes, packed: no" in capsys.readouterr().out

@@ -97,15 +97,15 @@ def _report(model: Any, weights: list[FP8Tensor], device: torch.device) -> Repor
 
 
 def _why_unfused(model: Any, *, has_fp8: bool) -> list[str]:
-    family = text_family(model)
     if not has_fp8:
         return ["No layer is FP8, so none is fused: load the model with fp8lora.from_pretrained."]
-    if family is None or family.layer is None:
+    family, layers = text_family(model), layers_in(model.get_decoder()).values()
+    # An undeclared family may be made of a declared one's layers, as InternLM3 is of Llama's.
+    if not ((family and family.layer) or any(isinstance(each, FusedLayer) for each in layers)):
         kind = model.config.get_text_config().model_type
         return [f"Decoder layers are fused for the families in docs/models.md, and not for {kind}."]
     if model.config.output_attentions:
         return ["The decoder layers run unfused because the config sets output_attentions."]
-    layers = layers_in(model.get_decoder()).values()
     shortfalls = Counter(filter(None, (_shortfall(layer, model) for layer in layers)))
     return [f"In {n} of {len(layers)} decoder layers, {what}." for what, n in shortfalls.items()]
 

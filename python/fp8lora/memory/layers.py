@@ -82,7 +82,7 @@ class _Sizer:
             adapters = PackedAdapters(plan.gemms)
             packed = adapters.matrices_of(adapters.pack(self._dtype))
             lows = sum(a.shape[-2] * (rows if a.dim() == 3 else 1) for a in packed[::2])
-            kept = (kept + lows + self._more_streams(plan, rows) * hidden) * size
+            kept = (kept + lows + self._more_streams(layer, rows) * hidden) * size
             return Layer(layer, kept, passing, sum(matrix.nbytes for matrix in packed), cache)
 
         # Autograd also saves the activation, what the linear layers read, and the norms' inputs.
@@ -97,9 +97,9 @@ class _Sizer:
         adapter = sum(w.numel() for name, w in layer.named_parameters() if "lora_" in name)
         return Layer(layer, kept, 2 * passing, adapter * size, cache)
 
-    def _more_streams(self, plan: Plan, expert_rows: int) -> int:
+    def _more_streams(self, layer: Any, expert_rows: int) -> int:
         """Updates that are normed, and the inputs of any further parts."""
-        parts: Any = self._family and self._family.layer
+        plan, parts = layer.plan(), layer._family.layer
         after = (getattr(part, "norm_after", None) for part in (parts.mixer, parts.feed_forward))
         beside = parts.experts_beside and expert_rows
         return sum(map(bool, (*after, beside, plan.input_update, parts.mixer.value_norm)))
