@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING
+from transformers import CONFIG_MAPPING, AutoConfig
 from twins import bf16_or_fp32_base, build, fused_layers, lora_config
 
 import fp8lora
@@ -96,3 +96,15 @@ def test_an_undeclared_family_of_llamas_layers(tmp_path, capsys):
     assert fused_layers(fp8lora.get_peft_model(fp8lora.quantize_model(base), lora_config())) == 2
     assert main(["doctor", "--device", "cpu", "--model", str(tmp_path)]) == 0
     assert "fused: yes, packed: no" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not support.installed_version(), reason="needs vLLM")
+@pytest.mark.parametrize(
+    ("kind", "sampler"), [("recurrent_gemma", "transformers"), ("mamba2", "vllm")]
+)
+def test_recurrent_layers_need_a_class_of_vllms(kind, sampler, tmp_path):
+    AutoConfig.for_model(kind, num_hidden_layers=3).save_pretrained(tmp_path)
+    model = outline(tmp_path, lambda base: lora_config(), dtype="bfloat16").model
+    device = torch.device("cpu" if "cpu" in support.installed_version() else "cuda")
+    assert support.why_unusable(model, device) is None
+    assert fp8lora.explain(model, device).sampler == sampler

@@ -8,6 +8,7 @@ import transformers
 import fp8lora
 from fp8lora.checkpoint.placement import place
 from fp8lora.models.targets import linear_layers
+from fp8lora.rollout.vllm import support
 from fp8lora.sft import SFTConfig, SFTTrainer
 
 pytestmark = pytest.mark.skipif(
@@ -57,3 +58,10 @@ def test_a_run_that_adapted_the_indexer_resumes(checkpoint, tmp_path):
         "indexer.index_qk_proj.lora" in n for n in fp8lora.from_adapter(tmp_path).state_dict()
     )
     assert [line["step"] for line in train(fp8lora.get_peft_model, 2)] == [2]
+
+
+def test_explain_knows_that_vllm_cannot_serve_it(checkpoint, ours, adapt, monkeypatch):
+    monkeypatch.setattr(support, "installed_version", lambda: "0.36.0+cpu")
+    base = ours(checkpoint("qwen4_moe_text", **SIZES), dtype="bfloat16")
+    report = fp8lora.explain(adapt(base, target_parameters=[]))
+    assert report.sampler == "transformers" and "its family is not declared, and" in str(report)

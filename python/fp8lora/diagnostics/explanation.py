@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fp8lora.interop.delta_rule import fla_rule, why_borrowed
 from fp8lora.interop.experts import has_fp8_experts, why_not_fused
@@ -15,8 +16,9 @@ from fp8lora.nn.decoder import FusedLayer
 from fp8lora.ops import backend
 from fp8lora.ops.attention import causal
 from fp8lora.ops.gemm import dense
-from fp8lora.rollout.vllm import why_unusable
+from fp8lora.rollout.vllm.engine.process import isolated
 from fp8lora.rollout.vllm.planned.exactness import why_inexact
+from fp8lora.rollout.vllm.support import why_not_mirrored, why_unusable
 from fp8lora.runtime.scoring.packing import why_not_packable
 from fp8lora.tensor import FP8Stack, FP8Tensor
 from fp8lora.training.model import language_model
@@ -167,4 +169,19 @@ def _why_slow_kernels(model: Any, weights: list[FP8Tensor], device: torch.device
 def _why_not_vllm(model: Any, device: torch.device) -> str | None:
     if (getattr(model, "fp8lora_rollout_options", None) or {}).get("fast_inference") is False:
         return "the model was loaded with fast_inference=False"
-    return why_unusable(model, device)
+    return why_unusable(model, device) or _why_no_class(language_model(model))
+
+
+def _why_no_class(base: Any) -> str | None:
+    """What the sampler's start would refuse as `CannotServe`."""
+    if text_family(base) or not (reason := why_not_mirrored(base)):
+        return None
+    if any(map(has_fp8_experts, base.modules())):
+        return f"it has experts, its family is not declared, and {reason}"
+    with isolated(torch.device("cpu")):
+        from vllm import ModelRegistry
+
+    kind = base.config.get_text_config().model_type
+    if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind) in ModelRegistry.get_supported_archs():
+        return None
+    return f"vLLM has no class of its own for this {kind} model, and {reason}"

@@ -83,6 +83,16 @@ def why_unusable(model: nn.Module, device: torch.device | None = None) -> str | 
     return reason or _why_not_platform(model, device)
 
 
+def why_not_mirrored(base: Any) -> str | None:
+    """Why a transformers model's own decoder cannot run on vLLM's attention."""
+    decoder, kinds = base.get_decoder(), getattr(base.config.get_text_config(), "layer_types", None)
+    if decoder is base or not decoder.is_backend_compatible():
+        return f"{type(base).__name__} does not let its attention be replaced"
+    if set(kinds or ()) - {"full_attention", "sliding_attention"}:
+        return "not all of its layers are full or sliding-window attention"
+    return None
+
+
 def _of_text(model: PeftModel, named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     """Leaves out a multimodal model's towers, which text does not pass through."""
     unused = tuple(f"base_model.model.{name}." for name in towers(model.get_base_model()))
