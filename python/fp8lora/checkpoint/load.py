@@ -100,26 +100,23 @@ def from_pretrained(
     is_quantized = any(
         isinstance(m, FP8Tensor) for p in model.parameters() for m in stored_matrices(p)
     )
+    selected = select_layers(model, skip) if scaling else []
+    how = [] if is_quantized else selected, str(scaling), block_size
+    recipe = Recipe(selected, *(deferred if is_quantized and deferred else how), modes, device)
     if scaling and (tensor_parallel_size > 1 or fsdp):  # What follows passes over these parts.
-        names = select_layers(model, skip)
-        how = [] if is_quantized else names, str(scaling), block_size
-        recipe = Recipe(names, *(deferred if is_quantized and deferred else how), modes, device)
         if fsdp:
             load_slices(model, recipe)
         else:
             split(model, tensor_parallel_size, recipe)
     if scaling and not is_quantized:
-        names = select_layers(model, skip)
-        _quantize(model, names, device, str(scaling), block_size=block_size, **modes)
+        _quantize(model, recipe)
         _warn_if_little_is_fp8(model)
     else:
         names = [name for name, _ in model.named_modules(remove_duplicate=False)]
         target = torch.device("cpu") if fsdp and not scaling else device
         _adopt_fp8_weights(model, target, skipped_layers(names, skip) if scaling else set(names))
         if scaling and deferred:
-            names = [name for name in select_layers(model, skip) if name in deferred.layers]
-            options: dict[str, Any] = modes | {"block_size": deferred.block_size}
-            _quantize(model, names, device, deferred.scaling, **options)
+            _quantize(model, recipe)
     read_stand_ins(model, dim=3)
     (await_fsdp if fsdp else place)(model, device)
     expect_adapters(model)
@@ -237,10 +234,12 @@ def _check_complete(origin: str, info: dict[str, Any], tolerates_mismatch: bool)
             )
 
 
-def _quantize(
-    model: Any, names: list[str], device: torch.device, scaling: str, **options: Any
-) -> None:
-    quantize_layers(model, names, scaling, device, partial(on_device, device=device), **options)
+def _quantize(model: Any, recipe: Recipe) -> None:
+    quantized = set(recipe.quantized)
+    names = [name for name in recipe.selected if name in quantized]
+    read = partial(on_device, device=recipe.device)
+    options = recipe.modes | {"block_size": recipe.block_size}
+    quantize_layers(model, names, recipe.scaling, recipe.device, read, **options)
     for name, weight in model.named_parameters():
         if isinstance(weight, FP8Tensor) and not weight.scale.isfinite().all():
             raise CheckpointError(f"{name} holds a value that is not finite")

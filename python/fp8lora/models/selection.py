@@ -30,6 +30,9 @@ def select_layers(
         layers: every module by name, if not `model.named_modules()`: a view without adapters.
     """
     named = dict(model.named_modules(remove_duplicate=False) if layers is None else layers)
+    for part in _entries(skip):
+        if not any(part in name for name in named):
+            warnings.warn(f"the skip entry {part!r} matches no layer of this model", stacklevel=3)
     skipped = skipped_layers(named, skip)
     head = getattr(model, "get_output_embeddings", lambda: None)()
     heads = {"lm_head", *(name for name, module in model.named_modules() if module is head)}
@@ -81,7 +84,6 @@ def unquantized_experts(
 
     It leaves out those that `skip` names, and those whose weights are `selected` to become FP8.
     """
-    parts = [skip] if isinstance(skip, str) else skip
     outside = tuple(f"{name}." for name in towers(model))
     left = {
         name: module
@@ -89,7 +91,7 @@ def unquantized_experts(
         if holds_experts(name := path.replace(".base_layer", ""), module)
         and not any(isinstance(p, FP8Tensor) for p in module.parameters())
         and f"{name}.{DOWN}" not in selected
-        and not (name.startswith(outside) or any(part in name for part in parts))
+        and not (name.startswith(outside) or skipped_layers([name], skip))
     }
     if not left:
         return None
@@ -110,14 +112,12 @@ def warn_of_unquantized_experts(
 
 
 def skipped_layers(names: Iterable[str], skip: Sequence[str]) -> set[str]:
-    """The names that contain an entry of `skip`. Warns of an entry that none contains."""
-    names, skipped = list(names), set()
-    for part in [skip] if isinstance(skip, str) else skip:
-        matches = [name for name in names if part in name]
-        if not matches:
-            warnings.warn(f"the skip entry {part!r} matches no layer of this model", stacklevel=4)
-        skipped.update(matches)
-    return skipped
+    """The names that contain an entry of `skip`."""
+    return {name for name in names if any(part in name for part in _entries(skip))}
+
+
+def _entries(skip: Sequence[str]) -> Sequence[str]:
+    return [skip] if isinstance(skip, str) else skip
 
 
 def _is_linear(module: nn.Module) -> bool:
