@@ -9,6 +9,7 @@ import json
 import runpy
 import sys
 import traceback
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +22,7 @@ import fp8lora
 from fp8lora.commands.cli import main
 from fp8lora.parallel import ranks as ranks_module
 from fp8lora.parallel.cuts import cuts_of, take
+from fp8lora.parallel.lockstep import Lockstep
 from fp8lora.parallel.ranks import Ranks
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 from fp8lora.runtime.adapters import PackedAdapters
@@ -232,6 +234,21 @@ def check_refusals(folder):
         hybrid(input_ids=ids)
 
 
+def check_a_call_on_one_rank(folder):
+    """As a reward would make it. The group is its own, since a timeout closes one."""
+    base, group = load(folder, "biases", RANKS), dist.new_group(backend="gloo")
+    base.model.fp8lora_ranks = ranks = Ranks(dist.get_rank(), RANKS, group)
+    ids = torch.arange(12, 36, device=base.device)[None]
+    ranks.gather(None)  # All are connected.
+    try:
+        if ranks.is_first:
+            group.set_timeout(timedelta(seconds=0.1))
+            with pytest.raises(RuntimeError, match="all 3 must run the model together"):
+                Lockstep(ranks).run(lambda _: base(ids), lambda result: result)
+    finally:
+        Ranks.join(RANKS).gather(None)
+
+
 CHECKS = {name: functools.partial(check_model, name=name) for name in MODELS} | {
     "order-of-sums": check_order_of_sums,
     "number-of-sums": check_number_of_sums,
@@ -240,6 +257,7 @@ CHECKS = {name: functools.partial(check_model, name=name) for name in MODELS} | 
     "equal-bits": check_equal_bits,
     "saved-adapters": check_saved_adapters,
     "refusals": check_refusals,
+    "call-on-one-rank": check_a_call_on_one_rank,
 }
 
 

@@ -4,6 +4,7 @@ So every engine gets the same requests in the same steps, however long a tool ta
 """
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -46,7 +47,9 @@ class Lockstep:
         except Exception as error:
             if not self._is_sampling:  # Otherwise the others are in the middle of a layer.
                 cause = f"{type(error).__name__}: {error}"
-                self._send(None, ValueError(f"the first rank of this model stopped at {cause}"))
+                stop = ValueError(f"the first rank of this model stopped at {cause}")
+                with suppress(RuntimeError):  # A timeout has closed the group. `error` says why.
+                    self._send(None, stop)
             raise
         self._send(None, for_others(result))
         return result

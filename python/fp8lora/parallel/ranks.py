@@ -98,7 +98,14 @@ def check_same_input(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         if isinstance(x, Tensor):
             summary = x.detach().sum(-1, dtype=torch.float32) if x.is_floating_point() else x
             digest.update(f"{x.shape}".encode() + summary.cpu().numpy().tobytes())
-    if len(set(ranks.gather(digest.digest()))) > 1:
+    try:
+        digests = ranks.gather(digest.digest())
+    except RuntimeError as error:  # It keeps its class, by which a trainer knows a lost rank.
+        raise type(error)(
+            f"another rank did not join this call. With tensor_parallel_size, all {ranks.size} "
+            f"must run the model together, so a reward or a tool cannot call it: {error}"
+        ) from error
+    if len(set(digests)) > 1:
         raise ValueError(
             f"the {ranks.size} ranks that hold this model were given different inputs. With "
             "tensor_parallel_size, give each the same batches, and the same seed to sample with"
