@@ -1,5 +1,6 @@
 """`fp8lora doctor` on a run's flags, and the refusal of a run that cannot fit."""
 
+import inspect
 import json
 import re
 
@@ -188,3 +189,9 @@ def test_the_forecast_is_near_the_measured_peak(name, length, checkpointing, tmp
     assert resident.floor(sketch, args, 1, model.device) < peak
     found = forecast(sketch, args, 1, resident.capacity(model.device))
     assert found.peak == pytest.approx(peak, rel=0.1)
+
+
+def test_an_outline_has_the_defaults_of_from_pretrained():
+    own, loading = (inspect.signature(f).parameters for f in (outline, fp8lora.from_pretrained))
+    defaults = {name: p.default for name, p in own.items() if p.default is not p.empty}
+    assert defaults and defaults == {name: loading[name].default for name in defaults}

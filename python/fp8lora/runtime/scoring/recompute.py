@@ -29,7 +29,10 @@ class GPUMemory:
         return torch.cuda.memory_allocated(self._device)
 
     def free(self) -> int:
-        """What this process could still allocate, its allocator's cache included."""
+        """What this process could still allocate, its allocator's cache included.
+
+        It errs low while vLLM sleeps: torch counts the unmapped KV cache against `allowed`.
+        """
         unclaimed, total = torch.cuda.mem_get_info(self._device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
         return min(unclaimed + torch.cuda.memory_reserved(self._device), allowed) - self.allocated()
