@@ -78,7 +78,7 @@ def build_skeleton(config: Any, loader: Any = None, **options: Any) -> Any:
     try:
         with torch.device("meta"):
             return (loader or _loaders(config)[0]).from_config(config, **options)
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (AssertionError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         raise CheckpointError(
             f"transformers cannot build a causal language model from config.json ({reason})"
