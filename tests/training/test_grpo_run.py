@@ -107,13 +107,14 @@ def test_the_bar_starts_after_the_sampler_and_the_first_evaluation(kit, tmp_path
 
 
 def test_weights_and_biases_offline(kit, tmp_path, monkeypatch):
-    pytest.importorskip("wandb")
+    wandb = pytest.importorskip("wandb")
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
     kit.grpo(tmp_path, report_to="wandb", max_steps=1).train()
     kit.grpo(tmp_path, report_to="wandb").train(resume_from_checkpoint=True)
+    wandb.teardown()  # Another process writes its files, and this waits for that to end.
     logs = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert {log.name for log in logs} == {f"run-{(tmp_path / 'wandb_run_id').read_text()}.wandb"}
     assert all(b"logprob_gap" in log.read_bytes() for log in logs)
