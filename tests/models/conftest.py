@@ -53,6 +53,11 @@ MINISTRAL = {
 ROUTED = {"num_experts_per_tok": 2}
 QWEN_EXPERTS = ROUTED | {"num_experts": 4, "moe_intermediate_size": 128}
 QWEN3_5_MOE = DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 128}
+# Its indexer sees all of a sequence of up to 5 tokens.
+QWEN4 = DELTA_NET | {"hc_lowrank": 32, "indexer_n_heads": 16, "indexer_head_dim": 64}
+QWEN4 |= {"indexer_kv_heads": 1, "indexer_budget": 4, "indexer_compress_ratio": 2}
+QWEN4_MOE = QWEN3_5_MOE | QWEN4
+QWEN4_MOE |= {"ple_layer_ids": [1], "ngram_vocab_size_base": 100, "split_ngram_parts": 4}
 GRANITE = {"logits_scaling": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2}
 TEXT_CHANGES = {
     "gemma3_text": WINDOW,
@@ -69,6 +74,9 @@ TEXT_CHANGES = {
     "qwen3_5_text": DELTA_NET,
     "qwen3_moe": QWEN_EXPERTS,
     "qwen3_next": QWEN3_5_MOE,
+    "qwen4_exp_text": QWEN4_MOE,
+    "qwen4_moe_text": QWEN4_MOE,
+    "qwen4_text": QWEN4,
 }
 
 
@@ -106,6 +114,9 @@ MULTIMODAL = {
         BLOCKS | {"deepstack_visual_indexes": [0]},
     ),
     "qwen3_vl": (mrope(12, 10, 10), BLOCKS | {"deepstack_visual_indexes": [0]}),
+    "qwen4": (QWEN4, BLOCKS | {"num_position_embeddings": 16}),
+    "qwen4_exp": (QWEN4_MOE, BLOCKS | {"num_position_embeddings": 16}),
+    "qwen4_moe": (QWEN4_MOE, BLOCKS | {"num_position_embeddings": 16}),
 }
 
 

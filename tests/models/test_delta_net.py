@@ -13,9 +13,9 @@ from twins import calls
 
 import fp8lora
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
-from fp8lora.interop import delta_rule
+from fp8lora.interop import delta_net, delta_rule
 from fp8lora.interop.attention import SEGMENTS
-from fp8lora.interop.delta_net import packed_delta_nets
+from fp8lora.interop.packed import with_forwards
 from fp8lora.ops.attention.prefix import Prefix
 from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.backend import say_once
@@ -35,12 +35,12 @@ def net():
 
 
 def packed(net, x, segments):
-    with packed_delta_nets([net]):
+    with with_forwards({net: delta_net.forward}):
         return net(x[None], **{SEGMENTS: segments})[0]
 
 
 def apart(net, x, segments):
-    sequences = x[segments.keys_from_tokens.rows].split(segments.key_counts)
+    sequences = [x[tokens] for tokens in segments.sequences]
     pairs = zip(sequences, segments.query_counts, strict=True)
     return torch.cat([net(sequence[None])[0, -own:] for sequence, own in pairs])
 

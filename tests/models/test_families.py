@@ -29,13 +29,14 @@ EXPERTS = {
 
 TEXT_HYBRIDS = "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"
 HYBRIDS = "qwen3_5", "qwen3_5_moe", *TEXT_HYBRIDS
+FUSED = [kind for kind in sorted(FAMILIES) if not kind.startswith("qwen4")]
 SHARED_KEYS = {"num_kv_shared_layers": 2, "num_hidden_layers": 4, "layer_types": TWICE}
 
 
 def disturb_vectors(model):
     """Norms start all alike, which would hide a mix-up."""
     for name, vector in model.get_decoder().state_dict().items():
-        if vector.dim() == 1:
+        if vector.is_floating_point() and (vector.dim() == 1 or ".ple.conv1d" in name):
             vector.add_(0.2 * torch.randn(vector.shape).to(vector))
         if "q_norm" in name:  # Gemma 4 does not scale its scores: trained norms do.
             vector.mul_(0.25)
@@ -59,9 +60,10 @@ def twins(request, checkpoint, ours, stock, adapt):
     if type(base := ours(folder)) is not type(twin):  # We load the text class, a family too.
         base = fp8lora.quantize_model(stock(folder), activations="bf16")
     disturb_vectors(base)
-    unused = "|".join(f"{name}.*" for name in towers(twin)) or None  # as ours leaves them out
+    indexers = [name for name, _ in twin.named_modules() if name.endswith(".indexer")]
+    unused = "|".join(f"{name}.*" for name in [*towers(twin), *indexers]) or None  # as in ours
     model, twin = adapt(base, fp8lora.get_peft_model), adapt(twin, exclude_modules=unused)
-    assert fp8lora.explain(model).fused
+    assert fp8lora.explain(model).fused == (request.param.partition("-")[0] in FUSED)
     weights = model.state_dict().items()
     twin.load_state_dict(
         {name: w.dequantize() if isinstance(w, fp8lora.FP8Tensor) else w for name, w in weights}
@@ -147,6 +149,7 @@ def test_a_prefix_on_our_delta_rule(twins, preview):
     assert calls(rule, "mix", lambda: test(twins, recomputes=True))
 
 
+@pytest.mark.parametrize("twins", [*FUSED, *VARIANTS], indirect=True)
 def test_every_layer_runs_on_its_plan(twins):
     ids, model = torch.randint(11, 64, (2, 9)), twins[0]
     config = model.config.get_text_config()
@@ -202,6 +205,7 @@ def test_generating_with_a_cache_and_padding(twins):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("twins", [*FUSED, *VARIANTS], indirect=True)
 def test_the_kernels_are_as_accurate_as_stock_bf16(twins, recomputes):
     ids = torch.randint(11, 64, (2, 40))
     # Every expert is chosen, or one near tie, broken either way, would be all the error.
@@ -233,7 +237,7 @@ def test_our_delta_rules_kernels_are_as_accurate_as_stock_bf16(twins, preview):
 
 
 @pytest.mark.parametrize(
-    "family", ["gemma3", "gemma4", "mistral3", "olmo3", "phi3", "qwen3_5", "qwen3_vl"]
+    "family", ["gemma3", "gemma4", "mistral3", "olmo3", "phi3", "qwen3_5", "qwen3_vl", "qwen4"]
 )
 def test_packing_in_bf16_is_as_accurate_as_not_packing(device, family, checkpoint, ours, adapt):
     def scores(dtype, where, groups):
@@ -316,7 +320,7 @@ def test_a_variant_packed_and_checkpointed(kind, changes, checkpoint, stock, ada
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind not in HYBRIDS])
+@pytest.mark.parametrize("kind", [kind for kind in FUSED if kind not in HYBRIDS])
 def test_a_layer_off_its_plan_rounds_for_an_fp8_cache_too(kind, checkpoint, ours, logits, error):
     plain, model = (ours(checkpoint(kind), kv_cache=mode) for mode in ("bf16", "fp8"))
     unfused = logits(model)  # Its norms are not frozen yet.

@@ -9,6 +9,7 @@ import torch
 from shapes import MODELS, lora_targets
 
 import fp8lora
+from fp8lora.checkpoint.placement import host_tables
 from fp8lora.commands.cli import main
 from fp8lora.grpo import GRPOConfig
 from fp8lora.memory.forecast import forecast
@@ -66,8 +67,9 @@ def held_at_a_step(model):
     state, weights = optimizer.adamw.state, list(model.parameters())
     moments = [own[name] for own in state.values() for name in ("exp_avg", "exp_avg_sq")]
     adapter = stored_bytes(trained.values()) if isinstance(model, peft.PeftModel) else 0
+    on_host = stored_bytes(table.weight for table in host_tables(language_model(model)))
     return (
-        stored_bytes(weights) - adapter,
+        stored_bytes(weights) - adapter - on_host,
         adapter,
         stored_bytes([*weights, *state, *moments]) - stored_bytes(weights),
         stored_bytes(master.grad for master in state),

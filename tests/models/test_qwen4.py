@@ -3,32 +3,28 @@
 import peft
 import pytest
 import torch
-import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import fp8lora
 from fp8lora.checkpoint.placement import place
 from fp8lora.models.targets import linear_layers
+from fp8lora.ops.attention import indexed
 from fp8lora.rollout.vllm import support
+from fp8lora.runtime.scoring.batch import Sample
+from fp8lora.runtime.scoring.scorer import Scorer
 from fp8lora.sft import SFTConfig, SFTTrainer
 
-pytestmark = pytest.mark.skipif(
-    "qwen4_moe_text" not in transformers.CONFIG_MAPPING, reason="needs a newer transformers"
-)
-
-SIZES = {"layer_types": ("linear_attention", "indexed_attention"), "hc_lowrank": 32}
-SIZES |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "indexer_budget": 8}
-SIZES |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
-SIZES |= {"ple_layer_ids": (1,), "ngram_vocab_size_base": 100, "split_ngram_parts": 4}
 TABLE = "model.layers.0.ple.ple_embedding.ngram_embedding.weight"
 
 
 def test_all_else_goes_to_the_device(checkpoint, stock):
-    place(model := stock(checkpoint("qwen4_moe_text", **SIZES)), torch.device("meta"))
+    place(model := stock(checkpoint("qwen4_moe_text")), torch.device("meta"))
     assert [name for name, t in model.state_dict().items() if not t.is_meta] == [TABLE]
 
 
 def test_the_model_trains_beside_it(checkpoint, ours, adapt, device):
-    base = ours(checkpoint("qwen4_moe_text", **SIZES), device_map=device, dtype="bfloat16")
+    base = ours(checkpoint("qwen4_moe_text"), device_map=device, dtype="bfloat16")
     table, ids = base.get_parameter(TABLE), torch.arange(12, 52, device=device)[None]
     assert table.is_cpu and not table.requires_grad
     model = adapt(base, fp8lora.get_peft_model, target_modules=["key_proj"])
@@ -38,7 +34,7 @@ def test_the_model_trains_beside_it(checkpoint, ours, adapt, device):
 
 @pytest.mark.parametrize("targets", ["all-linear", ".*_proj", ["o_proj", "index_qk_proj"]], ids=str)
 def test_an_indexer_gets_an_adapter_only_by_name(checkpoint, ours, adapt, targets):
-    base, ids = ours(checkpoint("qwen4_moe_text", **SIZES)), torch.arange(12, 52)[None]
+    base, ids = ours(checkpoint("qwen4_moe_text")), torch.arange(12, 52)[None]
     assert not any("indexer" in name for name in linear_layers(base))
     model = adapt(base, fp8lora.get_peft_model, target_modules=targets, target_parameters=[])
     model(ids, labels=ids).loss.backward()
@@ -48,7 +44,7 @@ def test_an_indexer_gets_an_adapter_only_by_name(checkpoint, ours, adapt, target
 
 def test_a_run_that_adapted_the_indexer_resumes(checkpoint, tmp_path):
     def train(wrap, steps):
-        base = fp8lora.from_pretrained(checkpoint("qwen4_moe_text", **SIZES))
+        base = fp8lora.from_pretrained(checkpoint("qwen4_moe_text"))
         model = wrap(base, peft.LoraConfig(target_modules="all-linear", target_parameters=[]))
         config = SFTConfig(tmp_path, max_steps=steps, per_device_train_batch_size=1)
         return SFTTrainer(model, config, [{"text": "a b c d"}]).train(steps > 1)
@@ -62,6 +58,53 @@ def test_a_run_that_adapted_the_indexer_resumes(checkpoint, tmp_path):
 
 def test_explain_knows_that_vllm_cannot_serve_it(checkpoint, ours, adapt, monkeypatch):
     monkeypatch.setattr(support, "installed_version", lambda: "0.36.0+cpu")
-    base = ours(checkpoint("qwen4_moe_text", **SIZES), dtype="bfloat16")
+    base = ours(checkpoint("qwen4_moe_text"), dtype="bfloat16")
     report = fp8lora.explain(adapt(base, target_parameters=[]))
-    assert report.sampler == "transformers" and "its family is not declared, and" in str(report)
+    assert report.sampler == "transformers" and "its family is not fused, and" in str(report)
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint, stock):
+    changes = {"indexer_budget": 12, "indexer_compress_ratio": 4}
+    model = stock(checkpoint("qwen4_moe_text", num_attention_heads=4, **changes))
+    taps = model.model.layers[0].ple.conv1d.weight  # They start at zero, and so read nothing.
+    taps.data.normal_(generator=torch.Generator().manual_seed(0))
+    return model
+
+
+END = 1  # An n-gram does not reach across it.
+tokens = st.lists(st.sampled_from([END, *range(11, 16)]), min_size=1, max_size=20)
+
+
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@given(
+    groups=st.lists(
+        st.tuples(tokens, st.lists(tokens, min_size=1, max_size=3)), min_size=1, max_size=2
+    )
+)
+def test_a_packed_row_scores_as_each_sequence_alone(model, groups):
+    samples = [Sample(p, own, group) for group, (p, owns) in enumerate(groups) for own in owns]
+    wanted = []
+    for sample in samples:
+        ids = torch.tensor(sample.prompt + sample.completion)
+        logprobs = model(ids[None], use_cache=False).logits[0, :-1].log_softmax(-1)
+        wanted.append(logprobs.gather(1, ids[1:, None])[len(sample.prompt) - 1 :, 0])
+    scorer = Scorer(model)
+    with scorer.scoring(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(indexed, "_QUERIES", 7)
+        torch.testing.assert_close(scorer(samples).logprobs, torch.cat(wanted), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("length", "calls"), [(15, 0), (16, 1)])
+def test_the_indexer_rests_while_it_would_pick_every_block(model, length, calls):
+    scorer, seen = Scorer(model), []
+    projection = model.model.layers[1].self_attn.indexer.index_qk_proj
+    with scorer.scoring(), projection.register_forward_hook(lambda *_: seen.append(1)):
+        scorer([Sample([11] * length, [12])])
+    assert len(seen) == calls
+
+
+def test_ties_go_to_the_earlier_block(device):
+    queries, keys = torch.zeros(2, 3, 8, device=device), torch.ones(4, 8, device=device)
+    sees = indexed.Index(queries, keys, block=2, budget=2).sees(slice(None), end=9)
+    assert sees.int().tolist() == [[1, 1, 1, 1, 0, 0, 0, 0, 0], [1, 1, 1, 1, 0, 0, 0, 0, 1]]

@@ -105,7 +105,7 @@ def test_a_token_has_the_bits_of_its_sequence_alone(device, forest):
     segments = Segments(*FORESTS[forest], torch.device(device))
     x = inputs(sum(segments.query_counts), device)
     whole = rule.mix(x, segments)
-    for tokens in segments.keys_from_tokens.rows.split(segments.key_counts):
+    for tokens in segments.sequences:
         alone = rule.mix(x.of_tokens(tokens), Segments([len(tokens)], [None], segments.device))
         assert torch.equal(alone, whole[tokens])
 

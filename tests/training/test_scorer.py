@@ -25,12 +25,18 @@ SAMPLES = [
 ]
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN4 = HYBRID | {"hc_lowrank": 16, "indexer_n_heads": 16, "indexer_kv_heads": 1}
+QWEN4 |= {"indexer_head_dim": 32, "indexer_budget": 4, "indexer_compress_ratio": 2}
+N_GRAMS = {"ple_layer_ids": [1], "ngram_vocab_size_base": 100, "split_ngram_parts": 4}
 SMALL = {
     "gemma4_text": {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8},
     "qwen3_5_moe_text": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32},
     "qwen3_5_text": HYBRID,
     "qwen3_moe": EXPERTS,
     "qwen3_next": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen4_exp_text": QWEN4 | EXPERTS,
+    "qwen4_moe_text": QWEN4 | EXPERTS | N_GRAMS,
+    "qwen4_text": QWEN4,
 }
 
 

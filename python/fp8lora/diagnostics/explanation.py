@@ -8,6 +8,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from fp8lora.checkpoint.placement import host_tables
 from fp8lora.interop.delta_rule import fla_rule, why_borrowed
 from fp8lora.interop.experts import has_fp8_experts, why_not_fused
 from fp8lora.models import text_family
@@ -29,7 +30,7 @@ class Report:
     """What `explain` found.
 
     Attributes:
-        fp8_share: of the parameters, from 0 to 1.
+        fp8_share: of the parameters that go to its device, from 0 to 1.
         fused: whether every decoder layer runs fused, in the model's present mode.
         packed: whether fp8lora's trainers put its sequences in one row, with no padding.
         exact: whether the sampler's log-probs are the trainer's, bit for bit.
@@ -77,7 +78,8 @@ def explain(model: Any, device: torch.device | None = None) -> Report:
 
 def _report(model: Any, weights: list[FP8Tensor], device: torch.device) -> Report:
     inner = language_model(model)
-    share = sum(w.numel() for w in weights) / sum(p.numel() for p in inner.parameters())
+    on_host = sum(table.weight.numel() for table in host_tables(inner))
+    share = sum(w.numel() for w in weights) / (sum(p.numel() for p in inner.parameters()) - on_host)
     unfused = _why_unfused(inner, has_fp8=bool(weights))
     if weights:
         unfused += _why_experts_are_unfused(inner)
@@ -174,10 +176,11 @@ def _why_not_vllm(model: Any, device: torch.device) -> str | None:
 
 def _why_no_class(base: Any) -> str | None:
     """What the sampler's start would refuse as `CannotServe`."""
-    if text_family(base) or not (reason := why_not_mirrored(base)):
+    family = text_family(base)
+    if (family and family.layer) or not (reason := why_not_mirrored(base)):
         return None
     if any(map(has_fp8_experts, base.modules())):
-        return f"it has experts, its family is not declared, and {reason}"
+        return f"it has experts, its family is not fused, and {reason}"
     with isolated(torch.device("cpu")):
         from vllm import ModelRegistry
 

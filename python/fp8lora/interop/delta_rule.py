@@ -97,11 +97,7 @@ def reaching_back(
 
     After a prefix it takes that prefix's last rows again, as the convolution reads them.
     """
-
-    def with_earlier(earlier: Tensor | None) -> tuple[Tensor, Tensor]:
-        return x if earlier is None else torch.cat([earlier, x]), x[-net.conv_kernel_size :]
-
-    rows = segments.recur(net.conv1d, with_earlier)
+    rows = segments.with_earlier(net.conv1d, x, net.conv_kernel_size)
     if count := len(rows) - len(x):
         return [result[count:] for result in enter(rows, segments.behind(count))]
     return enter(rows, segments)

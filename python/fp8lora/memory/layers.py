@@ -45,6 +45,11 @@ def layers_of(outline: Outline) -> list[Layer]:
     return [sizer.of(layer, index) for index, layer in enumerate(layers)]
 
 
+def streams_of(model: Any) -> int:
+    """How many hidden states pass from layer to layer, for each token."""
+    return getattr(model.config.get_text_config(), "hc_count", 1)
+
+
 def drafter_like(layers: list[Layer], model: Any, step_tokens: int) -> tuple[int, Keys]:
     """The bytes of a `Drafter` with its optimizer and a step's features, and its cache."""
     owners = ((layer.module, layer.cache) for layer in layers if isinstance(layer.cache, Keys))
@@ -60,6 +65,7 @@ class _Sizer:
     def __init__(self, outline: Outline, model: Any) -> None:
         self._outline, self._family = outline, text_family(model)
         self._config = model.config.get_text_config()
+        self._streams = streams_of(model)
         self._has_fp8_cache = kv_cache_of(model) == "fp8"
         embeddings = model.get_input_embeddings().weight
         self._hidden, self._dtype = embeddings.shape[1], embeddings.dtype
@@ -94,6 +100,8 @@ class _Sizer:
         norms = [module for module in layer.modules() if "Norm" in type(module).__name__]
         normed = _FP32 + size * any(w.requires_grad for norm in norms for w in norm.parameters())
         kept = (kept - 2 * hidden) * size + read + len(norms) * hidden * normed
+        if self._streams > 1:  # Each sublayer norms them all, and then mixes them.
+            kept += 2 * self._streams * hidden * (normed + size)
         adapter = sum(w.numel() for name, w in layer.named_parameters() if "lora_" in name)
         return Layer(layer, kept, 2 * passing, adapter * size, cache)
 

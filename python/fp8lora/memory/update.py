@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fp8lora.memory.layers import Layer
+from fp8lora.memory.layers import Layer, streams_of
 from fp8lora.memory.outline import Outline
 from fp8lora.runtime.scoring import packing
 from fp8lora.runtime.scoring.batch import Sample
@@ -58,7 +58,7 @@ class Update:
         self._model = model = language_model(outline.model)
         self._layers, self._ranks = layers, outline.ranks
         embeddings = model.get_input_embeddings().weight
-        self._stream = embeddings.shape[1] * embeddings.itemsize
+        self._stream = streams_of(model) * embeddings.shape[1] * embeddings.itemsize
         self._gradients = sum(w.nbytes for w in model.parameters() if w.requires_grad)
         packs = packing.why_not_packable(model) is None
         is_costly = packs and rows.length >= COSTLY_KEYS

@@ -116,6 +116,22 @@ class DeltaNet:
 
 
 @dataclass(frozen=True)
+class IndexedAttention:
+    """Gated attention in which a query sees only the blocks of keys that its `indexer` picks."""
+
+    class_name: str
+    attribute: str = "self_attn"
+
+
+@dataclass(frozen=True)
+class NGrams:
+    """Embeddings of each token with the ones before it, which some layers add to the stream."""
+
+    class_name: str
+    attribute: str = "ple"
+
+
+@dataclass(frozen=True)
 class LayerInputs:
     """A small vector for each token and layer, in models whose layers have a `gate`.
 
@@ -157,7 +173,7 @@ class Layer:
 @dataclass(frozen=True)
 class Family:
     """Declaring a family says that its tokens meet only in causal attention and in its
-    `delta_net`, so that sequences can share a row.
+    `delta_net`, `indexed_attention` and `n_grams`, so that sequences can share a row.
 
     With a `layer`, those layers are fused too. A family that wraps another's text model has none.
     """
@@ -166,6 +182,8 @@ class Family:
     prefix: str = ""  # of the names of its classes
     layer: Layer | None = None
     delta_net: DeltaNet | None = None
+    indexed_attention: IndexedAttention | None = None
+    n_grams: NGrams | None = None
     decoder: str = "Model"  # its class
     layer_inputs: LayerInputs | None = None
     embedding: str | None = None  # its class, if that is not `nn.Embedding`
@@ -185,10 +203,7 @@ class Family:
         return replace(like, attribute="norm") if is_stock else None
 
     def delta_nets(self, model: Any) -> list[Any]:
-        if self.delta_net is None:
-            return []
-        ending = f".{self.delta_net.attribute}"
-        return [module for name, module in model.named_modules() if name.endswith(ending)]
+        return modules_of(self.delta_net, model)
 
     def defines(self, cls: type, class_name: str | None) -> bool:
         """Whether `cls` is transformers' own class of that name, with its own `forward`."""
@@ -201,3 +216,9 @@ class Family:
             == forward.__module__
             == f"transformers.models.{package}.modeling_{package}"
         )
+
+
+def modules_of(part: DeltaNet | IndexedAttention | NGrams | None, model: Any) -> list[Any]:
+    if part is None:
+        return []
+    return [module for name, module in model.named_modules() if name.endswith(f".{part.attribute}")]

@@ -10,9 +10,10 @@ from typing import Any
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from fp8lora.interop import delta_net, experts
+from fp8lora.interop import experts
 from fp8lora.interop.lora import active_adapters, why_not_packable
 from fp8lora.interop.modules import is_observed
+from fp8lora.interop.packed import stock_class
 from fp8lora.models import family as declared
 from fp8lora.runtime.adapters import PackedAdapters
 from fp8lora.runtime.feed_forward.mixture import Stacks
@@ -57,7 +58,7 @@ class Bypass:
     def stock(self, path: str, class_name: str, *, unwraps: bool = False) -> Any:
         """transformers' own module. With `unwraps`, its parameters may have adapters."""
         module = experts.unwrap(self.module(path))[0] if unwraps else self.module(path)
-        if not self._family.defines(delta_net.stock_class(module), class_name):
+        if not self._family.defines(stock_class(module), class_name):
             raise Unfusable(
                 f"its {path} is a {type(module).__name__}, where transformers' own {class_name} "
                 "was expected"

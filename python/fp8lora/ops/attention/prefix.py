@@ -45,7 +45,7 @@ class Prefix:
     def keep_state(self, layer: Hashable, state: Tensor, result: Tensor) -> Tensor:
         """Returns `result`, whose backward then gives `state` what the other passes found."""
         if layer not in self.states:  # or this is a replay
-            self.states[layer] = state.detach().clone().requires_grad_()
+            self.states[layer] = state.detach().clone().requires_grad_(state.is_floating_point())
         return _WithGradient.apply(lambda: self.states.pop(layer).grad, state, result)
 
 

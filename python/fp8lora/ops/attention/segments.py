@@ -93,6 +93,14 @@ class Segments:
         result, end = run(self.after.states[layer] if self.after else None)
         return self.makes.keep_state(layer, end, result) if self.makes else result
 
+    def with_earlier(self, layer: Hashable, x: Tensor, count: int | None = None) -> Tensor:
+        """`x [tokens, ...]` after the prefix's rows of the same, or after the last `count`."""
+
+        def join(earlier: Tensor | None) -> tuple[Tensor, Tensor]:
+            return x if earlier is None else torch.cat([earlier, x]), x[-count:] if count else x
+
+        return self.recur(layer, join)
+
     def tokens_of(self, segment: int) -> np.ndarray:
         """Its sequence's places in the row, up to its own last. A prefix's are negative."""
         return self._keys[segment] - (self.after.length if self.after else 0)
@@ -127,6 +135,11 @@ class Segments:
     @cached_property
     def keys_from_tokens(self) -> Gather:
         return Gather(self._table(np.concatenate(self._keys)))
+
+    @property
+    def sequences(self) -> Sequence[Tensor]:
+        """Each segment's keys, as places among the prefix's tokens and then the row's."""
+        return self.keys_from_tokens.rows.split(self.key_counts)
 
     @cached_property
     def tokens_from_keys(self) -> Gather:

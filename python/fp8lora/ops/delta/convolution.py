@@ -5,10 +5,12 @@ and their gradients come in pieces of some `widths`, each contiguous, as the del
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.backend import packed
@@ -63,6 +65,30 @@ def convolve_backward(
     launch = torch.ops._fp8lora.convolve_backward.default
     launch(x, weight, *segments.taps(KERNEL_TAPS), d_sums, packed(d_rest), *outputs)
     return dx
+
+
+def with_gradient(
+    x: Tensor, weight: Tensor, segments: Segments, widths: Sequence[int]
+) -> Sequence[Tensor]:
+    """`convolve` under autograd. After the pieces come the other columns of `x`."""
+    if weight.requires_grad or weight.dtype != x.dtype:
+        return *reference(x, weight, segments).split(widths, 1), x[:, len(weight) :]
+    return _Function.apply(x, weight, segments, widths)
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, segments: Segments, widths: Any) -> tuple:
+        ctx.segments = segments
+        ctx.save_for_backward(x, weight)
+        return *convolve(x, weight, segments, widths), x[:, len(weight) :]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (*dys, d_rest) = ctx.saved_tensors, gradients
+        dx = convolve_backward(dys, d_rest, x, weight, ctx.segments, Quantization())
+        return dx.value, None, None, None
 
 
 def _launch(

@@ -1,12 +1,14 @@
 """Whether a model's sequences can share a row, and what keeps them apart there."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fp8lora.interop import delta_net, indexed_attention, n_grams
 from fp8lora.interop.attention import packed_attention, rotary_by_length
-from fp8lora.interop.delta_net import packed_delta_nets
+from fp8lora.interop.packed import with_forwards
 from fp8lora.models import FAMILIES, text_family
+from fp8lora.models.family import modules_of
 from fp8lora.ops.delta.reference import CHUNK
 
 
@@ -22,12 +24,21 @@ def why_not_packable(model: Any) -> str | None:
         return reason
     if text.attention_dropout:
         return "packed attention has no dropout: set the model's attention_dropout to 0"
-    if family.delta_net:
-        stock = family.delta_net.class_name
-        for net in family.delta_nets(model):
-            if "forward" in vars(net) or not family.defines(type(net), stock):
-                return f"a delta net does not run transformers' own {stock}.forward"
+    for module, part, _ in _needing_forwards(model):
+        if "forward" in vars(module) or not family.defines(type(module), part.class_name):
+            return f"a {part.attribute} does not run transformers' own {part.class_name}.forward"
     return None
+
+
+def _needing_forwards(model: Any) -> Iterator[tuple[Any, Any, Callable[..., Any]]]:
+    """Modules whose own forward would mix a row's sequences, with their declaration and ours."""
+    if family := text_family(model):
+        for part, forward in (
+            (family.delta_net, delta_net.forward),
+            (family.indexed_attention, indexed_attention.forward),
+            (family.n_grams, n_grams.forward),
+        ):
+            yield from ((module, part, forward) for module in modules_of(part, model))
 
 
 def _attentions(model: Any) -> list[Any]:
@@ -56,6 +67,6 @@ def prefix_unit(model: Any) -> int:
 @contextmanager
 def packed(model: Any) -> Iterator[None]:
     """The context for passes over packed rows, and for their backward passes."""
-    family = text_family(model)
-    with packed_attention(model), packed_delta_nets(family.delta_nets(model) if family else ()):
+    forwards = {module: forward for module, _, forward in _needing_forwards(model)}
+    with packed_attention(model), with_forwards(forwards):
         yield
