@@ -75,6 +75,21 @@ def test_sharegpt_in_any_format(suffix):
     assert found == [[SYSTEM, *MESSAGES], MESSAGES]
 
 
+@pytest.mark.parametrize("own", [[], [{"role": "system", "content": "Be kind."}]])
+def test_a_system_column_comes_before_messages_that_have_none(lesson, own):
+    rows = (
+        {"system": "Be brief.", "messages": own + MESSAGES},
+        {"messages": (own or [SYSTEM]) + MESSAGES},
+    )
+    assert lesson()(rows[0]) == lesson()(rows[1])
+
+
+def test_a_system_column_beside_a_prompt_is_not_dropped_silently(lesson, caplog):
+    row = {"system": "Be brief.", "prompt": MESSAGES[:1], "completion": MESSAGES[1:]}
+    assert "Be brief." not in lesson()(row)[0]
+    assert "the model is not shown 'system'" in caplog.text
+
+
 def test_sharegpts_tool_calls_are_taught(lesson):
     call = {"from": "function_call", "value": '{"name": "add", "arguments": {"a": 1}}'}
     turns = [TURNS[0], call, {"from": "observation", "value": "2"}, TURNS[1]]

@@ -18,7 +18,7 @@ from fp8lora.data.chat.messages import (
 from fp8lora.data.chat.template import ChatTemplate, common_length
 from fp8lora.data.chat.thoughts import THINK_TAGS, with_think_tags
 from fp8lora.data.chat.weights import has_other_weight, is_taught
-from fp8lora.data.rows import Row, RowWarnings, is_token_ids
+from fp8lora.data.rows import Row, RowWarnings, is_token_ids, system_text
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,16 @@ class Encoder:
         check_text_only(row, self._warn)
         prompt = row.require("prompt")
         if is_token_ids(prompt):
-            ids = prompt
-        elif isinstance(prompt, str):
+            return self._checked(row, prompt)
+        if isinstance(prompt, str):
             if observation:
                 prompt = prompt.removesuffix(observation) + self.template.quoting.text(observation)
             ids = self._text(row, prompt)
         else:
-            ids = self._encode(
-                row, self._chat(row, read_messages(row, "prompt"), as_prompt=True).text
-            )
+            prompt = self._chat(row, read_messages(row, "prompt"), as_prompt=True).text
+            ids = self._encode(row, prompt)
+        if (system := system_text(row)) and system.strip() not in prompt:
+            self._warn(row, "the model is not shown 'system': put it in 'prompt', as a message")
         return self._checked(row, ids)
 
     def example(self, row: Row, *, completion_only: bool, assistant_only: bool) -> Example:

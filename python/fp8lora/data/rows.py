@@ -161,10 +161,15 @@ def _read_conversation(row: Row, kinds: Mapping[str, Any]) -> None:
                 row[name] = sharegpt.as_messages(row[name])
             except ValueError as error:
                 raise row.error(str(error)) from None
-    system = row.get("system")
-    has_system = column and isinstance(system, str) and system.strip()
-    if has_system and is_chat(row["messages"]) and row["messages"][0]["role"] != "system":
+    system = column and system_text(row)
+    if system and is_chat(row["messages"]) and row["messages"][0]["role"] != "system":
         row["messages"].insert(0, {"role": "system", "content": system})
+
+
+def system_text(row: Row) -> str | None:
+    """ShareGPT's and Anthropic's rows have their system prompt in a column of its own."""
+    text = row.get("system")
+    return text if isinstance(text, str) and text.strip() else None
 
 
 def _parse_json_columns(row: Row) -> None:

@@ -7,7 +7,7 @@ from unicodedata import normalize
 
 from fp8lora.data.chat import sharegpt
 from fp8lora.data.chat.weights import is_taught, without_weight
-from fp8lora.data.rows import Row, RowWarnings, is_chat, is_list_of
+from fp8lora.data.rows import Row, RowWarnings, is_chat, is_list_of, system_text
 
 Message = dict[str, Any]
 Messages = list[Message]
@@ -37,7 +37,13 @@ def read_messages(row: Row, column: str, skip: int = 0) -> Messages:
             messages.append(_message(message))
         except ValueError as error:
             raise row.error(f"message {number} of {column!r} {error}") from None
+    if column == "messages" and (text := system_text(row)) and not _has_system(messages):
+        messages.insert(0, {"role": "system", "content": text})
     return messages
+
+
+def _has_system(messages: Messages) -> bool:
+    return any(message["role"] in ("system", "developer") for message in messages[:1])
 
 
 def as_chat(row: Row) -> Row:
@@ -60,7 +66,7 @@ def _add_system_prompt(row: Row, text: str, warn: RowWarnings) -> None:
     column = next((name for name in ("prompt", "messages") if is_chat(row.get(name))), None)
     if column is None:
         raise row.error("a system prompt needs a 'prompt' of text or messages, or 'messages'")
-    if read_messages(row, column)[0]["role"] in ("system", "developer"):
+    if _has_system(read_messages(row, column)):
         warn(row, "the row keeps its own system message, and is not given the system prompt")
     else:
         row[column] = [{"role": "system", "content": text}, *row[column]]
