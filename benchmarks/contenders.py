@@ -57,8 +57,8 @@ class Workload:
 
     def kv_cache_bytes(self, lengths: Lengths) -> int:
         """Room for one step, and no more: contenders share a GPU."""
-        config = self.config
-        tokens = lengths.most_cached(256 if self.device.type == "cpu" else 32)  # two blocks
+        config, page = self.config, 128 if self.device.type == "cpu" else 64
+        tokens = lengths.most_cached(2 * page)  # its open page, and its copy of the prompt's last
         return tokens * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
 
     def with_drafter(self, cache_bytes: int) -> int:
