@@ -26,7 +26,7 @@ def settings(text):
     return {
         "all-linear": {},
         "names": {"target_modules": ["q_proj", "in_proj_a"], "use_dora": True},
-        "regex": {"target_modules": rf"{text}\.layers\.0\.mlp\..*_proj|lm_head"},
+        "regex": {"target_modules": rf"{text}\.layers\.0\.(mlp|feed_forward)\..*_proj|lm_head"},
         "excluded": {"target_modules": ["up_proj"], "exclude_modules": rf"{text}\.layers\.1.*"},
         "patterns": {
             "target_modules": ["up_proj"],
@@ -83,7 +83,9 @@ def test_their_adapter_by_our_loader(names, case, folder, stock, adapt, logits, 
 
 @pytest.mark.filterwarnings("ignore:.*also adapts a part")
 @pytest.mark.parametrize("case", ["all-linear", "regex", "saved"])
-@pytest.mark.parametrize(("kind", "text"), [("mllama", "model.language_model")])
+@pytest.mark.parametrize(
+    ("kind", "text"), [("mllama", "model.language_model"), ("llama4", "language_model.model")]
+)
 def test_other_text_classes(kind, text, case, checkpoint, stock, ours, adapt, logits, tmp_path):
     """Their towers have a `q_proj` too, to which stock PEFT gives an adapter that stays zero."""
     warnings.filterwarnings("ignore", r"Found missing adapter keys: \[('\S*vision_\S*'(, )?)+\]")

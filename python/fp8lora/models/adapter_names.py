@@ -17,12 +17,21 @@ from fp8lora.models.multimodal import text_model_name
 
 PEFT_PREFIX = "base_model.model."
 _TEXT, _PUBLISHED = "model.", "model.language_model."
-# Text classes that are published only with towers, and whose renaming transformers does not state.
-_ALWAYS_WRAPPED = ("dots3_note_text", "mllama_text_model")
+# Text classes that are published only with towers, and whose prefixes transformers does not state.
+_PREFIXES = {
+    "dots3_note_text": (_TEXT, _PUBLISHED),
+    "llama4_text": ("", "language_model."),
+    "mllama_text_model": (_TEXT, _PUBLISHED),
+}
 
 
 def _kind(model: Any) -> str:
     return getattr(getattr(model, "config", None), "model_type", None) or ""
+
+
+def _prefixes(model: Any) -> tuple[str, str]:
+    """How names begin in a text class, and how the same begin in the published class."""
+    return _PREFIXES.get(_kind(model), (_TEXT, _PUBLISHED))
 
 
 def _removes_wrapper(conversions: Any) -> bool:
@@ -32,7 +41,7 @@ def _removes_wrapper(conversions: Any) -> bool:
 def _is_text_class(model: Any) -> bool:
     """Whether transformers can load this class from a multimodal checkpoint's names."""
     kind = _kind(model)
-    return kind in _ALWAYS_WRAPPED or _removes_wrapper(get_checkpoint_conversion_mapping(kind))
+    return kind in _PREFIXES or _removes_wrapper(get_checkpoint_conversion_mapping(kind))
 
 
 def _is_published_class(model: Any) -> bool:
@@ -42,13 +51,14 @@ def _is_published_class(model: Any) -> bool:
 def was_loaded_as_text(model: Any) -> bool:
     """Whether transformers did load it from such names."""
     used = getattr(model, "_weight_conversions", None)
-    return _is_text_class(model) and (_kind(model) in _ALWAYS_WRAPPED or _removes_wrapper(used))
+    return _is_text_class(model) and (_kind(model) in _PREFIXES or _removes_wrapper(used))
 
 
 def key_mapping(model: Any) -> dict[str, str]:
     """PEFT's `key_mapping` from the other class's names to the model's, if it has another."""
     if _is_text_class(model):
-        return {f"^{re.escape(_PUBLISHED)}": _TEXT}
+        text, published = _prefixes(model)
+        return {f"^{re.escape(published)}": text}
     if _is_published_class(model):
         own = {*model.get_decoder()._modules} - {*model.base_model._modules}
         return {rf"^model\.(?=({'|'.join(sorted(own))})\.)": _PUBLISHED}
@@ -61,10 +71,16 @@ def accept_either_names(model: Any) -> None:
         model._checkpoint_conversion_mapping = mapping
 
 
-def with_both_names(tensors: Mapping[str, Tensor], prefix: str = PEFT_PREFIX) -> dict[str, Tensor]:
+def _published_name(model: Any, name: str, prefix: str = "") -> str:
+    text, published = (prefix + each for each in _prefixes(model))
+    return published + name.removeprefix(text) if name.startswith(text) else name
+
+
+def with_both_names(
+    model: Any, tensors: Mapping[str, Tensor], prefix: str = PEFT_PREFIX
+) -> dict[str, Tensor]:
     """A text class's adapter, for stock PEFT on either class, where nothing is renamed."""
-    text, published = prefix + _TEXT, prefix + _PUBLISHED
-    twins = {published + k.removeprefix(text): t for k, t in tensors.items() if k.startswith(text)}
+    twins = {_published_name(model, key, prefix): tensor for key, tensor in tensors.items()}
     return {key: tensor.clone() for key, tensor in {**tensors, **twins}.items()}
 
 
@@ -77,8 +93,9 @@ def tower_keys(model: Any, keys: Collection[str]) -> list[str]:
     """Those of a published class's adapter that lie in a part which the text class lacks."""
     if not (_is_text_class(model) and _has_other_names(model, keys)):
         return []
-    inside = PEFT_PREFIX + _TEXT
-    text = tuple(f"{inside}{name}." for name in ("language_model", *model.model._modules))
+    parent, _ = _prefixes(model)
+    inside, own = PEFT_PREFIX + parent, model.get_submodule(parent.rstrip("."))._modules
+    text = tuple(f"{inside}{name}." for name in ("language_model", *own))
     return [key for key in keys if key.startswith(inside) and not key.startswith(text)]
 
 
@@ -86,20 +103,22 @@ def settings_to_load(model: Any, config: Any, keys: Collection[str]) -> dict[str
     """What to change in the config of an adapter with these tensors, for it to fit the model."""
     if not _has_other_names(model, keys):
         return {}
-    prefixes = (_PUBLISHED, _TEXT) if _is_text_class(model) else (_TEXT, _PUBLISHED)
-    return _portable_settings(model, config, *prefixes)
+    return _portable_settings(model, config, is_for_published=_is_text_class(model))
 
 
 def settings_to_save(model: Any, config: Any) -> dict[str, Any]:
     """What to change in a text class's config, for it to mean the same on both classes."""
-    return _portable_settings(model, config, _TEXT, _PUBLISHED)
+    return _portable_settings(model, config, is_for_published=False)
 
 
-def _portable_settings(model: Any, config: Any, meant: str, other: str) -> dict[str, Any]:
+def _portable_settings(model: Any, config: Any, *, is_for_published: bool) -> dict[str, Any]:
     """Lists layers by the end of their names, where the config tells the two prefixes apart."""
     decoder = model.get_submodule(text_model_name(model) or "model")
-    spellings = {name: (meant + name, other + name) for name in _layer_names(decoder)}
-    spellings["lm_head"] = ("lm_head", "lm_head")
+    names = {name: _TEXT + name for name in _layer_names(decoder)}
+    spellings = {}  # the one that the config means, and then the other
+    for name, text in (names | {"lm_head": "lm_head"}).items():
+        published = _published_name(model, text)
+        spellings[name] = (published, text) if is_for_published else (text, published)
     changes = _portable_suffixes(config)
 
     def is_target(name: str) -> bool:
@@ -123,11 +142,11 @@ def _portable_settings(model: Any, config: Any, meant: str, other: str) -> dict[
 
 def _portable_suffixes(config: Any) -> dict[str, Any]:
     def inner(name: str) -> str:
-        return re.sub(r"^(model\.)?language_model\.|^model\.", "", name)
+        return re.sub(r"^(model\.)?language_model\.(model\.)?|^model\.", "", name)
 
     def ending(name: str) -> str:
         """These match the end of a name, even inside a word, so `model.` fits both classes."""
-        return name if inner(name) == name else _TEXT + inner(name)
+        return inner(name) if inner(name) in (name, "lm_head") else _TEXT + inner(name)
 
     changes: dict[str, Any] = {}
     for field, shorten in (("modules_to_save", ending), ("target_parameters", inner)):

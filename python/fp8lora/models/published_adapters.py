@@ -69,14 +69,15 @@ def save_own_adapters_alike(base: Any) -> None:
 
 
 def _own_adapter(base: Any, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-    return with_both_names(type(base).get_adapter_state_dict(base, *args, **kwargs), prefix="")
+    tensors = type(base).get_adapter_state_dict(base, *args, **kwargs)
+    return with_both_names(base, tensors, prefix="")
 
 
 def _rewrite(folder: Path, base: Any, config: Any) -> None:
     weights, settings = folder / SAFETENSORS_WEIGHTS_NAME, folder / CONFIG_NAME
     tensors = load_file(weights)
     if was_loaded_as_text(base):
-        tensors, changes = with_both_names(tensors), settings_to_save(base, config)
+        tensors, changes = with_both_names(base, tensors), settings_to_save(base, config)
     elif idle := _idle_in_towers(base, tensors):
         tensors = {key: tensor.clone() for key, tensor in tensors.items() if key not in idle}
         changes = {"exclude_modules": excluding(config.exclude_modules, towers(base))}

@@ -105,8 +105,8 @@ class PolicyFiles:
     def _complete(self, adapter: Path, embeddings: dict[str, Tensor]) -> None:
         self.record.write(adapter)
         if embeddings:
-            if was_loaded_as_text(language_model(self._model)):
-                embeddings = with_both_names(embeddings)
+            if was_loaded_as_text(base := language_model(self._model)):
+                embeddings = with_both_names(base, embeddings)
             stored = {name: t.clone() for name, t in load_file(adapter / WEIGHT_FILE).items()}
             save_file(stored | embeddings, adapter / WEIGHT_FILE, metadata={"format": "pt"})
 
