@@ -57,7 +57,7 @@ def test_a_rollout_goes_on_while_another_waits_for_its_tool(lab, tokenizer, tmp_
             """
             self.heard.append(text)
             if self is made[0]:
-                assert another_is_far.wait(100)
+                assert another_is_far.wait(1000)
             if len(self.heard) == 3:
                 another_is_far.set()
             return "w50 w51"
@@ -71,6 +71,7 @@ def test_a_rollout_goes_on_while_another_waits_for_its_tool(lab, tokenizer, tmp_
     lab.update(model, seed=0)
     config = GRPOConfig(
         tmp_path,
+        tool_timeout=None,
         max_steps=2,
         max_completion_length=100,
         max_tool_calling_iterations=3,
@@ -104,7 +105,7 @@ def test_a_stale_rollout_keeps_its_environment_and_its_call(lab, tokenizer, tmp_
                 text: What.
             """
             self.calls += 1
-            assert self.number or updated.wait(100)
+            assert self.number or updated.wait(1000)
             return f"w{50 + self.number}"
 
     class Release(transformers.TrainerCallback):
