@@ -179,8 +179,8 @@ def _why_no_class(base: Any) -> str | None:
     family = text_family(base)
     if (family and family.layer) or not (reason := why_not_mirrored(base)):
         return None
-    if any(map(has_fp8_experts, base.modules())):
-        return f"it has experts, its family is not fused, and {reason}"
+    if family or any(map(has_fp8_experts, base.modules())):
+        return f"its family is not fused, and {reason}"
     with isolated(torch.device("cpu")):
         from vllm import ModelRegistry
 
