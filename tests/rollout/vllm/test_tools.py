@@ -124,7 +124,9 @@ def test_a_stale_rollout_keeps_its_environment_and_its_call(lab, tokenizer, tmp_
     model = lab.policy(fp8lora.quantize_model(base, activations=activations))
     sizes = {"max_steps": 4, "num_generations": 4, "per_device_train_batch_size": 4}
     sizes |= {"max_completion_length": 100, "max_tool_calling_iterations": 2, "max_staleness": 2}
-    config = GRPOConfig(tmp_path, shuffle_dataset=False, learning_rate=1e-2, **sizes)
+    config = GRPOConfig(
+        tmp_path, shuffle_dataset=False, learning_rate=1e-2, tool_timeout=None, **sizes
+    )
     rows = [{"prompt": [{"role": "user", "content": "w40 w41"}], "number": n} for n in range(4)]
     options = {"environment_factory": Slow, "callbacks": [Release], "rollout": lab.start(model)}
     trainer = GRPOTrainer(model, reward, config, rows, None, tokenizer, **options)
