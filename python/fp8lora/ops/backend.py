@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 logger = logging.getLogger("fp8lora")
 
@@ -94,6 +95,12 @@ def autocast(x: torch.Tensor) -> torch.Tensor:
     """`x` in the dtype that autocast would give a matmul, which it does not do for our ops."""
     device = x.device.type
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+def attention_of_any_shape() -> AbstractContextManager[None]:
+    """Leaves out cuDNN, whose plan for each new shape takes far longer than the attention."""
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    return sdpa_kernel([*fused, SDPBackend.MATH])
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager:

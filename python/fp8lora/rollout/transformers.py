@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import (
     DynamicCache,
     GenerationConfig,
@@ -20,6 +19,7 @@ from transformers import (
     StoppingCriteriaList,
 )
 
+from fp8lora.ops.backend import attention_of_any_shape
 from fp8lora.rollout.distribution import kept_logits
 from fp8lora.rollout.pasts import Past, cache_of, drops_only_old_keys, is_plain
 from fp8lora.rollout.protocol import Completion, Sampling, through_stop_string
@@ -28,9 +28,6 @@ from fp8lora.rollout.stops import StopStrings
 
 logger = logging.getLogger(__name__)
 
-# cuDNN builds a plan for each new shape, which takes far longer than the attention itself when
-# lengths change with every call.
-ANY_SHAPE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _FREE_PADDING = 128  # tokens
 
 
@@ -88,7 +85,7 @@ class TransformersRollout:
         """`generate`, with a limit for each completion, and a past that it uses and renews."""
         generator = torch.Generator(self._model.device).manual_seed(seed)
         most, drawn = max(1, self._max_num_seqs // copies), dict[int, Completion]()
-        with torch.no_grad(), sdpa_kernel(ANY_SHAPE_ATTENTION), self._plain_generation():
+        with torch.no_grad(), attention_of_any_shape(), self._plain_generation():
             for batch in _batches_by_length(prompts, most, sampling.max_new_tokens, self._pads):
                 rows = [index * copies + copy for index in batch for copy in range(copies)]
                 own = [rooms[row] for row in rows], [pasts[row] for row in rows] if pasts else []

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8lora.ops.backend import without_autocast
+from fp8lora.ops.backend import attention_of_any_shape, without_autocast
 
 _QUERIES = 512  # at a time: each has a score for every head and block, and a mask over the keys
 
@@ -43,5 +43,6 @@ def sequence_attention(q: Tensor, k: Tensor, v: Tensor, index: Index, scale: flo
         end += own.shape[2]
         sees = index.sees(slice(number * _QUERIES, (number + 1) * _QUERIES), end)
         keys, values = k[:, :, :end], v[:, :, :end]
-        pieces.append(F.scaled_dot_product_attention(own, keys, values, sees, scale=scale))
+        with attention_of_any_shape():
+            pieces.append(F.scaled_dot_product_attention(own, keys, values, sees, scale=scale))
     return torch.cat(pieces, dim=2).flatten(0, 1).transpose(0, 1)
