@@ -61,6 +61,17 @@ def test_a_developers_message_is_shown(lesson, name, role):
     assert f"<|im_start|>{role}\nBe brief." in prompt
 
 
+def test_a_template_keeps_its_own_name_for_a_result(lesson, caplog):
+    template = (
+        "{% for m in messages if m.role != 'tool' %}"
+        "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    messages = [ASK, reply("Wait."), {"role": "function", "content": "Ok"}, reply("Teal")]
+    assert "<|im_start|>function\nOk" in lesson(template)({"messages": messages})[0]
+    assert not caplog.messages
+
+
 def test_a_part_of_a_reply_cannot_be_switched_off(lesson):
     parts = [{"type": "text", "text": "Red. ", "train": False}, {"type": "text", "text": "Teal"}]
     with pytest.raises(DataError, match=r"message 2 .* a part that is switched off"):

@@ -16,8 +16,8 @@ THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-# Some of GLM's templates have "observation" as their own name for a result.
-_ROLES = {name: role for name, role in sharegpt.ROLES.items() if name != "observation"}
+# A template may have a name of its own for a result, so `ChatTemplate.fitted` decides on that.
+_ROLES = {name: role for name, role in sharegpt.ROLES.items() if role != "tool"}
 _SCHEMA_NAMES = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's, MCP's.
 # These are arguments of `apply_chat_template` that decide what it returns, not what it writes.
 _NOT_VARIABLES = (

@@ -59,6 +59,8 @@ class ChatTemplate:
         message = dict(message)
         if message["role"] == "developer" and not self._shows_developer:
             message["role"] = "system"
+        if message["role"] in ("function", "function_response") and self._shows_results:
+            message["role"] = "tool"
         if "tool_calls" in message:
             message["tool_calls"] = [self._fitted_call(call) for call in message["tool_calls"]]
             if "content" not in message and self._needs_content:
@@ -231,6 +233,10 @@ class ChatTemplate:
     def _shows_developer(self) -> bool:
         """OpenAI's newer name for the system's role."""
         return _VALUE in self._trial([{"role": "developer", "content": _VALUE}, _USER])
+
+    @cached_property
+    def _shows_results(self) -> bool:
+        return _ANSWER in self._trial_with_tools([_USER, self._sample_call, _RESULT])
 
     @cached_property
     def _needs_content(self) -> bool:
