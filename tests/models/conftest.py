@@ -166,6 +166,8 @@ def checkpoint(tmp_path_factory):
 
     @functools.cache
     def make(kind, **changes):
+        if kind not in transformers.CONFIG_MAPPING:
+            pytest.skip(f"{kind} needs a newer transformers")
         folder = tmp_path_factory.mktemp(kind)
         # Or a test's random numbers would depend on whether it was the first to ask.
         with torch.random.fork_rng(devices=[]):

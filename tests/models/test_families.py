@@ -1,5 +1,8 @@
 """Each declared family's shortcuts, against stock transformers and PEFT on the same weights."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from twins import calls
@@ -141,6 +144,16 @@ def test_passes_that_continue_a_prefix_against_each_sequence_alone(twins, recomp
             found.append(scorer(members).logprobs)
             found[-1].sum().backward()
     assert_close((torch.cat(found), gradients_of(model)), (wanted, gradients_of(twin)))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text", "qwen4_moe_text"])
+def test_a_prefix_that_gets_no_backward_is_freed(kind, checkpoint, ours):
+    scorer, prompt = Scorer(ours(checkpoint(kind))), list(range(11, 31))
+    with scorer.scoring(), scorer.continuing(prompt[:16], 12):
+        prefix = weakref.ref(scorer([Sample(prompt, [13, 14])]).batch.segments.after)
+    gc.collect()
+    assert prefix() is None
 
 
 @pytest.mark.parametrize("twins", TEXT_HYBRIDS, indirect=True)

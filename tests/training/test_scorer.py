@@ -60,7 +60,10 @@ def scored(model, packs=True):
         return with_gradient(model, scorer(SAMPLES, Sampling(9, temperature=0.7)).logprobs)
 
 
-@pytest.mark.parametrize("model_type", [k for k in FAMILIES if not CONFIG_MAPPING[k].sub_configs])
+TEXT_ONLY = [k for k in FAMILIES if k in CONFIG_MAPPING and not CONFIG_MAPPING[k].sub_configs]
+
+
+@pytest.mark.parametrize("model_type", TEXT_ONLY)
 def test_packed_row_matches_each_sequence_alone(kit, model_type):
     model = kit.policy(kit.base(model_type, **SMALL.get(model_type, {})))
     torch.testing.assert_close(scored(model), plain(kit, model), atol=1e-4, rtol=1e-4)

@@ -126,7 +126,7 @@ def _by_generation(
     rule: Callable[..., Any], inputs: Sequence[Tensor], segments: Segments, root: Tensor | None
 ) -> tuple[Tensor, Any]:
     """The result, and the state of a row that makes a prefix."""
-    generations = _generations(segments)
+    generations = segments.once(_generations)
     if len(generations) == 1 and root is None:
         result, end = rule(inputs, generations[0], None, bool(segments.makes))
         return result.flatten(1), end[0] if segments.makes else None
@@ -209,7 +209,6 @@ def _padded(
     return torch.cat(results), ends
 
 
-@functools.lru_cache(maxsize=1)  # Every layer of a pass asks for the same ones.
 def _generations(segments: Segments) -> list[_Generation]:
     generations = []
     for members in segments.generations:

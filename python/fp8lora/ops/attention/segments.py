@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from fp8lora.ops.attention.prefix import Prefix
 from fp8lora.ops.transfer import to_device
+
+T = TypeVar("T")
 
 TILE_ROWS = 128  # as `kTileRows` in `csrc/attention/params.h`
 
@@ -55,8 +57,7 @@ class Segments:
         self.query_counts, self.parents = list(lengths), list(parents)
         self._query_starts = np.cumsum([0, *lengths])
         self._keys: list[np.ndarray] = []
-        self._taps: dict[int, Taps] = {}
-        self._behind: dict[int, Segments] = {}
+        self._made: dict[Hashable, Any] = {}
         prefix = np.arange(after.length if after else 0)
         for index, (length, parent) in enumerate(zip(lengths, parents, strict=True)):
             if length < 1 or not (parent is None or 0 <= parent < index):
@@ -77,13 +78,20 @@ class Segments:
         """A `[batch, length]` input, flattened."""
         return cls([length] * batch, [None] * batch, device)
 
+    def once(self, make: Callable[..., T], *arguments: Hashable) -> T:
+        """`make(self, *arguments)`, for all of a pass's layers. A cache elsewhere would outlast the
+        pass, and keep its prefix alive."""
+        if (key := (make, arguments)) not in self._made:
+            self._made[key] = make(self, *arguments)
+        return self._made[key]
+
     def behind(self, tokens: int) -> "Segments":
         """The same, with so many of the prefix's last tokens at the start of the row."""
-        if tokens not in self._behind:
-            parents = [0 if parent is None else parent + 1 for parent in self.parents]
-            lengths = [tokens, *self.query_counts]
-            self._behind[tokens] = Segments(lengths, [None, *parents], self.device)
-        return self._behind[tokens]
+        return self.once(Segments._behind, tokens)
+
+    def _behind(self, tokens: int) -> "Segments":
+        parents = [0 if parent is None else parent + 1 for parent in self.parents]
+        return Segments([tokens, *self.query_counts], [None, *parents], self.device)
 
     def recur(self, layer: Hashable, run: Callable[[Tensor | None], tuple[Tensor, Any]]) -> Tensor:
         """`run` takes a layer's state after the prefix, if the row has one, and returns its result.
@@ -149,21 +157,22 @@ class Segments:
 
     def taps(self, count: int) -> Taps:
         """For a causal convolution over `count` tokens."""
-        if count not in self._taps:
-            tokens = self._query_starts[-1]
-            previous = np.r_[np.arange(tokens) - 1, -1]  # nothing comes before -1 either
-            firsts = [-1 if p is None else self._query_starts[p + 1] - 1 for p in self.parents]
-            previous[self._query_starts[:-1]] = firsts
-            columns = [np.arange(tokens)]
-            while len(columns) < count:
-                columns.insert(0, previous[columns[0]])
-            sources = np.stack(columns, axis=1)
-            readers, taps = np.nonzero(sources >= 0)
-            places = sources[readers, taps] * count + taps
-            offsets = np.cumsum(np.r_[0, np.bincount(places, minlength=sources.size)])
-            tables = sources, readers[np.argsort(places, kind="stable")], offsets
-            self._taps[count] = Taps(*map(self._table, tables))
-        return self._taps[count]
+        return self.once(Segments._taps, count)
+
+    def _taps(self, count: int) -> Taps:
+        tokens = self._query_starts[-1]
+        previous = np.r_[np.arange(tokens) - 1, -1]  # nothing comes before -1 either
+        firsts = [-1 if p is None else self._query_starts[p + 1] - 1 for p in self.parents]
+        previous[self._query_starts[:-1]] = firsts
+        columns = [np.arange(tokens)]
+        while len(columns) < count:
+            columns.insert(0, previous[columns[0]])
+        sources = np.stack(columns, axis=1)
+        readers, taps = np.nonzero(sources >= 0)
+        places = sources[readers, taps] * count + taps
+        offsets = np.cumsum(np.r_[0, np.bincount(places, minlength=sources.size)])
+        tables = sources, readers[np.argsort(places, kind="stable")], offsets
+        return Taps(*map(self._table, tables))
 
     @cached_property
     def query_tiles(self) -> Tensor:

@@ -86,7 +86,7 @@ def reference(x: Inputs, segments: Segments, start: Tensor | None) -> tuple[Tens
 
 
 def _on_kernel(x: Inputs, segments: Segments, start: Tensor | None) -> tuple[Tensor, Any]:
-    out, states = _Rule.apply(_schedule(segments), start, *x)
+    out, states = _Rule.apply(segments.once(_schedule), start, *x)
     return out, states[0] if segments.makes else None
 
 
@@ -99,7 +99,6 @@ class _Schedule(NamedTuple):
     owners: Tensor  # for which
 
 
-@functools.lru_cache(maxsize=1)  # Every layer of a pass asks for the same one.
 def _schedule(segments: Segments) -> _Schedule:
     counts, parents = segments.query_counts, segments.parents
     prefix = [None] if segments.after else [0] if segments.makes else []
