@@ -175,6 +175,7 @@ def _last_expression(prose: str) -> str:
     line = next(filter(_QUANTITY.search, reversed(prose.splitlines())), "")
     if _UNANSWERED.search(line):
         return ""
+    line = re.sub(quantities.SPEED, r"\1/\2\3", line)
     line = _TUPLE_OR_UNIT.sub(lambda match: match[0].replace(" ", _SPACE), line)
     line = " ".join(_SEPARATOR.sub(lambda match: match[1] or " ", line).split())
     line = _UNIT_LETTER.sub(r"\\text{\1}", _LOOSE_MINUS.sub(r"\1", line))

@@ -49,6 +49,8 @@ _OTHER_UNITS = (
 )
 _SHORT_UNITS = [name for name in _UNITS if len(name) > 1 and name != "mg"]
 _UNIT = f"(?i:(?:{'|'.join([*_UNITS.values(), *_SHORT_UNITS, _OTHER_UNITS])})s?)"
+# "60 miles per hour" is no distance, though "5 hours per day" answers "how many hours?".
+SPEED = r"(miles?|km|met(?:er|re)s?|feet) (?:per|an?) (?:(h)our|(s)econd)\b"
 _NEEDED_UNITS = ("am", "pm", "bce")  # Without them the answer is another.
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6}
 _SCALES |= {"crore": 10**7, "billion": 10**9, "bn": 10**9, "trillion": 10**12}
@@ -123,6 +125,7 @@ _SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"\\\w+\{{ ?({_SCALE})s?\b([^{{}}]*)\}}", r" \1\\text{\2}"),
     (r"\\mu ?(\\text\{|\\mathrm\{)", r"\1micro"),
     (r"(?<=\d) \\Omega$", r"\\text{ohm}"),
+    (SPEED, r"\1/\2\3"),
     (r"^ ?\\approx", ""),
 ]
 _COMPILED_SPELLINGS = [(re.compile(pattern), new) for pattern, new in _SPELLINGS]
@@ -269,7 +272,8 @@ def _unit_name(unit: str) -> str:
         return next(known, word.removesuffix("s") if word[2:] else word)
 
     unit = re.sub(r"\bM(?=(?:[A-Z][a-z]?|eV)\b)", "mega", unit)  # MW is not mW.
-    words = re.findall(r"[ap]\.m|b\.c|[^\s\\{}^.]+", re.sub(r"\\[a-z]+", " ", unit).casefold())
+    unit = re.sub(r"\\[a-z]+", " ", unit).casefold().replace("mph", "mi/h").replace("kph", "km/h")
+    words = re.findall(r"[ap]\.m|b\.c|per cent\b|/|[^\s\\{}^./]+", unit)
     names = list(map(name, words))
     if names[:1] in (["sq"], ["cu"]):
         names = [*names[1:], "2" if names[0] == "sq" else "3"]
