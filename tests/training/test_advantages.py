@@ -47,7 +47,8 @@ def test_a_group_matches_the_statistics_module(rewards):
     [
         (([1, 2, 3], 2), "multiple of num_generations"),
         (([[1, 2]], 2), "1-D"),
-        (([1, math.inf], 2), r"rewards\[1\] is infinite"),
+        (([1, math.inf], 2), r"rewards\[1\] is inf,"),
+        (([-1e308, 1], 2), r"rewards\[0\] is -1e\+308, and must be within"),
         (([1, 2], 2, "std"), "scale_rewards"),
     ],
 )

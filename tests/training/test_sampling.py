@@ -40,6 +40,14 @@ def test_logprobs_are_the_policys_whatever_the_checkpoint_prefers(
     assert model.generation_config.top_k == 2
 
 
+def test_the_coldest_temperature_is_greedy_and_a_colder_one_is_refused(kit):
+    rollout = TransformersRollout(kit.policy())
+    cold, greedy = (rollout.generate(PROMPTS, 1, Sampling(4, t), seed=0) for t in (1e-35, 0))
+    assert [each.token_ids for each in cold] == [each.token_ids for each in greedy]
+    with pytest.raises(ValueError, match="1e-50 overflows"):
+        Sampling(4, temperature=1e-50)
+
+
 def test_a_group_runs_its_prompt_once(kit):
     model, shapes = kit.policy(), []
     embeddings = model.get_input_embeddings()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _EPSILON = 1e-4  # TRL's, so that the two agree.
+_LARGEST = 1e150  # Beyond it the deviation overflows, and every advantage would be 0.
 
 
 def group_advantages(
@@ -27,8 +28,9 @@ def group_advantages(
             f"rewards must be 1-D with a multiple of num_generations = {num_generations} entries, "
             f"but its shape is {list(exact.shape)}"
         )
-    if exact.isinf().any():
-        raise ValueError(f"rewards[{int(exact.isinf().nonzero()[0])}] is infinite")
+    if (is_too_large := exact.abs() > _LARGEST).any():
+        at = int(is_too_large.nonzero()[0])
+        raise ValueError(f"rewards[{at}] is {exact[at]:g}, and must be within ±{_LARGEST:g}")
 
     advantages, deviation = _centre(exact.reshape(-1, num_generations))
     if scale_rewards == "batch" and len(exact):

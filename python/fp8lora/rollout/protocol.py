@@ -10,6 +10,7 @@ from fp8lora.rollout.stops import StopStrings
 __all__ = ["Completion", "Rollout", "Sampling"]
 
 PROMPT_ROOM = 4096  # The tokens that a sampler keeps for prompts that are not known yet.
+_COLDEST = 1e-35  # Logits are divided by the temperature.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Sampling:
             raise ValueError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}")
         if not self.temperature >= 0:
             raise ValueError(f"temperature must be 0 (greedy) or more, not {self.temperature}")
+        if 0 < self.temperature < _COLDEST:
+            raise ValueError(f"a temperature of {self.temperature} overflows fp32: 0 is greedy")
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}")
         if self.top_k < 0:
