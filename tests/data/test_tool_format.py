@@ -203,6 +203,39 @@ def test_an_argument_has_its_declared_type(lesson, name):
     assert message["tool_calls"][0]["function"]["arguments"] == call.arguments
 
 
+NULLS = [
+    ({"type": ["integer", "null"]}, None),
+    ({"type": "array"}, [1, None, "None", "a, None", True]),
+    ({"type": "object"}, {"a": None, "None": False}),
+    (STRING, "None"),
+]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_null_is_read_as_the_template_writes_it(lesson, name):
+    arguments = {f"p{n}": value for n, (_, value) in enumerate(NULLS)}
+    properties = {f"p{n}": schema | {"description": "Any."} for n, (schema, _) in enumerate(NULLS)}
+    parameters = PARAMETERS | {"properties": properties}
+    tools = [{"type": "function", "function": SCHEMA | {"parameters": parameters}}]
+    calling = CALLING | {"tool_calls": [{"name": "double", "arguments": arguments}]}
+    _, [written] = lesson(name)({"messages": [QUESTION, calling], "tools": tools})
+    message, calls = read(lesson, name, written, tools)
+    assert calls == [Call("double", arguments)]
+    assert message["tool_calls"][0]["function"]["arguments"] == arguments
+
+
+@pytest.mark.parametrize("body", ["{n:Nonesuch}", "{n:None", "{n:None None}", " None"])
+def test_a_none_does_not_mend_a_broken_call(lesson, body):
+    written = f"<|tool_call>call:double{body}<tool_call|><|tool_response>"
+    assert read(lesson, "gemma4", written)[1][0].flaw
+
+
+@pytest.mark.parametrize("value", [None, True, False, "None", [None, True], {"a": None}])
+def test_a_call_in_python_needs_no_declared_type(lesson, value):
+    written = f"<|tool_call_start|>[double(m={value!r})]<|tool_call_end|><|im_end|>"
+    assert read(lesson, "lfm2_2_5_v3", written)[1] == [Call("double", {"m": value})]
+
+
 def test_an_argument_of_no_declared_type_is_read_as_its_format_reads_it(lesson):
     written = '<function name="double"><param name="m">12</param></function><|im_end|>'
     assert read(lesson, "minicpm5", written)[1] == [Call("double", {"m": 12})]

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import regex
+from transformers.utils.chat_parsing.content_parsers import parse_content
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from fp8lora.data.chat.control import any_of, encode
@@ -24,6 +25,7 @@ _HEADER_TOKENS = 32  # A first guess at how far back a turn's header starts.
 _OUTSIDE = "outside"
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+["]"""
 _PYTHON_ARGUMENT = r"n='\',)'"
+_PYTHON_WORDS = {"None": None, "True": True, "False": False}
 _JSON_TYPES = {
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -75,6 +77,10 @@ class ResponseReader:
         self._guesses = has_bare_strings and arguments.get("value_parser", {}).get("name") == "json"
         if self._guesses:  # transformers types by the schema only what is still text.
             arguments["value_parser"] = {"name": "text", "args": {"strip": False}}
+        # Gemma 4's JSON has quotes of its own, and its first templates write null as None.
+        self._dialect = dict(arguments) if arguments.get("string_delims") else None
+        if self._dialect:  # What transformers cannot read then stays text.
+            arguments["allow_non_json"] = True
         self._template = load_response_template(template)
         self._outline = load_response_template(_outline(template))
         self._decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
@@ -90,9 +96,9 @@ class ResponseReader:
         try:
             self._check(outline := parse(self._outline), end)
             message = parse(self._template, tools=tools)
-            calls = [_call(call) for call in message.get("tool_calls") or ()]
+            calls = [_call(call, self._dialect) for call in message.get("tool_calls") or ()]
             for call, body in zip(calls, outline.get("tool_calls", ()), strict=False):
-                call.arguments.update(self._unescaped(body))
+                call.arguments.update(self._python_values(body))
                 call.arguments.update(self._literals(call, tools) if self._has_bare_strings else {})
             if nests_deeper_than(message, MAX_NESTING):
                 raise ValueError("it is nested too deeply")
@@ -112,16 +118,17 @@ class ResponseReader:
             return partial(self._tokenizer.parse_response, text, prefix=self._decode(prefix))
         return partial(self._tokenizer.parse_response, turn, prefix=prefix)
 
-    def _unescaped(self, body: str) -> dict[str, Any]:
-        """The arguments that hold Python's strings, whose escapes and quotes the parser garbles."""
+    def _python_values(self, body: str) -> Iterator[tuple[str, Any]]:
+        """The arguments of a call in Python whose words, escapes or quotes the parser garbles."""
         if not (self._argument and self._argument.fullmatch(_PYTHON_ARGUMENT)):
-            return {}
-        values = {
-            match["key"]: _json_literal(match["value"])
-            for match in self._argument.finditer(body)
-            if "\\" in match["value"] or {"'", '"'} <= set(match["value"])
-        }
-        return {key: value for key, value in values.items() if isinstance(value, str | list | dict)}
+            return
+        for match in self._argument.finditer(body):
+            text = match["value"].strip()
+            is_garbled = text.startswith(("[", "{")) or "\\" in text or {"'", '"'} <= set(text)
+            if text in _PYTHON_WORDS:
+                yield match["key"], _PYTHON_WORDS[text]
+            elif is_garbled and isinstance(value := _json_literal(text), str | list | dict):
+                yield match["key"], value
 
     def _literals(self, call: Call, tools: Any) -> Iterator[tuple[str, Any]]:
         """The arguments that are still text, and are not meant to be, as Python's lists are."""
@@ -195,14 +202,24 @@ def _sign_of_call(names: list[str], tags: set[str]) -> re.Pattern[str]:
     return re.compile("|".join([*forms, any_of(tags).pattern]))
 
 
-def _call(parsed: Any) -> Call:
+def _read_with_nulls(text: str, dialect: dict[str, Any]) -> Any:
+    """JSON in transformers' `dialect`, where a bare None is null."""
+    quoted = (f"{re.escape(start)}.*?{re.escape(end)}" for start, end in dialect["string_delims"])
+    bare_none = rf"(?s)(?:{'|'.join(quoted)}|{_STRING})(*SKIP)(*FAIL)|\bNone\b(?!\s*:)"
+    return parse_content(regex.sub(bare_none, "null", text), "json", dialect)
+
+
+def _call(parsed: Any, dialect: dict[str, Any] | None) -> Call:
     function = parsed.get("function", parsed) if isinstance(parsed, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else None
     if function is None or not isinstance(name, str) or name.startswith("{"):
         raise ValueError("it has no name")
     if "arguments" not in function and function.keys() - {"name", "type", "id"}:
         raise ValueError('its arguments are not under "arguments"')
-    if not isinstance(arguments := function.get("arguments") or {}, dict):
+    arguments = function.get("arguments") or {}
+    if dialect and isinstance(arguments, str):
+        arguments = function["arguments"] = _read_with_nulls(arguments, dialect)
+    if not isinstance(arguments, dict):
         raise ValueError("its arguments are not an object")
     own_id = parsed.get("id")
     return Call(name[:256], arguments, own_id if isinstance(own_id, str) else None)
