@@ -121,12 +121,22 @@ def test_it_refuses_what_the_run_would(ask, flags, error):
     assert error in ask(flags)
 
 
-@pytest.mark.parametrize("change", [{"pad_token_id": 10**6}, {"vocab_size": 0, "pad_token_id": 0}])
-def test_a_config_that_builds_no_model(change, tiny, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        ({"pad_token_id": 10**6}, "cannot build a causal language model from config.json"),
+        ({"intermediate_size": -1}, "cannot build a causal language model from config.json"),
+        ({"vocab_size": 0}, "vocab_size is 0"),
+        ({"num_key_value_heads": 0}, "cannot build a causal language model from config.json"),
+        ({"num_attention_heads": 4, "num_key_value_heads": 8}, "(8) does not divide"),
+        ({"num_attention_heads": 4, "num_key_value_heads": 3}, "(3) does not divide"),
+    ],
+)
+def test_a_config_that_builds_no_model(change, error, tiny, tmp_path, capsys):
     config = json.loads((tiny / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     assert main(["doctor", "--device", "cpu", "--model", str(tmp_path)]) == 1
-    assert "cannot build a causal language model from config.json" in capsys.readouterr().err
+    assert error in capsys.readouterr().err
 
 
 def test_an_adapter_brings_its_base_and_its_rank(ask, tiny, tmp_path):

@@ -27,6 +27,8 @@ from fp8lora.checkpoint.source import CheckpointError
 from fp8lora.interop.experts import STACKS
 from fp8lora.interop.modules import attribute_set
 
+_BAD_SETTING = (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError)
+
 
 def read_config(checkpoint: Description, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The transformers config with no quantization entry, and the `options` that it left."""
@@ -42,10 +44,25 @@ def read_config(checkpoint: Description, **options: Any) -> tuple[Any, dict[str,
         config, unused = _parse_config(checkpoint.config, checkpoint.source.name, **options)
     for section in (config, config.get_text_config()):
         vars(section).pop("quantization_config", None)
+    _check_sizes(vars(config.get_text_config()))
     config.name_or_path = checkpoint.source.name
     for name in ("name_or_path", "_from_auto"):
         unused.pop(name, None)
     return config, unused
+
+
+def _check_sizes(settings: dict[str, Any]) -> None:
+    """transformers builds a model from some sizes that no model can have, and fails far later."""
+    sizes = {name: size for name, size in settings.items() if isinstance(size, int)}
+    for name in ("vocab_size", "hidden_size", "num_hidden_layers"):
+        if sizes.get(name, 1) < 1:
+            raise CheckpointError(f"config.json cannot be used: {name} is {sizes[name]}")
+    heads, kv_heads = sizes.get("num_attention_heads"), sizes.get("num_key_value_heads")
+    if heads and kv_heads and heads % kv_heads:
+        raise CheckpointError(
+            f"config.json cannot be used: num_key_value_heads ({kv_heads}) does not divide "
+            f"num_attention_heads ({heads})"
+        )
 
 
 def _parse_config(settings: dict[str, Any], origin: str, **options: Any) -> Any:
@@ -78,7 +95,7 @@ def build_skeleton(config: Any, loader: Any = None, **options: Any) -> Any:
     try:
         with torch.device("meta"):
             return (loader or _loaders(config)[0]).from_config(config, **options)
-    except (AssertionError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+    except _BAD_SETTING as error:
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         raise CheckpointError(
             f"transformers cannot build a causal language model from config.json ({reason})"
