@@ -224,7 +224,7 @@ def test_null_is_read_as_the_template_writes_it(lesson, name):
     assert message["tool_calls"][0]["function"]["arguments"] == arguments
 
 
-@pytest.mark.parametrize("body", ["{n:Nonesuch}", "{n:None", "{n:None None}", " None"])
+@pytest.mark.parametrize("body", ["{n:Nonesuch}", "{n:None", "{n:None None}", " None", ""])
 def test_a_none_does_not_mend_a_broken_call(lesson, body):
     written = f"<|tool_call>call:double{body}<tool_call|><|tool_response>"
     assert read(lesson, "gemma4", written)[1][0].flaw

@@ -205,7 +205,8 @@ def _sign_of_call(names: list[str], tags: set[str]) -> re.Pattern[str]:
 def _read_with_nulls(text: str, dialect: dict[str, Any]) -> Any:
     """JSON in transformers' `dialect`, where a bare None is null."""
     quoted = (f"{re.escape(start)}.*?{re.escape(end)}" for start, end in dialect["string_delims"])
-    bare_none = rf"(?s)(?:{'|'.join(quoted)}|{_STRING})(*SKIP)(*FAIL)|\bNone\b(?!\s*:)"
+    strings = "|".join([*quoted, _STRING])
+    bare_none = rf"(?s)(?:{strings})(*SKIP)(*FAIL)|None\b(?<=[:,\[]\s*None)(?!\s*:)"
     return parse_content(regex.sub(bare_none, "null", text), "json", dialect)
 
 
@@ -216,10 +217,9 @@ def _call(parsed: Any, dialect: dict[str, Any] | None) -> Call:
         raise ValueError("it has no name")
     if "arguments" not in function and function.keys() - {"name", "type", "id"}:
         raise ValueError('its arguments are not under "arguments"')
-    arguments = function.get("arguments") or {}
-    if dialect and isinstance(arguments, str):
-        arguments = function["arguments"] = _read_with_nulls(arguments, dialect)
-    if not isinstance(arguments, dict):
+    if dialect and isinstance(unread := function.get("arguments"), str):
+        function["arguments"] = _read_with_nulls(unread, dialect)
+    if not isinstance(arguments := function.get("arguments") or {}, dict):
         raise ValueError("its arguments are not an object")
     own_id = parsed.get("id")
     return Call(name[:256], arguments, own_id if isinstance(own_id, str) else None)
