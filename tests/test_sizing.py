@@ -127,6 +127,7 @@ def test_it_refuses_what_the_run_would(ask, flags, error):
         ({"pad_token_id": 10**6}, "cannot build a causal language model from config.json"),
         ({"intermediate_size": -1}, "cannot build a causal language model from config.json"),
         ({"vocab_size": 0}, "vocab_size is 0"),
+        ({"vocab_size": 0, "pad_token_id": 0}, "vocab_size is 0"),
         ({"num_key_value_heads": 0}, "cannot build a causal language model from config.json"),
         ({"num_attention_heads": 4, "num_key_value_heads": 8}, "(8) does not divide"),
         ({"num_attention_heads": 4, "num_key_value_heads": 3}, "(3) does not divide"),

@@ -224,10 +224,21 @@ def test_null_is_read_as_the_template_writes_it(lesson, name):
     assert message["tool_calls"][0]["function"]["arguments"] == arguments
 
 
-@pytest.mark.parametrize("body", ["{n:Nonesuch}", "{n:None", "{n:None None}", " None", ""])
+@pytest.mark.parametrize(
+    "body", ["{n:Nonesuch}", "{n:None", "{n:None None}", " None", "", '"{n:7}"', '<|"|>{n:7}<|"|>']
+)
 def test_a_none_does_not_mend_a_broken_call(lesson, body):
     written = f"<|tool_call>call:double{body}<tool_call|><|tool_response>"
     assert read(lesson, "gemma4", written)[1][0].flaw
+
+
+def test_a_none_changes_nothing_else_in_its_turn(lesson):
+    body = '{n:<|"|>7<|"|>,m:None}'
+    calling = f"<|tool_call>call:double{body}<tool_call|>"
+    written = f"<|channel>thought\nSay {body}<channel|>{calling * 2}<|tool_response>"
+    message, calls = read(lesson, "gemma4", written)
+    assert calls == [Call("double", {"n": 7, "m": None})] * 2
+    assert f"Say {body}" in message.values()
 
 
 @pytest.mark.parametrize("value", [None, True, False, "None", [None, True], {"a": None}])

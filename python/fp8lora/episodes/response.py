@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import regex
-from transformers.utils.chat_parsing.content_parsers import parse_content
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from fp8lora.data.chat.control import any_of, encode
@@ -77,10 +76,7 @@ class ResponseReader:
         self._guesses = has_bare_strings and arguments.get("value_parser", {}).get("name") == "json"
         if self._guesses:  # transformers types by the schema only what is still text.
             arguments["value_parser"] = {"name": "text", "args": {"strip": False}}
-        # Gemma 4's JSON has quotes of its own, and its first templates write null as None.
-        self._dialect = dict(arguments) if arguments.get("string_delims") else None
-        if self._dialect:  # What transformers cannot read then stays text.
-            arguments["allow_non_json"] = True
+        self._quotes = arguments.get("string_delims")
         self._template = load_response_template(template)
         self._outline = load_response_template(_outline(template))
         self._decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
@@ -91,12 +87,15 @@ class ResponseReader:
 
     def read(self, before: list[int], turn: list[int], tools: Any) -> tuple[Message, list[Call]]:
         text = self._decode(turn)
-        parse = self._parser(self._from_header(before), turn, text)
+        parser_of = partial(self._parser, self._from_header(before), turn)
+        parse = parser_of(text)
         end = self._decode(turn[-1:]) if turn[-1] in self._encoder.stop_token_ids else ""
         try:
             self._check(outline := parse(self._outline), end)
+            if self._quotes and (mended := _with_nulls(text, outline, self._quotes)) != text:
+                parse = parser_of(mended)
             message = parse(self._template, tools=tools)
-            calls = [_call(call, self._dialect) for call in message.get("tool_calls") or ()]
+            calls = [_call(call) for call in message.get("tool_calls") or ()]
             for call, body in zip(calls, outline.get("tool_calls", ()), strict=False):
                 call.arguments.update(self._python_values(body))
                 call.arguments.update(self._literals(call, tools) if self._has_bare_strings else {})
@@ -202,23 +201,24 @@ def _sign_of_call(names: list[str], tags: set[str]) -> re.Pattern[str]:
     return re.compile("|".join([*forms, any_of(tags).pattern]))
 
 
-def _read_with_nulls(text: str, dialect: dict[str, Any]) -> Any:
-    """JSON in transformers' `dialect`, where a bare None is null."""
-    quoted = (f"{re.escape(start)}.*?{re.escape(end)}" for start, end in dialect["string_delims"])
-    strings = "|".join([*quoted, _STRING])
-    bare_none = rf"(?s)(?:{strings})(*SKIP)(*FAIL)|None\b(?<=[:,\[]\s*None)(?!\s*:)"
-    return parse_content(regex.sub(bare_none, "null", text), "json", dialect)
+def _with_nulls(text: str, outline: Mapping[str, list[str]], quotes: list[list[str]]) -> str:
+    """Gemma 4's JSON has `quotes` of its own, and its first templates write null as None."""
+    # A string that is never closed runs to the end, or else each later quote would scan again.
+    own = "|".join(rf"{re.escape(start)}.*?(?:{re.escape(end)}|\Z)" for start, end in quotes)
+    bare_none = rf'(?s)(?:{own}|"(?:[^"\\]|\\.)*+"?)(*SKIP)(*FAIL)|None\b(?<=[:,\[]\s*None)(?!\s*:)'
+    for body in outline.get("tool_calls", ()):
+        if (mended := regex.sub(bare_none, "null", body)) != body:
+            text = mended.join(text.rsplit(body, 1))  # Thoughts may quote it first.
+    return text
 
 
-def _call(parsed: Any, dialect: dict[str, Any] | None) -> Call:
+def _call(parsed: Any) -> Call:
     function = parsed.get("function", parsed) if isinstance(parsed, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else None
     if function is None or not isinstance(name, str) or name.startswith("{"):
         raise ValueError("it has no name")
     if "arguments" not in function and function.keys() - {"name", "type", "id"}:
         raise ValueError('its arguments are not under "arguments"')
-    if dialect and isinstance(unread := function.get("arguments"), str):
-        function["arguments"] = _read_with_nulls(unread, dialect)
     if not isinstance(arguments := function.get("arguments") or {}, dict):
         raise ValueError("its arguments are not an object")
     own_id = parsed.get("id")
