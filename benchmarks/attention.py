@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from train_step import kernel_ms
 
-from fp8lora.ops.attention import causal, flash, paged
+from fp8lora.ops.attention import causal, flash, fp8_cache, paged
 from fp8lora.ops.attention.segments import Segments
 
 CALLS, PAGE = 10, 16
@@ -95,6 +95,14 @@ def measure_training(shape: Model, segments: Segments) -> dict[str, float]:
     return times
 
 
+def in_fp8(keys: Tensor, values: Tensor, step: paged.Step) -> paged.Paged:
+    pages, _, heads, dim = keys.shape
+    cells = keys.new_empty(pages, heads, PAGE, fp8_cache.cell_bytes(dim), dtype=torch.uint8)
+    cache = fp8_cache.of_cells(cells.transpose(1, 2), step)
+    fp8_cache.store(keys, values, cache, torch.arange(pages * PAGE, device="cuda"))
+    return cache
+
+
 def measure_decoding(shape: Model, sequences: int, keys: int, shared: int) -> dict[str, float]:
     """Each side plans the step once, as for the layers of a model."""
     table = torch.arange(sequences * -(-keys // PAGE), device="cuda").int().view(sequences, -1)
@@ -107,7 +115,11 @@ def measure_decoding(shape: Model, sequences: int, keys: int, shared: int) -> di
     copies = copies_to_outgrow_l2(len(table.unique()) * 2 * torch.Size(page).numel())
     caches = [random(table.numel(), *page).transpose(1, 2).chunk(2, -1) for _ in range(copies)]
     q, step = random(sequences, shape.heads, shape.head_dim), paged.Step(table, starts, counts, 1)
-    contenders = {"ours": lambda i: paged.attend(q, paged.Paged(*caches[i], step), 0.1)}
+    rounded = [in_fp8(*cache, step) for cache in caches]
+    contenders = {
+        "ours": lambda i: paged.attend(q, paged.Paged(*caches[i], step), 0.1),
+        "ours, FP8 cache": lambda i: paged.attend(q, rounded[i], 0.1),
+    }
     if flash3 := vllms_flash3():
         from vllm.vllm_flash_attn import get_scheduler_metadata
 
