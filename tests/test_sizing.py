@@ -1,5 +1,6 @@
 """`fp8lora doctor` on a run's flags, and the refusal of a run that cannot fit."""
 
+import gc
 import inspect
 import json
 import re
@@ -195,6 +196,7 @@ def test_the_forecast_is_near_the_measured_peak(name, length, checkpointing, tmp
     args = SFTConfig(
         tmp_path / "run", max_steps=2, max_length=length, gradient_checkpointing=checkpointing
     )
+    gc.collect()  # or an earlier test's model would be freed meanwhile
     before = torch.cuda.memory_allocated()
     with torch.device("cuda"):
         base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

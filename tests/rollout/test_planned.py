@@ -236,6 +236,7 @@ def test_a_tokens_experts_do_not_depend_on_its_batch(kind):
 
     @torch.no_grad()
     def mix(stream):
+        weights.model.signals.zero_()  # as before each step
         return mixture.forward(stream, Tape(layer.adapters, saves=False)).finish()
 
     whole = mix(hidden)
