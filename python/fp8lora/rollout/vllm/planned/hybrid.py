@@ -10,7 +10,6 @@ from vllm import ModelRegistry
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import get_positional_copy_spec
-from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.attention.backends.linear_attn import LinearAttentionBackend
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import MambaSpec
@@ -18,28 +17,17 @@ from vllm.v1.kv_cache_interface import MambaSpec
 from fp8lora.ops.delta import paged
 from fp8lora.ops.delta.rule import Step
 from fp8lora.rollout.vllm.engine.plugin import layer_name, shared_weights
+from fp8lora.rollout.vllm.planned.backend import Tables
 from fp8lora.rollout.vllm.planned.model import PlannedModel
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 
 ARCHITECTURE = "FP8LoRAHybridForCausalLM"
 
 
-class _Builder(AttentionMetadataBuilder):
-    """Hands on the runner's own tables. They stay where they are, so a CUDA graph can read them."""
-
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)  # which is abstract
-
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, **unused: Any) -> Any:
-        return common_attn_metadata
-
-
 class _Backend(LinearAttentionBackend):
     @staticmethod
     def get_builder_cls() -> type:
-        return _Builder
+        return Tables
 
 
 class _StateLayer(nn.Module, MambaBase):

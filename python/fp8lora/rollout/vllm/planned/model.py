@@ -11,6 +11,7 @@ from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 
 from fp8lora.ops.attention import causal, fp8_cache, paged
 from fp8lora.rollout.vllm.engine.plugin import attention_layers, shared_weights
+from fp8lora.rollout.vllm.planned.backend import OwnPages
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 from fp8lora.runtime.mixers.attention import Pages, Past
 
@@ -31,15 +32,12 @@ class PlannedModel(nn.Module):
         super().__init__()
         weights = shared_weights()
         assert isinstance(weights, PlannedWeights)
-        self.weights, options = weights, {}
+        self.weights = weights
         self._reads_pages = has_own_attention(weights, vllm_config.cache_config)
         # With no Triton, vLLM's CPU build has a runner of its own, which takes no sampler of ours.
         if self._reads_pages and not current_platform.uses_standalone_cpu_model_runner():
             self.get_model_state_cls = self._state_class
-        if self._reads_pages and weights.device.type == "cuda":
-            from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
-
-            options["attn_backend"] = FlashAttentionBackend  # for its layout of the cache
+        options = {"attn_backend": OwnPages} if self._reads_pages else {}
         self.caches = nn.ModuleList(attention_layers(weights.attentions, vllm_config, **options))
         if weights.drafter is not None:
             most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
@@ -78,7 +76,7 @@ class PlannedModel(nn.Module):
         if group is None:  # a trial run, before there is a cache
             return lambda q, k, v: q
         if id(group) not in steps:
-            sequences = group.block_table, group.query_start_loc, group.seq_lens
+            sequences = group.block_table_tensor, group.query_start_loc, group.seq_lens
             steps[id(group)] = paged.Step(*sequences, group.max_query_len)
         return Pages(pages_of(layer, steps[id(group)]), slots)
 

@@ -117,7 +117,7 @@ class Speculator(BaseSpeculator):
             last_sampled[slots, 0],
             seeds[slots],
             temperature[slots],
-            attn_metadata[self._layer].block_table,
+            attn_metadata[self._layer].block_table_tensor,
         )
         graph = self._graphs.dispatch(count, count, uniform_token_count=1, num_active_loras=0)
         for depth in range(num_speculative_tokens):
