@@ -25,13 +25,15 @@ __device__ __forceinline__ int fastest(float speed, int runner) {
   return reduce_block<slot + 1>(has_won ? float(runner) : 0.f, Max());
 }
 
+template <class Logit>
 __global__ void __launch_bounds__(Softmax::kThreads, 1)
     fp8lora_draw(Matrix logits, const int64_t* seeds, const int64_t* positions, float coldness,
-                 int64_t* tokens, float* chosen) {
+                 Logit of_stored, int64_t* tokens, float* chosen) {
   const bf16* row = own_row(logits);
   const int vocabulary = logits.columns;
   const uint64_t key = mix(mix(seeds[own_token()]) + positions[own_token()]);
-  const Softmax softmax(row, vocabulary, coldness);
+  auto logit_of = [&](float x) { return x == -INFINITY ? x : of_stored(x); };  // a cut stays
+  const Softmax softmax(row, vocabulary, coldness, logit_of);
   const int thread = fastest<3>(speed(softmax.own_sum, key, ~int(threadIdx.x)), threadIdx.x);
 
   float best = 0.f;
@@ -39,7 +41,7 @@ __global__ void __launch_bounds__(Softmax::kThreads, 1)
   for (int i = threadIdx.x;; i += Softmax::kThreads) {
     const int column = (i / kVector * Softmax::kThreads + thread) * kVector + i % kVector;
     if (column >= vocabulary) break;
-    if (const float own = speed(softmax.weight(row[column]), key, column); own > best) {
+    if (const float own = speed(softmax.weight(logit_of(row[column])), key, column); own > best) {
       best = own;
       token = column;
     }
@@ -47,16 +49,18 @@ __global__ void __launch_bounds__(Softmax::kThreads, 1)
   token = fastest<5>(best, token);
   if (threadIdx.x > 0) return;
   tokens[own_token()] = token;
-  chosen[own_token()] = softmax.logprob(row[token]);
+  chosen[own_token()] = softmax.logprob(logit_of(row[token]));
 }
 
 }  // namespace
 
 void draw(const Matrix& logits, const int64_t* seeds, const int64_t* positions, float temperature,
-          int64_t* tokens, float* chosen, cudaStream_t stream) {
+          float cap, int64_t* tokens, float* chosen, cudaStream_t stream) {
   if (logits.rows == 0) return;
-  fp8lora_draw<<<logits.rows, Softmax::kThreads, 0, stream>>>(logits, seeds, positions,
-                                                              1.f / temperature, tokens, chosen);
+  with_cap(cap, [&](auto logit_of) {
+    fp8lora_draw<<<logits.rows, Softmax::kThreads, 0, stream>>>(
+        logits, seeds, positions, 1.f / temperature, logit_of, tokens, chosen);
+  });
   check_cuda(cudaGetLastError(), "launching the sampling kernel");
 }
 

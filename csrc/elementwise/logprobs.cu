@@ -1,22 +1,9 @@
 // A target's log-prob from bf16 logits, its gradient and the entropy: one thread block to a token.
-#include "gate.cuh"
 #include "params.h"
 #include "softmax.cuh"
 
 namespace fp8lora {
 namespace {
-
-// cap * tanh(x / cap), by way of the sigmoid: the hardware's own tanh has only 11 bits.
-struct Capped {
-  float cap, inverse;
-
-  __device__ __forceinline__ float operator()(float x) const {
-    return cap * fmaf(2.f, sigmoid(2.f * inverse * x), -1.f);
-  }
-  __device__ __forceinline__ float slope(float logit) const {
-    return 1.f - logit * inverse * (logit * inverse);
-  }
-};
 
 template <class Logit>
 __global__ void __launch_bounds__(Softmax::kThreads, 1)
@@ -50,11 +37,10 @@ __global__ void __launch_bounds__(Softmax::kThreads, 1)
 void logprobs(const Matrix& logits, const int64_t* targets, float temperature, float cap,
               float* chosen, float* entropy, const Matrix& gradient, cudaStream_t stream) {
   if (logits.rows == 0) return;
-  auto launch = [&](auto logit_of) {
+  with_cap(cap, [&](auto logit_of) {
     fp8lora_logprobs<<<logits.rows, Softmax::kThreads, 0, stream>>>(
         logits, targets, 1.f / temperature, logit_of, chosen, entropy, gradient);
-  };
-  cap ? launch(Capped{cap, 1.f / cap}) : launch(Unchanged{});
+  });
   check_cuda(cudaGetLastError(), "launching the log-prob kernel");
 }
 

@@ -149,11 +149,11 @@ void logprobs_op(Tensor logits, Tensor targets, double temperature, double cap, 
            gradient ? call.matrix(*gradient, "gradient") : Matrix{}, call.stream());
 }
 
-void draw_op(Tensor logits, Tensor seeds, Tensor positions, double temperature, Tensor tokens,
-             Tensor chosen) {
+void draw_op(Tensor logits, Tensor seeds, Tensor positions, double temperature, double cap,
+             Tensor tokens, Tensor chosen) {
   const Call call(logits);
   draw(call.matrix(logits, "logits"), call.contiguous<int64_t>(seeds, "seeds"),
-       call.contiguous<int64_t>(positions, "positions"), temperature,
+       call.contiguous<int64_t>(positions, "positions"), temperature, cap,
        call.contiguous<int64_t>(tokens, "tokens"), call.contiguous<float>(chosen, "chosen"),
        call.stream());
 }
@@ -187,8 +187,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_fp8lora, m) {
       "logprobs(Tensor logits, Tensor targets, float temperature, float cap, Tensor(a!) chosen, "
       "Tensor(b!) entropy, Tensor(c!)? gradient) -> ()");
   m.def(
-      "draw(Tensor logits, Tensor seeds, Tensor positions, float temperature, Tensor(a!) tokens, "
-      "Tensor(b!) chosen) -> ()");
+      "draw(Tensor logits, Tensor seeds, Tensor positions, float temperature, float cap, "
+      "Tensor(a!) tokens, Tensor(b!) chosen) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {

@@ -46,7 +46,7 @@ struct Rotary {
   const bf16 *cos, *sin;            // [positions, turned], repeated over the tokens
   const bf16* query_scale;          // null, or [positions]
   int positions, q_heads, k_heads, dim;
-  int turned;  // a head's first values, which the rotary turns: a multiple of 16
+  int turned;  // a head's first values, which the rotary turns: a multiple of 16, or of 32 past 256
   float eps, weight_offset;
   bool spans_heads;  // one norm takes all the queries and one all the keys, or else each head
   bool has_gates;    // in `qkv`, each query is followed by its head's output gate
@@ -96,6 +96,6 @@ void logprobs(const Matrix& logits, const int64_t* targets, float temperature, f
 
 // A token for each row, and its log-prob. `ops/elementwise/draw.py` defines which.
 void draw(const Matrix& logits, const int64_t* seeds, const int64_t* positions, float temperature,
-          int64_t* tokens, float* chosen, cudaStream_t stream);
+          float cap, int64_t* tokens, float* chosen, cudaStream_t stream);
 
 }  // namespace fp8lora

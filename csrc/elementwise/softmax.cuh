@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../quant/row_kernel.cuh"
+#include "gate.cuh"
 
 namespace fp8lora {
 
@@ -9,6 +10,24 @@ struct Unchanged {
   __device__ __forceinline__ float operator()(float x) const { return x; }
   __device__ __forceinline__ float slope(float) const { return 1.f; }
 };
+
+// cap * tanh(x / cap), by way of the sigmoid: the hardware's own tanh has only 11 bits.
+struct Capped {
+  float cap, inverse;
+
+  __device__ __forceinline__ float operator()(float x) const {
+    return __fmul_rn(cap, fmaf(2.f, sigmoid(2.f * inverse * x), -1.f));
+  }
+  __device__ __forceinline__ float slope(float logit) const {
+    return 1.f - logit * inverse * (logit * inverse);
+  }
+};
+
+// A cap of 0 is none.
+template <class Body>
+void with_cap(float cap, Body&& body) {
+  cap ? body(Capped{cap, 1.f / cap}) : body(Unchanged{});
+}
 
 __device__ __forceinline__ bf16* own_row(const Matrix& matrix) {
   return reinterpret_cast<bf16*>(vector_at(matrix, own_token(), 0));
@@ -20,9 +39,9 @@ class Softmax {
   static constexpr int kThreads = 1024;
 
   // `logit_of` turns a value of the row into its logit. The row is padded to whole vectors.
-  template <class Logit = Unchanged>
+  template <class Logit>
   __device__ __forceinline__ Softmax(const bf16* row, int vocabulary, float coldness,
-                                     Logit logit_of = {})
+                                     Logit logit_of)
       : coldness_(coldness) {
     auto fetch = [&](int column) { return load(row + column); };
     for_each_vector<4>(vocabulary, fetch, [&](int column, const Vector<bf16>& stored) {

@@ -5,16 +5,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8lora.ops.backend import aligned, packed, use_kernel
-from fp8lora.ops.elementwise.fused_reference import chosen_logprobs
+from fp8lora.ops.elementwise.fused_reference import capped, chosen_logprobs
 
 _THREADS, _VECTOR = 1024, 8  # The kernel deals logits out to its threads, a vector to each in turn.
 
 
 def draw(
-    logits: Tensor, seeds: Tensor, positions: Tensor, temperature: float
+    logits: Tensor, seeds: Tensor, positions: Tensor, temperature: float, cap: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """The tokens, and the fp32 log-probs that `torch.ops.fp8lora.logprobs` gives them."""
+    """The tokens, and the fp32 log-probs that `torch.ops.fp8lora.logprobs_and_entropy` gives them.
+
+    A logit of minus infinity is never drawn, whatever the `cap`.
+    """
     if not use_kernel(logits.device, logits.dtype == torch.bfloat16, "sampling in this dtype"):
+        logits = capped(logits, cap).masked_fill(logits.isneginf(), -torch.inf)
         tokens = reference(logits, seeds, positions, temperature)
         return tokens, chosen_logprobs(logits, tokens, temperature)
     tokens, chosen = (
@@ -22,7 +26,7 @@ def draw(
         logits.new_empty(len(logits), dtype=torch.float32),
     )
     inputs = aligned(logits), packed(seeds), packed(positions)
-    torch.ops._fp8lora.draw.default(*inputs, temperature, tokens, chosen)
+    torch.ops._fp8lora.draw.default(*inputs, temperature, cap, tokens, chosen)
     return tokens, chosen
 
 

@@ -17,8 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fp8lora.ops.attention import fp8_cache, paged
+from fp8lora.ops.elementwise.fused_reference import capped
 from fp8lora.ops.elementwise.rotary import Rotary
 from fp8lora.runtime.model import Model
+from fp8lora.runtime.scoring.logits import Head
 
 WINDOW = 1024  # keys that a draft sees, at most
 SHORTLIST = 32768  # commonest tokens that it guesses among: the whole head would outweigh the layer
@@ -42,9 +44,9 @@ class Drafter(nn.Module):
 
     counts: Tensor  # of each token, in what it has learned from
 
-    def __init__(self, policy: Model, heads: Heads, logit_divisor: float) -> None:
+    def __init__(self, policy: Model, heads: Heads, after_head: Head) -> None:
         super().__init__()
-        self.heads, self.logit_divisor = heads, logit_divisor
+        self.heads, self.logit_divisor, self._cap = heads, after_head.divisor or 1.0, after_head.cap
         self.window, self.scale = min(WINDOW, heads.window or WINDOW), heads.dim**-0.5
         layers = len(policy.layers)
         self.tapped_layers = min(1, layers - 1), (layers - 1) // 2
@@ -99,7 +101,12 @@ class Drafter(nn.Module):
         attended = F.linear(attend(self.project(x, tables)[0]).flatten(1), self.output)
         x, normed, *_ = torch.ops.fp8lora.rms_norm(attended, x, self._ones, _EPS)
         x = x + F.linear(torch.ops.fp8lora.swiglu(F.linear(normed, self.gate_up))[0], self.down)
-        return x, F.linear(self._final_norm(x), self.short_head)
+        return x, self.short_logits(self._final_norm(x))
+
+    def short_logits(self, normed: Tensor) -> Tensor:
+        """Capped as the policy's are, and not yet divided."""
+        logits = F.linear(normed, self.short_head)
+        return capped(logits, self._cap) if self._cap else logits
 
     @torch.no_grad()
     def renew_shortlist(self) -> None:

@@ -14,6 +14,7 @@ from fp8lora.checkpoint.origin import origin_of
 from fp8lora.guards.terminal import printable
 from fp8lora.rollout.drafting.drafter import Drafter, Heads
 from fp8lora.runtime.model import Model
+from fp8lora.runtime.scoring.logits import Head
 
 logger = logging.getLogger(__name__)
 
@@ -23,11 +24,11 @@ DRAFTER_FILE = "drafter.safetensors"
 _drafters: WeakKeyDictionary[nn.Module, Drafter] = WeakKeyDictionary()
 
 
-def drafter_for(model: Any, policy: Model, heads: Heads, logit_divisor: float) -> Drafter:
+def drafter_for(model: Any, policy: Model, heads: Heads, after_head: Head) -> Drafter:
     """The one that the model has had, or else that beside its adapter, or else a new one."""
     drafter = _drafters.get(model)
     if drafter is None or drafter.head.data_ptr() != policy.head.data_ptr():
-        drafter = _drafters[model] = Drafter(policy, heads, logit_divisor)
+        drafter = _drafters[model] = Drafter(policy, heads, after_head)
         if folder := origin_of(model).adapter_folder:
             _load(drafter, folder / DRAFTER_FILE)
     return drafter

@@ -137,7 +137,7 @@ class Teacher:
         self, states: Sequence[Tensor], tokens: Tensor, is_scored: Tensor, lengths: list[int]
     ) -> None:
         drafter, following = self.drafter, np.concatenate([np.arange(n)[::-1] for n in lengths])
-        policy = (F.linear(states[-1], drafter.short_head).float() / self._temperature).softmax(-1)
+        policy = (drafter.short_logits(states[-1]).float() / self._temperature).softmax(-1)
         room, loss = to_device(following, tokens.device), policy.new_zeros(())
         for depth, logits in enumerate(drafted_logits(drafter, states, tokens, lengths), start=1):
             logits = logits.roll(depth, 0).float() / self._temperature

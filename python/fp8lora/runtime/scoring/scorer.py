@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fp8lora.interop.attention import SEGMENTS
 from fp8lora.ops.attention.prefix import Prefix
+from fp8lora.ops.elementwise.fused_reference import capped
 from fp8lora.ops.ordered import take_rows
 from fp8lora.rollout.distribution import log_kept_mass, truncates
 from fp8lora.rollout.protocol import Sampling
@@ -131,9 +132,9 @@ class Scorer(nn.Module):
         logprobs, entropy = head.logprobs(states, batch.targets, temperature)
         if not (as_sampled and sampling and truncates(sampling)):
             return Scores(logprobs, logprobs.detach(), entropy, balancing, batch)
-        if head.divisor and not head.cap:  # as a temperature, unrounded, like the exact sampler
+        if head.divisor:  # as a temperature, unrounded, like the exact sampler
             sampling = replace(sampling, temperature=temperature * head.divisor)
-            head = Head(head.module)
+            head = Head(head.module, (partial(capped, cap=head.cap),))
         with torch.no_grad():
             chunks = zip(states.split(CHUNK_TOKENS), batch.targets.split(CHUNK_TOKENS), strict=True)
             kept = [log_kept_mass(head.as_sampled(rows), ids, sampling) for rows, ids in chunks]

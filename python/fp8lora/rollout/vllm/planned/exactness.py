@@ -91,8 +91,6 @@ def _inexact_parts(model: Any) -> Iterator[str]:
     mixers = [plan.mixer for plan in plans if isinstance(plan.mixer, AttentionMixer)]
     if mixers[0].module.attention_dropout or any(getattr(module, "p", 0) for module in dropouts):
         yield "training uses dropout, and sampling does not"
-    if getattr(model.config.get_text_config(), "final_logit_softcapping", None):
-        yield "its logits are capped, so vLLM draws from them with a softmax of its own"
     for dim in (mixer.head_dim for mixer in mixers):
         if dim % 8 or dim > WIDEST_HEAD:
             yield f"its heads have {dim} dimensions, not a multiple of 8 up to {WIDEST_HEAD}"

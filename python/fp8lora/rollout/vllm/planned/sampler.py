@@ -20,11 +20,13 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from fp8lora.ops.elementwise.draw import draw
+from fp8lora.ops.elementwise.fused_reference import capped
 from fp8lora.ops.transfer import to_device
 from fp8lora.rollout.distribution import kept_logits, truncates
 from fp8lora.rollout.drafting.chain import verify
 from fp8lora.rollout.protocol import Sampling
 from fp8lora.rollout.vllm.engine.stream import OWN_REQUEST
+from fp8lora.runtime.scoring.logits import Head
 
 
 class Sampler:
@@ -32,8 +34,8 @@ class Sampler:
 
     enable_adaptive_verification = False  # vLLM's warm-up asks it of a verifier
 
-    def __init__(self, stock: Any, stock_verifier: Any, logit_divisor: float) -> None:
-        self._stock, self._stock_verifier, self._divisor = stock, stock_verifier, logit_divisor
+    def __init__(self, stock: Any, stock_verifier: Any, after_head: Head) -> None:
+        self._stock, self._stock_verifier, self._after_head = stock, stock_verifier, after_head
         self._distributions: dict[int, Sampling | None] = {}  # by a request's slot
 
     def __getattr__(self, name: str) -> Any:
@@ -41,22 +43,20 @@ class Sampler:
 
     def add_request(self, slot: int, parameters: Any) -> None:
         self._stock.add_request(slot, parameters)
-        self._distributions[slot] = _distribution(parameters, self._divisor)
+        self._distributions[slot] = _distribution(parameters, self._after_head.divisor or 1.0)
 
     def __call__(self, logits: Tensor, batch: Any, draft_logits: None = None) -> Any:
         has_drafts = batch.num_draft_tokens > 0
         samplings = list(map(self._distributions.get, batch.idx_mapping_np.tolist()))
         if not all(samplings):
             stock = self._stock_verifier if has_drafts else self._stock
-            # In fp32, or it would round after the temperature.
-            return stock(logits.float() / self._divisor, batch)
+            return stock(self._after_head.in_fp32(logits), batch)
         if has_drafts:
             rows = np.diff(batch.cu_num_logits_np).tolist()
             samplings = [own for own, n in zip(samplings, rows, strict=True) for _ in range(n)]
         seeds = self._stock.sampling_states.seeds.gpu[batch.expanded_idx_mapping]
-        tokens, logprobs = _sample_each(
-            samplings, logits, seeds, batch.positions[batch.logits_indices]
-        )
+        positions = batch.positions[batch.logits_indices]
+        tokens, logprobs = _sample_each(samplings, self._after_head.cap, logits, seeds, positions)
         scores = LogprobsTensors(tokens[:, None], logprobs[:, None], torch.ones_like(tokens))
         if has_drafts:
             inputs = batch.input_ids[batch.logits_indices]
@@ -79,11 +79,11 @@ class ModelState(DefaultModelState):
 
     def custom_sampler(self, sampler: Any) -> tuple[Sampler, Sampler | None] | None:
         weights, drafting = self.model.weights, self.vllm_config.speculative_config
-        if (drafting is not None and weights.drafter is None) or weights.after_head.cap:
+        if drafting is not None and weights.drafter is None:
             return None
         weights.has_own_sampler = True
         stock_verifier = drafting and RejectionSampler(sampler, drafting, self.device)
-        own = Sampler(sampler, stock_verifier, weights.after_head.divisor)
+        own = Sampler(sampler, stock_verifier, weights.after_head)
         return own, own if drafting else None
 
 
@@ -104,21 +104,24 @@ def _shared(sampling: Sampling) -> Sampling:
     return sampling
 
 
-def _sample_each(samplings: list[Any], *inputs: Tensor) -> tuple[Tensor, Tensor]:
+def _sample_each(samplings: list[Any], cap: float, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     if samplings.count(samplings[0]) == len(samplings):
-        return _sample(samplings[0], *inputs)
+        return _sample(samplings[0], cap, *inputs)
     tokens = torch.empty_like(inputs[-1])
     logprobs = torch.empty_like(tokens, dtype=torch.float32)
     for sampling in set(samplings):
         rows = to_device([i for i, own in enumerate(samplings) if own == sampling], tokens.device)
-        tokens[rows], logprobs[rows] = _sample(sampling, *(tensor[rows] for tensor in inputs))
+        tokens[rows], logprobs[rows] = _sample(sampling, cap, *(x[rows] for x in inputs))
     return tokens, logprobs
 
 
-def _sample(sampling: Sampling, logits: Tensor, *randomness: Tensor) -> tuple[Tensor, Tensor]:
+def _sample(
+    sampling: Sampling, cap: float, logits: Tensor, *randomness: Tensor
+) -> tuple[Tensor, Tensor]:
     if sampling.temperature == 0:
         return logits.argmax(-1), logits.new_zeros(len(logits), dtype=torch.float32)
     if truncates(sampling):
-        logits = logits.masked_fill(kept_logits(logits, sampling).isneginf(), -torch.inf)
+        is_cut = kept_logits(capped(logits, cap), sampling).isneginf()
+        logits = logits.masked_fill(is_cut, -torch.inf)
     seeds, positions = randomness
-    return draw(logits, seeds, positions, sampling.temperature)
+    return draw(logits, seeds, positions, sampling.temperature, cap)

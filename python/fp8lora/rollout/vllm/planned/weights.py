@@ -91,14 +91,14 @@ class PlannedWeights:
         owners = (shape for shape in self.attentions if shape.keys_from is None)
         shape = max(owners, key=lambda own: own.window or math.inf)
         heads = Heads(shape.heads, shape.kv_heads, shape.head_dim, shape.window)
-        self.drafter = drafter_for(model, self.model, heads, self.after_head.divisor or 1.0)
+        self.drafter = drafter_for(model, self.model, heads, self.after_head)
         self.attentions.append(shape)
 
     def _ask_for_fp8_pages(self) -> None:
         """Only our attention reads them, and no CUDA graph can hold its reference."""
         shapes = self.attentions
         if self.head.is_cuda and not all(causal.has_kernel(self.head, s.head_dim) for s in shapes):
-            say_once("kv_cache='fp8' saves no memory without Hopper, bf16 and heads of up to 256.")
+            say_once("kv_cache='fp8' saves no memory without Hopper, bf16 and heads of up to 512.")
         else:
             self.attentions = [
                 shape._replace(cell_bytes=fp8_cache.cell_bytes(shape.head_dim)) for shape in shapes
