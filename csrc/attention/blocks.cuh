@@ -110,12 +110,12 @@ __device__ __forceinline__ void for_each_dealt(uint32_t items, uint32_t heads, B
   }
 }
 
-template <class Body>
+// Calls `body` with `dim` as a constant: a power of two, from 64 to `widest`.
+template <int widest, class Body>
 void with_head_dim(int dim, Body&& body) {
-  if (dim == 64) return body(std::integral_constant<int, 64>());
-  if (dim == 128) return body(std::integral_constant<int, 128>());
-  if (dim == 256) return body(std::integral_constant<int, 256>());
-  throw std::invalid_argument("fp8lora: attention takes heads of 64, 128 or 256");
+  if (dim == widest) return body(std::integral_constant<int, widest>());
+  if constexpr (widest > kBoxColumns) return with_head_dim<widest / 2>(dim, body);
+  throw std::invalid_argument("fp8lora: no kernel takes heads of " + std::to_string(dim));
 }
 
 }  // namespace fp8lora::attention

@@ -9,10 +9,14 @@ namespace fp8lora::attention {
 namespace {
 
 constexpr int kWarps = 8;
+constexpr int kStride = 32 * kVector, kVectors = 512 / kStride;  // that a lane holds, at most
 
 // The power of two that puts the largest value between 128 and 256.
-__device__ __forceinline__ float scale_of(const Vector<bf16>& part) {
-  const float amax = reduce_lanes(abs_max(part, 0x1p-100f), 32, Max());
+__device__ __forceinline__ float scale_of(const Vector<bf16> (&parts)[kVectors]) {
+  float amax = 0x1p-100f;
+  CUTE_UNROLL
+  for (const auto& part : parts) amax = abs_max(part, amax);
+  amax = reduce_lanes(amax, 32, Max());
   return __uint_as_float(__float_as_uint(amax) & 0x7f800000) * 0x1p-7f;
 }
 
@@ -20,31 +24,41 @@ __global__ void __launch_bounds__(32 * kWarps)
     fp8lora_round_heads(const __grid_constant__ Rounding p) {
   await_inputs();
   const Matrix& from = blockIdx.y ? p.v : p.k;
-  const int heads = from.columns / p.dim, column = threadIdx.x % 32 * kVector;
+  const int heads = from.columns / p.dim, first = threadIdx.x % 32 * kVector;
   const int64_t item = int64_t(blockIdx.x) * kWarps + threadIdx.x / 32;
   const int token = item / heads, head = item % heads;
   if (token >= from.rows) return;
 
-  Vector<bf16> part = {};
-  if (column < p.dim) {
-    part = load(reinterpret_cast<const bf16*>(vector_at(from, token, head * p.dim + column)));
+  Vector<bf16> parts[kVectors] = {};
+  CUTE_UNROLL
+  for (int i = 0, column = first; i < kVectors && column < p.dim; ++i, column += kStride) {
+    parts[i] = load(reinterpret_cast<const bf16*>(vector_at(from, token, head * p.dim + column)));
   }
-  const float scale = scale_of(part);
-  uint2 bytes;
-  Quantizer(scale).write(reinterpret_cast<uint8_t*>(&bytes), part);
+  const float scale = scale_of(parts);
+  auto for_each_part = [&](int width, auto&& store) {
+    CUTE_UNROLL
+    for (int i = 0, column = first; i < kVectors && column < width; ++i, column += kStride) {
+      uint2 bytes;
+      Quantizer(scale).write(reinterpret_cast<uint8_t*>(&bytes), parts[i]);
+      store(column, bytes);
+    }
+  };
 
   if (p.rounded) {
-    bf16* to = p.rounded + (int64_t(blockIdx.y) * from.rows * heads + item) * p.dim + column;
-    if (column < p.dim) *reinterpret_cast<uint4*>(to) = widened(bytes, scale);
-    return;
+    bf16* to = p.rounded + (int64_t(blockIdx.y) * from.rows * heads + item) * p.dim;
+    return for_each_part(p.dim, [&](int column, uint2 bytes) {
+      *reinterpret_cast<uint4*>(to + column) = widened(bytes, scale);
+    });
   }
   const Fp8Pages& to = p.pages;
   const int64_t slot = p.slots[token];
   if (slot < 0) return;
   const int64_t cell = slot / to.page_size * to.page_bytes + slot % to.page_size * to.token_bytes +
                        head * to.head_bytes;
-  if (column < to.dim) *reinterpret_cast<uint2*>(to.data[blockIdx.y] + cell + column) = bytes;
-  if (column == 0) to.scales[cell / sizeof(float) + blockIdx.y] = scale;
+  for_each_part(to.dim, [&](int column, uint2 bytes) {
+    *reinterpret_cast<uint2*>(to.data[blockIdx.y] + cell + column) = bytes;
+  });
+  if (first == 0) to.scales[cell / sizeof(float) + blockIdx.y] = scale;
 }
 
 }  // namespace

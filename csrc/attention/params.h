@@ -62,7 +62,7 @@ struct Prefill : Forward {
   Tiles tiles;
   const int* tile_count;  // null, or how many of `tiles` there really are
   float* lse;             // null, or as in `Backward`
-  float* folded;          // for heads of 256: scratch, [multiprocessors, 128, dim]
+  float* folded;          // for heads of 256 or more: scratch, [multiprocessors, 128, 256]
 };
 
 void prefill(const Prefill& params, cudaStream_t stream);
@@ -106,7 +106,8 @@ struct Plan {
 void plan(const Plan& params, cudaStream_t stream);
 
 // For sequences with few queries. A block takes a piece, and a query's last block folds its spans.
-// The page table and the plan are read before the previous kernel has ended.
+// The page table and the plan are read before the previous kernel has ended. In the scratch, a head
+// of 512 counts as two of 256.
 struct Decode : Forward {
   const Counts* counts;
   const Piece* pieces;

@@ -114,7 +114,7 @@ def attention():
     table = torch.arange(4 * 42).int().view(4, 42)
     table[3, :32] = table[0, :32]
     counts = torch.tensor([650, 0, 170, 600]).int()
-    for dim, window in itertools.product((64, 128, 256), (None, 70)):
+    for dim, window in itertools.product((64, 128, 256, 512), (None, 70)):
         attention = Attention(segments, 0.1, window)
         saved = attention.forward(*(random(728, heads, dim) for heads in (2, 1, 1)))
         attention.backward(random(728, 2, dim), saved)
@@ -142,12 +142,12 @@ def rows():
     ):
         ops.quantize(x.to(dtype), block)
     logits, numbers = random(3, 8195), torch.arange(3)
-    ops.logprobs(logits, draw(logits, numbers, numbers, 0.7)[0], 0.7, True)
-    ops.logprobs_and_entropy(logits, numbers, 0.7, True, 30.0)
+    ops.logprobs(logits, draw(logits, numbers, numbers, 0.7, 30.0)[0], 0.7, True)
+    ops.logprobs_and_entropy(logits, draw(logits, numbers, numbers, 0.7)[0], 0.7, True, 30.0)
 
 
 def heads():
-    for dim, is_fancy in ((64, False), (88, True)):
+    for dim, is_fancy in ((64, False), (88, True), (328, False)):
         weights = (random(count * dim if is_fancy else dim) for count in (5, 2))
         extras = (1.0, random(1, TOKENS), True) if is_fancy else ()
         rotary = Rotary(5, *random(2, 1, TOKENS, 64), *weights, 1e-6, *extras)

@@ -65,7 +65,8 @@ def test_matches_a_dense_mask(check, row, heads, dim, window):
 
 
 @pytest.mark.parametrize(
-    ("dim", "dtype"), [*((dim, torch.bfloat16) for dim in (32, 96, 160, 256)), (64, torch.float16)]
+    ("dim", "dtype"),
+    [*((dim, torch.bfloat16) for dim in (32, 96, 160, 256, 320, 512)), (64, torch.float16)],
 )
 @pytest.mark.parametrize("window", [None, 8])
 def test_other_head_sizes_and_dtypes(check, dim, dtype, window):
@@ -75,7 +76,7 @@ def test_other_head_sizes_and_dtypes(check, dim, dtype, window):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize("window", [None, 300])
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 def test_more_tiles_than_multiprocessors(check, dim, window):
     check([900, 1100, 30, 517, 1000], [None, 0, 0, 0, None], (16, 8, 8), dim, window)
 
@@ -83,7 +84,7 @@ def test_more_tiles_than_multiprocessors(check, dim, window):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize("window", [None, 600])
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 def test_a_shared_prompt_gives_the_bits_of_a_copy(random, dim, window):
     q, k, v = (random(1900, heads, dim) for heads in (4, 2, 2))
     shared = Segments([700, 300, 900], [None, 0, 0], q.device)

@@ -30,7 +30,7 @@ def test_a_head_of_zeros_stays_and_one_that_is_not_finite_shows(random):
     assert found[0].isfinite().flatten(1).any(1).tolist() == [True, False, False, True]
 
 
-@pytest.mark.parametrize("dim", [64, 96, 256])
+@pytest.mark.parametrize("dim", [64, 96, 256, 512])
 def test_the_pages_hold_what_the_trainer_sees(random, device, dim):
     qkv = random(1, 6, 9, dim) * (20 * random(1, 6, 9, 1)).exp2()
     k, v = qkv[:, :, 3:6].contiguous(), qkv[:, :, 6:]

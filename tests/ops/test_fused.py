@@ -171,6 +171,8 @@ ROTARIES = {
     "spanning": (128, 128, "all", False),
     "gated": (256, 64, "head", True),
     "everything": (168, 32, "all", True),
+    "wide": (512, 512, "head", False),
+    "wide, with everything": (328, 96, "all", True),
 }
 
 

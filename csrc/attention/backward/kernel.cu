@@ -90,7 +90,7 @@ void launch(const Backward& p, cudaStream_t stream) {
 }  // namespace
 
 void backward(const Backward& p, cudaStream_t stream) {
-  with_head_dim(p.dim, [&](auto dim) {
+  with_head_dim<256>(p.dim, [&](auto dim) {
     launch<Config<Holds::kQueries, dim>>(p, stream);
     launch<Config<Holds::kKeys, dim>>(p, stream);
   });

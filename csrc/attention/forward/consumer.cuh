@@ -24,7 +24,7 @@ class Consumer {
   // Hands every span but the last to `fold`, and leaves the last in `softmax` and `sums`.
   template <class Fold>
   __device__ __forceinline__ void attend(const Band& band, Softmax& softmax,
-                                         Accumulator<C::kDim>& sums, Fold& fold) {
+                                         Accumulator<C::kValues>& sums, Fold& fold) {
     Accumulator<C::kKeys> scores;
     Fragment weights[C::kKeys / 16];
     int position = band.first_tile<C>();
@@ -36,7 +36,7 @@ class Consumer {
 
     ring_.queries_full.wait(queries_phase_);
     queries_phase_ ^= 1;
-    start_scores<C::kDim, C::kKeys>(scores, ring_.queries[warpgroup_anew()], acquire_stage());
+    start_scores<C::kDim, C::kKeys>(scores, ring_.queries[C::own_block()], acquire_stage());
     cute::warpgroup_wait<0>();
     await_scores();
     softmax.add(scores, position);
@@ -45,10 +45,10 @@ class Consumer {
 
     CUTE_NO_UNROLL
     while ((position += C::kKeys) < band.end) {
-      const uint8_t *queries = ring_.queries[warpgroup_anew()], *keys = acquire_stage();
+      const uint8_t *queries = ring_.queries[C::own_block()], *keys = acquire_stage();
       await_turn();
       start_scores<C::kDim, C::kKeys>(scores, queries, keys);
-      start_adding<C::kDim>(sums, weights, acquire_stage());
+      start_adding<C::kValues>(sums, weights, acquire_values());
       end_turn();
       const bool opens_span = position % kSpan == 0;
       if (opens_span) fold.add_totals(softmax);
@@ -72,14 +72,14 @@ class Consumer {
       pin(sums);
     }
 
-    start_adding<C::kDim>(sums, weights, acquire_stage());
+    start_adding<C::kValues>(sums, weights, acquire_values());
     cute::warpgroup_wait<0>();
     pin(sums);
     release_stage();
   }
 
  private:
-  __device__ __forceinline__ static void clear(Accumulator<C::kDim>& sums) {
+  __device__ __forceinline__ static void clear(Accumulator<C::kValues>& sums) {
     CUTE_UNROLL
     for (float& sum : sums) sum = 0.f;
     pin(sums);
@@ -90,6 +90,10 @@ class Consumer {
     const uint8_t* tile = ring_.stages[next_.stage];
     next_.advance();
     return tile;
+  }
+
+  __device__ __forceinline__ const uint8_t* acquire_values() {
+    return acquire_stage() + C::own_part() * C::kKeys * C::kValues * 2;
   }
 
   __device__ __forceinline__ static void release(cutlass::arch::ClusterBarrier& empty) {

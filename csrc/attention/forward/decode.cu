@@ -17,10 +17,12 @@ namespace {
 
 // Two blocks share a multiprocessor, so that one loads while the other finishes, unless their
 // queries take too much room.
-template <int dim, bool fp8>
-using DecodeConfig = Config<dim, 1, dim == 128 ? 3 : 6, fp8>;
 template <int dim>
 constexpr int kBlocksPerMultiprocessor = dim > 128 ? 1 : 2;
+template <int dim>
+constexpr int kStages = dim == 128 ? 3 : 6 - dim / 512;  // as many as then fit
+template <int dim, bool fp8>
+using DecodeConfig = Config<dim, true, kStages<dim>, fp8>;
 
 // The plan may be newer than what L1 holds.
 __device__ __forceinline__ int4 read_plan(const void* fields) {
@@ -55,13 +57,14 @@ class Work {
   }
 
   // Of this warp's 16. Spare rows repeat the last query, so that they need no mask of their own.
-  __device__ __forceinline__ Row row(int own) const {
+  // Each of a head's `parts` counts as a head of its own.
+  __device__ __forceinline__ Row row(int own, int parts = 1, int part = 0) const {
     const uint32_t index = 4 * own + threadIdx.x / 32 % 4;
     const int member = index / p_.group;
     const int4 query = read_plan(&piece_.queries[min(member, queries_ - 1)]);
     const int query_head = (head - member) * p_.group.value + index;
-    return {query.x * p_.heads + query_head, query.y, query.z * p_.heads + query_head,
-            member < queries_};
+    auto among_heads = [&](int outer) { return (outer * p_.heads + query_head) * parts + part; };
+    return {among_heads(query.x), query.y, among_heads(query.z), member < queries_};
   }
 
   Band band;
@@ -120,8 +123,9 @@ __device__ __forceinline__ void fold_row(const Decode& p, int head_row, int slot
 template <int dim>
 class Results {
  public:
-  __device__ __forceinline__ Results(const Decode& p, const Work& work)
-      : rows{work.row(threadIdx.x % 32 / 4), work.row(threadIdx.x % 32 / 4 + 8)},
+  __device__ __forceinline__ Results(const Decode& p, const Work& work, int parts, int part)
+      : rows{work.row(threadIdx.x % 32 / 4, parts, part),
+             work.row(threadIdx.x % 32 / 4 + 8, parts, part)},
         p_(p),
         span_(work.band.first / kSpan),
         is_whole_(work.band.end > (span_ + 1) * kSpan) {}
@@ -205,15 +209,16 @@ __device__ __forceinline__ void consume(const Decode& p, Ring<C>& ring, const Co
   Consumer<C> consumer(ring);
   for_each_dealt(counts.pieces + counts.short_pieces, p.kv_heads, [&](int index, int head) {
     const Work work(p, counts, index, head);
-    Results<C::kDim> results(p, work);
+    Results<C::kValues> results(p, work, C::kParts, C::own_part());
     SpanSoftmax<C::kKeys> softmax({results.rows[0].position, results.rows[1].position}, p.window,
                                   p.scale);
-    Accumulator<C::kDim> sums;
+    Accumulator<C::kValues> sums;
     consumer.attend(work.band, softmax, sums, results);
     results.add_totals(softmax);
     results.set_aside(sums);
     results.finish();
   });
+  consumer.finish();
 }
 
 template <class C>
@@ -224,7 +229,7 @@ __device__ __forceinline__ void produce(const Decode& p, Ring<C>& ring, const Co
     const Work work(p, counts, index, head);
     const Row row = work.row(threadIdx.x % 16);
     if (is_first) {
-      producer.prefetch_first_tile(work.band, head);
+      producer.prefetch_tile(work.band, work.band.first_tile<C>(), head);
       await_previous_kernel();
       is_first = false;
     }
@@ -255,12 +260,15 @@ __global__ void __launch_bounds__(C::kThreads, kBlocksPerMultiprocessor<C::kDim>
   if (int(blockIdx.x) >= max(1, max(works, p.out.rows - counts.tokens))) return;
   auto& ring = shared_storage<Ring<C>>();
   ring.start();
-  constexpr bool kLacksRegisters = kBlocksPerMultiprocessor<C::kDim> == 2;
-  if (cutlass::canonical_warp_idx_sync() >= 4) {
-    if constexpr (kLacksRegisters) cutlass::arch::warpgroup_reg_dealloc<48>();
+  constexpr int kWarpgroups = kBlocksPerMultiprocessor<C::kDim> * (1 + C::kConsumers);
+  constexpr bool kLacksRegisters = kWarpgroups > 2;
+  constexpr int kOfProducer = kWarpgroups == 3 ? 56 : 48;
+  if (cutlass::canonical_warp_idx_sync() >= 4 * C::kConsumers) {
+    if constexpr (kLacksRegisters) cutlass::arch::warpgroup_reg_dealloc<kOfProducer>();
     produce<C>(p, ring, counts);
   } else {
-    if constexpr (kLacksRegisters) cutlass::arch::warpgroup_reg_alloc<208>();
+    if constexpr (kLacksRegisters)
+      cutlass::arch::warpgroup_reg_alloc<kWarpgroups == 3 ? 224 : 256 - kOfProducer>();
     consume<C>(p, ring, counts);
   }
 }

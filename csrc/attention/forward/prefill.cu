@@ -1,5 +1,6 @@
 // Attention for sequences with many queries: the trainer's forward, and the sampler's prefill.
-// A block takes 128 queries of one head through all their spans, and folds those as it goes.
+// A block takes 128 queries of one head, or 64 of a head of 512, through all their spans, and folds
+// those as it goes.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <algorithm>
@@ -12,7 +13,7 @@ namespace fp8lora::attention::forward {
 namespace {
 
 template <int dim, bool fp8>
-using PrefillConfig = Config<dim, 2, dim == 64 ? 6 : 4, fp8>;
+using PrefillConfig = Config<dim, false, dim == 64 ? 6 : 4, fp8>;
 
 constexpr int kWarps = kTileRows / 16;
 
@@ -78,32 +79,46 @@ __device__ __forceinline__ int position_of(const Tile& tile, int row) {
   return row - tile.end + tile.other_end - tile.other_first;
 }
 
+template <class C>
 __device__ __forceinline__ int upper_row(const Tile& tile) {
   const uint32_t thread = thread_index_anew();
-  return tile.first + thread / 32 * 16 + thread % 32 / 4;
+  return tile.first + thread / 32 % (4 * C::kQueryBlocks) * 16 + thread % 32 / 4;
 }
 
+template <class C>
 __device__ __forceinline__ Band band_of(const Tile& tile, int window) {
   return {tile.other_first, max(0, position_of(tile, tile.first) + 1 - window),
-          position_of(tile, min(tile.first + kTileRows, tile.end))};
+          position_of(tile, min(tile.first + C::kQueryBlocks * kRows, tile.end))};
+}
+
+// Calls body(tile, head), where `tile.first` is the first of the queries that a block takes at
+// once.
+template <class C, class Body>
+__device__ __forceinline__ void for_each_tile(const Prefill& p, int tiles, Body&& body) {
+  for_each_dealt(tiles * C::kParts, p.heads, [&](uint32_t index, int head) {
+    Tile tile = p.tiles.data[index / C::kParts];
+    tile.first += index % C::kParts * kRows;
+    if (C::kParts == 1 || tile.first < tile.end) body(tile, head);
+  });
 }
 
 template <class C>
 __device__ __forceinline__ void produce(const Prefill& p, const TensorMaps& maps, Ring<C>& ring,
                                         int tiles) {
+  constexpr int kBlocks = C::kQueryBlocks;
   Producer<C> producer(p.keys, p.keys.is_cache ? nullptr : maps.keys_and_values, ring);
-  for_each_dealt(tiles, p.heads, [&](int index, int head) {
-    const Tile tile = p.tiles.data[index];
+  for_each_tile<C>(p, tiles, [&](const Tile& tile, int head) {
     if (producer.is_leader()) {
       CUTE_UNROLL
-      for (int i = 0; i < 2 * C::kDim / kBoxColumns; ++i) {
-        cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&maps.queries, head * C::kDim + i / 2 * kBoxColumns,
-                                               tile.first + i % 2 * kRows);
+      for (int i = 0; i < kBlocks * C::kDim / kBoxColumns; ++i) {
+        cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&maps.queries,
+                                               head * C::kDim + i / kBlocks * kBoxColumns,
+                                               tile.first + i % kBlocks * kRows);
       }
     }
     __syncwarp();
-    producer.load(band_of(tile, p.window), uint32_t(head) / p.group, [&](auto& full) {
-      producer.template copy<kRows, 2>(ring.queries[0], full, maps.queries, tile.first, head);
+    producer.load(band_of<C>(tile, p.window), uint32_t(head) / p.group, [&](auto& full) {
+      producer.template copy<kRows, kBlocks>(ring.queries[0], full, maps.queries, tile.first, head);
     });
   });
   producer.finish();
@@ -112,28 +127,29 @@ __device__ __forceinline__ void produce(const Prefill& p, const TensorMaps& maps
 template <class C>
 __device__ __forceinline__ void consume(const Prefill& p, SharedStorage<C>& smem, int tiles) {
   const int warp = cutlass::canonical_warp_idx_sync();
+  const int block = warp / 4 % C::kQueryBlocks, part = warp / 4 % C::kParts;
   void* aside = smem.of_warp[warp];
   if constexpr (!SharedStorage<C>::kHoldsFolded) {
-    aside = p.folded + (blockIdx.x * kWarps + warp) * 16 * C::kDim;
+    aside = p.folded + (blockIdx.x * kWarps + warp) * 16 * C::kValues;
   }
   Consumer<C> consumer(smem.ring);
-  for_each_dealt(tiles, p.heads, [&](int index, int head) {
-    const Tile tile = p.tiles.data[index];
-    const int row = upper_row(tile);
+  for_each_tile<C>(p, tiles, [&](const Tile& tile, int head) {
+    const int row = upper_row<C>(tile);
     SpanSoftmax<C::kKeys> softmax({position_of(tile, row), position_of(tile, row + 8)}, p.window,
                                   p.scale);
-    Folded<C::kDim> folded(aside);
-    Accumulator<C::kDim> sums;
-    consumer.attend(band_of(tile, p.window), softmax, sums, folded);
+    Folded<C::kValues> folded(aside);
+    Accumulator<C::kValues> sums;
+    consumer.attend(band_of<C>(tile, p.window), softmax, sums, folded);
     folded.add_totals(softmax);
     folded.join(sums);
     __syncwarp();
-    store_rows<C::kDim>(sums, {folded.totals[0].inverse(), folded.totals[1].inverse()},
-                        smem.of_warp[warp], p.out, tile.first + warp / 4 * kRows, tile.end, head);
+    store_rows<C::kValues>(sums, {folded.totals[0].inverse(), folded.totals[1].inverse()},
+                           smem.of_warp[warp], p.out, tile.first + block * kRows, tile.end,
+                           head * C::kParts + part);
     CUTE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int own = upper_row(tile) + 8 * half;
-      if (p.lse && threadIdx.x % 4 == 0 && own < tile.end) {
+      const int own = upper_row<C>(tile) + 8 * half;
+      if (p.lse && part == 0 && threadIdx.x % 4 == 0 && own < tile.end) {
         p.lse[int64_t(head) * p.q.rows + own] = folded.totals[half].log_sum();
       }
     }
@@ -172,8 +188,8 @@ void fp8lora::attention::prefill(const Prefill& p, cudaStream_t stream) {
       maps.keys_and_values[0] = tensor_map(p.keys.k, 2, C::kKeys, kRowBytes);
       maps.keys_and_values[1] = tensor_map(p.keys.v, 2, C::kKeys, kRowBytes);
     }
-    const Grid grid{dim3(std::min(p.tiles.count * p.heads, multiprocessors())), C::kThreads,
-                    kSharedBytes};
+    const int works = p.tiles.count * C::kParts * p.heads;
+    const Grid grid{dim3(std::min(works, multiprocessors())), C::kThreads, kSharedBytes};
     launch_early("launching attention's prefill", fp8lora_prefill_attention<C>, grid, stream, p,
                  maps);
   });

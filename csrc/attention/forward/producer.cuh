@@ -8,7 +8,7 @@
 
 #include "../../launch.cuh"
 #include "ring.cuh"
-#include "widener.cuh"
+#include "widen.cuh"
 
 namespace fp8lora::attention::forward {
 
@@ -30,15 +30,16 @@ class Producer {
       : keys_(keys), maps_(maps), ring_(ring) {}
 
   // A block must not end before its copies do.
-  __device__ __forceinline__ void finish() const {
-    cute::cp_async_wait<0>();
-    if constexpr (C::kFp8) widener_.hand_over(ring_);
-  }
+  __device__ __forceinline__ void finish() const { cute::cp_async_wait<0>(); }
 
   // `load_queries(barrier)` goes second, since it has to wait for the last work's last scores.
   template <class LoadQueries>
   __device__ __forceinline__ void load(const Band& band, int head, LoadQueries&& load_queries) {
     int position = band.first_tile<C>();
+    if constexpr (kLooksAhead) {
+      prefetch_tile(band, position, head);
+      prefetch_tile(band, position + C::kKeys, head);
+    }
     Place place = look_up(band, position);
     fill(kKey, place, head);
     ring_.queries_empty.wait(queries_phase_ ^= 1);
@@ -46,6 +47,7 @@ class Producer {
     CUTE_NO_UNROLL
     while ((position += C::kKeys) < band.end) {
       const Place next = look_up(band, position);
+      if constexpr (kLooksAhead) prefetch_tile(band, position + C::kKeys, head);
       fill(kKey, next, head);
       fill(kValue, place, head);
       place = next;
@@ -53,12 +55,17 @@ class Producer {
     fill(kValue, place, head);
   }
 
-  __device__ __forceinline__ void prefetch_first_tile(const Band& band, int head) const {
-    const int row = own_row(band, band.first_tile<C>());
-    for (int byte = 0; byte < (C::kFp8 ? 1 : 2) * C::kDim && row >= 0; byte += kRowBytes) {
-      prefetch(start_of(keys_.k, head) + row * keys_.k.pitch + byte);
-      prefetch(start_of(keys_.v, head) + row * keys_.v.pitch + byte);
+  // Into L2.
+  __device__ __forceinline__ void prefetch_tile(const Band& band, int tile, int head) const {
+    const int row = own_row(band, tile);
+    if (row < 0) return;
+    const int64_t offset = head * keys_.head_bytes + row * keys_.k.pitch;
+    CUTE_UNROLL
+    for (int byte = 0; byte < (C::kFp8 ? 1 : 2) * C::kDim; byte += kRowBytes) {
+      prefetch(static_cast<const uint8_t*>(keys_.k.data) + offset + byte);
+      prefetch(static_cast<const uint8_t*>(keys_.v.data) + offset + byte);
     }
+    if (C::kFp8) prefetch(reinterpret_cast<const uint8_t*>(keys_.scales) + offset);
   }
 
   // Each warp copies a quarter of the tile. Lane i knows which `row` of `from` is that quarter's
@@ -66,7 +73,7 @@ class Producer {
   template <int rows>
   __device__ __forceinline__ static void gather(uint8_t* tile, Barrier& full, const uint8_t* from,
                                                 uint32_t pitch, int row) {
-    constexpr int kChunks = C::kDim / 8, kAtOnce = 32 / kChunks;
+    constexpr int kChunks = C::kValues / 8, kAtOnce = 32 / kChunks;
     const uint32_t thread = thread_index_anew(), lane = thread % 32, chunk = lane % kChunks;
     const uint32_t first = thread / 32 % 4 * (rows / 4);
     tile += chunk / 8 * rows * kRowBytes;
@@ -82,8 +89,12 @@ class Producer {
       CUTE_UNROLL
       for (int step = 0; step < 4 * kAtOnce; step += kAtOnce) {
         const int source = __shfl_sync(~0u, row, own + step);
-        copy_or_clear((to ^ step % 8 * 16) + step * kRowBytes,
-                      from + uint64_t(uint32_t(max(source, 0))) * pitch, source >= 0, kPolicy);
+        const uint8_t* start = from + uint64_t(uint32_t(max(source, 0))) * pitch;
+        CUTE_UNROLL
+        for (int byte = 0; byte < 2 * C::kDim; byte += 2 * C::kValues) {
+          copy_or_clear((to ^ step % 8 * 16) + step * kRowBytes + rows * byte, start + byte,
+                        source >= 0, kPolicy);
+        }
       }
     }
     cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
@@ -117,8 +128,9 @@ class Producer {
   enum Role { kKey, kValue };
 
   // Decoding reads a key about once, and prefill many times.
-  static constexpr auto kPolicy = C::kConsumers == 1 ? cute::TMA::CacheHintSm90::EVICT_FIRST
-                                                     : cute::TMA::CacheHintSm90::EVICT_NORMAL;
+  static constexpr auto kPolicy =
+      C::kDecodes ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL;
+  static constexpr bool kLooksAhead = C::kDecodes && C::kFp8;
 
   struct Place {
     int row;  // the tile's first if it is whole, or else this lane's for `gather`
@@ -155,12 +167,13 @@ class Producer {
   __device__ __forceinline__ void fill(Role role, const Place& place, int head) {
     const Matrix& from = role == kKey ? keys_.k : keys_.v;
     uint8_t* tile = ring_.stages[at_.stage];
-    ring_.empty[at_.stage].wait(at_.phase ^ 1);
+    auto await_room = [&] { ring_.empty[at_.stage].wait(at_.phase ^ 1); };
     if constexpr (C::kFp8) {
       const auto* scales = reinterpret_cast<const uint8_t*>(keys_.scales + role);
-      widener_.load(ring_, at_.stage, start_of(from, head), scales + head * keys_.head_bytes,
-                    from.pitch, place.row);
-    } else if (place.is_whole) {
+      widen<C>(tile, start_of(from, head), scales + head * keys_.head_bytes, from.pitch, place.row,
+               await_room);
+      ring_.full[at_.stage].arrive();
+    } else if (await_room(); place.is_whole) {
       copy<C::kKeys>(tile, ring_.full[at_.stage], maps_[role], place.row, head);
     } else {
       gather<C::kKeys>(tile, ring_.full[at_.stage], start_of(from, head), from.pitch, place.row);
@@ -172,7 +185,6 @@ class Producer {
   const CUtensorMap* const maps_;
   Ring<C>& ring_;
   Cursor<C> at_;
-  Widener<C> widener_;
   uint32_t queries_phase_ = 0;
 };
 

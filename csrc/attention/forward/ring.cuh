@@ -2,6 +2,9 @@
 // producer warpgroup. Tiles of keys and of values share a ring, in the order in which they are
 // multiplied: K0, K1, V0, K2, V1, ... and the last V.
 //
+// The sums of a head of 512 outgrow a warpgroup's registers. Both consumers then take the same
+// queries, and each one part of the values' columns.
+//
 //   full[s]          guards stages[s] from the consumers, until every producer's bytes are in
 //   empty[s]         guards it from the producers, until every consumer warp is done
 //   queries_full, queries_empty   do the same for `queries`
@@ -14,25 +17,34 @@
 
 namespace fp8lora::attention::forward {
 
-template <int dim, int consumers, int stages, bool fp8>
+template <int dim, bool decodes, int stages, bool fp8>
 struct Config {
-  static constexpr int kDim = dim, kConsumers = consumers, kStages = stages;
-  static constexpr int kKeys = dim > 128 ? 64 : 128;  // in a tile. It is part of the rounding
-  static constexpr int kThreads = 128 * (consumers + 1);
+  static constexpr int kDim = dim, kStages = stages;
+  static constexpr int kKeys = dim > 128 ? 16384 / dim : 128;  // in a tile: part of the rounding
+  static constexpr int kParts = dim > 256 ? 2 : 1, kValues = dim / kParts;
+  static constexpr int kQueryBlocks = decodes ? 1 : 2 / kParts;
+  static constexpr int kConsumers = kQueryBlocks * kParts, kThreads = 128 * (kConsumers + 1);
+  static constexpr bool kDecodes = decodes;
   static constexpr bool kFp8 = fp8;  // the cache. The ring holds bf16 either way
+
+  // A consumer's block of queries, and its part of their values.
+  __device__ __forceinline__ static int own_block() {
+    return kConsumers == 1 ? 0 : warpgroup_anew() / kParts;
+  }
+  __device__ __forceinline__ static int own_part() { return kParts == 1 ? 0 : warpgroup_anew(); }
 };
 
 // Calls body(dim, fp8) with constants.
 template <class Body>
 void with_keys(const Forward& p, Body&& body) {
-  with_head_dim(p.dim, [&](auto dim) {
+  with_head_dim<512>(p.dim, [&](auto dim) {
     p.keys.scales ? body(dim, std::true_type()) : body(dim, std::false_type());
   });
 }
 
 template <class C>
 struct Ring {
-  uint8_t queries[C::kConsumers][kRows * C::kDim * 2];
+  uint8_t queries[C::kQueryBlocks][kRows * C::kDim * 2];
   uint8_t stages[C::kStages][C::kKeys * C::kDim * 2];
   cutlass::arch::ClusterTransactionBarrier queries_full, full[C::kStages];
   cutlass::arch::ClusterBarrier queries_empty, empty[C::kStages];

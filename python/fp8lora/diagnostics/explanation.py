@@ -164,7 +164,9 @@ def _why_slow_kernels(model: Any, weights: list[FP8Tensor], device: torch.device
     layers = model.get_decoder().modules()
     sizes = {causal.padded_dim(m.head_dim) for m in layers if hasattr(m, "head_dim")}
     if model.dtype != torch.bfloat16 or sizes.difference(causal.KERNEL_HEAD_DIMS):
-        reasons.append("Attention takes torch's slower kernels: ours need bf16 heads up to 256.")
+        reasons.append("Attention takes torch's slower kernels: ours need bf16 heads up to 512.")
+    elif max(sizes, default=0) > causal.WIDEST_SUMS:
+        reasons.append("Attention's backward takes torch's slower kernel for heads past 256.")
     return reasons
 
 

@@ -19,8 +19,6 @@ from fp8lora.ops.attention.segments import Segments
 SEGMENTS = "fp8lora_segments"  # the keyword under which a model hands them down to its layers
 ROUNDS_KEYS = "fp8lora_rounds_keys"  # marks a stock attention module whose cache is FP8
 _NAME = "fp8lora_packed"
-# For wider heads that share their keys, torch's only kernel holds every query's every score.
-_WIDEST_GROUPED_HEAD = 256
 
 
 @contextmanager
@@ -51,13 +49,7 @@ def _attend_packed(
 ) -> tuple[Tensor, None]:
     """`[1, heads, row, dim]` in, `[1, row, heads, dim]` out."""
     q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    if _is_too_wide(q, q.shape[2]):
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     return attention(q, k, v, kwargs[SEGMENTS], scaling, sliding_window, module)[None], None
-
-
-def _is_too_wide(like: Tensor, head_dim: int) -> bool:
-    return head_dim > _WIDEST_GROUPED_HEAD and not has_kernel(like, head_dim)
 
 
 def segments_of(module: Any, x: Tensor, batch: int, options: dict[str, Any]) -> Segments | None:
@@ -66,7 +58,7 @@ def segments_of(module: Any, x: Tensor, batch: int, options: dict[str, Any]) -> 
     `x [tokens, hidden]` holds `batch` rows.
     """
     if SEGMENTS in options:
-        return None if _is_too_wide(x, module.head_dim) else options[SEGMENTS]
+        return options[SEGMENTS]
     if has_cache(options):
         return None
     drops_out = module.training and module.attention_dropout

@@ -32,11 +32,15 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4}
 GROWING = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16}
 GRANITE = {"residual_multiplier": 0.22}
 WINDOW = {"sliding_window": 37, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = {"head_dim": 256, "global_head_dim": 512, "final_logit_softcapping": 3.0}
 # The other families, each with what sets it apart.
 FAMILIES = {
     "gemma": {"head_dim": 256},
     "gemma3_text": WINDOW | {"head_dim": 256},
-    "gemma4_text": WINDOW | {"global_head_dim": 128, "vocab_size_per_layer_input": 300},
+    "gemma4_text": WINDOW | GEMMA4 | {"vocab_size_per_layer_input": 300},
+    "gemma4_unified_text": WINDOW
+    | GEMMA4
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "granite": GRANITE | {"logits_scaling": 3.0, "embedding_multiplier": 12.0, "vocab_size": 49155},
     "granitemoe": GRANITE | {"num_local_experts": 12, "num_experts_per_tok": 3, "vocab_size": 1003},
     "ministral3": {"rope_parameters": ROPE | GROWING | {"llama_4_scaling_beta": 0.5}},
@@ -243,7 +247,7 @@ def test_another_familys_logits_are_the_trainers(lab, family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("head_dim", "window"), [(64, 700), (128, 300), (256, 1024)])
+@pytest.mark.parametrize(("head_dim", "window"), [(64, 700), (128, 300), (256, 1024), (512, 700)])
 @pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
 def test_long_shared_prompts_and_windows_keep_the_trainers_logits(lab, head_dim, window, fp8):
     """Prompts end on both sides of a span's end, come in chunks, and outgrow the cache."""

@@ -13,7 +13,8 @@ from fp8lora.ops.attention.segments import TILE_ROWS, Gather, Segments
 from fp8lora.ops.backend import aligned, autocast, has_kernels, multiprocessors, use_kernel
 from fp8lora.ops.ordered import sum_by_owner
 
-KERNEL_HEAD_DIMS = (64, 128, 256)
+KERNEL_HEAD_DIMS = (64, 128, 256, 512)
+WIDEST_SUMS = 256  # in a warpgroup's registers. The forward cuts a wider head in two
 NO_WINDOW = 2**30  # as the kernels are told it
 
 
@@ -31,7 +32,7 @@ def attention(
 
 
 def has_kernel(like: Tensor, head_dim: int) -> bool:
-    """Whether our kernels run, so that a query's result depends on its own sequence alone."""
+    """Whether our forward runs, so that a query's result depends on its own sequence alone."""
     fits = like.dtype == torch.bfloat16 and padded_dim(head_dim) in KERNEL_HEAD_DIMS
     return fits and has_kernels(like.device)
 
@@ -54,9 +55,9 @@ def unpadded(heads: Tensor, dim: int) -> Tensor:
 
 def room_to_fold(q: Tensor) -> Tensor | None:
     """Scratch for each block's finished spans, where they do not fit in its shared memory."""
-    if q.shape[2] <= 128:
+    if q.shape[2] < WIDEST_SUMS:
         return None
-    return q.new_empty(multiprocessors(q.device), TILE_ROWS, q.shape[2], dtype=torch.float32)
+    return q.new_empty(multiprocessors(q.device), TILE_ROWS, WIDEST_SUMS, dtype=torch.float32)
 
 
 def reference(
@@ -74,6 +75,8 @@ def sequence_reference(q: Tensor, k: Tensor, v: Tensor, scale: float, window: in
     if window or queries < keys:
         sees = q.new_ones((queries, keys), dtype=torch.bool).tril_(keys - queries)
         sees.triu_(keys - queries - (window or keys) + 1)
+    if q.shape[2] > flash.WIDEST_HEAD:  # With shared keys, torch would hold every score.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     attended = F.scaled_dot_product_attention(
         q, k, v, sees, is_causal=sees is None, scale=scale, enable_gqa=True
@@ -116,7 +119,7 @@ class Attention:
         segments, scale, window = self.segments, self._scale, self._window
         dim, d_out = d_out.shape[2], padded(d_out)
         inputs = saved.q, *self._gathered(saved.k, saved.v)
-        if saved.lse is None:
+        if saved.lse is None or dim > WIDEST_SUMS:
             with torch.enable_grad():
                 q, k, v = (x.detach().requires_grad_() for x in inputs)
                 out = reference(q, k, v, segments, scale, window)

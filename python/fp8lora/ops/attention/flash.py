@@ -13,9 +13,11 @@ from fp8lora.ops.attention.segments import Segments
 
 aten = torch.ops.aten
 
+WIDEST_HEAD = 256
+
 
 def has_kernel(q: Tensor) -> bool:
-    if not (q.is_cuda and q.itemsize == 2 and q.shape[2] % 8 == 0 and q.shape[2] <= 256):
+    if not (q.is_cuda and q.itemsize == 2 and q.shape[2] % 8 == 0 and q.shape[2] <= WIDEST_HEAD):
         return False
     is_built = torch.backends.cuda.is_flash_attention_available()
     return is_built and torch.cuda.get_device_capability(q.device) >= (8, 0)

@@ -69,8 +69,10 @@ class Step:
         longest = min(table.shape[1] * shape.page_size, shape.window + few + SPAN)
         spans, slots = -(-longest // SPAN), sequences * few
         tiles = 0 if all_decode else len(q) // TILE_ROWS + sequences
+        dim = min(shape.dim, causal.WIDEST_SUMS)
+        heads = shape.heads * shape.dim // dim
 
-        zeros = table.new_zeros(_COUNT_FIELDS + slots * shape.heads)
+        zeros = table.new_zeros(_COUNT_FIELDS + slots * heads)
         counts, arrivals = zeros[:_COUNT_FIELDS], zeros[_COUNT_FIELDS:]
         pieces = table.new_empty(sequences * spans, _PIECE_FIELDS)
         lists = counts, pieces, table.new_empty(tiles, _TILE_FIELDS)
@@ -78,8 +80,7 @@ class Step:
         fills_gpu = sequences * shape.kv_heads >= _CROWD * multiprocessors(q.device)
         torch.ops._fp8lora.plan_attention.default(*inputs, few, piece_queries, fills_gpu, *lists)
         sums, totals = (
-            q.new_empty(slots, shape.heads, spans, width, dtype=torch.float32)
-            for width in (shape.dim, 2)
+            q.new_empty(slots, heads, spans, width, dtype=torch.float32) for width in (dim, 2)
         )
         return _Plan(*lists, arrivals, sums, totals, causal.room_to_fold(q) if tiles else None)
 

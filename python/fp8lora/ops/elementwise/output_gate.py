@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8lora.ops.backend import packed
 from fp8lora.ops.elementwise import fused_reference as reference
-from fp8lora.ops.elementwise.rotary import WIDEST_HEAD, aligned_heads
+from fp8lora.ops.elementwise.rotary import WARP_VALUES, aligned_heads
 from fp8lora.ops.elementwise.stages import packed_if_any, use_row_kernel
 from fp8lora.ops.gemm.quantize import Operand, Quantization
 from fp8lora.ops.general import write
@@ -49,4 +49,4 @@ class OutputGate(NamedTuple):
 
 def _use_kernel(x: Tensor, gates: Tensor, quantization: Quantization) -> bool:
     dim = gates.shape[2]
-    return use_row_kernel(x, quantization, dim % 8 == 0 and dim <= WIDEST_HEAD)
+    return use_row_kernel(x, quantization, dim % 8 == 0 and dim <= WARP_VALUES)

@@ -13,7 +13,8 @@ from fp8lora.ops.elementwise.stages import packed_if_any, use_row_kernel
 from fp8lora.ops.gemm.quantize import Operand, Quantization
 from fp8lora.ops.general import write
 
-WIDEST_HEAD = 256  # a warp holds one
+WARP_VALUES = 256  # with a vector in each lane
+WIDEST_HEAD = 2 * WARP_VALUES
 
 
 def allocate_heads(qkv: Tensor, q_heads: int, k_heads: int) -> tuple[Tensor, Tensor]:
@@ -95,7 +96,8 @@ class Rotary(NamedTuple):
         return qkv[:, :, :end:step], qkv[:, :, end : end + self.k_heads(qkv)]
 
     def _use_kernel(self, qkv: Tensor, result: Tensor, quantization: Quantization) -> bool:
-        fits = qkv.shape[3] % 8 == 0 and qkv.shape[3] <= WIDEST_HEAD and self.cos.shape[2] % 16 == 0
+        dim, turned = qkv.shape[3], self.cos.shape[2]
+        fits = dim % 8 == 0 and dim <= WIDEST_HEAD and turned % (16 << (dim > WARP_VALUES)) == 0
         return use_row_kernel(result, quantization, fits)
 
     def _launch_arguments(self, qkv: Tensor) -> tuple:

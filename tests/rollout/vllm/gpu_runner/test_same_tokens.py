@@ -138,6 +138,7 @@ def test_requests_that_are_not_ours_get_no_drafts(lab, drafting):
 
 WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+CAPPED = {"final_logit_softcapping": 2.0, "global_head_dim": 512, "pad_token_id": 0}
 CROWDED = {"num_gpu_blocks_override": 6, "block_size": 32, "max_num_batched_tokens": 48}
 
 
@@ -147,8 +148,9 @@ CROWDED = {"num_gpu_blocks_override": 6, "block_size": 32, "max_num_batched_toke
         ("gemma3_text", WINDOWS, {"block_size": 32}),
         ("qwen3_moe", EXPERTS, {"async_scheduling": False}),
         ("llama", {}, CROWDED),
+        ("gemma4_unified_text", WINDOWS | CAPPED, {"block_size": 32}),
     ],
-    ids=["windows", "experts", "preempted_fp8_cache"],
+    ids=["windows", "experts", "preempted_fp8_cache", "capped"],
 )
 def test_on_other_models_and_engines(lab, family, config, engine):
     model = policy(lab, lab.base(family, **config))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 LARGEST_BLOCK = 128  # tokens
-WIDEST_FLASH_HEAD = 256  # that vLLM's FlashAttention takes
 FREE_MEMORY_SHARE = 0.6
 PREFILL_TOKENS = 8192
 

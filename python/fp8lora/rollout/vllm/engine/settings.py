@@ -14,11 +14,11 @@ from transformers import PreTrainedModel
 from vllm import envs
 
 import fp8lora.ops
+from fp8lora.ops.attention import flash
 from fp8lora.ops.delta.reference import CHUNK
 from fp8lora.parallel.ranks import ranks_of
 from fp8lora.rollout.vllm.engine.cache import (
     LARGEST_BLOCK,
-    WIDEST_FLASH_HEAD,
     Keys,
     State,
     batched_tokens,
@@ -125,7 +125,7 @@ def _for_layers(
     if isinstance(weights, PlannedWeights) and weights.delta_nets:
         return {"prefix_match_unit": CHUNK}  # or siblings could share only whole pages of a prompt
     shapes = weights.attentions if isinstance(weights, MirroredWeights | PlannedWeights) else []
-    if weights.device.type == "cuda" and any(own.head_dim > WIDEST_FLASH_HEAD for own in shapes):
+    if weights.device.type == "cuda" and any(own.head_dim > flash.WIDEST_HEAD for own in shapes):
         return {"attention_backend": "TRITON_ATTN"}
     return {}
 
