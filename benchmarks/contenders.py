@@ -136,9 +136,7 @@ class Shared:
         activations: str = "fp8",
         kv_cache: str = "bf16",
         speculation: str = "off",
-        kernels: str = "auto",
     ) -> None:
-        fp8lora.set_kernels(kernels)
         self.model = random_policy(work, scaling, activations)
         if kv_cache == "fp8":
             round_keys_and_values(self.model.get_base_model())
@@ -321,10 +319,6 @@ CONTENDERS = {
     "fp8lora-block": lambda work: Shared(work, "block"),
     "fp8lora-fp8-cache": lambda work: Shared(work, kv_cache="fp8"),
     "fp8lora-scripted-drafts": lambda work: Shared(work, speculation="auto"),
-    "fp8lora-preview": lambda work: Shared(work, kernels="preview"),
-    "fp8lora-preview-scripted-drafts": lambda work: Shared(
-        work, speculation="auto", kernels="preview"
-    ),
     "vllm-fp8-lora-replayssm": lambda work: Stock(work, "fp8", use_replayssm=True),
     "vllm-fp8-lora-scripted-drafts": lambda work: Stock(work, "fp8", drafts=True),
     "vllm-fp8-lora-fp8-cache": lambda work: Stock(work, "fp8", kv_cache_dtype="fp8"),

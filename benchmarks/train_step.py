@@ -36,7 +36,6 @@ OURS = {
     "block": Ours("block"),
     "row-exact": Ours(backward="exact"),
     "weight-only": Ours(activations="bf16", backward="exact"),
-    "row-preview": Ours(kernels="preview"),
     "row-portable": Ours(kernels="portable"),
 }
 PEERS = ("peft", "peft-compiled-liger")

@@ -36,13 +36,9 @@ def device(request):
 
 
 @pytest.fixture
-def preview():
-    """Delta nets run on our own rule."""
-    from fp8lora import set_kernels  # after the settings above
-
-    set_kernels("preview")
-    yield
-    set_kernels("auto")
+def own_rule(monkeypatch):
+    """Delta nets run on our rule, as on Hopper. Where it has no kernel, its reference runs."""
+    monkeypatch.setattr("fp8lora.interop.delta_rule.why_borrowed", lambda net: None)
 
 
 @pytest.fixture(autouse=True)

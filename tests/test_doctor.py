@@ -13,14 +13,10 @@ def test_doctor_checks_every_op(device, capsys):
     assert main(["doctor", "--device", device]) == 0
     report = capsys.readouterr().out
     assert ("SM90 kernels" if device == "cuda" else "plain-PyTorch reference") in report
+    assert "delta rule" in report
     checked = {getattr(op, "_qualified_op_name", None) for _, op, _, _ in self_check._cases()}
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name[:9] == "fp8lora::"}
     assert checked - {None} == {name for name in registered if "::_" not in name}
-
-
-def test_doctor_checks_the_delta_rule_in_a_preview(device, preview, capsys):
-    assert main(["doctor", "--device", device]) == 0
-    assert "delta rule" in capsys.readouterr().out
 
 
 def test_doctor_fails_on_a_nan(monkeypatch, capsys):

@@ -110,6 +110,7 @@ def test_a_row_costs_about_its_tokens(net, monkeypatch, lengths, parents, batche
 @pytest.mark.parametrize("saves_states", [False, True])
 def test_flash_linear_attention_is_as_accurate_as_transformers_rule(monkeypatch, saves_states):
     pytest.importorskip("fla")
+    monkeypatch.setattr(delta_rule, "why_borrowed", lambda net: "as on other GPUs")
     config = Qwen3_5TextConfig(hidden_size=64, linear_num_key_heads=16, linear_num_value_heads=48)
     net = modeling.Qwen3_5GatedDeltaNet(config, layer_idx=0).cuda()
     net.A_log.data.fill_(-4)

@@ -122,7 +122,7 @@ def test_a_packed_row_against_each_sequence_alone(twins):
 
 
 @pytest.mark.parametrize("twins", TEXT_HYBRIDS, indirect=True)
-def test_a_packed_row_on_our_delta_rule(twins, preview):
+def test_a_packed_row_on_our_delta_rule(twins, own_rule):
     assert calls(rule, "mix", lambda: test_a_packed_row_against_each_sequence_alone(twins))
 
 
@@ -157,7 +157,7 @@ def test_a_prefix_that_gets_no_backward_is_freed(kind, checkpoint, ours):
 
 
 @pytest.mark.parametrize("twins", TEXT_HYBRIDS, indirect=True)
-def test_a_prefix_on_our_delta_rule(twins, preview):
+def test_a_prefix_on_our_delta_rule(twins, own_rule):
     test = test_passes_that_continue_a_prefix_against_each_sequence_alone
     assert calls(rule, "mix", lambda: test(twins, recomputes=True))
 
@@ -243,7 +243,7 @@ def test_the_kernels_are_as_accurate_as_stock_bf16(twins, recomputes):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("twins", [f"{name}-wide" for name in TEXT_HYBRIDS], indirect=True)
-def test_our_delta_rules_kernels_are_as_accurate_as_stock_bf16(twins, preview):
+def test_our_delta_rules_kernels_are_as_accurate_as_stock_bf16(twins):
     assert calls(
         rule, "_backward", lambda: test_the_kernels_are_as_accurate_as_stock_bf16(twins, True)
     )

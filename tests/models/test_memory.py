@@ -170,8 +170,10 @@ def test_the_samplers_cache_and_its_copy_of_the_adapter(kind, changes, kv_cache,
     assert sum(layer.packed_adapter for layer in layers) == stored_bytes(copies)
 
 
-def test_the_pages_of_our_delta_rule(checkpoint, preview):
-    model, sketch = both(checkpoint("qwen3_5_text"))
+def test_the_pages_of_our_delta_rule(checkpoint, own_rule):
+    model, sketch = both(
+        checkpoint("qwen3_5_text", linear_key_head_dim=128, linear_value_head_dim=128)
+    )
     nets, layers = PlannedWeights(model.get_base_model(), 8).delta_nets, layers_of(sketch)
     wanted = [(net.page_layout().nbytes, True) for net in nets.values()]
     assert wanted and [layers[index].cache for index in nets] == wanted

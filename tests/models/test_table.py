@@ -29,7 +29,7 @@ def test_every_declared_family_has_a_row():
 
 
 @pytest.mark.parametrize("kind", TABLE)
-def test_a_row(kind, checkpoint, ours, adapt, monkeypatch):
+def test_a_row(kind, checkpoint, ours, adapt, own_rule, monkeypatch):
     monkeypatch.setattr(support, "installed_version", lambda: "0.36.0+cpu")
     model = adapt(ours(checkpoint(kind)), fp8lora.get_peft_model)
     report = fp8lora.explain(model)

@@ -64,7 +64,7 @@ FAMILIES |= {
 IDS = list(range(10, 50))
 PAGE = 16
 
-pytestmark = pytest.mark.usefixtures("preview")
+pytestmark = pytest.mark.usefixtures("own_rule")
 
 
 def policy(kind, device, dtype=torch.bfloat16, activations="fp8", kv_cache="bf16", **lora):
@@ -204,10 +204,11 @@ def test_a_weight_only_sampler_runs_on_plans_beside_an_fp8_trainer(kind):
     assert not torch.equal(found, trainer_states(model))
 
 
-def test_by_default_a_delta_net_is_not_on_plans():
-    model = policy("qwen3_5_text-hybrid", "cpu")
-    fp8lora.set_kernels("auto")
-    assert "--kernels preview" in why_not_planned(model)
+def test_a_delta_net_is_on_plans_where_our_rule_has_kernels(device, monkeypatch):
+    model = policy("qwen3_5_text-hybrid", device)
+    monkeypatch.undo()
+    reason = "our delta rule needs Hopper, bf16 and heads of 128"
+    assert why_not_planned(model) == (None if device == "cuda" else reason)
 
 
 def test_lora_dropout_stays_on_plans_and_out_of_the_sampler():

@@ -116,10 +116,9 @@ def _cases() -> Iterator[tuple[str, Any, tuple, Any]]:
     for dim in (64, 128):
         inputs = tuple(random(310, heads, dim) for heads in (2, 2, 1, 1))
         yield f"attention, heads of {dim}", _attend, inputs, _attend(*map(Tensor.float, inputs))
-    if backend.is_preview():
-        inputs = tuple(random(310, heads, rule.KERNEL_DIM) for heads in (2, 1, 1, 2))
-        inputs += random(310, 2), random(310, 2), random(2) - 3, random(2)
-        yield "delta rule", _mix, inputs, _mix(*map(Tensor.float, inputs))
+    inputs = tuple(random(310, heads, rule.KERNEL_DIM) for heads in (2, 1, 1, 2))
+    inputs += random(310, 2), random(310, 2), random(2) - 3, random(2)
+    yield "delta rule", _mix, inputs, _mix(*map(Tensor.float, inputs))
     for size, tokens in (("decode", 8), ("train", 300)):
         inputs = random(tokens, k), random(k, 8)
         yield f"to_ranks, {size}", to_ranks, inputs, to_ranks(*map(Tensor.float, inputs))

@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fp8lora.ops.attention.segments import Segments
-from fp8lora.ops.backend import is_preview
 from fp8lora.ops.delta import rule as own_rule
 from fp8lora.ops.delta.reference import Inputs
 from fp8lora.ops.transfer import to_device
@@ -83,11 +82,9 @@ def inputs_of(net: Any, qkv: Sequence[Tensor], logits: Tensor) -> Inputs:
 
 def why_borrowed(net: Any) -> str | None:
     """Why another library's rule runs, which the sampler could not repeat bit for bit."""
-    if not is_preview():
-        return "its delta nets run on other libraries' kernels, without --kernels preview"
-    if net.A_log.is_cuda and not own_rule.has_kernel(net.A_log, net.head_k_dim, net.head_v_dim):
-        return f"our delta rule needs Hopper, bf16 and heads of {own_rule.KERNEL_DIM}"
-    return None
+    if own_rule.has_kernel(net.A_log, net.head_k_dim, net.head_v_dim):
+        return None
+    return f"our delta rule needs Hopper, bf16 and heads of {own_rule.KERNEL_DIM}"
 
 
 def reaching_back(
@@ -113,7 +110,7 @@ def mix(
 ) -> Tensor:
     """With `saves_states`, a borrowed backward is handed each chunk's state by its forward."""
     x = inputs_of(net, qkv, logits)
-    if why_borrowed(net) is None:
+    if why_borrowed(net) is None and (own_rule.fits_kernel(x) or not x.q.is_cuda):
         return own_rule.mix(x, segments, net)
     inputs = x.q, x.k, x.v, x.log_decay(), x.strength.sigmoid()
     rule = functools.partial(_padded, net)

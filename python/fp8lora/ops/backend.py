@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 logger = logging.getLogger("fp8lora")
 
-KERNELS = ("auto", "portable", "preview")
+KERNELS = ("auto", "portable")
 _kernels = "auto"
 _FIRST_WITH_BF16, _HOPPER = (8, 0), (9, 0)
 
@@ -21,17 +21,12 @@ def set_kernels(kernels: str) -> None:
 
     "portable" is torch's own matmuls and `torch.compile`, on any device. "auto" is the SM90 kernels
     on a Hopper GPU, the portable path on any other from Ampere on, and the reference elsewhere.
-    "preview" is "auto" with our own delta rule, whose kernels have not yet run on a GPU.
     """
     global _kernels
     if kernels not in KERNELS:
         raise ValueError(f"kernels must be one of {KERNELS}, got {kernels!r}")
     _kernels = kernels
     has_kernels.cache_clear()
-
-
-def is_preview() -> bool:
-    return _kernels == "preview"
 
 
 def is_portable(device: torch.device) -> bool:

@@ -13,12 +13,14 @@ import torch
 import transformers
 
 import fp8lora
+from fp8lora.ops.elementwise.output_gate import OutputGate
 from fp8lora.rollout import Sampling
 from fp8lora.rollout.vllm import VLLMRollout
 from fp8lora.rollout.vllm.engine.process import REQUIRED_ENVIRONMENT, isolated
 from fp8lora.rollout.vllm.support import installed_version
 from fp8lora.runtime.feed_forward.mixture import Stacks
 from fp8lora.runtime.mixers.attention import NormedValues
+from fp8lora.runtime.mixers.delta_net import DeltaNetInput
 from fp8lora.runtime.parts import Linear, NarrowLinear, Norm
 
 
@@ -32,8 +34,12 @@ def planned_weights(model):
 def weights_of(part):
     if isinstance(part, NormedValues):  # Its weight is ones, of our own making.
         return
-    if isinstance(part, Norm | NarrowLinear):
-        yield part.weight
+    if isinstance(part, DeltaNetInput):
+        yield part.taps
+    if isinstance(part, Norm | OutputGate):
+        yield from [] if part.weight is None else [part.weight]
+    elif isinstance(part, NarrowLinear):
+        yield from part.weights
     elif isinstance(part, Linear):
         yield from (stored.qdata for stored in part.projection.parts)
     elif isinstance(part, Stacks):

@@ -154,8 +154,10 @@ CASES = {
     "undeclared-gemma2": ("gemma2", GEMMA3 | {"final_logit_softcapping": 2.0}, None),
 }
 
-# These have delta nets, LongRoPE or no declaration. All others run on the trainer's plans.
-OFF_PLANS = {"phi3-longrope", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_next"}
+# These need our delta rule's kernels to run on the trainer's plans.
+HYBRIDS = {"qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_next"}
+# These have LongRoPE or no declaration.
+OFF_PLANS = {"phi3-longrope"}
 OFF_PLANS |= {case for case in CASES if case.startswith("undeclared")}
 # On a GPU, with CUDA graphs.
 COMPILED = {"gemma3", "gemma4", "qwen3_5", "qwen3_moe", "qwen3_moe-window", "qwen3_vl", "smollm3"}
@@ -182,7 +184,8 @@ def policy(lab, kind, text, vision=None, activations="bf16"):
 
 
 def is_on_plans(rollout):
-    return rollout.llm.apply_model(lambda model: type(model).__name__) == ["PlannedModel"]
+    [name] = rollout.llm.apply_model(lambda model: type(model).__name__)
+    return name in ("PlannedModel", "HybridModel")
 
 
 def definitions(model):
@@ -211,7 +214,8 @@ def test_vllm_samples_the_trainers_policy_on_its_weights(lab, case):
     is_compiled = lab.device == "cuda" and case in COMPILED
     rollout = lab.start(model, enforce_eager=not is_compiled)
     try:
-        assert is_on_plans(rollout) == (case not in OFF_PLANS)
+        off_plans = OFF_PLANS if lab.device == "cuda" else OFF_PLANS | HYBRIDS
+        assert is_on_plans(rollout) == (case not in off_plans)
         lab.assert_shares_weights(model, rollout)
         lab.assert_follows_updates(model, rollout)
     finally:
@@ -241,8 +245,8 @@ def test_our_attention_reads_vllms_pages_as_it_frees_and_shares_them(lab, case, 
     assert is_freed == [kind == SLIDING for kind in model.config.layer_types]
 
 
-@pytest.mark.parametrize("case", ["gemma4_text", "olmo3"])
-def test_a_bf16_base_with_windows_is_served_off_plans(lab, case):
+@pytest.mark.parametrize("case", ["gemma4_text", "olmo3", "qwen3_5_text"])
+def test_a_bf16_base_with_windows_or_delta_nets_is_served_off_plans(lab, case):
     model = policy(lab, *CASES[case], activations=None)
     rollout = lab.start(model, enforce_eager=True)
     try:
@@ -285,7 +289,8 @@ def test_the_cache_holds_all_sequences_in_less_than_full_attention_takes(lab, ca
     cache = rollout.llm.llm_engine.vllm_config.cache_config
     rollout.close()
     layer = count * length * 2 * TEXT["head_dim"] * torch.bfloat16.itemsize
-    assert layer < cache.kv_cache_memory_bytes < 1.5 * layer
+    states = 2 if case == "qwen3_5" and cache.enable_prefix_caching else 1  # one to go on from
+    assert layer < cache.kv_cache_memory_bytes < (1 + states / 2) * layer
     # vLLM's own figure gives every sequence a whole step's tokens in each window.
     assert cache.kv_cache_max_concurrency >= (count if case == "qwen3_5" else 0.9 * count)
 

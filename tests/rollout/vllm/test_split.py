@@ -14,6 +14,7 @@ import transformers
 
 import fp8lora
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
+from fp8lora.interop import delta_rule
 from fp8lora.rollout.vllm.engine.limits import EXACT_GAP
 
 HERE = Path(__file__).parent
@@ -57,7 +58,8 @@ def run_as_one_rank(folder):
         next(calls)
         return [float(sum(ids)) for ids in completion_ids]
 
-    fp8lora.set_kernels("preview")  # Delta nets need it, and nothing else changes.
+    if not torch.cuda.is_available():  # Its reference stands for our rule's kernels.
+        delta_rule.why_borrowed = lambda net: None
     activations = "fp8" if torch.cuda.is_available() else "bf16"
     options = {"activations": activations, "tensor_parallel_size": 3}
     base = fp8lora.from_pretrained(folder / "base", **options)

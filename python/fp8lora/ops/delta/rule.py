@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fp8lora.ops.attention.segments import Segments
-from fp8lora.ops.backend import aligned, has_kernels, packed
+from fp8lora.ops.backend import aligned, has_kernels, is_portable, packed
 from fp8lora.ops.delta.reference import CHUNK, Inputs, Past, sequence_reference
 from fp8lora.ops.ordered import sum_by_owner
 from fp8lora.ops.transfer import to_device
@@ -47,8 +47,9 @@ class Step(NamedTuple):
 
 
 def has_kernel(like: Tensor, key_dim: int, dim: int) -> bool:
+    """A model with no weights is only being sized, and is taken to be bound for a Hopper GPU."""
     fits = like.dtype == torch.bfloat16 and key_dim == dim == KERNEL_DIM
-    return fits and has_kernels(like.device)
+    return fits and (has_kernels(like.device) or (like.is_meta and not is_portable(like.device)))
 
 
 def fits_kernel(x: Inputs) -> bool:

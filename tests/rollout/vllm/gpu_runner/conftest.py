@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from fp8lora.interop import delta_rule
 from fp8lora.rollout.drafting.pace import Pace
 from fp8lora.rollout.vllm import check
 from fp8lora.rollout.vllm.engine.process import isolated
@@ -58,6 +59,7 @@ def like_a_gpu(stack):
     for owner, name, value in (
         (CpuPlatform, "check_and_update_config", staticmethod(schedule_ahead)),
         (model, "has_own_attention", lambda *_: True),
+        (delta_rule, "why_borrowed", lambda _: None),
         (exactness, "_missing_kernels", lambda *_: iter(())),
         (check, "NEW_TOKENS", 2),  # An interpreted step is slow.
     ):

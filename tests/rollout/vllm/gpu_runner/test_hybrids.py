@@ -24,13 +24,6 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 EXPERTS |= {"shared_expert_intermediate_size": 128}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def preview():
-    fp8lora.set_kernels("preview")
-    yield
-    fp8lora.set_kernels("auto")
-
-
 def policy(lab, family="qwen3_5_text", **config):
     base = lab.base(family, **HYBRID | config)
     for name, parameter in base.named_parameters():
