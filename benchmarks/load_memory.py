@@ -27,6 +27,8 @@ def write_checkpoint(shape: Model, directory: Path, device: str) -> None:
 
     @functools.cache
     def values(kind: str, size: torch.Size) -> torch.Tensor:
+        if kind.endswith("norm"):
+            return torch.ones(size, dtype=torch.bfloat16)
         return torch.randn(size, dtype=torch.bfloat16, device=device).mul_(0.02).cpu()
 
     model, weight_map = random_model(shape, "meta"), {}
