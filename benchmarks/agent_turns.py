@@ -1,16 +1,21 @@
 """What agents, slow tools and slow judges cost a GRPO step. Qwen3-8B's shapes, random weights.
 
-sampling: 256 rollouts of 8 turns of 128 tokens through the `openai` client, and with native tools.
+sampling: 256 rollouts of 8 turns of 128 tokens with native tools, and through the `openai` client:
+    in the trainer's process, and in a process for each rollout.
 update: the update for those rollouts, and for the same tokens as single turns.
 staleness: 64 rollouts of 4 turns whose calls take a long-tailed 0 to 20 s, at staleness 0 and 2.
-judge: the long-tailed workload with no judge, and one that takes 1 s a group, overlapped or not.
+judge: the long-tailed workload with no judge, and with an overlapped one that takes 1 s a group.
 """
 
 import argparse
+import asyncio
 import json
+import multiprocessing
 import random
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import openai
@@ -29,6 +34,7 @@ Figures = dict[str, float]
 TURNS, RESULT = 8, "w10 w11 w12 w13 w14 w15 w16 w17"
 BETWEEN_TURNS = len(RESULT.split()) + 2  # The template adds two tags.
 HTTP = openai.DefaultAsyncHttpxClient(trust_env=False)
+WORKERS_LOOP = asyncio.Runner()  # A worker's connections outlast its rollout.
 
 
 def wait() -> str:
@@ -36,13 +42,17 @@ def wait() -> str:
     return RESULT
 
 
-async def agent(base_url: str, api_key: str, model: str, prompt: list[Any]) -> None:
+async def agent(base_url: str, api_key: str, model: str, prompt: list[Any], turns: int) -> None:
     client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=HTTP)
     tools: Any = [get_json_schema(wait)]
-    for _ in range(TURNS):
+    for _ in range(turns):
         answer = await client.chat.completions.create(model=model, messages=prompt, tools=tools)
         said = answer.choices[0].message
         prompt += [said, {"role": "tool", "tool_call_id": said.tool_calls[0].id, "content": wait()}]
+
+
+def agent_in_worker(*arguments: Any) -> None:
+    WORKERS_LOOP.run(agent(*arguments))
 
 
 class Bench:
@@ -50,6 +60,9 @@ class Bench:
         self.work = work = workload(tiny, model)
         self.shrink = 16 if tiny else 1
         self.turn_tokens, self.batch = 128 // self.shrink, 4 * work.batch
+        self.workers = ProcessPoolExecutor(self.batch, multiprocessing.get_context("fork"))
+        self.workers.submit(int).result()  # They fork now, before there is a model or a thread.
+        self.agents_batch: Any = None
         self.model, self.tokenizer = (
             random_policy(work, "row"),
             word_tokenizer(work.config.vocab_size),
@@ -83,21 +96,33 @@ class Bench:
         room = count * (self.turn_tokens + BETWEEN_TURNS)
         return {"max_completion_length": room, "max_tool_calling_iterations": count - 1}
 
+    def wide_trainer(self, turns: int = TURNS, **kinds: Any) -> Any:
+        settings = self.with_turns(turns) | {"per_device_train_batch_size": self.batch}
+        if "agent" in kinds:
+            kinds["agent"] = partial(kinds["agent"], turns=turns)
+        return self.trainer(kinds=kinds, **settings)
+
+    async def agent_apart(
+        self, base_url: str, api_key: str, model: str, prompt: list[Any], turns: int
+    ) -> None:
+        arguments = base_url, api_key, model, prompt, turns
+        await asyncio.wrap_future(self.workers.submit(agent_in_worker, *arguments))
+
     def sampling(self) -> Figures:
-        times, settings = {}, self.with_turns(TURNS) | {"per_device_train_batch_size": self.batch}
-        # The first run of each warms up, and its time is written over.
-        for name, kind in [("tools", [wait]), ("agent", agent)] * 2:
-            times[name], batch = self.scored(self.trainer(kinds={name: kind}, **settings))
-            assert batch.total_tokens == self.batch * TURNS * self.turn_tokens
+        ways = {"tools": {"tools": [wait]}, "agent": {"agent": agent}}
+        ways["agent_apart"], times = {"agent": self.agent_apart}, {}
+        for turns in (1, TURNS):  # The first warms up, and its times are written over.
+            for name, kinds in ways.items():
+                times[f"{name}_s"], batch = self.scored(self.wide_trainer(turns, **kinds))
+                assert batch.total_tokens == self.batch * turns * self.turn_tokens
         assert batch.metrics["agent/branches"] == 1
-        return {f"{name}_s": s for name, s in times.items()} | {
-            "ratio": times["agent"] / times["tools"]
-        }
+        self.agents_batch = batch
+        return times
 
     def update(self) -> Figures:
-        settings = self.with_turns(TURNS) | {"per_device_train_batch_size": self.batch}
-        trainer = self.trainer(kinds={"agent": agent}, **settings)
-        _, batch = self.scored(trainer)
+        trainer = self.wide_trainer(agent=agent)
+        batch = self.agents_batch or self.scored(trainer)[1]
+        self.rollout.release()
 
         def as_one_turn(each: Any) -> Any:
             completion = replace(each.episode.completion, loss_mask=None)
@@ -105,8 +130,10 @@ class Bench:
 
         scored = list(map(as_one_turn, batch.scored))
         single = replace(batch, episodes=[each.episode for each in scored], scored=scored)
+        few = 2 * self.work.generations  # to warm up on
+        start = replace(batch, episodes=batch.episodes[:few], scored=batch.scored[:few])
         _, many, one = (
-            trainer.update(replace(b, fixed=[]))["time/update"] for b in (batch, batch, single)
+            trainer.update(replace(b, fixed=[]))["time/update"] for b in (start, batch, single)
         )
         return {"agent_s": many, "single_turns_s": one, "ratio": many / one}
 
@@ -142,8 +169,7 @@ class Bench:
             time.sleep(len(completion_ids) / work.generations)
             return arbitrary_reward(completion_ids)
 
-        ways = {"no_judge": arbitrary_reward, "after": slow, "overlapped": slow}
-        for name, reward in ways.items():
+        for name, reward in {"no_judge": arbitrary_reward, "overlapped": slow}.items():
             kinds = {"rollout": ScriptedLengths(self.rollout, work.prompt_tokens, lengths)}
             settings = {
                 "max_completion_length": max(lengths),
@@ -169,6 +195,7 @@ def main() -> None:
             flush=True,
         )
     bench.rollout.close()
+    bench.workers.shutdown()
 
 
 if __name__ == "__main__":
