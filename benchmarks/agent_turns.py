@@ -67,7 +67,8 @@ class Bench:
             random_policy(work, "row"),
             word_tokenizer(work.config.vocab_size),
         )
-        options = {"enforce_eager": True} if tiny else {}
+        # The default share would not quite hold all the rollouts.
+        options: Any = {"enforce_eager": True} if tiny else {"gpu_memory_utilization": 0.62}
         longest = work.prompt_tokens + 4096 // self.shrink
         self.rollout = VLLMRollout(
             self.model, max_model_len=longest, max_num_seqs=self.batch, **options
