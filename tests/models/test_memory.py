@@ -203,7 +203,8 @@ def on_an_h100(folder, name, rank, args):
         ("qwen3-8b", 32, 12.5),
         ("llama-3.2-1b", 32, 2.6),
         ("gemma-3-12b", 32, 16.7),
-        ("qwen3.5-9b", 32, 14.2),
+        ("qwen3.5-9b", 32, 13.9),
+        ("qwen3-30b-a3b", 32, 39.9),
         ("qwen3-30b-a3b", 8, 33.4),
     ],
 )
@@ -216,15 +217,15 @@ def test_the_measured_training_steps(name, rank, measured, tmp_path):
 
 @pytest.mark.parametrize(
     ("prompt", "count", "completion", "measured"),
-    [(256, 64, 512, 36 + 16), (8192, 32, 256, 45 + 16), (256, 8, 2**17 - 256, 62)],
+    [(256, 64, 512, 53.1), (8192, 32, 256, 63.2), (256, 8, 2**17 - 256, 62)],
 )
 def test_the_measured_grpo_steps(prompt, count, completion, measured, tmp_path):
-    """Those of docs/rollouts.md, with a cache of 16 GiB, and docs/performance.md's longest."""
+    """Those of docs/rollouts.md, with their cache, and docs/performance.md's longest."""
     args = GRPOConfig(
         per_device_train_batch_size=count,
         max_prompt_length=prompt,
         max_completion_length=completion,
-        vllm_engine_kwargs={"kv_cache_memory_bytes": 16 * GIB},
+        vllm_engine_kwargs={"kv_cache_memory_bytes": int(17.7 * GIB)},
     )
     found = on_an_h100(tmp_path, "qwen3-8b", 32, args)
     assert found.peak / GIB == pytest.approx(measured, rel=0.1)
