@@ -91,6 +91,25 @@ def test_a_long_sequence_keeps_attentions_output_if_that_fits(
     assert forwards(trainer._step) == 3 * runs * LAYERS
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "free", "runs"), [(4096, 2**36, 1), (4096, 2**30, 2), (4095, 2**36, 2)]
+)
+def test_so_does_a_models_own_loss(kit, monkeypatch, tokens, free, runs):
+    model = kit.policy(kit.base(num_hidden_layers=LAYERS), fp8="row", device="cuda").train()
+    ids = torch.randint(100, (1, tokens), device="cuda")
+    monkeypatch.setattr(recompute.GPUMemory, "free", lambda self: free)
+
+    def gradients():
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        return torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
+
+    plain = gradients()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert forwards(gradients) == runs * LAYERS
+    assert all(map(torch.equal, gradients(), plain))
+
+
 @pytest.mark.parametrize("kind", ["sft", "grpo"])
 def test_a_pass_that_runs_out_of_memory_halfway_is_not_counted_twice(kit, tmp_path, caplog, kind):
     def make():

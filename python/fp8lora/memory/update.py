@@ -10,8 +10,8 @@ from fp8lora.memory.outline import Outline
 from fp8lora.runtime.scoring import packing
 from fp8lora.runtime.scoring.batch import Sample
 from fp8lora.runtime.scoring.head import CHUNK_LOGITS, is_plain_frozen
-from fp8lora.runtime.scoring.recompute import Recomputation
-from fp8lora.runtime.scoring.scorer import COSTLY_KEYS, PREFIX_SHARE
+from fp8lora.runtime.scoring.recompute import COSTLY_KEYS, Recomputation
+from fp8lora.runtime.scoring.scorer import PREFIX_SHARE
 from fp8lora.training.model import language_model, set_gradient_checkpointing
 from fp8lora.training.passes import plan_stages
 

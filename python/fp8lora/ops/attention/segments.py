@@ -53,7 +53,6 @@ class Segments:
         makes: Prefix | None = None,
     ) -> None:
         self.device, self.after, self.makes = device, after, makes
-        self.keeps_outputs = False  # whether a layer that will be recomputed keeps attention's
         self.query_counts, self.parents = list(lengths), list(parents)
         self._query_starts = np.cumsum([0, *lengths])
         self._keys: list[np.ndarray] = []

@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+# From this many keys on, attention's output saves more time than as many bytes of anything else.
+COSTLY_KEYS = 4096
 _USABLE_SHARE = 0.85  # of free memory; the rest is for fragmentation
 _HEAD_BYTES = 2**30  # a chunk of logits, and its gradient
 _WORKING_LAYERS = 2  # one layer recomputed, and as much again for its gradients
@@ -101,6 +103,13 @@ class Recomputation:
             return False
         return self._keeping(tokens, self._free_for_a_pass(self._memory)) == len(self._layers)
 
+    def has_room_for_attention(self, tokens: int, size: int, budget: float | None = None) -> bool:
+        """Whether a pass can keep `size` bytes of its outputs, by default in what is free now."""
+        if self._memory is None or self._ceiling < math.inf:
+            return False
+        budget = self._free_for_a_pass(self._memory) if budget is None else budget
+        return self._input_bytes(tokens) + size <= _ATTENDED_SHARE * budget
+
     @contextmanager
     def together(self, tokens: int, held_bytes: int) -> Iterator[None]:
         """For passes that are alive at once, with so many `tokens` between them at most."""
@@ -119,8 +128,7 @@ class Recomputation:
             return
         alive, budget = max(tokens, self._together[0]), self._budget - self._together[1]
         attended = alive * attended_token_bytes
-        has_failed = self._ceiling < math.inf
-        if has_failed or self._input_bytes(alive) + attended > _ATTENDED_SHARE * budget:
+        if not self.has_room_for_attention(alive, attended, budget):
             attended = 0
         if self._input_bytes(alive) + attended > _LONG_SHARE * budget and not self._is_unfragmented:
             self._step.enter_context(self._memory.unfragmented())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fp8lora.interop.attention import SEGMENTS
+from fp8lora.interop.attention import KEEPS_ATTENTION, SEGMENTS
 from fp8lora.ops.attention.prefix import Prefix
 from fp8lora.ops.elementwise.fused_reference import capped
 from fp8lora.ops.ordered import take_rows
@@ -26,13 +26,11 @@ from fp8lora.runtime.scoring.packing import (
     prefix_unit,
     why_not_packable,
 )
-from fp8lora.runtime.scoring.recompute import GPUMemory, Recomputation
+from fp8lora.runtime.scoring.recompute import COSTLY_KEYS, GPUMemory, Recomputation
 
 logger = logging.getLogger(__name__)
 
 PREFIX_SHARE = 1 / 4  # of the memory that the weights leave
-# From this many keys on, attention's output saves more time than as many bytes of anything else.
-COSTLY_KEYS = 4096
 
 
 class Scores(NamedTuple):
@@ -104,8 +102,9 @@ class Scorer(nn.Module):
             return
         prefix, held = Prefix(len(tokens)), len(tokens) * (self._prefix_token_bytes or 0)
         with self.recomputation.together(len(tokens) + largest_pass, held):
-            with self._recomputing(batch := TokenBatch.of_prefix(tokens, prefix, self.device)):
-                states, *_ = self._states(batch)
+            batch = TokenBatch.of_prefix(tokens, prefix, self.device)
+            with self._recomputing(batch) as keeps:
+                states, *_ = self._states(batch, keeps)
             try:
                 self._prefix = prefix
                 yield
@@ -126,8 +125,8 @@ class Scorer(nn.Module):
         else:
             batch = TokenBatch.padded(samples, self.device)
         temperature = sampling.temperature if sampling else 1.0
-        with self._recomputing(batch):
-            states, head, balancing = self._states(batch)
+        with self._recomputing(batch) as keeps:
+            states, head, balancing = self._states(batch, keeps)
             states = take_rows(states.flatten(0, 1), batch.predictors)
         logprobs, entropy = head.logprobs(states, batch.targets, temperature)
         if not (as_sampled and sampling and truncates(sampling)):
@@ -140,21 +139,17 @@ class Scorer(nn.Module):
             kept = [log_kept_mass(head.as_sampled(rows), ids, sampling) for rows, ids in chunks]
             return Scores(logprobs, logprobs - torch.cat(kept), entropy, balancing, batch)
 
-    @contextmanager
-    def _recomputing(self, batch: TokenBatch) -> Iterator[None]:
-        segments = batch.segments
-        is_costly = segments and segments.most_keys >= COSTLY_KEYS
+    def _recomputing(self, batch: TokenBatch) -> AbstractContextManager[bool]:
+        is_costly = batch.segments and batch.segments.most_keys >= COSTLY_KEYS
         offered = self._attended_token_bytes if is_costly else 0
-        with self.recomputation.forward(batch.input_ids.numel(), offered) as keeps_outputs:
-            if segments:
-                segments.keeps_outputs = keeps_outputs
-            yield
+        return self.recomputation.forward(batch.input_ids.numel(), offered)
 
-    def _states(self, batch: TokenBatch) -> tuple[Tensor, Head, Tensor | None]:
+    def _states(self, batch: TokenBatch, keeps: bool) -> tuple[Tensor, Head, Tensor | None]:
         """As far as the model must go for every token at once, the rest of it, and `balancing`."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.segments:
             inputs |= {"position_ids": batch.position_ids, SEGMENTS: batch.segments}
+            inputs[KEEPS_ATTENTION] = keeps
         balances = self._balancing_weight > 0 and torch.is_grad_enabled()
         if balances:
             inputs["output_router_logits"] = True
