@@ -16,6 +16,7 @@
 
 #include "../elementwise/gate.cuh"
 #include "../launch.cuh"
+#include "../quant/vector.cuh"
 #include "params.h"
 #include "square.cuh"
 
@@ -74,12 +75,20 @@ template <class Place>
 __device__ __forceinline__ void fetch_heads(Heads& to, const void* valid_address, Place&& place) {
   using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>;
   CUTE_UNROLL
-  for (int pair = 0; pair < kChunk; pair += 2) {
-    const int row = pair + lane() / 16, column = lane() % 16 * 8;
-    const bf16* from = place(row);
-    Copy::copy(*static_cast<const uint4*>(from ? from + column : valid_address),
-               *reinterpret_cast<uint4*>(&to.rows[row][column]), from != nullptr);
+  for (int half = 0; half < 2; ++half) {
+    const int row = row_at(2 * half), first = lane() % 4;  // Four lanes share it.
+    const void* own = place(row);
+    const auto* from = static_cast<const uint4*>(own ? own : valid_address) + first;
+    CUTE_UNROLL
+    for (int i = 0; i < kDim / kVector; i += 4)
+      Copy::copy(from[i], reinterpret_cast<uint4*>(to.rows[row])[first + i], own != nullptr);
   }
+}
+
+// `x` or zero. The compiler would branch around all that goes into `x`, element by element.
+__device__ __forceinline__ float chosen(bool is_wanted, float x) {
+  asm volatile("" : "+f"(x));
+  return is_wanted ? x : 0.f;
 }
 
 struct Chunk {
@@ -91,34 +100,13 @@ struct Chunk {
   float asks[kChunk], recalls[kChunk], writes[kChunk];  // of q S, k S and k^T errors
   Logits logits[kChunk];
 
-  // One warp calls this and then `prepare`, which waits for what this has asked for.
-  __device__ __forceinline__ Logits fetch(const Rule& rule, const Work& work, int chunk) {
-    const int key_column = work.head / rule.heads_per_key * kDim;
-    const OpenRow* open = work.open_rows(rule, work.source) + chunk * kChunk;
-    auto given = [&](const Strided<const bf16>& x, int row, int column) {
-      const int place = chunk * kChunk + row;
-      return work.is_new(place) ? x[work.token(place)] + column : nullptr;
-    };
-    auto is_redone = [&](int row) { return chunk * kChunk + row < work.redone; };
-    fetch_heads(q, rule.q.data, [&](int row) { return given(rule.q, row, key_column); });
-    fetch_heads(k, rule.q.data, [&](int row) {
-      return is_redone(row) ? open[row].k : given(rule.k, row, key_column);
-    });
-    fetch_heads(v, rule.q.data, [&](int row) {
-      return is_redone(row) ? open[row].v : given(rule.v, row, work.head * kDim);
-    });
+  // One warp calls it.
+  __device__ __forceinline__ void prepare(const Rule& rule, const Work& work, int chunk) {
+    const bf16 log_rate = rule.log_rate[work.head], decay_bias = rule.decay_bias[work.head];
+    const Logits own = fetch(rule, work, chunk);
     const int row = lane() % kChunk;
-    if (is_redone(row)) return open[row].logits;
-    if (const bf16* decay = given(rule.decay, row, work.head)) {
-      return {*decay, *given(rule.strength, row, work.head)};
-    }
-    return {bf16(-INFINITY), bf16(-INFINITY)};  // It neither decays nor writes.
-  }
-
-  __device__ __forceinline__ void prepare(const Rule& rule, const Work& work, Logits own) {
-    const int row = lane() % kChunk;
-    const float x = float(own.decay) + float(rule.decay_bias[work.head]);
-    float sum = -expf(float(rule.log_rate[work.head])) * (x > 20.f ? x : log1pf(expf(x)));
+    const float x = float(own.decay) + float(decay_bias);
+    float sum = -expf(float(log_rate)) * (x > 20.f ? x : log1pf(expf(x)));
     CUTE_UNROLL
     for (int distance = 1; distance < kChunk; distance *= 2) {
       const float earlier = __shfl_up_sync(~0u, sum, distance, kChunk);
@@ -152,7 +140,7 @@ struct Chunk {
   __device__ __forceinline__ Sums causal(const Sums& products, const float* norms, int gap) const {
     return sums_of([&](int n) {
       const int i = row_at(n), j = column_at(n);
-      return j + gap <= i ? products[n] * norms[i] * weight(i, j) : 0.f;
+      return chosen(j + gap <= i, products[n] * norms[i] * weight(i, j));
     });
   }
 
@@ -174,6 +162,30 @@ struct Chunk {
   }
 
  private:
+  // Starts to copy q, k and v, and returns the logits of this lane's row.
+  __device__ __forceinline__ Logits fetch(const Rule& rule, const Work& work, int chunk) {
+    const int key_column = work.head / rule.heads_per_key * kDim;
+    const OpenRow* open = work.open_rows(rule, work.source) + chunk * kChunk;
+    auto given = [&](const Strided<const bf16>& x, int row, int column) {
+      const int place = chunk * kChunk + row;
+      return work.is_new(place) ? x[work.token(place)] + column : nullptr;
+    };
+    auto is_redone = [&](int row) { return chunk * kChunk + row < work.redone; };
+    fetch_heads(q, rule.q.data, [&](int row) { return given(rule.q, row, key_column); });
+    fetch_heads(k, rule.q.data, [&](int row) {
+      return is_redone(row) ? open[row].k : given(rule.k, row, key_column);
+    });
+    fetch_heads(v, rule.q.data, [&](int row) {
+      return is_redone(row) ? open[row].v : given(rule.v, row, work.head * kDim);
+    });
+    const int row = lane() % kChunk;
+    if (is_redone(row)) return open[row].logits;
+    if (const bf16* decay = given(rule.decay, row, work.head)) {
+      return {*decay, *given(rule.strength, row, work.head)};
+    }
+    return {bf16(-INFINITY), bf16(-INFINITY)};  // It neither decays nor writes.
+  }
+
   __device__ __forceinline__ void relate_tokens() {
     Sums qq, qk, kk;
     CUTE_UNROLL
@@ -181,15 +193,16 @@ struct Chunk {
       const Square queries = q.at(j), keys = k.at(j);
       qq.add(queries, queries), qk.add(queries, keys), kk.add(keys, keys);
     }
-    CUTE_UNROLL
-    for (int n = 0; n < 8; ++n) {
-      if (row_at(n) != column_at(n)) continue;
-      q_norm[row_at(n)] = rsqrtf((qq[n] + kNormEpsilon) * kDim);
-      k_norm[row_at(n)] = rsqrtf(kk[n] + kNormEpsilon);
+    if (const int row = row_at(0); row / 2 == lane() % 4) {  // It has two of the diagonal.
+      CUTE_UNROLL
+      for (int n : {0, 6}) {
+        q_norm[row_at(n)] = rsqrtf(((row % 2 ? qq[n + 1] : qq[n]) + kNormEpsilon) * kDim);
+        k_norm[row_at(n)] = rsqrtf((row % 2 ? kk[n + 1] : kk[n]) + kNormEpsilon);
+      }
     }
     __syncwarp();
-    scores.put(0, rounded(causal(qk, q_norm, 0)));
-    const Sums below = causal(kk, k_norm, 1);
+    const Sums asked = causal(qk, q_norm, 0), below = causal(kk, k_norm, 1);
+    scores.put(0, rounded(asked));
     CUTE_UNROLL
     for (int n = 0; n < 8; ++n) lower[row_at(n)][column_at(n)] = below[n];
   }

@@ -10,15 +10,21 @@
 namespace fp8lora::delta {
 namespace {
 
-constexpr int kMostChunks = 6;  // in a round: two thread blocks then share a multiprocessor
+constexpr int kChunksOfTwo = 6;  // in a round, if two thread blocks are to share a multiprocessor
 
 // A page holds the fp32 state as two planes of 16 bits: its nearest bf16, which is all that the
 // tensor cores read, and the rest. So a step that closes no chunk reads one, and writes neither.
 class State {
  public:
   __device__ __forceinline__ Square image(int j) const {
-    // Unless it is held back, rounding up carries a NaN into the sign, and leaves a zero.
-    return plane<0x7632>(j, [](int bits) { return uint32_t(min(bits, 0x7fff7fff)) + 0x8000; });
+    // The last bit breaks ties away from zero, so that the rest fits in 16 bits with a sign.
+    return rounded(sums_of([&](int i) { return __int_as_float(__float_as_int(sums_[j][i]) | 1); }));
+  }
+
+  __device__ __forceinline__ static void prefetch(const float* page, bool is_whole) {
+    constexpr int kLine = kRowBytes / sizeof(float);
+    fp8lora::prefetch(page + threadIdx.x * kLine);
+    if (is_whole) fp8lora::prefetch(page + (kThreads + threadIdx.x) * kLine);
   }
 
   __device__ __forceinline__ void load(const float* page, bool is_whole) {
@@ -38,7 +44,7 @@ class State {
     CUTE_UNROLL
     for (int j = 0; j < kSquares; ++j) {
       own_share(planes, j) = image(j);
-      own_share(planes, kSquares + j) = plane<0x5410>(j, [](int bits) { return uint32_t(bits); });
+      own_share(planes, kSquares + j) = rest(j);
     }
   }
 
@@ -53,12 +59,11 @@ class State {
   }
 
  private:
-  template <uint32_t halves, class Adjust>
-  __device__ __forceinline__ Square plane(int j, Adjust&& adjust) const {
-    auto bits = [&](int i) { return adjust(__float_as_int(sums_[j][i])); };
+  __device__ __forceinline__ Square rest(int j) const {
+    auto bits = [&](int i) { return __float_as_uint(sums_[j][i]); };
     Square result;
     CUTE_UNROLL
-    for (int w = 0; w < 4; ++w) result.words[w] = permute(bits(2 * w), bits(2 * w + 1), halves);
+    for (int w = 0; w < 4; ++w) result.words[w] = permute(bits(2 * w), bits(2 * w + 1), 0x5410);
     return result;
   }
 
@@ -76,6 +81,7 @@ __device__ __forceinline__ void keep_rows(const Chunk& chunk, int first, int end
 }
 
 // All that is read of the source is read before the first barrier, so it may be the destination.
+template <bool writes_images>
 __global__ void __launch_bounds__(kThreads, 2)
     fp8lora_delta_rule(const __grid_constant__ Rule rule, Strided<bf16> out, int round) {
   Chunk* chunks = &shared_storage<Chunk>();
@@ -92,14 +98,14 @@ __global__ void __launch_bounds__(kThreads, 2)
     state.store(work.in(rule.states, work.destination, kDim * kDim));
   };
 
+  const bool has_past = work.position > work.redone, needs_rest = keeps_all || work.chunks() > 1;
+  auto past = [&] { return work.in(rule.states, work.source, kDim * kDim); };
+  if (has_past) State::prefetch(past(), needs_rest);
+
   for (int first = 0; first < work.chunks(); first += round) {
     const int count = min(round, work.chunks() - first);
-    Logits logits;
-    if (warp() < count) logits = chunks[warp()].fetch(rule, work, first + warp());
-    if (first == 0 && work.position > work.redone) {
-      state.load(work.in(rule.states, work.source, kDim * kDim), keeps_all || work.chunks() > 1);
-    }
-    if (warp() < count) chunks[warp()].prepare(rule, work, logits);
+    if (warp() < count) chunks[warp()].prepare(rule, work, first + warp());
+    if (first == 0 && has_past) state.load(past(), needs_rest);
     __syncthreads();
 
     for (int index = first; index < first + count; ++index) {
@@ -111,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         keep_rows(chunk, keeps_all ? 0 : work.redone - start, work.end - start, open);
       }
       const Sums errors = chunk.errors(image);
-      if (rule.images) {
+      if constexpr (writes_images) {
         auto* images = reinterpret_cast<Square*>(rule.images + work.image(index));
         CUTE_UNROLL
         for (int j = 0; j < kSquares; ++j) own_share(images, j) = image(j);
@@ -137,11 +143,14 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 void forward(const Rule& rule, Strided<bf16> out, int most_rows, cudaStream_t stream) {
-  const int round = std::min(kMostChunks, ceil_div(kChunk - 1 + rule.drafts + most_rows, kChunk));
+  const bool is_crowded = rule.sequence_count * rule.heads > multiprocessors();
+  const int chunks = ceil_div(kChunk - 1 + rule.drafts + most_rows, kChunk);
+  const int round = std::min(is_crowded ? kChunksOfTwo : kSquares, chunks);
+  const auto kernel = rule.images ? fp8lora_delta_rule<true> : fp8lora_delta_rule<false>;
   Grid grid{dim3(rule.sequence_count, rule.heads), kThreads, round * sizeof(Chunk)};
   grid.has_few_tokens = rule.sequence_count * int64_t(most_rows) <= kFewTokens;
-  reserve_shared_memory(fp8lora_delta_rule, kMostChunks * sizeof(Chunk));
-  launch_early("launching the delta rule", fp8lora_delta_rule, grid, stream, rule, out, round);
+  reserve_shared_memory(kernel, kSquares * sizeof(Chunk));
+  launch_early("launching the delta rule", kernel, grid, stream, rule, out, round);
 }
 
 }  // namespace fp8lora::delta

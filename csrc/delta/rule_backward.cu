@@ -14,7 +14,7 @@
 namespace fp8lora::delta {
 namespace {
 
-constexpr int kRound = 4;  // chunks
+constexpr int kRound = 7;  // chunks: as many as fit
 
 // The loss's derivatives by the logarithm of a factor on a token's q, or on its k in either role.
 struct alignas(16) Slopes {
@@ -234,8 +234,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         const int place = index * kChunk + row;
         return work.is_new(place) ? work.in(d_out, work.token(place), kDim) : nullptr;
       });
-      Chunk& own = shared.chunks[warp()];
-      own.prepare(rule, work, own.fetch(rule, work, index));
+      shared.chunks[warp()].prepare(rule, work, index);
     }
     __syncthreads();
     for (int index = end - 1; index >= first; --index) {

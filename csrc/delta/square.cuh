@@ -76,9 +76,9 @@ __device__ __forceinline__ Square flipped(const Square& x) {
 template <class Place>
 __device__ __forceinline__ void store_rows(const Square& x, Place&& place) {
   CUTE_UNROLL
-  for (int w = 0; w < 4; ++w) {
-    if (bf16* row = place(row_at(2 * w))) {
-      *reinterpret_cast<uint32_t*>(row + column_at(2 * w)) = x.words[w];
+  for (int half = 0; half < 2; ++half) {
+    if (auto* row = reinterpret_cast<uint32_t*>(place(row_at(2 * half)))) {
+      row[lane() % 4] = x.words[half], row[lane() % 4 + 4] = x.words[half + 2];
     }
   }
 }
@@ -98,7 +98,9 @@ struct alignas(16) Strip {
   }
 
   __device__ __forceinline__ void put(int square, const Square& x) {
-    store_rows(x, [&](int row) { return &rows[row][kSide * square]; });
+    auto& to =
+        reinterpret_cast<cute::uint128_t&>(rows[lane() % 16][kSide * square + lane() / 16 * 8]);
+    cute::SM90_U32x4_STSM_N::copy(x.words[0], x.words[1], x.words[2], x.words[3], to);
   }
 
  private:
