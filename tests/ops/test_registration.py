@@ -5,7 +5,9 @@ import sys
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, is_concrete_int
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fp8lora.ops import backend
 
@@ -55,6 +57,22 @@ def test_opcheck(arguments, name, monkeypatch):
     monkeypatch.setattr(torch, "allclose", lambda a, b, **k: allclose(a.float(), b.float(), **k))
     results = torch.library.opcheck(getattr(ops, name).default, arguments[name])
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("kernels", backend.KERNELS)
+@pytest.mark.parametrize("name", NAMES)
+def test_tracing_leaves_the_number_of_tokens_open(arguments, name, kernels, request):
+    real = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments[name])
+    wanted = tree_leaves(getattr(ops, name)(*real))
+    request.addfinalizer(lambda: backend.set_kernels("auto"))
+    backend.set_kernels(kernels)
+    with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+        fakes = tree_map_only(torch.Tensor, mode.from_tensor, real)
+        found = tree_leaves(getattr(ops, name)(*fakes))
+    tokens = fakes[0].shape[1 if name.startswith("norm_rotary") else 0]
+    assert not is_concrete_int(tokens)
+    for fake, result in zip(found, wanted, strict=True):
+        assert (fake.shape, fake.dtype, fake.device) == (result.shape, result.dtype, result.device)
 
 
 def test_all_compile_into_one_graph(arguments, device):

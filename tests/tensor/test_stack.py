@@ -1,5 +1,6 @@
 """A stack of experts holds the values of its matrices, however they are blocked or cut."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -29,6 +30,11 @@ def test_a_stack_is_its_matrices_quantized_alone(shape, scaling, block):
     assert torch.equal(stack[-1].dequantize(), wanted[-1])
     for found, own in zip(stack.chunk(parts, 1), wanted.chunk(parts, 1), strict=True):
         assert torch.equal(found.dequantize(), own)
+    for cut in np.s_[1:, ::2], np.s_[:, 1:], np.s_[:, :, 1::3], np.s_[::2], np.s_[-1:, :-1]:
+        if wanted[cut].numel():
+            assert torch.equal(stack[cut].dequantize(), wanted[cut])
+    with pytest.raises(NotImplementedError, match="experts' dimension"):
+        stack.transpose(0, 1)
 
 
 def test_experts_in_different_blocks_are_not_joined():

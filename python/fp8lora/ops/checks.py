@@ -1,4 +1,4 @@
-"""Argument checks, shared by the kernels, the reference and the fake kernels."""
+"""Argument checks, shared by the kernels and the reference."""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,7 @@
 """Runs an elementwise reference where no kernel of ours does: compiled on the portable path.
 
-Triton has no e4m3 type before SM89, so a compiled pass sees FP8 as bytes.
+Triton has no e4m3 type before SM89, so a compiled pass sees FP8 as bytes. A meta tensor, on which
+the compiler traces an op, has nothing to write.
 """
 
 import functools
@@ -20,14 +21,15 @@ _serials = itertools.count()
 
 def write(out: Tensor, function: Callable[..., Tensor], *arguments: Any) -> None:
     """`out.copy_(function(*arguments))`, with no autograd."""
-    _run(_write, out, function, *arguments)
+    if not out.is_meta:
+        _run(_write, out, function, *arguments)
 
 
 def quantize(q: Tensor, scale: Tensor, x: Tensor, *how: Any) -> None:
     """Writes `reference.quantize_activations(x, *how)`."""
     if _is_compiled(x, how[0]):
         _run(_quantize, q.view(torch.int8), scale, x, *how, encode_e4m3)
-    else:
+    elif not x.is_meta:
         _quantize(q, scale, x, *how)
 
 
@@ -37,7 +39,7 @@ def write_quantized(q: Tensor, scale: Tensor, out: Tensor, how: Sequence[Any], *
         _run(_write_quantized, q.view(torch.int8), scale, out, *how, *call)
     else:
         write(out, *call)
-        _quantize(q, scale, out, *how)
+        quantize(q, scale, out, *how)
 
 
 def dequantized(qdata: Tensor, scale: Tensor, block_size: Sequence[int]) -> Tensor:
@@ -60,7 +62,7 @@ def encode_e4m3(values: Tensor) -> Tensor:
 
 
 def _is_compiled(x: Tensor, group: int) -> bool:
-    return is_portable(x.device) and _has_whole_blocks(x, (1, group))
+    return is_portable(x.device) and not x.is_meta and _has_whole_blocks(x, (1, group))
 
 
 def _has_whole_blocks(matrix: Tensor, block_size: Sequence[int]) -> bool:

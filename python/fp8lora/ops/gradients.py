@@ -12,10 +12,10 @@ from fp8lora.ops.registry import library, op, public_kernels
 Results = Sequence[Tensor | None]
 
 
-@op(fake=lambda gradient, name: gradient.new_empty((), dtype=torch.float32))
+@op
 def _require_zero(gradient: Tensor, name: str) -> Tensor:
     """An op, since the compiler traces a backward for every result, used or not."""
-    if gradient.numel() and gradient.float().any():
+    if not gradient.is_meta and gradient.numel() and gradient.float().any():
         raise NotImplementedError(
             f"a gradient has reached a result of torch.ops.fp8lora.{name} that has none. Use "
             "torch.ops.fp8lora.linear for an FP8 product, or detach the op's inputs"

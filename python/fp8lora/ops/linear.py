@@ -9,47 +9,14 @@ from torch import Tensor
 from fp8lora.ops.backend import autocast
 from fp8lora.ops.checks import FLOATS, check_modes, check_pair, check_tensor, check_weight
 from fp8lora.ops.projection import Adapter, Projection, Stored
-from fp8lora.ops.registry import library, op
-
-
-def _check_linear(
-    x: Tensor,
-    qdata: Tensor,
-    scale: Tensor,
-    block_size: Sequence[int],
-    bias: Tensor | None,
-    lora_a: Tensor | None,
-    lora_b: Tensor | None,
-    lora_input: Tensor | None,
-    activations: str,
-    backward: str,
-) -> None:
-    check_modes(activations, backward)
-    check_weight(qdata, scale, block_size)
-    (n, k), device = qdata.shape, qdata.device
-    check_tensor("x", x, FLOATS, (None, k), device)
-    if bias is not None:
-        check_tensor("bias", bias, FLOATS, (n,), device)
-    check_pair("lora_a", lora_a, "lora_b", lora_b)
-    if lora_a is not None and lora_b is not None:
-        check_tensor("lora_a", lora_a, (x.dtype,), (None, k), device)
-        check_tensor("lora_b", lora_b, (x.dtype,), (n, lora_a.shape[0]), device)
-    if lora_input is not None:
-        check_tensor("lora_input", lora_input, (x.dtype,), x.shape, device)
+from fp8lora.ops.registry import composite_op, library, op
 
 
 def _adapter(lora_a: Tensor | None, lora_b: Tensor | None) -> Adapter | None:
     return None if lora_a is None or lora_b is None else Adapter(lora_a, lora_b)
 
 
-def _linear_forward_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    _check_linear(*arguments[:-1])
-    x, qdata, _, _, _, lora_a, *_ = arguments
-    rank = 0 if lora_a is None else lora_a.shape[0]
-    return x.new_empty((x.shape[0], qdata.shape[0])), x.new_empty((x.shape[0], rank))
-
-
-@op(fake=_linear_forward_fake)
+@op
 def _linear_forward(
     x: Tensor,
     qdata: Tensor,
@@ -64,8 +31,21 @@ def _linear_forward(
     activation_bound: float | None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output and `x @ lora_a.T`, which the backward needs."""
-    inputs = (lora_a, lora_b, lora_input)
-    _check_linear(x, qdata, scale, block_size, bias, *inputs, activations, backward)
+    check_modes(activations, backward)
+    check_weight(qdata, scale, block_size)
+    (n, k), device = qdata.shape, qdata.device
+    check_tensor("x", x, FLOATS, (None, k), device)
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS, (n,), device)
+    check_pair("lora_a", lora_a, "lora_b", lora_b)
+    if lora_a is not None and lora_b is not None:
+        check_tensor("lora_a", lora_a, (x.dtype,), (None, k), device)
+        check_tensor("lora_b", lora_b, (x.dtype,), (n, lora_a.shape[0]), device)
+    if lora_input is not None:
+        check_tensor("lora_input", lora_input, (x.dtype,), x.shape, device)
+    if x.is_meta:
+        rank = 0 if lora_a is None else lora_a.shape[0]
+        return x.new_empty(x.shape[0], n), x.new_empty(x.shape[0], rank)
     weight = Stored(qdata, scale, block_size)
     projection = Projection([weight], bias, activations, backward, activation_bound)
     adapter = _adapter(lora_a, lora_b) if lora_a is None or lora_a.shape[0] else None
@@ -76,7 +56,7 @@ def _linear_forward(
     return y, x.new_empty((x.shape[0], 0)) if low is None else low
 
 
-@op(fake=lambda dy, qdata, *_: dy.new_empty((dy.shape[0], qdata.shape[1])))
+@op
 def _linear_backward(
     dy: Tensor,
     qdata: Tensor,
@@ -89,6 +69,8 @@ def _linear_backward(
 ) -> Tensor:
     """The gradient of `x`."""
     check_tensor("dy", dy, FLOATS, (None, qdata.shape[0]), qdata.device)
+    if dy.is_meta:
+        return dy.new_empty(dy.shape[0], qdata.shape[1])
     projection = Projection([Stored(qdata, scale, block_size)], backward=backward)
     operand = projection.gradient_quantization.apply(dy)
     return projection.backward(operand, _adapter(lora_a, lora_b), d_low)
@@ -128,7 +110,7 @@ torch.library.register_autograd(
 )
 
 
-@op(fake=None)
+@composite_op
 def linear(
     x: Tensor,
     qdata: Tensor,

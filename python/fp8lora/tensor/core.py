@@ -20,12 +20,12 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {}
 LOGICAL_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def handles(*targets: Any, operators: dict[Any, Any] = _OPERATORS) -> Callable[[Handler], Handler]:
+def handles(*targets: Any) -> Callable[[Handler], Handler]:
     """Registers a handler for torch functions, ATen overloads, or both."""
 
     def register(handler: Handler) -> Handler:
         for target in targets:
-            table = operators if isinstance(target, torch._ops.OpOverload) else _FUNCTIONS
+            table = _OPERATORS if isinstance(target, torch._ops.OpOverload) else _FUNCTIONS
             table[target] = handler
         return handler
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8lora.ops.checks import FP8, ceil_div
 from fp8lora.tensor.core import FP8Tensor, handles
-from fp8lora.tensor.stack import FP8Stack, handles_stack
+from fp8lora.tensor.stack import FP8Stack
 
 aten = torch.ops.aten
 
@@ -97,7 +97,6 @@ def _is_shard_shape(weight: FP8Tensor, size: list[int]) -> bool:
 
 
 @handles(aten.new_zeros.default)
-@handles_stack(aten.new_zeros.default)
 def _new_zeros(
     weight: FP8Tensor, size: list[int], *, dtype: torch.dtype | None = None, **options: Any
 ) -> Tensor:
@@ -115,7 +114,6 @@ def _new_zeros(
 
 
 @handles(aten.new_empty.default)
-@handles_stack(aten.new_empty.default)
 def _new_empty(
     weight: FP8Tensor, size: list[int], *, dtype: torch.dtype | None = None, **options: Any
 ) -> Tensor:

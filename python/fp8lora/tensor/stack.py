@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from fp8lora.ops import checks
-from fp8lora.tensor.core import FP8Tensor, handles, unsupported
+from fp8lora.tensor.core import FP8Tensor, unsupported
 from fp8lora.tensor.quantization import quantize
 
 aten = torch.ops.aten
@@ -18,9 +17,9 @@ _AS_FOR_A_MATRIX = {
     *(aten.detach.default, aten.alias.default, aten.as_strided.default, aten.clone.default),
     *(aten._to_copy.default, aten.copy_.default, aten.empty_like.default),
     *(aten.is_pinned.default, aten._pin_memory.default),
+    *(aten.slice.Tensor, aten.split.Tensor, aten.transpose.int, aten.view.default),
+    *(aten.new_zeros.default, aten.new_empty.default),
 }
-_OPERATORS: dict[Any, Callable[..., Any]] = {}
-handles_stack = partial(handles, operators=_OPERATORS)
 
 
 class FP8Stack(FP8Tensor):
@@ -77,7 +76,7 @@ class FP8Stack(FP8Tensor):
     ) -> Any:
         if func in _AS_FOR_A_MATRIX:
             return super().__torch_dispatch__(func, types, args, kwargs)
-        result = _OPERATORS.get(func, func.decompose)(*args, **(kwargs or {}))
+        result = _BY_EXPERT.get(func, func.decompose)(*args, **(kwargs or {}))
         if result is NotImplemented:
             raise unsupported(func, " on stacked experts")
         return result
@@ -91,54 +90,22 @@ def quantize_stack(
     return FP8Stack.join(quantized, count)
 
 
-@handles_stack(aten.select.int)
 def _select(stack: FP8Stack, dim: int, index: int) -> Any:
     return stack.expert(index) if dim == 0 else NotImplemented
 
 
-@handles_stack(aten.slice.Tensor)
-def _slice(
-    stack: FP8Stack, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> Any:
-    """Experts, or whole blocks of their rows."""
-    kept, rows = range(stack.shape[dim])[start:end:step], stack.block_size[0]
-    if dim % 3 == 0:
-        return stack._view(stack.qdata[start:end:step], stack.scale[start:end:step])
-    if dim % 3 == 2 or step != 1 or kept.start % rows:
-        return NotImplemented
-    scale = stack.scale[:, kept.start // rows : checks.ceil_div(kept.stop, rows)]
-    return stack._view(stack.qdata[:, start:end], scale)
-
-
-@handles_stack(aten.split.Tensor)
-def _split(stack: FP8Stack, size: int, dim: int = 0) -> Any:
-    pieces = [_slice(stack, dim, at, at + size) for at in range(0, stack.shape[dim], size)]
-    return NotImplemented if any(piece is NotImplemented for piece in pieces) else pieces
-
-
-@handles_stack(aten.squeeze.default, aten.squeeze.dim)
 def _squeeze(stack: FP8Stack, dim: int = 0) -> Any:
     return stack.expert(0) if dim == 0 and len(stack) == 1 else NotImplemented
 
 
-@handles_stack(aten.unbind.int)
 def _unbind(stack: FP8Stack, dim: int = 0) -> Any:
     return list(map(stack.expert, range(len(stack)))) if dim == 0 else NotImplemented
 
 
-@handles_stack(aten.transpose.int)
-def _transpose(stack: FP8Stack, first: int, second: int) -> Any:
-    if {first % 3, second % 3} != {1, 2}:
-        return NotImplemented
-    return stack._view(stack.qdata.mT, stack.scale.mT, block_size=stack.block_size[::-1])
-
-
-@handles_stack(aten.view.default)
-def _view(stack: FP8Stack, shape: list[int]) -> Any:
-    if list(shape) in ([-1], [stack.numel()]):
-        with torch.inference_mode(stack.is_inference()):
-            return stack._flattened()
-    return aten.alias.default(stack) if tuple(shape) == stack.shape else NotImplemented
-
-
+_BY_EXPERT: dict[Any, Callable[..., Any]] = {
+    aten.select.int: _select,
+    aten.squeeze.default: _squeeze,
+    aten.squeeze.dim: _squeeze,
+    aten.unbind.int: _unbind,
+}
 torch.serialization.add_safe_globals([FP8Stack])

@@ -1,4 +1,7 @@
-"""Transposes and slices. Each result shares the FP8 bytes and has exactly the same values."""
+"""Transposes and slices. Each result shares the FP8 bytes and has exactly the same values.
+
+A stack of experts takes the same handlers, where `stack.py` lists them.
+"""
 
 import math
 from typing import Any
@@ -17,32 +20,37 @@ def alias(weight: FP8Tensor) -> FP8Tensor:
 
 @handles(aten.t.default)
 def transposed(weight: FP8Tensor) -> FP8Tensor:
-    return weight._view(weight.qdata.t(), weight.scale.t(), block_size=weight.block_size[::-1])
+    return weight._view(weight.qdata.mT, weight.scale.mT, block_size=weight.block_size[::-1])
 
 
 @handles(aten.transpose.int)
 def _transpose(weight: FP8Tensor, dim0: int, dim1: int) -> FP8Tensor:
-    return alias(weight) if _axis(dim0) == _axis(dim1) else transposed(weight)
+    axes = {_axis(weight, dim0), _axis(weight, dim1)}
+    if len(axes) > 1 and axes != {-2, -1}:
+        raise unsupported("aten.transpose", " of the experts' dimension")
+    return transposed(weight) if len(axes) > 1 else alias(weight)
 
 
 @handles(aten.permute.default)
 def _permute(weight: FP8Tensor, dims: list[int]) -> FP8Tensor:
     first, second = dims
-    return alias(weight) if _axis(first) < _axis(second) else transposed(weight)
+    return alias(weight) if _axis(weight, first) < _axis(weight, second) else transposed(weight)
 
 
-def _axis(dim: int) -> int:
-    if not -2 <= dim < 2:
-        raise IndexError(f"dimension {dim} is out of range for a matrix")
-    return dim % 2
+def _axis(weight: FP8Tensor, dim: int) -> int:
+    """Counted from the end, so that rows are -2 in a matrix and in a stack of them."""
+    count = len(weight.shape)
+    if not -count <= dim < count:
+        raise IndexError(f"dimension {dim} is out of range for shape {tuple(weight.shape)}")
+    return dim % count - count
 
 
 @handles(aten.slice.Tensor)
 def sliced(
     weight: FP8Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> FP8Tensor:
-    dim = _axis(dim)
-    size, block = weight.shape[dim], weight.block_size[dim]
+    dim, blocks = _axis(weight, dim), [1, *weight.block_size]  # Experts share no scale.
+    size, block = weight.shape[dim], blocks[dim]
     kept = range(size)[start:end:step]
     qdata = aten.slice(weight.qdata, dim, start, end, step)
 
@@ -58,8 +66,8 @@ def sliced(
         firsts = torch.arange(kept.start, kept.stop, smaller * step, device=weight.device)
         scale, block = weight.scale.index_select(dim, firsts // block), smaller
 
-    bn, bk = weight.block_size
-    return weight._view(qdata, scale, block_size=(block, bk) if dim == 0 else (bn, block))
+    blocks[dim] = block
+    return weight._view(qdata, scale, block_size=tuple(blocks[1:]))
 
 
 @handles(aten.split_with_sizes.default)
@@ -88,8 +96,8 @@ def _view(weight: FP8Tensor, shape: list[int]) -> torch.Tensor:
     if list(shape) in ([-1], [weight.numel()]):
         with torch.inference_mode(weight.is_inference()):
             return weight._flattened()
-    rows, columns = weight.shape
-    if list(shape) not in ([rows, columns], [rows, -1], [-1, columns]):
+    kept = (size in (own, -1) for size, own in zip(shape, weight.shape, strict=True))
+    if len(shape) != len(weight.shape) or not all(kept):
         raise unsupported("aten.view", f" from {tuple(weight.shape)} to {tuple(shape)}")
     return alias(weight)
 

@@ -4,9 +4,6 @@ A stage that feeds a GEMM also returns its result's FP8 copy and scales, as its 
 `Quantization` arguments ask. `ops/gradients.py` has their autograd.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -14,25 +11,10 @@ from fp8lora.ops.backend import aligned, empty_aligned, packed, use_kernel
 from fp8lora.ops.checks import FLOATS, check_tensor
 from fp8lora.ops.elementwise import fused_reference as reference
 from fp8lora.ops.elementwise import stages
-from fp8lora.ops.elementwise.rotary import Rotary, allocate_heads
+from fp8lora.ops.elementwise.rotary import Rotary
 from fp8lora.ops.gemm.quantize import Quantization
 from fp8lora.ops.general import write
 from fp8lora.ops.registry import op
-
-Quantized = tuple[Tensor, Tensor, Tensor]  # a result, its FP8 copy, and that copy's scales
-Result = tuple[tuple[int, int], Quantization]  # its shape, and how it is to be quantized
-
-
-def _result(like: Tensor, tokens: int, width: int, *quantization: Any) -> Result:
-    return (tokens, width), Quantization(*quantization).check(width, like.device)
-
-
-def _fake(check: Callable[..., Result]) -> Callable[..., Quantized]:
-    def allocate(first: Tensor, *others: Any) -> Quantized:
-        shape, quantization = check(first, *others)
-        return quantization.allocate(first.new_empty(shape)).as_results()
-
-    return allocate
 
 
 def _check_like(x: Tensor, **others: Tensor | None) -> None:
@@ -43,19 +25,7 @@ def _check_like(x: Tensor, **others: Tensor | None) -> None:
             check_tensor(name, other, (x.dtype,), shape, x.device)
 
 
-def _check_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *quantization: Any
-) -> Result:
-    _check_like(x, residual=residual, weight=weight)
-    return _result(x, x.shape[0], x.shape[1], *quantization)
-
-
-def _rms_norm_fake(x: Tensor, residual: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
-    total = x.new_empty(0 if residual is None else x.shape)
-    return total, *_fake(_check_rms_norm)(x, residual, *others)
-
-
-@op(fake=_rms_norm_fake)
+@op
 def rms_norm(
     x: Tensor,
     residual: Tensor | None,
@@ -66,19 +36,13 @@ def rms_norm(
     amax_bound: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`x + residual` (empty with no residual), then the RMSNorm of that sum."""
-    _, quantization = _check_rms_norm(x, residual, weight, eps, group, column_scale, amax_bound)
+    _check_like(x, residual=residual, weight=weight)
+    quantization = Quantization(group, column_scale, amax_bound).check(x.shape[1], x.device)
     total, y = stages.rms_norm(x, residual, weight, eps, quantization)
     return x.new_empty(0) if residual is None else total, *y.as_results()
 
 
-def _check_rms_norm_backward(
-    dy: Tensor, x: Tensor, d_total: Tensor, weight: Tensor, eps: float, *quantization: Any
-) -> Result:
-    _check_like(x, dy=dy, d_total=d_total, weight=weight)
-    return _result(x, x.shape[0], x.shape[1], *quantization)
-
-
-@op(fake=_fake(_check_rms_norm_backward))
+@op
 def rms_norm_backward(
     dy: Tensor,
     x: Tensor,
@@ -90,19 +54,12 @@ def rms_norm_backward(
     amax_bound: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of the norm's input `x`, plus `d_total` from the residual stream."""
-    inputs = dy, x, d_total, weight, eps
-    _, quantization = _check_rms_norm_backward(*inputs, group, column_scale, amax_bound)
-    return stages.rms_norm_backward(*inputs, quantization).as_results()
+    _check_like(x, dy=dy, d_total=d_total, weight=weight)
+    quantization = Quantization(group, column_scale, amax_bound).check(x.shape[1], x.device)
+    return stages.rms_norm_backward(dy, x, d_total, weight, eps, quantization).as_results()
 
 
-def _check_swiglu(gate_up: Tensor, *quantization: Any) -> Result:
-    check_tensor("gate_up", gate_up, FLOATS, (None, None))
-    if gate_up.shape[1] % 2:
-        raise ValueError(f"gate_up must have an even width, got {gate_up.shape[1]}")
-    return _result(gate_up, gate_up.shape[0], gate_up.shape[1] // 2, *quantization)
-
-
-@op(fake=_fake(_check_swiglu))
+@op
 def swiglu(
     gate_up: Tensor,
     group: int = 0,
@@ -110,17 +67,14 @@ def swiglu(
     amax_bound: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`silu(gate) * up`, from `[M, 2 I]` with the gate's columns first."""
-    _, quantization = _check_swiglu(gate_up, group, column_scale, amax_bound)
+    check_tensor("gate_up", gate_up, FLOATS, (None, None))
+    if (width := gate_up.shape[1]) % 2:
+        raise ValueError(f"gate_up must have an even width, got {width}")
+    quantization = Quantization(group, column_scale, amax_bound).check(width // 2, gate_up.device)
     return stages.swiglu(gate_up, quantization).as_results()
 
 
-def _check_swiglu_backward(dy: Tensor, gate_up: Tensor, *quantization: Any) -> Result:
-    check_tensor("dy", dy, FLOATS, (None, None))
-    check_tensor("gate_up", gate_up, (dy.dtype,), (dy.shape[0], 2 * dy.shape[1]), dy.device)
-    return _result(dy, gate_up.shape[0], gate_up.shape[1], *quantization)
-
-
-@op(fake=_fake(_check_swiglu_backward))
+@op
 def swiglu_backward(
     dy: Tensor,
     gate_up: Tensor,
@@ -128,7 +82,9 @@ def swiglu_backward(
     column_scale: Tensor | None = None,
     amax_bound: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _, quantization = _check_swiglu_backward(dy, gate_up, group, column_scale, amax_bound)
+    check_tensor("dy", dy, FLOATS, (None, None))
+    check_tensor("gate_up", gate_up, (dy.dtype,), (dy.shape[0], 2 * dy.shape[1]), dy.device)
+    quantization = Quantization(group, column_scale, amax_bound).check(gate_up.shape[1], dy.device)
     return stages.swiglu_backward(dy, gate_up, quantization).as_results()
 
 
@@ -154,20 +110,7 @@ def _check_rotary(
     return (heads - q_heads) // 2
 
 
-def _norm_rotary_fake(
-    qkv: Tensor,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    q_heads: int,
-    eps: float,
-) -> tuple[Tensor, Tensor]:
-    k_heads = _check_rotary(qkv, q_weight, k_weight, cos, sin, q_heads)
-    return allocate_heads(qkv, q_heads, k_heads)
-
-
-@op(fake=_norm_rotary_fake)
+@op
 def norm_rotary(
     qkv: Tensor,
     q_weight: Tensor | None,
@@ -182,27 +125,7 @@ def norm_rotary(
     return Rotary(q_heads, cos, sin, q_weight, k_weight, eps).forward(qkv)
 
 
-def _check_norm_rotary_backward(
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
-    qkv: Tensor,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    eps: float,
-    *quantization: Any,
-) -> Result:
-    check_tensor("dq", dq, FLOATS, (None, None, None, None))
-    k_heads = _check_rotary(qkv, q_weight, k_weight, cos, sin, dq.shape[2])
-    batch, length, heads, dim = qkv.shape
-    for name, grad, count in (("dq", dq, dq.shape[2]), ("dk", dk, k_heads), ("dv", dv, k_heads)):
-        check_tensor(name, grad, (qkv.dtype,), (batch, length, count, dim), qkv.device)
-    return _result(qkv, batch * length, heads * dim, *quantization)
-
-
-@op(fake=_fake(_check_norm_rotary_backward))
+@op
 def norm_rotary_backward(
     dq: Tensor,
     dk: Tensor,
@@ -218,15 +141,34 @@ def norm_rotary_backward(
     amax_bound: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of `qkv`, as `[batch * length, heads * dim]`."""
-    inputs = dq, dk, dv, qkv, q_weight, k_weight, cos, sin, eps
-    _, quantization = _check_norm_rotary_backward(*inputs, group, column_scale, amax_bound)
+    check_tensor("dq", dq, FLOATS, (None, None, None, None))
+    k_heads = _check_rotary(qkv, q_weight, k_weight, cos, sin, dq.shape[2])
+    batch, length, heads, dim = qkv.shape
+    for name, grad, count in (("dq", dq, dq.shape[2]), ("dk", dk, k_heads), ("dv", dv, k_heads)):
+        check_tensor(name, grad, (qkv.dtype,), (batch, length, count, dim), qkv.device)
+    quantization = Quantization(group, column_scale, amax_bound).check(heads * dim, qkv.device)
     rotary = Rotary(dq.shape[2], cos, sin, q_weight, k_weight, eps)
     return rotary.backward((dq, dk, dv), qkv, quantization).as_results()
 
 
-def _logprobs_outputs(
+@op
+def logprobs(
+    logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool
+) -> tuple[Tensor, Tensor]:
+    """Each target's fp32 log-prob, and its gradient with respect to its own row of logits."""
+    chosen, gradient, _ = logprobs_and_entropy(logits, targets, temperature, with_gradient)
+    return chosen, gradient.contiguous()
+
+
+@op
+def logprobs_and_entropy(
     logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool, cap: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """The results of `logprobs`, and each row's fp32 entropy in nats, from the same pass.
+
+    With a `cap`, each logit first becomes `cap * tanh(logit / cap)`. The gradient's rows are
+    padded to multiples of 16 bytes, and logits that are laid out so are read in place.
+    """
     check_tensor("logits", logits, FLOATS, (None, None))
     check_tensor("targets", targets, (torch.int64,), logits.shape[:1], logits.device)
     if not temperature > 0:
@@ -234,14 +176,8 @@ def _logprobs_outputs(
     if not cap >= 0:
         raise ValueError(f"cap must be positive, or 0 for none, got {cap}")
     chosen = logits.new_empty(logits.shape[:1], dtype=torch.float32)
+    entropy = torch.empty_like(chosen)
     gradient = empty_aligned(logits, *logits.shape) if with_gradient else logits.new_empty(0)
-    return chosen, gradient, torch.empty_like(chosen)
-
-
-def _logprobs(
-    logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool, cap: float = 0.0
-) -> tuple[Tensor, Tensor, Tensor]:
-    chosen, gradient, entropy = _logprobs_outputs(logits, targets, temperature, with_gradient, cap)
     if use_kernel(logits.device, logits.dtype == torch.bfloat16, "a log-prob in this dtype"):
         outputs = chosen, entropy, gradient if with_gradient else None
         torch.ops._fp8lora.logprobs.default(
@@ -253,27 +189,3 @@ def _logprobs(
         if with_gradient:
             write(gradient, reference.logprobs_gradient, logits, targets, temperature, cap)
     return chosen, gradient, entropy
-
-
-def _without_entropy(chosen: Tensor, gradient: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
-    return chosen, gradient.contiguous()
-
-
-@op(fake=lambda *arguments: _without_entropy(*_logprobs_outputs(*arguments)))
-def logprobs(
-    logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool
-) -> tuple[Tensor, Tensor]:
-    """Each target's fp32 log-prob, and its gradient with respect to its own row of logits."""
-    return _without_entropy(*_logprobs(logits, targets, temperature, with_gradient))
-
-
-@op(fake=_logprobs_outputs)
-def logprobs_and_entropy(
-    logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool, cap: float = 0.0
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The results of `logprobs`, and each row's fp32 entropy in nats, from the same pass.
-
-    With a `cap`, each logit first becomes `cap * tanh(logit / cap)`. The gradient's rows are
-    padded to multiples of 16 bytes, and logits that are laid out so are read in place.
-    """
-    return _logprobs(logits, targets, temperature, with_gradient, cap)

@@ -17,11 +17,6 @@ WARP_VALUES = 256  # with a vector in each lane
 WIDEST_HEAD = 2 * WARP_VALUES
 
 
-def allocate_heads(qkv: Tensor, q_heads: int, k_heads: int) -> tuple[Tensor, Tensor]:
-    batch, length, _, dim = qkv.shape
-    return qkv.new_empty(batch, length, q_heads, dim), qkv.new_empty(batch, length, k_heads, dim)
-
-
 def aligned_heads(heads: Tensor) -> Tensor:
     """The kernels follow any order of the dimensions before the last."""
     *outer, inner = heads.stride()
@@ -49,7 +44,9 @@ class Rotary(NamedTuple):
         return (qkv.shape[2] - (1 + self.has_gates) * self.q_heads) // 2
 
     def forward(self, qkv: Tensor) -> tuple[Tensor, Tensor]:
-        q, k = allocate_heads(qkv, self.q_heads, self.k_heads(qkv))
+        batch, length, _, dim = qkv.shape
+        q = qkv.new_empty(batch, length, self.q_heads, dim)
+        k = qkv.new_empty(batch, length, self.k_heads(qkv), dim)
         if self._use_kernel(qkv, qkv, Quantization()):
             torch.ops._fp8lora.norm_rotary.default(*self._launch_arguments(qkv), q, k)
         else:
@@ -97,7 +94,8 @@ class Rotary(NamedTuple):
 
     def _use_kernel(self, qkv: Tensor, result: Tensor, quantization: Quantization) -> bool:
         dim, turned = qkv.shape[3], self.cos.shape[2]
-        fits = dim % 8 == 0 and dim <= WIDEST_HEAD and turned % (16 << (dim > WARP_VALUES)) == 0
+        step = 32 if dim > WARP_VALUES else 16
+        fits = dim % 8 == 0 and dim <= WIDEST_HEAD and turned % step == 0
         return use_row_kernel(result, quantization, fits)
 
     def _launch_arguments(self, qkv: Tensor) -> tuple:

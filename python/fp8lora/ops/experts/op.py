@@ -42,15 +42,7 @@ def _check(x: Tensor, chosen: Tensor, weights: Tensor, layer: Experts) -> None:
     check_tensor("top_k_weights", weights, FLOATS, chosen.shape, x.device)
 
 
-def _forward_fake(
-    x: Tensor, chosen: Tensor, weights: Tensor, stored: Any, adapters: Any, *settings: Any
-) -> list[Tensor]:
-    _check(x, chosen, weights, _bind(stored, adapters, *settings))
-    widths = stored[0].shape[1], adapters[0].shape[1], adapters[2].shape[1]
-    return [x.new_empty(x.shape), *(x.new_empty(chosen.numel(), width) for width in widths)]
-
-
-@op(fake=_forward_fake)
+@op
 def _experts_forward(
     x: Tensor,
     chosen: Tensor,
@@ -68,6 +60,9 @@ def _experts_forward(
     modes = activations, backward, activation_bound
     layer = _bind(stored, adapters, gate_up_block, down_block, activation, *modes)
     _check(x, chosen, weights, layer)
+    if x.is_meta:
+        widths = stored[0].shape[1], adapters[0].shape[1], adapters[2].shape[1]
+        return [x.new_empty(x.shape), *(x.new_empty(chosen.numel(), width) for width in widths)]
     routing = Routing.of(chosen, layer.count)
     with torch.autocast(x.device.type, enabled=False):
         gates, gate_up_low = layer.gate(layer.gate_up.input_quantization.apply(x), routing)
@@ -77,12 +72,7 @@ def _experts_forward(
     return [out, gates, *lows]
 
 
-def _backward_fake(d_out: Tensor, saved: Any, stored: Any, adapters: Any, *_: Any) -> list[Tensor]:
-    x, _, weights = saved[:3]
-    return [like.new_empty(like.shape) for like in (x, weights, *adapters)]
-
-
-@op(fake=_backward_fake)
+@op
 def _experts_backward(
     d_out: Tensor,
     saved: Sequence[Tensor],
@@ -99,6 +89,8 @@ def _experts_backward(
     modes = activations, backward, activation_bound
     layer = _bind(stored, adapters, gate_up_block, down_block, activation, *modes)
     x, chosen, weights, *kept = saved
+    if x.is_meta:
+        return [like.new_empty(like.shape) for like in (x, weights, *adapters)]
     with torch.autocast(x.device.type, enabled=False):
         found = layer.backward(d_out, x, Routing.of(chosen, layer.count), weights, Kept(*kept))
     d_adapters = [adapter.new_empty(adapter.shape) for adapter in adapters]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8lora.ops.backend import cast, has_kernels, packed
+from fp8lora.ops.checks import FP8
 from fp8lora.ops.elementwise import fused_reference
 from fp8lora.ops.elementwise.fused_reference import Activation
 from fp8lora.ops.elementwise.stages import packed_if_any, use_row_kernel
@@ -53,8 +54,14 @@ class Routing(NamedTuple):
     @classmethod
     def of(cls, chosen: Tensor, count: int) -> Self:
         """`chosen [tokens, choices]` holds experts' numbers, below `count`."""
-        run = _launch_sort if chosen.numel() and has_kernels(chosen.device) else _sort
-        return cls(*run(cast(chosen, torch.int64), count))
+        chosen = cast(chosen, torch.int64)
+        if not (chosen.numel() and has_kernels(chosen.device)):
+            return cls(*_sort(chosen, count))
+        by_row = (chosen.new_empty(chosen.numel()) for _ in range(3))
+        places, ends = chosen.new_empty(chosen.shape), chosen.new_empty(count, dtype=torch.int32)
+        routing = cls._make((*by_row, places, ends))
+        torch.ops._fp8lora.sort_choices.default(packed(chosen), *routing)
+        return routing
 
     def by_row(self, weights: Tensor) -> Tensor:
         """From `[tokens, choices]` to `[rows, 1]`."""
@@ -63,17 +70,28 @@ class Routing(NamedTuple):
     def spread(self, x: Operand) -> Rows:
         """Each row's token of `x [tokens, width]`."""
         values, scale = x.for_gemm()
-        has_kernel = use_row_kernel(x.value, Quantization(), values.shape[1] % 16 == 0)
-        run = _launch_spread if has_kernel else _spread
-        return Rows(*run(self, values, scale), x.value, self.tokens)
+        if use_row_kernel(x.value, Quantization(), values.shape[1] % 16 == 0):
+            y = values.new_empty(self.tokens.shape[0], values.shape[1])
+            y_scale = None if scale is None else allocate_scales(y, scale.shape[1])
+            torch.ops._fp8lora.spread.default(packed(values), scale, self.places, y, y_scale)
+        elif scale is None:
+            y, y_scale = values[self.tokens], None
+        else:
+            y, y_scale = values.view(torch.uint8)[self.tokens].view(FP8), scale[self.tokens]
+        return Rows(y, y_scale, x.value, self.tokens)
 
     def gather(self, x: Tensor, quantization: Quantization) -> Rows:
         """The same, for an `x` that has yet to be quantized."""
         if quantization.column_scale is None:
             return self.spread(quantization.apply(x))
         fits = x.shape[1] <= min(quantization.group, _MAX_GATHERED_WIDTH)
-        run = _launch_gather if use_row_kernel(x, quantization, fits) else _gather
-        return Rows(*run(self, x, quantization).for_gemm(), x, self.tokens)
+        if use_row_kernel(x, quantization, fits):
+            rows = quantization.allocate(x[:1].expand(self.tokens.shape[0], -1))  # for its shape
+            outputs = quantization.launch_arguments(rows)
+            torch.ops._fp8lora.gather.default(packed(x), self.tokens, self.ends, *outputs)
+        else:
+            rows = self._quantize(x.index_select(0, self.tokens), quantization)
+        return Rows(*rows.for_gemm(), x, self.tokens)
 
     def combine(
         self, rows: Tensor, weights: Tensor | None = None, onto: Tensor | None = None
@@ -82,8 +100,14 @@ class Routing(NamedTuple):
 
         With `onto`, the rounded sum is added to that in place.
         """
-        run = _launch_combine if use_row_kernel(rows, Quantization()) else _combine
-        return run(self, rows, weights, onto)
+        shape = self.places.shape[0], rows.shape[1]
+        if not use_row_kernel(rows, Quantization()):
+            write(out := rows.new_empty(shape), _weighted_sum, rows, self.places, weights)
+            return out if onto is None else onto.add_(out)
+        out, adds = rows.new_empty(shape) if onto is None else onto, onto is not None
+        weights = None if weights is None else packed(cast(weights, torch.float32))
+        torch.ops._fp8lora.combine.default(packed(rows), self.places, weights, adds, out)
+        return out
 
     def swiglu_backward(
         self,
@@ -95,9 +119,28 @@ class Routing(NamedTuple):
         activation: Activation,
     ) -> ThroughGates:
         """`low [rows, R]` is of the activation with no weights. Ranks come in multiples of 8."""
-        has_kernel = use_row_kernel(gates, how, dy.shape[1] % 8 == 0)
-        run = _launch_swiglu_backward if has_kernel else _swiglu_backward
-        return run(self, dy, gates, weights, low, how, activation)
+        if not use_row_kernel(gates, how, dy.shape[1] % 8 == 0):
+            y, own = fused_reference.swiglu(gates, activation), self.by_row(weights).float()
+            values = gates.new_empty(gates.shape)
+            write(values, fused_reference.swiglu_backward, dy * own, gates, activation)
+            d_weights = (dy * y).sum(1)[self.places]
+            weighted = (y * own).to(gates.dtype), None if low is None else (low * own).to(low.dtype)
+            return ThroughGates(self._quantize(values, how), d_weights, *weighted)
+        weights = packed(weights.float())
+        d_gates = how.allocate(gates.new_empty(gates.shape))
+        d_weights = weights.new_empty(weights.shape)
+        weighted = dy.new_empty(dy.shape), None if low is None else low.new_empty(low.shape)
+        inputs = packed(dy), packed(gates), *activation, self.choices, self.experts, weights
+        outputs = d_weights, *weighted, d_gates.value, *how.launch_arguments(d_gates)
+        torch.ops._fp8lora.routed_swiglu_backward.default(*inputs, packed_if_any(low), *outputs)
+        return ThroughGates(d_gates, d_weights, *weighted)
+
+    def _quantize(self, rows: Tensor, quantization: Quantization) -> Operand:
+        group, scales, bound = quantization
+        if scales is None:
+            return quantization.apply(rows)
+        own = scales[self.experts]
+        return Operand(rows, *reference.quantize_activations(rows, group, own, bound))
 
 
 def _sort(chosen: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -109,101 +152,9 @@ def _sort(chosen: Tensor, count: int) -> tuple[Tensor, ...]:
     return choices, choices // chosen.shape[1], experts, places, ends
 
 
-def _launch_sort(chosen: Tensor, count: int) -> tuple[Tensor, ...]:
-    by_row = (chosen.new_empty(chosen.numel()) for _ in range(3))
-    outputs = *by_row, chosen.new_empty(chosen.shape), chosen.new_empty(count, dtype=torch.int32)
-    torch.ops._fp8lora.sort_choices.default(packed(chosen), *outputs)
-    return outputs
-
-
-def _quantize(routing: Routing, rows: Tensor, quantization: Quantization) -> Operand:
-    group, scales, bound = quantization
-    if scales is None:
-        return quantization.apply(rows)
-    own = scales[routing.experts]
-    return Operand(rows, *reference.quantize_activations(rows, group, own, bound))
-
-
-def _spread(routing: Routing, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    if scale is None:
-        return x[routing.tokens], None
-    return x.view(torch.uint8)[routing.tokens].view(x.dtype), scale[routing.tokens]
-
-
-def _launch_spread(
-    routing: Routing, x: Tensor, scale: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    y = x.new_empty(routing.tokens.shape[0], x.shape[1])
-    y_scale = None if scale is None else allocate_scales(y, scale.shape[1])
-    torch.ops._fp8lora.spread.default(packed(x), scale, routing.places, y, y_scale)
-    return y, y_scale
-
-
-def _gather(routing: Routing, x: Tensor, quantization: Quantization) -> Operand:
-    return _quantize(routing, x.index_select(0, routing.tokens), quantization)
-
-
-def _launch_gather(routing: Routing, x: Tensor, quantization: Quantization) -> Operand:
-    rows = quantization.allocate(x[:1].expand(routing.tokens.shape[0], -1))  # for its shape alone
-    outputs = quantization.launch_arguments(rows)
-    torch.ops._fp8lora.gather.default(packed(x), routing.tokens, routing.ends, *outputs)
-    return rows
-
-
 def _weighted_sum(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     total = rows.new_zeros(len(places), rows.shape[1], dtype=torch.float32)
     for choice in range(places.shape[1]):
         term = rows.index_select(0, places[:, choice]).float()
         total += term if weights is None else term * weights[:, choice, None]
     return total
-
-
-def _combine(routing: Routing, rows: Tensor, weights: Tensor | None, onto: Tensor | None) -> Tensor:
-    out = rows.new_empty(len(routing.places), rows.shape[1])
-    write(out, _weighted_sum, rows, routing.places, weights)
-    return out if onto is None else onto.add_(out)
-
-
-def _launch_combine(
-    routing: Routing, rows: Tensor, weights: Tensor | None, onto: Tensor | None
-) -> Tensor:
-    out = rows.new_empty(routing.places.shape[0], rows.shape[1]) if onto is None else onto
-    weights = None if weights is None else packed(cast(weights, torch.float32))
-    torch.ops._fp8lora.combine.default(packed(rows), routing.places, weights, onto is not None, out)
-    return out
-
-
-def _swiglu_backward(
-    routing: Routing,
-    dy: Tensor,
-    gates: Tensor,
-    weights: Tensor,
-    low: Tensor | None,
-    quantization: Quantization,
-    activation: Activation,
-) -> ThroughGates:
-    y, own = fused_reference.swiglu(gates, activation), routing.by_row(weights).float()
-    d_gates = gates.new_empty(gates.shape)
-    write(d_gates, fused_reference.swiglu_backward, dy * own, gates, activation)
-    d_weights = (dy * y).sum(1)[routing.places]
-    weighted = (y * own).to(gates.dtype), None if low is None else (low * own).to(low.dtype)
-    return ThroughGates(_quantize(routing, d_gates, quantization), d_weights, *weighted)
-
-
-def _launch_swiglu_backward(
-    routing: Routing,
-    dy: Tensor,
-    gates: Tensor,
-    weights: Tensor,
-    low: Tensor | None,
-    quantization: Quantization,
-    activation: Activation,
-) -> ThroughGates:
-    weights = packed(weights.float())
-    d_gates = quantization.allocate(gates.new_empty(gates.shape))
-    d_weights = weights.new_empty(weights.shape)
-    weighted = dy.new_empty(dy.shape), None if low is None else low.new_empty(low.shape)
-    inputs = packed(dy), packed(gates), *activation, routing.choices, routing.experts, weights
-    outputs = d_weights, *weighted, d_gates.value, *quantization.launch_arguments(d_gates)
-    torch.ops._fp8lora.routed_swiglu_backward.default(*inputs, packed_if_any(low), *outputs)
-    return ThroughGates(d_gates, d_weights, *weighted)

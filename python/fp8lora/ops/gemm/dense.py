@@ -149,24 +149,7 @@ def multiply(
     return y if onto is None else onto.add_(cast(y, onto.dtype))
 
 
-def _check_gemm(
-    x: Tensor,
-    x_scale: Tensor | None,
-    qdata: Tensor,
-    scale: Tensor,
-    block_size: Sequence[int],
-    bias: Tensor | None = None,
-    low: Tensor | None = None,
-    up: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> torch.dtype:
-    check_weight(qdata, scale, block_size)
-    if bias is not None:
-        check_tensor("bias", bias, FLOATS, (qdata.shape[0],), qdata.device)
-    return check_operands("x", x, x_scale, scale.shape[1], qdata, low, up, out_dtype)
-
-
-@op(fake=lambda x, s, w, *a: x.new_empty((x.shape[0], w.shape[0]), dtype=_check_gemm(x, s, w, *a)))
+@op
 def gemm(
     x: Tensor,
     x_scale: Tensor | None,
@@ -179,30 +162,16 @@ def gemm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`x [M, K] @ W.T + bias + low [M, R] @ up [N, R].T`. With no `x_scale`, it is weight-only."""
-    operands = (x, x_scale, qdata, scale, block_size, bias, low, up)
-    dtype = _check_gemm(*operands, out_dtype)
-    return multiply(*operands).to(dtype)
-
-
-def _check_backward(
-    dy: Tensor,
-    dy_scale: Tensor | None,
-    qdata: Tensor,
-    scale: Tensor,
-    block_size: Sequence[int],
-    low: Tensor | None = None,
-    up: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> torch.dtype:
     check_weight(qdata, scale, block_size)
-    return check_operands("dy", dy, dy_scale, 1, qdata.t(), low, up, out_dtype)
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS, (qdata.shape[0],), qdata.device)
+    dtype = check_operands("x", x, x_scale, scale.shape[1], qdata, low, up, out_dtype)
+    if x.is_meta:
+        return x.new_empty(x.shape[0], qdata.shape[0], dtype=dtype)
+    return multiply(x, x_scale, qdata, scale, block_size, bias, low, up).to(dtype)
 
 
-@op(
-    fake=lambda dy, s, w, *a: dy.new_empty(
-        (dy.shape[0], w.shape[1]), dtype=_check_backward(dy, s, w, *a)
-    )
-)
+@op
 def gemm_backward(
     dy: Tensor,
     dy_scale: Tensor | None,
@@ -217,6 +186,8 @@ def gemm_backward(
 
     An FP8 `dy` must be quantized as `projection.backward_quantization` says.
     """
-    operands = (dy, dy_scale, qdata, scale, block_size)
-    dtype = _check_backward(*operands, low, up, out_dtype)
-    return multiply(*operands, None, low, up, backward=True).to(dtype)
+    check_weight(qdata, scale, block_size)
+    dtype = check_operands("dy", dy, dy_scale, 1, qdata.t(), low, up, out_dtype)
+    if dy.is_meta:
+        return dy.new_empty(dy.shape[0], qdata.shape[1], dtype=dtype)
+    return multiply(dy, dy_scale, qdata, scale, block_size, None, low, up, backward=True).to(dtype)

@@ -4,7 +4,6 @@
 kernel it is brought to the host, and each expert gets a GEMM of its own: that defines the result.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -104,34 +103,31 @@ def multiply(
     return by_expert(x, x_scale, stack, ends, adapter, backward, dtype)
 
 
-def _checked_output(
-    backward: bool,
+def _checked_multiply(
     x: Tensor,
     x_scale: Tensor | None,
-    qdata: Tensor,
-    scale: Tensor,
-    block_size: Sequence[int],
+    stack: Stored,
     ends: Tensor,
-    low: Tensor | None = None,
-    up: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> tuple[tuple[int, int], torch.dtype]:
-    check_stack(qdata, scale, block_size)
+    low: Tensor | None,
+    up: Tensor | None,
+    out_dtype: torch.dtype | None,
+    backward: bool,
+) -> Tensor:
+    check_stack(*stack)
+    qdata, scale, _ = stack
+    adapter = None if low is None or up is None else (low, up)
     check_tensor("ends", ends, (torch.int32,), (qdata.shape[0],), qdata.device)
     if up is not None:
         check_tensor("up", up, (up.dtype,), (qdata.shape[0], None, None))
         up = up[0]
     name, groups, first = ("dy", 1, qdata[0].t()) if backward else ("x", scale.shape[2], qdata[0])
     dtype = dense.check_operands(name, x, x_scale, groups, first, low, up, out_dtype)
-    return (x.shape[0], first.shape[0]), dtype
+    if x.is_meta:
+        return x.new_empty(x.shape[0], first.shape[0], dtype=dtype)
+    return multiply(x, x_scale, stack, ends, adapter, backward, dtype)
 
 
-def _fake(backward: bool, x: Tensor, *others: Tensor) -> Tensor:
-    shape, dtype = _checked_output(backward, x, *others)  # type: ignore[arg-type]
-    return x.new_empty(shape, dtype=dtype)
-
-
-@op(fake=functools.partial(_fake, False))
+@op
 def grouped_gemm(
     x: Tensor,
     x_scale: Tensor | None,
@@ -144,13 +140,11 @@ def grouped_gemm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`gemm`, where each expert's rows take its own `qdata [E, N, K]` and `up [E, N, R]`."""
-    weight = qdata, scale, block_size
-    _, dtype = _checked_output(False, x, x_scale, *weight, ends, low, up, out_dtype)
-    adapter = None if low is None or up is None else (low, up)
-    return multiply(x, x_scale, Stored(*weight), ends, adapter, False, dtype)
+    stack = Stored(qdata, scale, block_size)
+    return _checked_multiply(x, x_scale, stack, ends, low, up, out_dtype, backward=False)
 
 
-@op(fake=functools.partial(_fake, True))
+@op
 def grouped_gemm_backward(
     dy: Tensor,
     dy_scale: Tensor | None,
@@ -163,7 +157,5 @@ def grouped_gemm_backward(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`gemm_backward`, where each expert's rows take its own `qdata` and `up [E, K, R]`."""
-    weight = qdata, scale, block_size
-    _, dtype = _checked_output(True, dy, dy_scale, *weight, ends, low, up, out_dtype)
-    adapter = None if low is None or up is None else (low, up)
-    return multiply(dy, dy_scale, Stored(*weight), ends, adapter, True, dtype)
+    stack = Stored(qdata, scale, block_size)
+    return _checked_multiply(dy, dy_scale, stack, ends, low, up, out_dtype, backward=True)

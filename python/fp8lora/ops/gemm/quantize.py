@@ -95,16 +95,7 @@ class Quantization(NamedTuple):
         return operand.q, operand.scale, column_scale, self.amax_bound or torch.inf
 
 
-def _check_activations(
-    x: Tensor, group: int, column_scale: Tensor | None = None, amax_bound: float | None = None
-) -> Quantization:
-    check_tensor("x", x, FLOATS, (None, None))
-    if group < 1:
-        raise ValueError(f"group must be positive, got {group}")
-    return Quantization(group, column_scale, amax_bound).check(x.shape[1], x.device)
-
-
-@op(fake=lambda x, *how: _check_activations(x, *how).allocate(x)[1:])
+@op
 def quantize_activations(
     x: Tensor, group: int, column_scale: Tensor | None = None, amax_bound: float | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -112,19 +103,21 @@ def quantize_activations(
 
     `column_scale [K]` is multiplied in first. Values past `amax_bound` saturate.
     """
-    return _check_activations(x, group, column_scale, amax_bound).apply(x).as_results()[1:]
+    check_tensor("x", x, FLOATS, (None, None))
+    if group < 1:
+        raise ValueError(f"group must be positive, got {group}")
+    quantization = Quantization(group, column_scale, amax_bound).check(x.shape[1], x.device)
+    return quantization.apply(x).as_results()[1:]
 
 
-def _quantize_outputs(weight: Tensor, block_size: Sequence[int]) -> tuple[Tensor, Tensor]:
-    check_tensor("weight", weight, FLOATS, (None, None))
-    grid = scale_grid(weight.shape, block_size)
-    return weight.new_empty(weight.shape, dtype=FP8), weight.new_empty(grid, dtype=torch.float32)
-
-
-@op(fake=_quantize_outputs)
+@op
 def quantize(weight: Tensor, block_size: Sequence[int]) -> tuple[Tensor, Tensor]:
     """`weight [N, K]` as FP8, with a scale for each block: `(1, K)` is row, `(N, K)` tensor."""
-    qdata, scale = _quantize_outputs(weight, block_size)
+    check_tensor("weight", weight, FLOATS, (None, None))
+    qdata = weight.new_empty(weight.shape, dtype=FP8)
+    scale = weight.new_empty(scale_grid(weight.shape, block_size), dtype=torch.float32)
+    if weight.is_meta:
+        return qdata, scale
     columns = weight.shape[1]
     bn, bk = min(block_size[0], weight.shape[0]), min(block_size[1], columns)
     tuned = weight.numel() > 0 and columns % 8 == 0 and bk % 8 == 0
