@@ -171,6 +171,13 @@ def test_quantize_command(scaling, bf16_checkpoint, tmp_path, logits, error, cap
         assert error(logits(stock(out)), logits(wanted)) < limit
 
 
+def test_an_export_has_the_tokenizer_of_a_subfolder(bf16_checkpoint, tmp_path):
+    (bf16_checkpoint / "tokenizer_config.json").write_text("{}")
+    model = fp8lora.from_pretrained(bf16_checkpoint.parent, subfolder=bf16_checkpoint.name)
+    fp8lora.save_merged(model, tmp_path / "out")
+    assert (tmp_path / "out/tokenizer_config.json").read_text() == "{}"
+
+
 def test_export_command(adapted, bf16_checkpoint, tmp_path, logits, error):
     model, adapter = adapted("row"), tmp_path / "adapter"
     model.save_pretrained(adapter)

@@ -9,9 +9,9 @@ import torch
 from shapes import MODELS, lora_targets
 
 import fp8lora
-from fp8lora.checkpoint.placement import host_tables
 from fp8lora.commands.cli import main
 from fp8lora.grpo import GRPOConfig
+from fp8lora.guards.device import host_tables
 from fp8lora.memory.forecast import forecast
 from fp8lora.memory.layers import drafter_like, layers_of
 from fp8lora.memory.outline import outline

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fp8lora
-from fp8lora.checkpoint.placement import place
+from fp8lora.guards.device import place
 from fp8lora.models.targets import linear_layers
 from fp8lora.ops.attention import indexed
 from fp8lora.rollout.vllm import support

@@ -132,6 +132,7 @@ def test_flags_override_yaml_which_overrides_defaults(run):
         ("seed: [1", "not valid YAML"),
         ("seed: &a 1\ntop_k: *a", "alias"),
         ("seed: " + "[" * 5000, "nested more than"),
+        ("#" * 2**18 + "\n", "holds 257 KiB, and the limit is 256 KiB"),
         ("vllm_engine_kwargs: {a: !!python/name:print ''}", "not valid YAML"),
     ],
     ids=lambda text: text[:20],

@@ -3,6 +3,7 @@
 This file is also the script that torchrun starts.
 """
 
+import atexit
 import runpy
 import shutil
 import signal
@@ -117,6 +118,8 @@ def fail_on_the_second_rank(kit, folder):
 
 
 def run_as_one_rank(folder):
+    # Registered first, so it runs last.
+    atexit.register(lambda: torch.distributed.is_initialized() or (folder / "left").touch())
     kit = runpy.run_path(str(Path(__file__).with_name("conftest.py")))["KIT"]
     for name, (make, options) in CASES.items():
         make(kit, folder / name, 2, 1, **options).train()
@@ -187,6 +190,11 @@ def test_ranks_agree_on_the_rolling_checkpoint_and_on_the_best(two_ranks):
     assert rolling.read_bytes() == (plain / "checkpoint-1" / state).read_bytes()
     result = "adapter_model.safetensors"
     assert (two_ranks / "judged" / result).read_bytes() == (plain / result).read_bytes()
+
+
+def test_a_process_group_that_we_started_is_ended_at_exit(two_ranks):
+    """Or NCCL would warn of it."""
+    assert (two_ranks / "left").exists()
 
 
 def test_fsdp_needs_two_processes(kit, tmp_path):

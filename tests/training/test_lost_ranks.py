@@ -18,7 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fp8lora.checkpoint.load import resolve_device
+from fp8lora.guards.device import resolve_device
 from fp8lora.sft import SFTConfig, SFTTrainer
 from fp8lora.training import world
 from fp8lora.training.run.checkpoints import find_damage, list_checkpoints

@@ -19,7 +19,7 @@ from fp8lora.checkpoint.export_format import (
     writable_as_fp8,
 )
 from fp8lora.checkpoint.formats import DEFERRED_FIELD, DeferredExperts
-from fp8lora.checkpoint.load import from_pretrained, resolve_device
+from fp8lora.checkpoint.load import from_pretrained
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.checkpoint.reader import Checkpoint
 from fp8lora.checkpoint.report import ErrorMeter, ExportReport
@@ -36,6 +36,7 @@ from fp8lora.checkpoint.writer import (
     write_report,
     write_shards,
 )
+from fp8lora.guards.device import resolve_device
 from fp8lora.models.selection import warn_of_unquantized_experts
 from fp8lora.tensor import resolve_block_size
 

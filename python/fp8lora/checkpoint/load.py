@@ -23,10 +23,9 @@ from fp8lora.checkpoint.experts import (
 )
 from fp8lora.checkpoint.formats import DeferredExperts
 from fp8lora.checkpoint.origin import Origin, is_text_of, location, vocab_size
-from fp8lora.checkpoint.placement import place
 from fp8lora.checkpoint.reader import Checkpoint, check_bytes
 from fp8lora.checkpoint.source import HUB_OPTIONS, CheckpointError, Source
-from fp8lora.guards.device import own_gpu
+from fp8lora.guards.device import place, resolve_device
 from fp8lora.interop.experts import has_fp8_experts
 from fp8lora.interop.pretrained import guard_save_pretrained
 from fp8lora.interop.wrapping import expect_adapters
@@ -134,20 +133,6 @@ def from_pretrained(
     }
     model.fp8lora_max_seq_length = max_seq_length
     return (model, info) if wants_info else model
-
-
-def resolve_device(device_map: Any) -> torch.device:
-    if isinstance(device_map, dict):
-        devices = set(device_map.values())
-        if len(devices) != 1 or "disk" in devices:
-            raise ValueError(
-                f"device_map must name one device, got {device_map}; FSDP2 can use several"
-            )
-        (device_map,) = devices
-    if device_map in (None, "auto", "balanced", "sequential"):
-        return own_gpu() or torch.device("cpu")
-    device = torch.device(device_map)
-    return (own_gpu() or device) if device == torch.device("cuda") else device
 
 
 def _load_as_stored(

@@ -18,8 +18,8 @@ RECORD_FILE = "fp8lora_policy.json"
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
-class Record:
+@dataclass(frozen=True, kw_only=True)
+class Record(Prompting):
     """Up to `skip`, these are `from_pretrained`'s arguments. None stands for its default."""
 
     model: str
@@ -34,12 +34,6 @@ class Record:
     kv_cache: str | None
     skip: list
     eos_token_id: list
-    chat_template_kwargs: dict | None  # From here on, a `Prompting`.
-    chat: bool | None
-    system_prompt: str | None
-    prompt_form: str | None
-    tools: list | None
-    played_by: str | None
 
     @property
     def prompting(self) -> Prompting:
@@ -88,10 +82,10 @@ def record_of(model: Any) -> Record:
             stacklevel=2,
         )
     return Record(
-        origin.model,
-        origin.revision,
-        origin.subfolder,
-        origin.variant,
+        model=origin.model,
+        revision=origin.revision,
+        subfolder=origin.subfolder,
+        variant=origin.variant,
         dtype=str(model.dtype).removeprefix("torch."),
         load_in_fp8=(scaling or "row") if weights else False,
         block_size=list(plain[0].block_size) if scaling == "block" else None,

@@ -187,12 +187,12 @@ def _write_configs(
 def _write_tokenizer(directory: Path, model: Any, tokenizer: Any) -> None:
     origin = origin_of(model)
     tokenizer = origin.tokenizer if tokenizer is None else tokenizer
-    try:
-        source = Source(origin.model, revision=origin.revision, local_files_only=True)
-    except CheckpointError:  # the model was built in memory, or its directory is gone
-        pass
-    else:
-        has_code = hasattr(model.config, "auto_map")
-        copy_companions(source, directory, with_tokenizer=tokenizer is None, with_code=has_code)
+    has_code = hasattr(model.config, "auto_map")
+    for subfolder in dict.fromkeys(["", origin.subfolder or ""]):
+        try:
+            files = Source(origin.model, subfolder, revision=origin.revision, local_files_only=True)
+        except CheckpointError:  # the model was built in memory, or its directory is gone
+            break
+        copy_companions(files, directory, with_tokenizer=tokenizer is None, with_code=has_code)
     if tokenizer is not None:
         tokenizer.save_pretrained(directory)

@@ -21,7 +21,6 @@ from fp8lora.guards.options import Options, option
 from fp8lora.guards.terminal import printable
 from fp8lora.rollout.protocol import PROMPT_ROOM
 
-_CONFIG_FIELDS = ("seed", *SAMPLER_FIELDS)
 _HELP = "/base and /adapter choose who answers. /reset forgets the conversation. Ctrl-D ends it."
 
 
@@ -36,7 +35,7 @@ _SECTIONS = {
     "conversation": ChatOptions,
     "tools": only(ToolOptions, "tools"),
     "model": only(ModelOptions, *LOADING_FIELDS),
-    "sampling": only(SamplerConfig, *_CONFIG_FIELDS),
+    "sampling": only(SamplerConfig, "seed", *SAMPLER_FIELDS),
 }
 
 
@@ -50,8 +49,7 @@ def run(args: argparse.Namespace) -> int:
     tools = build(ToolOptions, settings).load()
     if not options.chat and (options.system_prompt or tools["tools"]):
         raise ValueError("--system-prompt and --tools need the chat template: leave --no-chat out")
-    chosen = {name: settings[name] for name in _CONFIG_FIELDS if name in settings}
-    config = SamplerConfig(**chosen, temperature=options.temperature or 1.0)
+    config = build(SamplerConfig, settings | {"temperature": options.temperature or 1})
     model, given = source.load_policy(config, settings)
     tokenizer = tokenizer_for(model, [], given)
     if options.chat and not tokenizer.chat_template:

@@ -11,8 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import fp8lora
-from fp8lora.guards.progress import messages_above_bars
-from fp8lora.guards.terminal import printable
+from fp8lora.guards.terminal import messages_above_bars, printable
 from fp8lora.ops.backend import KERNELS
 
 _COMMANDS = {

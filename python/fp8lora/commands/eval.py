@@ -19,7 +19,7 @@ from transformers import TrainerState, set_seed
 
 from fp8lora.checkpoint.adapter import Adapter
 from fp8lora.commands.functions import RewardOptions, ToolOptions
-from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions, RowOptions, asking, joined_world
+from fp8lora.commands.inputs import LOADING_FIELDS, ModelOptions, RowOptions, asking
 from fp8lora.commands.settings import add_settings, build, given_settings, only
 from fp8lora.data import demo
 from fp8lora.data.chat.prompting import prompting_for
@@ -33,8 +33,7 @@ from fp8lora.grpo.evaluation import CONFIDENCE, Judge, by_reward, mean_interval,
 from fp8lora.grpo.prompts import within_limit
 from fp8lora.guards.disk import writing
 from fp8lora.guards.options import Options, option
-from fp8lora.guards.progress import messages_above_bars
-from fp8lora.guards.terminal import printable
+from fp8lora.guards.terminal import messages_above_bars, printable
 from fp8lora.parallel.ranks import ranks_of
 from fp8lora.training.run.reports import append_records, json_line
 from fp8lora.training.world import World
@@ -93,8 +92,7 @@ def run(args: argparse.Namespace) -> int:
     if settings.get("temperature") == 0 and settings.setdefault("num_generations", 1) != 1:
         raise ValueError("greedy completions are all the same: leave --num-generations out")
     options, source = build(EvalOptions, settings), build(ModelOptions, settings)
-    chosen = defaults | {name: settings[name] for name in _CONFIG_FIELDS if name in settings}
-    config = SamplerConfig(**chosen, temperature=options.temperature or 1.0)
+    config = build(SamplerConfig, defaults | settings | {"temperature": options.temperature or 1})
     judging = build(RewardConfig, settings)
     if options.baseline and not source.adapter:
         raise ValueError("--baseline needs an --adapter to compare it with")
@@ -104,7 +102,8 @@ def run(args: argparse.Namespace) -> int:
         Adapter(source.adapter)  # Checks its files before the baseline is sampled.
         loads = [(replace(source, adapter=options.baseline), ["baseline"]), (source, ["adapter"])]
     rows = _rows(data, tools, options.num_prompts)
-    with joined_world() as world, ExitStack() as stack:
+    world = World.join()
+    with ExitStack() as stack:
         if world.is_main:
             folder, lock = _claim_folder(options.output_dir)
             stack.enter_context(lock)

@@ -7,13 +7,7 @@ from typing import Any
 import torch
 
 from fp8lora.commands.functions import RewardOptions, ToolOptions
-from fp8lora.commands.inputs import (
-    DataOptions,
-    ModelOptions,
-    asking,
-    print_summary,
-    training_process,
-)
+from fp8lora.commands.inputs import DataOptions, ModelOptions, asking, join_run, print_summary
 from fp8lora.commands.settings import add_settings, build, given_settings
 from fp8lora.data import demo
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
@@ -44,14 +38,14 @@ def run(args: argparse.Namespace) -> int:
     rewards = build(RewardOptions, settings).load(settings, tables)
     keywords: dict[str, Any] = tools.load() | asking(with_defaults)
 
-    with training_process(config, data) as world:
-        options.refuse_if_hopeless(config, settings)
-        model, tokenizer = options.load_policy(config, settings)
-        trainer = GRPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer, **keywords)
-        with closing(trainer):
-            history = trainer.train(data.resume_from)
-        if world.is_main:
-            print_summary(history, "reward", trainer.output_dir)
+    world = join_run(config, data)
+    options.refuse_if_hopeless(config, settings)
+    model, tokenizer = options.load_policy(config, settings)
+    trainer = GRPOTrainer(model, rewards, config, train_rows, eval_rows, tokenizer, **keywords)
+    with closing(trainer):
+        history = trainer.train(data.resume_from)
+    if world.is_main:
+        print_summary(history, "reward", trainer.output_dir)
     return 0
 
 

@@ -1,8 +1,7 @@
 """What `grpo` and `sft` are given on the command line besides their config: a model and data."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,18 +9,18 @@ from typing import Any
 
 import peft
 import torch
-import torch.distributed as dist
 from transformers import set_seed
 
 import fp8lora
 from fp8lora.checkpoint.adapter import Adapter
-from fp8lora.checkpoint.load import resolve_device
+from fp8lora.commands.settings import flag
 from fp8lora.data import demo
 from fp8lora.data.files.hub import hub_name, hub_rows
 from fp8lora.data.files.reader import read_rows
 from fp8lora.data.rows import Row
 from fp8lora.data.tokenizer import load_tokenizer
 from fp8lora.grpo.config import SamplerConfig
+from fp8lora.guards.device import resolve_device
 from fp8lora.guards.options import Options, option
 from fp8lora.guards.terminal import printable
 from fp8lora.memory.outline import Outline, outline, outline_of_adapter
@@ -191,7 +190,7 @@ class RowOptions(Options):
     def _demo(self, **others: Any) -> tuple[list[Any], list[Any]]:
         given = others | {"chat": self.chat, "rename_columns": self.rename_columns}
         given |= {"system_prompt": self.system_prompt, "dataset_config": self.dataset_config}
-        if flags := [f"--{name.replace('_', '-')}" for name, value in given.items() if value]:
+        if flags := [flag(name) for name, value in given.items() if value]:
             raise ValueError(f"{' and '.join(flags)} cannot be used without --data")
         train, held_out = demo.demo_rows()
         return train, held_out if torch.cuda.is_available() else held_out[: demo.CPU_HELD_OUT_ROWS]
@@ -202,10 +201,8 @@ class RowOptions(Options):
             raise ValueError(f"--rename-columns takes OLD=NEW pairs, not {self.rename_columns}")
         rename = {old: new for old, _, new in pairs}
         if name := hub_name(source):
-            rows = hub_rows(name, self.dataset_config, split, rename)
-        else:
-            rows = read_rows(source, rename=rename, encoding=self.encoding)
-        return rows
+            return hub_rows(name, self.dataset_config, split, rename)
+        return read_rows(source, rename=rename, encoding=self.encoding)
 
 
 @dataclass(kw_only=True)
@@ -231,23 +228,11 @@ class DataOptions(RowOptions):
         return self._read(self.eval_data, self.dataset_test_split) if self.eval_data else None
 
 
-@contextmanager
-def training_process(config: TrainingConfig, data: DataOptions) -> Iterator[World]:
+def join_run(config: TrainingConfig, data: DataOptions) -> World:
     """Takes this rank's GPU, and refuses a used output folder before the model is loaded."""
     if config.output_dir:
         possible_starts(Path(config.output_dir), data.resume_from)
-    with joined_world(config.ddp_timeout) as world:
-        yield world
-
-
-@contextmanager
-def joined_world(timeout: float | None = None) -> Iterator[World]:
-    """Leaves torchrun's process group as it found it."""
-    ours = not dist.is_initialized()
-    world = World.join(timeout)
-    yield world
-    if ours and world.processes > 1 and dist.is_initialized():
-        dist.destroy_process_group()
+    return World.join(config.ddp_timeout)
 
 
 def print_summary(history: list[Metrics], metric: str, folder: Path | None) -> None:

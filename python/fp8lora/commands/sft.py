@@ -7,14 +7,9 @@ from typing import Any
 import torch
 
 import fp8lora
-from fp8lora.commands.inputs import (
-    DataOptions,
-    ModelOptions,
-    asking,
-    print_summary,
-    training_process,
-)
+from fp8lora.commands.inputs import DataOptions, ModelOptions, asking, join_run, print_summary
 from fp8lora.commands.settings import add_settings, build, given_settings
+from fp8lora.float8 import RECIPES
 from fp8lora.guards.options import Options, option
 from fp8lora.sft import SFTConfig, SFTTrainer
 
@@ -28,7 +23,7 @@ class FullOptions(Options):
     fp8_recipe: str = option(
         "tensorwise",
         "torchao's recipe for their matmuls; off: no FP8",
-        choices=("tensorwise", "rowwise", "rowwise_with_gw_hp", "off"),
+        choices=(*RECIPES, "off"),
         switch={True: "tensorwise", False: "off"},
     )
     fp8_filter_fqns: list[str] = option(
@@ -63,18 +58,18 @@ def run(args: argparse.Namespace) -> int:
             f"{list(train_rows[0])}. Use --rename-columns NAME=completion"
         )
 
-    with training_process(config, data) as world:
-        options.refuse_if_hopeless(config, settings)
-        if full.full_finetuning:
-            tokenizer, model = options.load_tokenizer(), _trainable_model(options, full)
-        else:
-            model, tokenizer = options.load_policy(config, settings)
-        trainer = SFTTrainer(
-            model, config, train_rows, eval_rows, tokenizer, **asking(defaults | settings)
-        )
-        history = trainer.train(data.resume_from)
-        if world.is_main:
-            print_summary(history, "loss", trainer.output_dir)
+    world = join_run(config, data)
+    options.refuse_if_hopeless(config, settings)
+    if full.full_finetuning:
+        tokenizer, model = options.load_tokenizer(), _trainable_model(options, full)
+    else:
+        model, tokenizer = options.load_policy(config, settings)
+    trainer = SFTTrainer(
+        model, config, train_rows, eval_rows, tokenizer, **asking(defaults | settings)
+    )
+    history = trainer.train(data.resume_from)
+    if world.is_main:
+        print_summary(history, "loss", trainer.output_dir)
     return 0
 
 

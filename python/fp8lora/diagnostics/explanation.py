@@ -8,7 +8,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from fp8lora.checkpoint.placement import host_tables
+from fp8lora.guards.device import host_tables
 from fp8lora.interop.delta_rule import fla_rule, why_borrowed
 from fp8lora.interop.experts import has_fp8_experts, why_not_fused
 from fp8lora.models import text_family

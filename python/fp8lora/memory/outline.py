@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from fp8lora.checkpoint.adapter import Adapter
 from fp8lora.checkpoint.architecture import build_skeleton, read_config
 from fp8lora.checkpoint.formats import PER_ROW, PER_TENSOR
-from fp8lora.checkpoint.placement import host_tables
 from fp8lora.checkpoint.reader import Description
 from fp8lora.checkpoint.source import HUB_OPTIONS, CheckpointError, Source
+from fp8lora.guards.device import host_tables
 from fp8lora.models.selection import select_layers
 from fp8lora.nn.convert import fuse, get_peft_model, model_modes, quantize_layers
 from fp8lora.nn.kv_cache import round_keys_and_values

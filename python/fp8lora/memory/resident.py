@@ -2,13 +2,12 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import psutil
 import torch
 from peft import PeftModel
-from torch import Tensor
 
 from fp8lora.guards.terminal import size_text
 from fp8lora.memory.outline import Outline
@@ -30,7 +29,7 @@ def resident(outline: Outline, args: Any, gpus: int) -> Resident:
     """`args` is a trainer's config."""
     weights = list(outline.model.parameters())
     trained = [weight for weight in weights if weight.requires_grad]
-    adapter = _total(trained) if isinstance(outline.model, PeftModel) else 0
+    adapter = sum(w.nbytes for w in trained) if isinstance(outline.model, PeftModel) else 0
     optimizer = state_bytes(trained) + (adapter if getattr(args, "beta", 0) else 0)
     sums = sum(map(outline.bytes_of, weights)) - adapter, adapter, optimizer
     slices = gpus if getattr(args, "fsdp", False) else 1
@@ -80,7 +79,3 @@ def refuse_if_hopeless(
             "or split it with --tensor-parallel-size or --fsdp: `fp8lora doctor`, with the same "
             "flags, says what would fit"
         )
-
-
-def _total(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)

@@ -149,17 +149,13 @@ def fuse(model: nn.Module) -> None:
         if is_stock_language_model(module):
             if (declared := text_family(module)) and declared.layer:
                 remove_hub_kernels(module)
-            _replace_forward(module, chunked_loss_forward)
+            if "forward" not in vars(module):  # Others may replace it, as accelerate's offloading.
+                module.forward = ReplacedForward(module, chunked_loss_forward)
         is_backbone = isinstance(module, PreTrainedModel) and module.base_model is module
         if is_backbone and _adopt_later_adapters not in hooks(module):
             module.register_forward_pre_hook(_adopt_later_adapters)
             if any(map(has_fp8_experts, module.modules())):
                 module.register_forward_pre_hook(adopt_while_compiling)
-
-
-def _replace_forward(module: Any, function: Callable[..., Any]) -> None:
-    if "forward" not in vars(module):  # someone else may have, such as accelerate's offloading
-        module.forward = ReplacedForward(module, function)
 
 
 def _adopt_later_adapters(module: nn.Module, inputs: Any = None) -> None:

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from fp8lora.interop.experts import has_fp8_experts
+from fp8lora.ops.adapter.packing import Rearranged
 from fp8lora.parallel.cuts import COLUMNS, ROWS, Cut, take
 from fp8lora.parallel.ranks import AWAITS_FSDP, Ranks, ranks_of
 
@@ -72,7 +72,7 @@ class SplitAdapters(NamedTuple):
         return _turned([take(matrix, ROWS, features.own) for matrix, features in pairs])
 
     def own_differentiably(self, matrices: Sequence[Tensor]) -> list[Tensor]:
-        return list(_Own.apply(self, *matrices))
+        return list(Rearranged.apply(self.own, self.whole_gradients, *matrices))
 
     def own_seeds(self, gemm: int, seeds: Tensor) -> Tensor:
         """For dropout. Ranks that read different features must not share a mask."""
@@ -98,18 +98,6 @@ class SplitAdapters(NamedTuple):
 def _turned(matrices: Sequence[Tensor]) -> list[Tensor]:
     """Between the matrices and how they lie in memory, with a row for each feature."""
     return [matrix if index % 2 else matrix.mT for index, matrix in enumerate(matrices)]
-
-
-class _Own(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, split: SplitAdapters, *matrices: Tensor) -> tuple[Tensor, ...]:
-        ctx.split = split
-        return tuple(split.own(matrices))
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.split.whole_gradients(gradients)
 
 
 @contextmanager

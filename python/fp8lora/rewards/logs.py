@@ -32,7 +32,8 @@ class RewardLog:
     def extra(self, columns: dict[str, list[Any]], name: str, values: Iterable[Any]) -> None:
         # A value that JSON cannot hold fails here, in the function's name, and not in the report.
         text = json.dumps(list(values), default=_as_json)
-        columns[self._free(str(name), _OWN_COLUMNS)] += json.loads(text, parse_constant=_null)
+        plain = json.loads(text, parse_constant=lambda constant: None)  # NaN is not JSON.
+        columns[self._free(str(name), _OWN_COLUMNS)] += plain
 
     def _free(self, name: str, taken: re.Pattern[str]) -> str:
         if not taken.fullmatch(name):
@@ -48,7 +49,3 @@ class RewardLog:
 
 def _as_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _null(constant: str) -> None:
-    """For NaN and the infinities, which are not JSON."""

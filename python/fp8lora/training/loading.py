@@ -8,8 +8,9 @@ from peft import LoraConfig, PeftModel
 from transformers import set_seed
 
 from fp8lora.checkpoint.adapter import CONFIG_FILE, Adapter, from_adapter
-from fp8lora.checkpoint.load import from_pretrained, resolve_device
+from fp8lora.checkpoint.load import from_pretrained
 from fp8lora.checkpoint.source import HUB_OPTIONS, Source
+from fp8lora.guards.device import resolve_device
 from fp8lora.memory.outline import outline, outline_of_adapter
 from fp8lora.memory.resident import refuse_if_hopeless
 from fp8lora.models.published_adapters import save_with_published_names

@@ -10,6 +10,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from fp8lora.checkpoint.origin import origin_of
+from fp8lora.checkpoint.record import end_tokens
 from fp8lora.data.chat.prompting import template_kwargs_for
 from fp8lora.data.encoding import Encoder
 from fp8lora.data.tokenizer import load_tokenizer, text_tokenizer
@@ -50,9 +51,7 @@ def make_encoder(model: Any, tokenizer: Any, template_kwargs: dict[str, Any] | N
     is_other = own and tokenizer and own is not tokenizer
     if is_other and _text_handling(own) != _text_handling(tokenizer):
         logger.warning("Using another tokenizer or chat template than the adapter's own.")
-    stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    stops = [*(stops if isinstance(stops, list | tuple) else [stops])]
-    stops.append(getattr(tokenizer, "eos_token_id", None))
+    stops = [*end_tokens(model), getattr(tokenizer, "eos_token_id", None)]
     vocab_size = model.config.get_text_config().vocab_size
     known = {token for token in stops if token is not None and token < vocab_size}
     template_kwargs = template_kwargs_for(model, template_kwargs)

@@ -65,6 +65,7 @@ class World:
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             backend = "cpu:gloo,cuda:nccl" if own_gpu() else "gloo"
             dist.init_process_group(backend, timeout=limit)
+            atexit.register(_leave)
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return cls()
         group: Any = dist.group.WORLD
@@ -159,6 +160,13 @@ class World:
                     store.set(str(self.process), "")
             meeting.wait()
             yield
+
+
+def _leave() -> None:
+    """Ends the process group that we started. An orderly end would wait for the other ranks, and
+    so keep one that has failed alive, with torchrun none the wiser."""
+    if dist.is_initialized():
+        dist.distributed_c10d._abort_process_group()
 
 
 def _let_gloo_finish() -> None:

@@ -1,6 +1,7 @@
 """Reads a data file into rows: its format, its encoding and its size limit."""
 
 import json
+import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -106,4 +107,6 @@ def _parquet_records(path: Path) -> tuple[list[tuple[str, Any]], Any]:
 
 def _check_size(path: Path, size: int, limit: int) -> None:
     if size > limit:
-        raise DataError(f"{path} holds {size >> 20} MiB, and the limit is {limit >> 20} MiB")
+        bits, unit = (20, "MiB") if limit >> 20 else (10, "KiB")
+        held = math.ceil(size / 2**bits)
+        raise DataError(f"{path} holds {held} {unit}, and the limit is {limit >> bits} {unit}")

@@ -6,7 +6,7 @@ The kernels want the ranks side by side in memory, so `a` is column-major.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from torch.autograd.function import once_differentiable
 
 from fp8lora.ops.backend import aligned, has_kernels, is_aligned
 from fp8lora.ops.gemm.dense import RANK_MULTIPLE
+
+Rearrange = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 def padded(rank: int) -> int:
@@ -61,7 +63,7 @@ class Layout(ABC):
 
     def pack_differentiably(self, dtype: torch.dtype) -> Sequence[Tensor]:
         if self._fits_kernel(dtype):
-            return _Pack.apply(self, dtype, *self.parts)
+            return Rearranged.apply(lambda parts: self.pack(dtype), self.unpack, *self.parts)
         return self.reference(dtype)
 
     @abstractmethod
@@ -151,15 +153,15 @@ def _either_way(a: Tensor) -> Tensor:
     return a if is_aligned(a) else aligned(a.t()).t()
 
 
-class _Pack(torch.autograd.Function):
-    """`parts` are the packing's own again, where autograd can see them."""
+class Rearranged(torch.autograd.Function):
+    """`there(tensors)`, whose gradients `back` finds from those of its results alone."""
 
     @staticmethod
-    def forward(ctx: Any, packing: Layout, dtype: torch.dtype, *parts: Tensor) -> tuple:
-        ctx.packing = packing
-        return tuple(packing.pack(dtype))
+    def forward(ctx: Any, there: Rearrange, back: Rearrange, *tensors: Tensor) -> tuple:
+        ctx.back = back
+        return tuple(there(tensors))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.packing.unpack(gradients)
+        return None, None, *ctx.back(gradients)

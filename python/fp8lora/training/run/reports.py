@@ -11,8 +11,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from fp8lora.guards.disk import writing
-from fp8lora.guards.progress import messages_above_bars
-from fp8lora.guards.terminal import printable
+from fp8lora.guards.terminal import messages_above_bars, printable
 from fp8lora.training.run.checkpoints import scratch_folder
 
 logger = logging.getLogger(__name__)
