@@ -13,6 +13,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,10 +21,11 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8lora
-from fp8lora.grpo import GRPOConfig, GRPOTrainer
+from fp8lora.grpo import GRPOConfig, GRPOTrainer, drafts
 from fp8lora.ops.attention import paged
-from fp8lora.rollout.drafting import chain, drafter, pace, store, teacher
+from fp8lora.rollout.drafting import budget, chain, drafter, pace, store, teacher
 from fp8lora.rollout.transformers import TransformersRollout
+from fp8lora.rollout.vllm import rollout as vllm_rollout
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 from fp8lora.runtime.scoring.batch import Sample, TokenBatch
 
@@ -60,45 +62,111 @@ def test_tokens_stand_through_the_first_that_differs_from_its_draft(sequences):
         assert own[:count] == expected
 
 
-def started_chain(own, count, rows=4):
-    like, generator = own.head, torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        own.output.copy_(torch.randn(own.output.shape, generator=generator))
-    keys, values = torch.randn(2, 8, 16, 1, 64, generator=generator).to(like)
-    made, numbers = chain.Chain(own, paged.Paged(keys, values, None), rows, 32), torch.arange(count)
-    features, table = torch.randn(count, 64, generator=generator), torch.arange(8).view(4, 2)
-    inputs = features, 5 + 9 * numbers, numbers, numbers, numbers / 2, table
-    made.start(*(x.to(like.device) for x in inputs))
+@pytest.fixture(params=["bf16", "fp8"])
+def precision(request, monkeypatch):
+    monkeypatch.setattr(drafter, "SHORTLIST", 16)
+    if request.param == "fp8":
+        monkeypatch.setattr(drafter, "FP8_WIDTH", 64)
+    return request.param
+
+
+@torch.no_grad()
+def scrambled(own):
+    generator = torch.Generator().manual_seed(0)
+    for weight in (own.output, own.down):
+        weight.copy_(torch.randn(weight.shape, generator=generator) / 8)
+    own.counts[20:36] = 1
+    own.refresh()
+    return own
+
+
+def start(made, count, device=CPU):
+    generator, numbers = torch.Generator().manual_seed(0), torch.arange(4, device=device)
+    features = torch.randn(4, 64, generator=generator).to(device, torch.bfloat16)
+    step, requests = chain.Tokens(features, 2 + 9 * numbers), (numbers, numbers, numbers / 2)
+    table, places = torch.arange(8, device=device).view(4, 2), numbers[:count]
+    made.start(step, places.int(), chain.Requests(*requests), places, table)
+
+
+def started_chain(own, count):
+    generator = torch.Generator().manual_seed(0)
+    keys, values = torch.randn(2, 8, 16, 1, 64, generator=generator).to(own.head)
+    start(made := chain.Chain(own, paged.Paged(keys, values, None), 4, 32), count, own.head.device)
     return made
 
 
 @torch.no_grad()
-def test_padding_changes_no_draft_and_drafts_are_from_the_shortlist(device, monkeypatch):
-    monkeypatch.setattr(drafter, "SHORTLIST", 8)
-    own = drafter_of(tiny_policy(device))
-    own.counts[20:28] = 1
-    own.renew_shortlist()
-    bare, padded = started_chain(own, 3), started_chain(own, 3)
-    for _ in range(3):
-        bare.extend(3)
-        padded.extend(4)
-        assert bare.tokens[:3].tolist() == padded.tokens[:3].tolist()
-        assert set(bare.tokens[:3].tolist()) <= set(range(20, 28))
+def test_padding_changes_no_draft_and_drafts_are_from_the_shortlist(device, precision):
+    made = started_chain(scrambled(drafter_of(tiny_policy(device))), 3)
+    bare, padded = torch.zeros(2, 4, 4, dtype=torch.int64, device=device)
+    made.write(bare[:3])
+    made.write(padded[:, :3])
+    assert torch.equal(bare[:3, :3], padded[:3, :3]) and not padded[:, 3].any()
+    assert set(bare[:3].flatten().tolist()) <= set(range(20, 36))
 
 
 @pytest.mark.gpu
 @torch.no_grad()
-def test_a_graph_makes_the_same_drafts():
+def test_a_graph_makes_the_same_drafts_after_a_lesson_too(precision):
     own, graph = drafter_of(tiny_policy("cuda")), torch.cuda.CUDAGraph()
-    eager, replayed = started_chain(own, 3), started_chain(own, 3)
-    eager.extend(4)
+    made, (eager, replayed) = started_chain(own, 4), torch.zeros(2, 4, 4, device="cuda").long()
+    made.write(eager)
     with torch.cuda.graph(graph):
-        replayed.extend(4)
+        made.write(replayed)
+    scrambled(own)
+    start(made, 3, "cuda")
+    made.write(eager)
     graph.replay()
-    for _ in range(3):
-        assert torch.equal(eager.tokens[:3], replayed.tokens[:3])
-        eager.extend(4)
-        graph.replay()
+    assert torch.equal(eager[:3], replayed[:3]) and eager[:3].min() >= 20
+
+
+def lesson_on(own):
+    generator, device = torch.Generator().manual_seed(1), own.head.device
+    states = torch.randn(3, 30, 64, generator=generator).to(own.head).unbind()
+    tokens = torch.randint(40, (30,), generator=generator).to(device)
+    return states, tokens, torch.arange(30, device=device) % 20 > 3, [20, 10]
+
+
+def test_drafts_read_nearly_the_matrices_that_lessons_change(device, precision):
+    own = scrambled(drafter_of(tiny_policy(device)))
+    states, tokens, _, lengths = lesson_on(own)
+
+    def logits():
+        drafted = teacher.drafted_states(own, states, tokens, lengths)
+        return torch.stack([own.logits(each, own.short_head) for each in drafted]).float()
+
+    taught = logits()
+    with torch.no_grad():
+        error = (logits() - taught).norm() / taught.norm()
+    assert error == 0 if precision == "bf16" else 0 < error < 0.2
+
+
+def test_a_lesson_follows_the_gradient_of_the_cross_entropy(device, monkeypatch):
+    model = tiny_policy(device)
+    own, found = scrambled(drafter_of(model)), []
+    states, tokens, is_scored, lengths = lesson = lesson_on(own)
+    teaching = teacher.Teacher(own, model.get_base_model(), 0.5)
+    monkeypatch.setattr(
+        teaching._optimizer, "step", lambda: found.extend(w.grad for w in own.parameters())
+    )
+    teaching._learn(*lesson)
+    assert own.learned_tokens == 16 + is_scored.sum()
+
+    def rotated(qkv, r):
+        return torch.ops.fp8lora.norm_rotary(qkv, r.q_weight, r.k_weight, r.cos, r.sin, 1, r.eps)
+
+    monkeypatch.setattr(drafter._Rotated, "apply", rotated)
+    monkeypatch.setattr(drafter._Gated, "apply", lambda x: torch.ops.fp8lora.swiglu(x)[0])
+    head, loss = own.short_head.float() / 0.5, 0
+    policy = F.linear(states[-1].float(), head).softmax(-1)
+    for depth, normed in enumerate(teacher.drafted_states(own, states, tokens, lengths), start=1):
+        rows = [i for i in (*range(depth, 20), *range(20 + depth, 30)) if is_scored[i]]
+        logits = F.linear(normed[[row - depth for row in rows]].float(), head)
+        loss += 0.5 * 0.8**depth * F.cross_entropy(logits, policy[rows], reduction="sum")
+    for own_gradient, wanted in zip(
+        found, torch.autograd.grad(loss, [*own.parameters()]), strict=True
+    ):
+        assert (own_gradient - wanted).norm() < 0.05 * wanted.norm()
 
 
 class Waits(TorchDispatchMode):
@@ -117,17 +185,18 @@ class Waits(TorchDispatchMode):
 
 
 @torch.no_grad()
-def test_nothing_around_the_kernels_waits_for_the_device(monkeypatch):
+def test_nothing_around_the_kernels_waits_for_the_device(monkeypatch, precision):
     own = drafter_of(tiny_policy())
     made, rows = started_chain(own, 3), torch.arange(3)
     monkeypatch.setattr(paged, "attend", lambda q, *_: q)  # Only their references wait.
     monkeypatch.setattr(chain, "draw", lambda logits, *_: (logits.argmax(-1), None))
     with Waits() as waits:
         features = own.features([own.head[:3]] * 3)
-        own.remember(features, own.tables(rows), made._cache, rows)
-        made.start(features, rows, rows, rows, rows, made._page_table.clone())
-        made.extend(4)
+        own.remember(features, own.rotary(rows), made._cache, rows)
+        start(made, 3)
+        made.write(rows.new_zeros(4, 2))
         chain.verify(rows, rows, rows, 2)
+        chain.verify(rows, rows, rows[:2], 3)
         assert not waits.found
         rows.sum().item()
     assert waits.found
@@ -168,7 +237,8 @@ def test_the_pace_settles_on_the_fastest_number(batch, acceptance, cost_of_a_dra
 
 def test_the_pace_notices_a_drafter_that_has_learned():
     _, usual, own = simulate(8, lambda step: 0.01 if step < 500 else 0.8, lambda n: 1 + 0.1 * n)
-    seconds, saved = own.take_times()
+    seconds, saved, acceptance = own.take_report()
+    assert acceptance.kept / acceptance.tried == pytest.approx(0.8, abs=0.02)
     tokens, steps = own.take_counts()
     assert usual == 4 and saved == pytest.approx(tokens / 8 - seconds, rel=0.2) and steps == 32000
 
@@ -212,10 +282,14 @@ def result(trainer):
     return (trainer.output_dir / "adapter_model.safetensors").read_bytes(), torch.rand(()).item()
 
 
+def earn_without_limit(self, *_):
+    """A share would follow the clock."""
+    self.left = math.inf
+
+
 @pytest.fixture
 def eager_teacher(monkeypatch):
-    """Its share would follow the clock."""
-    monkeypatch.setattr(teacher, "SHARE_OF_TIME", math.inf)
+    monkeypatch.setattr(budget.Budget, "earn", earn_without_limit)
 
 
 @pytest.mark.usefixtures("eager_teacher")
@@ -240,7 +314,7 @@ def test_teaching_gives_way_when_memory_is_short(tmp_path, monkeypatch, caplog, 
             raise torch.OutOfMemoryError
 
     if where == "lesson":
-        monkeypatch.setattr(teacher, "drafted_logits", run_out)
+        monkeypatch.setattr(teacher, "drafted_states", run_out)
     else:  # at the backward's end, when most gradients have been added
         next(iter(trainer._weights.values())).register_hook(run_out)
     trainer.output_dir = tmp_path / "auto"
@@ -273,12 +347,35 @@ def test_teaching_keeps_to_its_share_of_the_time(monkeypatch):
     monkeypatch.setattr(teacher, "LESSON_TOKENS", 3)
     monkeypatch.setattr(own, "_learn", lambda *_: now.__setitem__(0, now[0] + 1))
     batch = TokenBatch.packed([Sample(ids[:2], ids[2:])], CPU)
-    for seconds, saved, lessons in [(25, 0, 1), (20, -9, 1), (80, 0, 3), (0, 3, 4), (900, 0, 8)]:
-        own.earn(seconds, saved)
+    for seconds, saved, lessons in [(25, 0, 1), (20, -9, 1), (80, 0, 3), (900, 0, 7), (9, 9, 8)]:
+        own.budget.earn(pace.Report(seconds, saved, pace.Acceptance()), 0)
         with own.watching() as watched:
             model(input_ids=batch.input_ids, use_cache=False)
         own.teach(batch, watched)
         assert now[0] == lessons
+
+
+def shares_of_time(acceptance, saves=True):
+    """Of 2000 steps that each take 20 s and offer 60,000 tokens. A second teaches 30,000."""
+    own, learned, shares = budget.Budget(), 0, []
+    for _ in range(2000):
+        kept = pace.Acceptance(20000 * acceptance(learned), 20000)
+        own.earn(pace.Report(20, saves * 15 * (kept.tokens_a_step() - 1), kept), learned)
+        own.spend(seconds := min(2, own.left))
+        learned += int(30000 * seconds)
+        shares.append(seconds / 20)
+    return shares
+
+
+def test_lessons_taper_as_the_drafter_stops_improving():
+    def learning(tokens):
+        return 0.65 * tokens / (tokens + 3e5)
+
+    shares = shares_of_time(learning)
+    assert shares[20] > 0.08 and shares[-1] == pytest.approx(0.01)
+    assert max(shares_of_time(learning, saves=False)) == pytest.approx(0.02)
+    for unchanging in (0, 0.6):
+        assert shares_of_time(lambda _, rate=unchanging: rate)[1:] == pytest.approx([0.01] * 1999)
 
 
 DAMAGE = {
@@ -295,7 +392,11 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_saved_drafter_comes_back_or_starts_anew(tmp_path, caplog, damage):
     first, second = tiny_policy(), tiny_policy()
+    drafter_of(first)
+    store.save_drafter(first.get_base_model(), tmp_path)
+    assert not any(tmp_path.iterdir()), "it has learned nothing"
     drafter_of(first).down.data.fill_(1)
+    drafter_of(first).counts.fill_(1)
     store.save_drafter(first.get_base_model(), tmp_path)
     DAMAGE[damage](tmp_path / store.DRAFTER_FILE)
     store.take_drafter_from(tmp_path, second.get_base_model())
@@ -305,7 +406,7 @@ def test_a_saved_drafter_comes_back_or_starts_anew(tmp_path, caplog, damage):
 
 
 def test_settings_that_cannot_draft_say_so(tmp_path, caplog):
-    assert GRPOConfig(speculation=False).speculation == GRPOConfig().speculation == "off"
+    assert GRPOConfig(speculation=False).speculation == "off"
     with pytest.raises(ValueError, match="speculation"):
         GRPOConfig(speculation="eagle")
     with pytest.raises(ValueError, match="sets speculative_config itself"):
@@ -316,8 +417,49 @@ def test_settings_that_cannot_draft_say_so(tmp_path, caplog):
     assert "makes no drafts" in caplog.text
 
 
+def test_by_default_they_say_nothing(tmp_path, caplog):
+    config = GRPOConfig(tmp_path, use_vllm=False, max_steps=1)
+    assert config.speculation == "auto"
+    assert GRPOTrainer(tiny_policy(), lambda **_: [], config, [{"prompt": [1]}]).rollout
+    GRPOConfig(vllm_engine_kwargs={"speculative_config": {}})
+    assert "drafts" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("case", "has_drafter"),
+    [
+        ({}, False),
+        ({"speculation": "auto"}, True),
+        ({"is_long": True}, True),
+        ({"is_saved": True}, True),
+        ({"is_long": True, "is_saved": True, "speculation": "off"}, False),
+        ({"is_long": True, "inexact": "it is a test"}, False),
+        ({"is_long": True, "engine": {"speculative_config": {}}}, False),
+        ({"is_long": True, "engine": {"kv_cache_memory_bytes": 9}}, False),
+        ({"is_long": True, "engine": {"block_size": 32}}, True),
+    ],
+    ids=str,
+)
+def test_by_default_a_drafter_needs_a_long_run_or_a_file(tmp_path, caplog, case, has_drafter):
+    model, steps = tiny_policy(), drafts.LONG_RUN // 100 - 1 + case.get("is_long", 0)
+    settings = {
+        "per_device_train_batch_size": 10,
+        "num_generations": 2,
+        "max_completion_length": 10,
+    }
+    settings |= {name: case[name] for name in case.keys() & {"speculation"}}
+    config = GRPOConfig(tmp_path, max_steps=steps, **settings)
+    GRPOTrainer(model, lambda **_: [], config, [{"prompt": [1]}] * 5)
+    if case.get("is_saved"):
+        save_file(scrambled(drafter_of(tiny_policy())).state_dict(), tmp_path / store.DRAFTER_FILE)
+    store.take_drafter_from(tmp_path, model.get_base_model())
+    weights, inexact = PlannedWeights(model.get_base_model(), 64), case.get("inexact")
+    vllm_rollout._add_drafter(model, weights, inexact, config.speculation, case.get("engine", {}))
+    assert (weights.drafter is not None) == has_drafter and "drafts" not in caplog.text
+
+
 if __name__ == "__main__":
-    teacher.SHARE_OF_TIME = math.inf
+    budget.Budget.earn = earn_without_limit
     trainer = make_trainer(Path(sys.argv[1], "run"), "auto")
     trainer.train()
     own = trainer.rollout.drafter

@@ -7,6 +7,7 @@ from fp8lora.compat.grpo_fields import GRPO
 from fp8lora.grpo.gap import DEFAULT_LIMIT
 from fp8lora.guards.options import Options, option
 from fp8lora.rollout.vllm.engine.limits import (
+    DEFAULT_SPECULATION,
     SPECULATION,
     check_engine_arguments,
     temperature_obstacle,
@@ -83,8 +84,9 @@ class SamplerConfig(Options):
     )
     vllm_engine_kwargs: dict[str, Any] | None = option(None, "passed on to vllm.LLM")
     speculation: str = option(
-        "off",
-        "auto: draft tokens with an exact sampler, which changes none",
+        DEFAULT_SPECULATION,
+        "auto: draft tokens with an exact sampler, which changes none. Unless this is set, "
+        "only a long run starts a new drafter",
         choices=SPECULATION,
         switch={True: "auto", False: "off"},  # YAML reads `off` as false.
     )

@@ -8,7 +8,7 @@ from typing import Any
 from fp8lora.grpo.config import SamplerConfig
 from fp8lora.rollout.protocol import Rollout
 from fp8lora.rollout.transformers import TransformersRollout
-from fp8lora.rollout.vllm.engine.limits import temperature_obstacle
+from fp8lora.rollout.vllm.engine.limits import asks_for_drafts, temperature_obstacle
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +53,6 @@ def start_rollout(
         logger.warning(
             "vllm_activations has no effect: transformers samples from the model as it is."
         )
-    if args.speculation == "auto":
+    if asks_for_drafts(args.speculation):
         logger.warning("speculation='auto' makes no drafts: only vLLM's exact sampler can.")
     return TransformersRollout(model, max_num_seqs=max_num_seqs)

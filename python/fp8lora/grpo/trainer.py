@@ -140,11 +140,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             self._backlog.judge = partial(self._judge.scoring, state=self.state)
         if args.dynamic_sampling:
             self._backlog.most_replaced = groups * (args.dynamic_sampling_limit - 1)
-        self._drafts = None
-        if args.speculation == "auto":
-            self._drafts = Drafts(self._scorer.model, args.temperature, self._world)
-            if rollout is not None and not getattr(rollout, "pace", None):
-                logger.warning("speculation='auto' has no effect: that rollout makes no drafts.")
+        self._drafts = Drafts(self._scorer.model, args, self._world)
+        self._drafts.plan(self.state.max_steps, self._sampling.max_new_tokens, rollout)
         self._batch: Batch | None = None
         self._has_kept_cache, self._signs = False, Signs(self._world.is_main)
         self._start_callbacks(callbacks, given_args)
@@ -242,10 +239,9 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         metrics = Metrics()
         with self._timed("update", metrics):
             self._optimizer.zero_grad()
-            teacher = self._drafts.teacher_for(self.rollout) if self._drafts else None
+            teacher = self._drafts.teacher_for(self.rollout)
             sums = Sums(*self._world.sum_(self._gradient.accumulate(batch, teacher)).tolist())
-            if self._drafts:
-                metrics |= self._drafts.after_update(self.rollout)
+            metrics |= self._drafts.after_update(self.rollout)
             fresh_tokens = max(1, int(sums.tokens - sums.stale_tokens))
             gap, step = sums.gap / fresh_tokens, self.state.global_step + 1
             check_gap(
@@ -312,8 +308,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
     def _resume(self, checkpoint: Path) -> None:
         super()._resume(checkpoint)
         self._backlog.clear()  # Their tokens are not stored, so postponed groups start anew.
-        if self._drafts:
-            take_drafter_from(checkpoint, self._scorer.model)
+        take_drafter_from(checkpoint, self._scorer.model)
 
     @property
     def _round(self) -> int:

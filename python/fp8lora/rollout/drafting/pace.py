@@ -3,7 +3,9 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from statistics import fmean, median
+from typing import NamedTuple
 
 DRAFTS = (0, 2, 4)  # Each has CUDA graphs of its own.
 MOST_ROWS = 512  # in a step with drafts
@@ -19,7 +21,31 @@ def largest_batch(drafts: int) -> int:
 
 def _guessed_cost(batch: int, drafts: int) -> float:
     """In small steps. Measurements correct it, so it only decides what is tried first."""
-    return 0.15 * drafts + max(1.0, batch * (1 + drafts) / 128)
+    return 1 + 0.05 * drafts + batch * (1 + drafts) / 200
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """Counts of drafts. One after a wrong one is not tried."""
+
+    kept: float = 0.0
+    tried: float = 0.0
+
+    def __add__(self, other: "Acceptance") -> "Acceptance":
+        return Acceptance(self.kept + other.kept, self.tried + other.tried)
+
+    def at_most(self, tried: float) -> "Acceptance":
+        share = min(1.0, tried / self.tried)
+        return Acceptance(share * self.kept, share * self.tried)
+
+    def tokens_a_step(self, drafts: int = max(DRAFTS)) -> float:
+        return sum((self.kept / self.tried) ** depth for depth in range(1 + drafts))
+
+
+class Report(NamedTuple):
+    seconds: float
+    saved_seconds: float  # by drafts: an estimate
+    acceptance: Acceptance
 
 
 class Pace:
@@ -29,7 +55,7 @@ class Pace:
         self._table, self._clock = table, clock
         self._tokens, self._steps, self._saved, self._taken_at = 0, 0, 0.0, clock()
         self._time = self._taken_at  # of the last step's end
-        self._accepted, self._tried, self._credit = 1.0, 2.0, 0.0
+        self._recent, self._unreported, self._credit = Acceptance(1, 2), Acceptance(), 0.0
         # Seconds for each guessed step: by the batch's bit length, then by drafts, oldest first.
         self._units: dict[int, dict[int, float]] = defaultdict(dict)
         self.rest()
@@ -39,11 +65,12 @@ class Pace:
         counts, self._tokens, self._steps = (self._tokens, self._steps), 0, 0
         return counts
 
-    def take_times(self) -> tuple[float, float]:
-        """The seconds since the last call, and an estimate of those that drafts have saved."""
+    def take_report(self) -> Report:
+        """On the time since the last call."""
         before, self._taken_at = self._taken_at, self._clock()
-        saved, self._saved = self._saved, 0.0
-        return self._taken_at - before, saved
+        report = Report(self._taken_at - before, self._saved, self._unreported)
+        self._saved, self._unreported = 0.0, Acceptance()
+        return report
 
     def rest(self) -> None:
         """No drafts until the next `after_step`."""
@@ -65,7 +92,7 @@ class Pace:
     def choose(self, batch: int) -> int:
         """The best number, or the one that was timed longest ago if the time it loses is earned."""
         allowed = [drafts for drafts in DRAFTS if not drafts or batch <= largest_batch(drafts)]
-        speeds = {n: self._expected_gain(n) / self._seconds(batch, n) for n in allowed}
+        speeds = {n: self._recent.tokens_a_step(n) / self._seconds(batch, n) for n in allowed}
         best, timed = max(allowed, key=speeds.__getitem__), list(self._units[batch.bit_length()])
         if timed and 0 not in timed:  # It is what the others must beat, and loses nothing to "off".
             return 0
@@ -95,13 +122,10 @@ class Pace:
         units[drafts] = max(seconds, 1e-9) / _guessed_cost(batch, drafts)
         if drafts:
             gains = [gain for step in steps for gain in step]
-            kept = min(1.0, _REMEMBERED / self._tried)
-            self._accepted = kept * self._accepted + sum(gains) - len(gains)
-            self._tried = kept * self._tried + sum(min(gain, drafts) for gain in gains)
+            new = Acceptance(sum(gains) - len(gains), sum(min(gain, drafts) for gain in gains))
+            self._recent = self._recent.at_most(_REMEMBERED) + new
+            self._unreported += new
             self._saved += STRETCH * (fmean(gains) * self._seconds(batch, 0) - seconds)
-
-    def _expected_gain(self, drafts: int) -> float:
-        return sum((self._accepted / self._tried) ** depth for depth in range(1 + drafts))
 
     def _seconds(self, batch: int, drafts: int) -> float:
         units = self._units[batch.bit_length()]

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -22,6 +22,20 @@ DRAFTER_FILE = "drafter.safetensors"
 
 # Kept outside the transformers model, whose parameters and saved files must not gain any.
 _drafters: WeakKeyDictionary[nn.Module, Drafter] = WeakKeyDictionary()
+_pupils: WeakSet[nn.Module] = WeakSet()
+
+
+def expect_lessons(model: Any) -> None:
+    """Says that a run will teach the model's drafter."""
+    _pupils.add(model)
+
+
+def can_guess(model: Any) -> bool:
+    """Whether the model has a drafter that has learned anything, or is to."""
+    if model in _pupils or (model in _drafters and _drafters[model].learned_tokens):
+        return True
+    folder = origin_of(model).adapter_folder
+    return folder is not None and (folder / DRAFTER_FILE).exists()
 
 
 def drafter_for(model: Any, policy: Model, heads: Heads, after_head: Head) -> Drafter:
@@ -36,14 +50,16 @@ def drafter_for(model: Any, policy: Model, heads: Heads, after_head: Head) -> Dr
 
 def take_drafter_from(folder: Path, model: Any) -> None:
     """Now, or when a sampler first asks for one."""
+    if not (folder / DRAFTER_FILE).exists():
+        return
     model.fp8lora_origin = replace(origin_of(model), adapter_folder=folder)
     if (drafter := _drafters.get(model)) is not None:
         _load(drafter, folder / DRAFTER_FILE)
 
 
 def save_drafter(model: Any, folder: Path) -> None:
-    """If the model has one. A failure must not cost what else is being saved."""
-    if (drafter := _drafters.get(model)) is None:
+    """If it has learned anything. A failure must not cost what else is being saved."""
+    if (drafter := _drafters.get(model)) is None or not drafter.learned_tokens:
         return
     try:
         save_file(drafter.state_dict(), folder / DRAFTER_FILE)
@@ -66,7 +82,7 @@ def _load(drafter: Drafter, path: Path) -> None:
         logger.warning("%s. The drafter starts anew, which costs only speed.", problem)
         return
     drafter.load_state_dict(tensors)
-    drafter.renew_shortlist()
+    drafter.refresh()
 
 
 def _shapes(tensors: dict[str, Any]) -> dict[str, tuple[int, ...]]:

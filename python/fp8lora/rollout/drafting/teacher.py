@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fp8lora.ops.attention.causal import attention
 from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.transfer import to_device
+from fp8lora.rollout.drafting.budget import Budget
 from fp8lora.rollout.drafting.drafter import Drafter
 from fp8lora.rollout.drafting.pace import DRAFTS
 from fp8lora.runtime.scoring.batch import TokenBatch
 
 logger = logging.getLogger(__name__)
 
-SHARE_OF_TIME, _SHARE_OF_SAVINGS = 0.02, 0.5
 LESSON_TOKENS = 2560  # for one step of the optimizer
+_LESSON_VOCABULARY = 16384  # The commonest tokens pin a state down well enough.
 _PROMPT_TOKENS = 256  # that a completion keeps of its prompt
 _LEARNING_RATE, _DEPTH_WEIGHT = 2e-3, 0.8
 
@@ -43,21 +43,21 @@ def lessons_of(batch: TokenBatch) -> Iterator[Lesson]:
         yield Lesson(places[rows], np.unique(owners[rows], return_counts=True)[1].tolist())
 
 
-def drafted_logits(
+def drafted_states(
     drafter: Drafter, states: Sequence[Tensor], tokens: Tensor, lengths: list[int]
 ) -> Iterator[Tensor]:
-    """For each draft in turn, as if a `Chain` had started at every token and guessed right."""
+    """Normed, for each draft in turn, as if a `Chain` had started at every token and guessed right."""
     segments = Segments(lengths, [None] * len(lengths), tokens.device)
-    tables = drafter.tables(to_device(segments.positions(), tokens.device))
+    rotary = drafter.rotary(to_device(segments.positions(), tokens.device))
     state = drafter.features(states)
-    _, k, v = drafter.project(state, tables)
+    _, k, v = drafter.project(state, rotary)
 
     def attend(q: Tensor) -> Tensor:
         return attention(q, k, v, segments, drafter.scale, drafter.window)
 
     for depth in range(1, 1 + max(DRAFTS)):
-        state, logits = drafter(state, tokens.roll(-depth), tables, attend)
-        yield logits
+        state = drafter(state, tokens.roll(-depth), rotary, attend)
+        yield drafter.final_norm(state)
 
 
 class Teacher:
@@ -75,11 +75,7 @@ class Teacher:
         self._optimizer: torch.optim.Muon | None = torch.optim.Muon(
             drafter.parameters(), _LEARNING_RATE, weight_decay=0.0, adjust_lr_fn="match_rms_adamw"
         )
-        self._allowance = 0.0  # seconds
-
-    def earn(self, seconds: float, saved_seconds: float) -> None:
-        """It teaches only while it has time left of its share."""
-        self._allowance += SHARE_OF_TIME * seconds + _SHARE_OF_SAVINGS * max(0, saved_seconds)
+        self.budget = Budget()
 
     @contextmanager
     def watching(self) -> Iterator[dict[int, Tensor]]:
@@ -92,7 +88,7 @@ class Teacher:
 
         layers = [self._decoder.layers[index] for index in self.drafter.tapped_layers]
         with ExitStack() as hooks:
-            if self._optimizer and self._allowance > 0:
+            if self._optimizer and self.budget.left > 0:
                 for index, module in enumerate([*layers, self._decoder]):
                     hooks.enter_context(module.register_forward_hook(partial(keep, index)))
             yield watched
@@ -104,19 +100,18 @@ class Teacher:
         states, tokens = [watched[index] for index in range(3)], batch.input_ids.flatten()
         start = self._settled_time()
         try:
-            self.drafter.counts += torch.bincount(batch.targets, minlength=len(self.drafter.counts))
-            self.drafter.renew_shortlist()
             is_scored = torch.zeros_like(tokens, dtype=torch.bool)
             is_scored.index_fill_(0, batch.predictors, True)
             for lesson in lessons_of(batch):
                 places = to_device(lesson.places, tokens.device)
                 rows = [x[places] for x in states]
                 self._learn(rows, tokens[places], is_scored[places], lesson.lengths)
-                if self._settled_time() - start >= self._allowance:
+                if self._settled_time() - start >= self.budget.left:
                     break
+            self.drafter.refresh()
         except torch.OutOfMemoryError:
             self.give_way()
-        self._allowance -= self._clock() - start
+        self.budget.spend(self._clock() - start)
 
     def give_way(self) -> bool:
         """Frees all that learning takes, for good. False if there was nothing to free."""
@@ -132,19 +127,29 @@ class Teacher:
             torch.cuda.synchronize(self.drafter.head.device)
         return self._clock()
 
-    @torch.enable_grad()
+    @torch.no_grad()
     def _learn(
         self, states: Sequence[Tensor], tokens: Tensor, is_scored: Tensor, lengths: list[int]
     ) -> None:
+        """One step on the cross-entropy. Its gradient needs no logits kept, and none in fp32."""
         drafter, following = self.drafter, np.concatenate([np.arange(n)[::-1] for n in lengths])
-        policy = (drafter.short_logits(states[-1]).float() / self._temperature).softmax(-1)
-        room, loss = to_device(following, tokens.device), policy.new_zeros(())
-        for depth, logits in enumerate(drafted_logits(drafter, states, tokens, lengths), start=1):
-            logits = logits.roll(depth, 0).float() / self._temperature
-            counts = (room >= depth).roll(depth) & is_scored
-            losses = F.cross_entropy(logits, policy, reduction="none")
-            loss = loss + _DEPTH_WEIGHT**depth * (losses * counts).mean()
-        if self._optimizer and loss.isfinite():
-            loss.backward()
-            self._optimizer.step()
-            drafter.zero_grad()
+        head, room = drafter.short_head[:_LESSON_VOCABULARY], to_device(following, tokens.device)
+
+        def chances(normed: Tensor) -> Tensor:
+            return drafter.logits(normed, head).div_(self._temperature).softmax(-1)
+
+        with torch.enable_grad():
+            drafted = list(drafted_states(drafter, states, tokens, lengths))
+        policy, gradients = chances(states[-1]), []
+        for depth, normed in enumerate(drafted, start=1):
+            errors = chances(normed.roll(depth, 0)).sub_(policy)
+            weights = _DEPTH_WEIGHT**depth * ((room >= depth) & is_scored.roll(-depth))
+            gradients.append((errors @ head).roll(-depth, 0).mul_(weights[:, None]))
+        torch.autograd.backward(drafted, gradients)
+        for weight in drafter.parameters():
+            if weight.grad is not None:  # A policy that has diverged must not spoil it.
+                weight.grad.nan_to_num_(0, 0, 0)
+        assert self._optimizer is not None
+        self._optimizer.step()
+        drafter.zero_grad()
+        drafter.counts.index_add_(0, tokens, is_scored.long())

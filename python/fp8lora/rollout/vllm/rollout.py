@@ -13,9 +13,16 @@ from fp8lora.nn.kv_cache import kv_cache_of
 from fp8lora.ops.checks import check_modes
 from fp8lora.parallel.ranks import ranks_of
 from fp8lora.rollout.drafting.drafter import Drafter
+from fp8lora.rollout.drafting.store import can_guess
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.vllm.check import check_sampler, confirm_exact
-from fp8lora.rollout.vllm.engine.limits import check_engine_arguments, temperature_obstacle
+from fp8lora.rollout.vllm.engine.limits import (
+    DEFAULT_SPECULATION,
+    SIZES_ENGINE,
+    asks_for_drafts,
+    check_engine_arguments,
+    temperature_obstacle,
+)
 from fp8lora.rollout.vllm.engine.process import isolated
 from fp8lora.rollout.vllm.mirror.weights import SharedWeights
 from fp8lora.rollout.vllm.planned.exactness import activations_of, why_inexact, why_not_planned
@@ -51,16 +58,21 @@ def _share(
         return architecture.share(model, activations), obstacle
 
 
-def _add_drafter(model: Any, weights: Any, inexact: str | None) -> Drafter | None:
+def _add_drafter(
+    model: Any, weights: Any, inexact: str | None, speculation: str, engine_kwargs: dict[str, Any]
+) -> Drafter | None:
+    base, is_asked = model.get_base_model(), asks_for_drafts(speculation)
     if ranks_of(model):
         obstacle = "the ranks of a split model would have to choose the same number at every step"
-    elif inexact:
-        obstacle = f"they would change tokens, as the sampler is not exact ({inexact})"
     else:
-        weights.add_drafter(model.get_base_model())
-        return weights.drafter
-    logger.warning("speculation='auto' makes no drafts: %s.", obstacle)
-    return None
+        obstacle = inexact and f"they would change tokens, as the sampler is not exact ({inexact})"
+    if obstacle and is_asked:
+        logger.warning("speculation='auto' makes no drafts: %s.", obstacle)
+    if obstacle or speculation == "off":
+        return None
+    if is_asked or (SIZES_ENGINE.isdisjoint(engine_kwargs) and can_guess(base)):
+        weights.add_drafter(base)
+    return weights.drafter
 
 
 @contextmanager
@@ -102,6 +114,7 @@ class VLLMRollout:
             never takes more than the sequences can fill. By default, 60% of what is free.
         max_lora_rank: Refuses a larger rank. Buffers are sized by the adapter's actual ranks.
         speculation: "auto" drafts tokens if the sampler is exact, which changes none of them.
+            Unless it is given, that takes a drafter that has learned, or that a run will teach.
         engine_kwargs: Passed on to `vllm.LLM`.
 
     Attributes:
@@ -121,7 +134,7 @@ class VLLMRollout:
         activations: str | None = None,
         gpu_memory_utilization: float | None = None,
         max_lora_rank: int | None = None,
-        speculation: str = "off",
+        speculation: str = DEFAULT_SPECULATION,
         **engine_kwargs: Any,
     ) -> None:
         check_modes("bf16" if activations is None else activations, "exact")
@@ -138,7 +151,7 @@ class VLLMRollout:
 
             with torch.no_grad():
                 weights, obstacle = _share(model, activations, max_model_len)
-            drafter = _add_drafter(model, weights, obstacle) if speculation == "auto" else None
+            drafter = _add_drafter(model, weights, obstacle, speculation, engine_kwargs)
             self._adapters = weights.adapters
             if max_lora_rank is not None and self._adapters.largest_rank > max_lora_rank:
                 raise ValueError(
@@ -172,7 +185,8 @@ class VLLMRollout:
                 self.close()
                 raise
         if drafter and not self.exact:
-            logger.warning("speculation='auto' makes no drafts without an exact sampler.")
+            if asks_for_drafts(speculation):
+                logger.warning("speculation='auto' makes no drafts without an exact sampler.")
             drafter = pace = None
         self.drafter, self.pace, self._engine.pace = drafter, pace, pace
 

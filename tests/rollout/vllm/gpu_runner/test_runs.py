@@ -10,9 +10,9 @@ import transformers
 from safetensors.torch import load_file
 
 import fp8lora
-from fp8lora.grpo import GRPOConfig, GRPOTrainer, TextSampler
+from fp8lora.grpo import GRPOConfig, GRPOTrainer, TextSampler, drafts
 from fp8lora.grpo.text import replies
-from fp8lora.rollout.drafting import teacher
+from fp8lora.rollout.drafting import budget, teacher
 from fp8lora.rollout.drafting.store import DRAFTER_FILE
 from fp8lora.training.run.checkpoints import find_damage
 
@@ -27,7 +27,8 @@ def reward(completion_ids, **_):
 def eager_teacher():
     """Its share would follow the clock. Repeated lessons let a short run show their effect."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(teacher, "SHARE_OF_TIME", math.inf)
+        patch.setattr(budget.Budget, "earn", lambda own, *_: setattr(own, "left", math.inf))
+        patch.setattr(drafts, "LONG_RUN", 0)
         patch.setattr(teacher, "lessons_of", lambda b, stock=teacher.lessons_of: [*stock(b)] * 10)
         yield
 
@@ -40,7 +41,7 @@ def base(lab, tmp_path_factory):
     return folder
 
 
-def make_trainer(lab, base, folder, speculation):
+def make_trainer(lab, base, folder, **settings):
     model = fp8lora.from_pretrained(base)
     torch.manual_seed(0)
     config = GRPOConfig(
@@ -54,7 +55,7 @@ def make_trainer(lab, base, folder, speculation):
         save_steps=STEPS - 1,
         disable_tqdm=True,
         use_vllm=True,
-        speculation=speculation,
+        **settings,
     )
     return GRPOTrainer(lab.policy(model), reward, config, [{"prompt": [n, 3]} for n in range(8)])
 
@@ -73,12 +74,12 @@ def adapter(folder):
 @pytest.fixture(scope="module")
 def drafted(lab, base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("drafted")
-    return folder, run(make_trainer(lab, base, folder, "auto"))
+    return folder, run(make_trainer(lab, base, folder))
 
 
 def test_tokens_a_step_rise_and_the_adapter_is_the_same(lab, base, drafted, tmp_path):
     folder, history = drafted
-    plain = run(make_trainer(lab, base, tmp_path, "off"))
+    plain = run(make_trainer(lab, base, tmp_path, speculation="off"))
     assert all(step["grad_norm"] > 0 and METRIC not in step for step in plain)
     assert adapter(folder) == adapter(tmp_path) and not (tmp_path / DRAFTER_FILE).exists()
     assert max(step[METRIC] for step in history[2:]) > history[0][METRIC] + 0.15
@@ -86,7 +87,7 @@ def test_tokens_a_step_rise_and_the_adapter_is_the_same(lab, base, drafted, tmp_
 
 def test_resuming_goes_on_with_the_drafter(lab, base, drafted, tmp_path):
     folder, history = drafted
-    trainer = make_trainer(lab, base, tmp_path, "auto")
+    trainer = make_trainer(lab, base, tmp_path)
     [step] = run(trainer, resume_from_checkpoint=folder / f"checkpoint-{STEPS - 1}")
     assert adapter(tmp_path) == adapter(folder) and step[METRIC] == history[-1][METRIC]
 
@@ -123,8 +124,8 @@ def test_a_loaded_adapter_drafts_with_its_drafter_through_tool_calls(drafted):
         response_template={"start_anchor": "<go>", "fields": {"tool_calls": field}},
     )
     prompts, found = [[{"role": "user", "content": f"w{n}"}] for n in range(2, 5)], {}
-    for speculation in ("off", "auto"):
-        settings = {"speculation": speculation, "use_vllm": True, "max_completion_length": 30}
+    for speculation, given in (("off", {"speculation": "off"}), ("auto", {})):
+        settings = given | {"use_vllm": True, "max_completion_length": 30}
         with TextSampler(drafted[0], tokenizer, tools=[echo], **settings) as sampler:
             found[speculation] = replies(sampler._actor, prompts, temperature=0.3)
             rollout = sampler._actor.rollout

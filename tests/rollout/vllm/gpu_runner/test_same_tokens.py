@@ -105,17 +105,19 @@ def test_the_sampler_drafts_what_the_teacher_trains(lab, plain, drafting, monkey
     with torch.no_grad():
         drafter.output.normal_(std=0.5)
         drafter.down.normal_(std=0.05)
+    drafter.refresh()
     drafting.publish()
     for _ in range(2):
         made.clear()
         [completion] = play(drafting, [(prompt, Sampling(2, temperature=0.0))])
         tokens = torch.tensor([*prompt, completion.token_ids[0], *made[0]], device=lab.device)
         watcher = teacher.Teacher(drafter, model.get_base_model(), 1.0)
-        watcher.earn(1, 0)
+        watcher.budget.left = 1
         with watcher.watching() as watched, torch.no_grad():
             model(input_ids=tokens[None], use_cache=False)
             states = [watched[index] for index in range(3)]
-            logits = list(teacher.drafted_logits(drafter, states, tokens, [len(tokens)]))
+            drafted = teacher.drafted_states(drafter, states, tokens, [len(tokens)])
+            logits = [drafter.logits(each, drafter.short_head) for each in drafted]
         for each, draft in zip(logits, made[0], strict=True):
             assert each[len(prompt) - 1].max() - each[len(prompt) - 1, draft] < 0.05
 

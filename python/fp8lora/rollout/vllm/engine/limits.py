@@ -23,7 +23,18 @@ FIXED: dict[str, Any] = {
 RESERVED = {*FIXED, "model", "dtype", "quantization", "load_format"}
 
 SPECULATION = ("auto", "off")
+# Known by identity, so that the same word from a user counts as asking for drafts.
+DEFAULT_SPECULATION = "AUTO".lower()
 _FOR_DRAFTS = {"speculative_config", "max_num_active_seqs"}
+# Whoever sets one of these has sized the engine for no drafts, unless they ask for them too.
+SIZES_ENGINE = _FOR_DRAFTS | {
+    *("compilation_config", "max_num_batched_tokens"),
+    *("kv_cache_memory_bytes", "num_gpu_blocks_override"),
+}
+
+
+def asks_for_drafts(speculation: str) -> bool:
+    return speculation == "auto" and speculation is not DEFAULT_SPECULATION
 
 
 def temperature_obstacle(temperature: float) -> str | None:
@@ -38,7 +49,7 @@ def temperature_obstacle(temperature: float) -> str | None:
 def check_engine_arguments(names: Collection[str], speculation: str) -> None:
     if speculation not in SPECULATION:
         raise ValueError(f"speculation must be 'auto' or 'off', not {speculation!r}")
-    if speculation == "auto" and (own := sorted(_FOR_DRAFTS.intersection(names))):
+    if asks_for_drafts(speculation) and (own := sorted(_FOR_DRAFTS.intersection(names))):
         raise ValueError(f"speculation='auto' sets {', '.join(own)} itself: turn it off for yours")
     if reserved := sorted(RESERVED.intersection(names)):
         raise ValueError(f"the vLLM sampler sets {', '.join(reserved)} itself")

@@ -54,7 +54,7 @@ class PlannedModel(nn.Module):
         tapped: dict[int, Any] = dict.fromkeys(drafter.tapped_layers)
         last = self.weights.model.hidden_states(input_ids, positions, past_of, tapped)
         features = drafter.features([*map(tapped.__getitem__, drafter.tapped_layers), last])
-        drafter.remember(features, drafter.tables(positions), *pages)
+        drafter.remember(features, drafter.rotary(positions), *pages)
         self._features[: len(features)] = features
         return last
 

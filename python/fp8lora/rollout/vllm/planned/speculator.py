@@ -13,13 +13,14 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
     register_speculative_method,
 )
 
-from fp8lora.rollout.drafting.chain import Chain
+from fp8lora.rollout.drafting.chain import Chain, Requests, Tokens
 from fp8lora.rollout.drafting.pace import DRAFTS, largest_batch
 from fp8lora.rollout.vllm.engine.plugin import NAME, layer_name, shared_weights
 from fp8lora.rollout.vllm.planned.model import pages_of
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 
-_GRAPHED_BATCHES = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]  # as vLLM's without drafts
+# vLLM's own, and those whose rows with drafts just fill a GEMM's tile.
+_GRAPHED_BATCHES = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16), 6, 12, 20]
 
 
 def drafting_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def drafting_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 class Speculator(BaseSpeculator):
-    """One graph makes one draft for each sequence, and is replayed for each further one."""
+    """One graph makes all of a step's drafts. vLLM's "query length" stands for their number."""
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         weights = shared_weights()
@@ -77,14 +78,19 @@ class Speculator(BaseSpeculator):
         is_whole = cudagraph_mode.decode_mode() == CUDAGraphMode.FULL
         mode = CUDAGraphMode.FULL_DECODE_ONLY if is_whole else CUDAGraphMode.NONE
         sizes = [2**power for power in range(1 + self._rows.bit_length())]
+        batches = {drafts: largest_batch(drafts) for drafts in DRAFTS if drafts}
         self._graphs = CudaGraphManager(
-            self._config, self._device, mode, {1: self._rows}, decode_request_sizes=sizes
+            self._config, self._device, mode, batches, decode_request_sizes=sizes
         )
 
     def capture(self) -> None:
         if self._weights.has_own_sampler:
-            chain = self._chain
-            self._graphs.capture(lambda graph: lambda mode: chain.extend(graph.num_reqs))
+            chain, drafts = self._chain, self._drafts
+            self._graphs.capture(
+                lambda graph: (
+                    lambda mode: chain.write(drafts[: graph.num_reqs, : graph.uniform_token_count])
+                )
+            )
 
     def propose(
         self,
@@ -104,28 +110,24 @@ class Speculator(BaseSpeculator):
         dummy_run: bool = False,
         **unused: Any,
     ) -> Tensor:
-        count, slots = input_batch.num_reqs, input_batch.idx_mapping
+        count, depth = input_batch.num_reqs, num_speculative_tokens
         drafts = self._drafts[:count]
-        if dummy_run or not num_speculative_tokens:
+        if dummy_run or not depth:
             return drafts
         if count > self._rows or not self._weights.has_own_sampler:  # Only vLLM's warm-up asks.
             return drafts.zero_()
-        last = input_batch.query_start_loc[1 : count + 1] - 1 - num_rejected
         self._chain.start(
-            last_hidden_states[last],
-            input_batch.positions[last],
-            last_sampled[slots, 0],
-            seeds[slots],
-            temperature[slots],
+            Tokens(last_hidden_states, input_batch.positions),
+            input_batch.query_start_loc[1 : count + 1] - 1 - num_rejected,
+            Requests(last_sampled[:, 0], seeds, temperature),
+            input_batch.idx_mapping,
             attn_metadata[self._layer].block_table_tensor,
         )
-        graph = self._graphs.dispatch(count, count, uniform_token_count=1, num_active_loras=0)
-        for depth in range(num_speculative_tokens):
-            if graph.cg_mode == CUDAGraphMode.FULL:
-                self._graphs.run_fullgraph(graph)
-            else:
-                self._chain.extend(count)
-            drafts[:, depth] = self._chain.tokens[:count]
+        graph = self._graphs.dispatch(count, count * depth, depth, num_active_loras=0)
+        if graph.cg_mode == CUDAGraphMode.FULL:
+            self._graphs.run_fullgraph(graph)
+        else:
+            self._chain.write(drafts[:, :depth])
         return drafts
 
 
