@@ -88,6 +88,7 @@ def time_steps(
     if _drafts(contender):
         rates = [round(update["speculation/tokens_per_step"], 2) for update in updates]
         result["scripted_tokens_per_step"] = rates
+        result["lessons_s"] = [round(update["speculation/lesson_seconds"], 2) for update in updates]
     elif isinstance(contender, Shared):
         result["largest_gap"] = max(update["logprob_gap"] for update in updates)
     return result

@@ -25,12 +25,12 @@ class Drafts:
     def plan(self, steps: int, new_tokens: int, given_rollout: Any) -> None:
         """Before the sampler starts."""
         args = self._args
-        if given_rollout is not None:
-            if asks_for_drafts(args.speculation) and not self._pace_of(given_rollout):
-                logger.warning("speculation='auto' has no effect: that rollout makes no drafts.")
-        elif args.speculation == "auto":
-            if steps // args.num_iterations * args.sequences_per_rank * new_tokens >= LONG_RUN:
+        most_tokens = steps // args.num_iterations * args.sequences_per_rank * new_tokens
+        if given_rollout is None:
+            if args.speculation == "auto" and most_tokens >= LONG_RUN:
                 expect_lessons(self._model)
+        elif asks_for_drafts(args.speculation) and not self._pace_of(given_rollout):
+            logger.warning("speculation='auto' has no effect: that rollout makes no drafts.")
 
     def teacher_for(self, rollout: Any) -> Teacher | None:
         """For the update that begins."""

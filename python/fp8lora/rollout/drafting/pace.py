@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 DRAFTS = (0, 2, 4)  # Each has CUDA graphs of its own.
 MOST_ROWS = 512  # in a step with drafts
+OVERSHOOT = 2 * max(DRAFTS) + 1  # positions past a sequence's end that steps under way may ask for
 
 STRETCH, _SETTLING = 16, 3  # steps with one number, and how many of them are under way at a change
 _TRIAL_SHARE = 0.01  # of the time, which trying other numbers may lose
@@ -99,6 +100,8 @@ class Pace:
         others = [n for n in allowed if n not in timed] + [n for n in timed if n in allowed]
         if (trial := next((n for n in others if n != best), None)) is None or not timed:
             return best
+        if trial not in timed and speeds[trial] > speeds[0]:  # It too should beat "off".
+            return trial
         loss = STRETCH * self._seconds(batch, trial) * max(0.1, 1 - speeds[trial] / speeds[best])
         if loss > self._credit:
             return best

@@ -46,7 +46,7 @@ def lessons_of(batch: TokenBatch) -> Iterator[Lesson]:
 def drafted_states(
     drafter: Drafter, states: Sequence[Tensor], tokens: Tensor, lengths: list[int]
 ) -> Iterator[Tensor]:
-    """Normed, for each draft in turn, as if a `Chain` had started at every token and guessed right."""
+    """Normed, for each draft, as if a `Chain` had started at every token and guessed right."""
     segments = Segments(lengths, [None] * len(lengths), tokens.device)
     rotary = drafter.rotary(to_device(segments.positions(), tokens.device))
     state = drafter.features(states)

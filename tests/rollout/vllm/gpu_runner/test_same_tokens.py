@@ -129,6 +129,19 @@ def test_steps_are_scheduled_ahead_and_each_number_of_drafts_has_graphs(drafting
     assert all(largest_batches[1 + drafts] >= 8 for drafts in pace.DRAFTS)
 
 
+def test_steps_keep_the_shape_of_a_graph_up_to_the_last_position(plain, drafting, monkeypatch):
+    _, requests, expected = plain
+    from fp8lora.rollout.vllm.planned import sampler
+
+    def verify(drawn, inputs, starts, most_rows, stock=sampler.verify):
+        rows.update(starts.diff().tolist())
+        return stock(drawn, inputs, starts, most_rows)
+
+    rows = set()
+    monkeypatch.setattr(sampler, "verify", verify)
+    assert play(drafting, requests) == expected and rows == {1 + max(pace.DRAFTS)}
+
+
 def test_requests_that_are_not_ours_get_no_drafts(lab, drafting):
     from vllm import SamplingParams
 

@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
 )
 
 from fp8lora.rollout.drafting.chain import Chain, Requests, Tokens
-from fp8lora.rollout.drafting.pace import DRAFTS, largest_batch
+from fp8lora.rollout.drafting.pace import DRAFTS, OVERSHOOT, largest_batch
 from fp8lora.rollout.vllm.engine.plugin import NAME, layer_name, shared_weights
 from fp8lora.rollout.vllm.planned.model import pages_of
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
@@ -44,6 +44,8 @@ def drafting_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
             "num_speculative_tokens": max(DRAFTS),
             "num_speculative_tokens_per_batch_size": schedule,
         },
+        # At its limit vLLM cuts a sequence's drafts short, and that whole step has no graph.
+        "max_model_len": arguments["max_model_len"] + OVERSHOOT,
         "max_num_seqs": last,
         "max_num_active_seqs": sequences,
         "max_num_batched_tokens": max(

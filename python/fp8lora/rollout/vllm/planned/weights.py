@@ -13,6 +13,7 @@ from fp8lora.ops.attention import causal, fp8_cache
 from fp8lora.ops.backend import say_once
 from fp8lora.ops.experts.layer import waits_for_device
 from fp8lora.rollout.drafting.drafter import Drafter, Heads
+from fp8lora.rollout.drafting.pace import OVERSHOOT
 from fp8lora.rollout.drafting.store import drafter_for
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.engine.cache import AttentionShape
@@ -58,7 +59,7 @@ class PlannedWeights:
         of_each_kind: dict[Any, Any] = {layer.kind: layer.plan.mixer for layer in attending}
         angles = {
             kind: Angles(
-                self._rotary_table(decoder, family, kind, max_model_len),
+                self._rotary_table(decoder, family, kind, max_model_len + OVERSHOOT),
                 partial(mixer.query_scale, dtype=self.dtype),
             )
             for kind, mixer in of_each_kind.items()
