@@ -227,7 +227,9 @@ def simulate(batch, acceptance, cost, steps=4000):
         (64, 0.7, 0.02, 4),
         (64, 0.01, 0.8, 0),
         (128, 0.9, 0.02, 2),
-        (256, 0.9, 0.02, 0),
+        (256, 0.9, 0.02, 1),
+        (288, 0.9, 0.02, 0),
+        (64, 0.5, 0.3, 1),
     ],
 )
 def test_the_pace_settles_on_the_fastest_number(batch, acceptance, cost_of_a_draft, best):

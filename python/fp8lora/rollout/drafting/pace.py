@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import NamedTuple
 
-DRAFTS = (0, 2, 4)  # Each has CUDA graphs of its own.
+DRAFTS = (0, 1, 2, 4)  # Each has CUDA graphs of its own.
 MOST_ROWS = 512  # in a step with drafts
 OVERSHOOT = 2 * max(DRAFTS) + 1  # positions past a sequence's end that steps under way may ask for
 

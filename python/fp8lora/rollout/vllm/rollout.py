@@ -62,10 +62,9 @@ def _add_drafter(
     model: Any, weights: Any, inexact: str | None, speculation: str, engine_kwargs: dict[str, Any]
 ) -> Drafter | None:
     base, is_asked = model.get_base_model(), asks_for_drafts(speculation)
+    obstacle = inexact and f"they would change tokens, as the sampler is not exact ({inexact})"
     if ranks_of(model):
         obstacle = "the ranks of a split model would have to choose the same number at every step"
-    else:
-        obstacle = inexact and f"they would change tokens, as the sampler is not exact ({inexact})"
     if obstacle and is_asked:
         logger.warning("speculation='auto' makes no drafts: %s.", obstacle)
     if obstacle or speculation == "off":

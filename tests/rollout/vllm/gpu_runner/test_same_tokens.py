@@ -69,7 +69,7 @@ def test_with_any_drafter_temperature_cut_or_stop(plain, drafting, right, least,
 
 def test_while_the_number_of_drafts_changes(plain, drafting, monkeypatch):
     _, requests, expected = plain
-    numbers = itertools.cycle([2, 0, 4])
+    numbers = itertools.cycle([2, 0, 4, 1])
     monkeypatch.setattr(pace.Pace, "choose", lambda *_: next(numbers))
     monkeypatch.setattr(pace, "STRETCH", 2)
     monkeypatch.setattr(pace, "_SETTLING", 1)
