@@ -69,7 +69,7 @@ def test_with_any_drafter_temperature_cut_or_stop(plain, drafting, right, least,
 
 def test_while_the_number_of_drafts_changes(plain, drafting, monkeypatch):
     _, requests, expected = plain
-    numbers = itertools.cycle([2, 0, 4])
+    numbers = itertools.cycle([2, 0, 4, 1])
     monkeypatch.setattr(pace.Pace, "choose", lambda *_: next(numbers))
     monkeypatch.setattr(pace, "STRETCH", 2)
     monkeypatch.setattr(pace, "_SETTLING", 1)
@@ -105,17 +105,19 @@ def test_the_sampler_drafts_what_the_teacher_trains(lab, plain, drafting, monkey
     with torch.no_grad():
         drafter.output.normal_(std=0.5)
         drafter.down.normal_(std=0.05)
+    drafter.refresh()
     drafting.publish()
     for _ in range(2):
         made.clear()
         [completion] = play(drafting, [(prompt, Sampling(2, temperature=0.0))])
         tokens = torch.tensor([*prompt, completion.token_ids[0], *made[0]], device=lab.device)
         watcher = teacher.Teacher(drafter, model.get_base_model(), 1.0)
-        watcher.earn(1, 0)
+        watcher.budget.left = 1
         with watcher.watching() as watched, torch.no_grad():
             model(input_ids=tokens[None], use_cache=False)
             states = [watched[index] for index in range(3)]
-            logits = list(teacher.drafted_logits(drafter, states, tokens, [len(tokens)]))
+            drafted = teacher.drafted_states(drafter, states, tokens, [len(tokens)])
+            logits = [drafter.logits(each, drafter.short_head) for each in drafted]
         for each, draft in zip(logits, made[0], strict=True):
             assert each[len(prompt) - 1].max() - each[len(prompt) - 1, draft] < 0.05
 
@@ -125,6 +127,19 @@ def test_steps_are_scheduled_ahead_and_each_number_of_drafts_has_graphs(drafting
     largest_batches = config.get_decode_cudagraph_query_lens(1 + max(pace.DRAFTS))
     assert config.scheduler_config.async_scheduling
     assert all(largest_batches[1 + drafts] >= 8 for drafts in pace.DRAFTS)
+
+
+def test_steps_keep_the_shape_of_a_graph_up_to_the_last_position(plain, drafting, monkeypatch):
+    _, requests, expected = plain
+    from fp8lora.rollout.vllm.planned import sampler
+
+    def verify(drawn, inputs, starts, most_rows, stock=sampler.verify):
+        rows.update(starts.diff().tolist())
+        return stock(drawn, inputs, starts, most_rows)
+
+    rows = set()
+    monkeypatch.setattr(sampler, "verify", verify)
+    assert play(drafting, requests) == expected and rows == {1 + max(pace.DRAFTS)}
 
 
 def test_requests_that_are_not_ours_get_no_drafts(lab, drafting):
