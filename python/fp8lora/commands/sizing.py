@@ -168,12 +168,13 @@ def _remedies(settings: Settings, found: Forecast) -> Iterator[list[Settings]]:
     for name, wasteful, better in (
         ("gradient_checkpointing", False, "auto"),
         ("use_vllm", False, True),
-        ("speculation", "auto", "off"),
         ("load_in_fp8", "off", "row"),
         ("dtype", "float32", "bfloat16"),
     ):
         if settings.get(name) == wasteful:
             yield [{name: better}]
+    if found.drafter:
+        yield [{"speculation": "off"}]
     yield lower("max_tokens_per_pass", 4096, 2048, 1024)
     if is_grpo:  # The cache leaves room for the rest, or holds a sequence at all.
         spare = 1 - (found.needed - found.cache) / found.capacity

@@ -16,7 +16,7 @@ from fp8lora.nn.kv_cache import kv_cache_of
 from fp8lora.ops.attention import causal, fp8_cache
 from fp8lora.ops.delta.paged import PageLayout
 from fp8lora.parallel.cuts import COLUMNS, ROWS
-from fp8lora.rollout.drafting.drafter import SHORTLIST
+from fp8lora.rollout.drafting.drafter import FP8_WIDTH, SHORTLIST
 from fp8lora.rollout.vllm.engine.cache import Keys, State
 from fp8lora.runtime.adapters import PackedAdapters
 from fp8lora.runtime.plan import Plan
@@ -57,8 +57,9 @@ def drafter_like(layers: list[Layer], model: Any, step_tokens: int) -> tuple[int
     mixer, head = module.plan().mixer, model.get_output_embeddings().weight
     vocabulary, hidden = head.shape
     matrix_rows = 11 * hidden + 2 * (mixer.q_heads + mixer.kv_heads) * mixer.head_dim
-    rows = 2 * matrix_rows + min(SHORTLIST, vocabulary) + step_tokens
-    return rows * hidden * head.itemsize, keys
+    read_rows = matrix_rows + min(SHORTLIST, vocabulary)
+    rows = matrix_rows + read_rows + step_tokens
+    return (rows * head.itemsize + read_rows * (hidden >= FP8_WIDTH)) * hidden, keys
 
 
 class _Sizer:
