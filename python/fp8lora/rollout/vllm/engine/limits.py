@@ -22,9 +22,12 @@ FIXED: dict[str, Any] = {
 }
 RESERVED = {*FIXED, "model", "dtype", "quantization", "load_format"}
 
-SPECULATION = ("auto", "off")
-# Known by identity, so that the same word from a user counts as asking for drafts.
-DEFAULT_SPECULATION = "AUTO".lower()
+
+class _Unasked(str):
+    """A default, as opposed to the same word from a user."""
+
+
+SPECULATION, DEFAULT_SPECULATION = ("auto", "off"), _Unasked("auto")
 _FOR_DRAFTS = {"speculative_config", "max_num_active_seqs"}
 # Whoever sets one of these has sized the engine for no drafts, unless they ask for them too.
 SIZES_ENGINE = _FOR_DRAFTS | {
@@ -34,7 +37,7 @@ SIZES_ENGINE = _FOR_DRAFTS | {
 
 
 def asks_for_drafts(speculation: str) -> bool:
-    return speculation == "auto" and speculation is not DEFAULT_SPECULATION
+    return speculation == "auto" and not isinstance(speculation, _Unasked)
 
 
 def temperature_obstacle(temperature: float) -> str | None:
