@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from unittest import mock
 
 import peft
 import pytest
@@ -93,6 +94,20 @@ def test_recomputation_repeats_only_the_adapters_that_read_a_norm(attention, fam
     fused, _ = build("cpu", family)
     fused.gradient_checkpointing_enable({"use_reentrant": False})
     assert calls(projection.Adapter, "down", lambda: step(fused, tokens("cpu"))) == 2 * (4 + 2)
+
+
+@pytest.mark.parametrize("attention", ["ours"], indirect=True)
+@pytest.mark.parametrize("family", ["gemma3_text", "olmo3"])
+def test_an_update_that_is_normed_can_be_kept(attention, device, family):
+    fused, _ = build(device, family, activations="fp8")
+    fused.gradient_checkpointing_enable({"use_reentrant": False})
+    ids, gradients = tokens(device), []
+    for keeps in (False, True):
+        with mock.patch("fp8lora.nn.loss._can_keep_costly", return_value=keeps):
+            gemms = calls(projection.Projection, "forward", lambda: step(fused, ids))
+            gradients.append(step(fused, ids)[1])
+        assert gemms == 2 * (4 + 4 - keeps)
+    assert torch.equal(*gradients)
 
 
 @pytest.mark.usefixtures("attention")

@@ -12,7 +12,8 @@ import torch
 from twins import bf16_or_fp32_base, calls
 
 from fp8lora.ops.attention.causal import Attention
-from fp8lora.runtime.scoring import recompute, scorer
+from fp8lora.runtime import costly
+from fp8lora.runtime.scoring import recompute
 from fp8lora.sft import SFTConfig, SFTTrainer
 
 LAYERS = 6
@@ -83,7 +84,7 @@ def test_auto_recomputes_what_does_not_fit(kit, tmp_path, room, recomputed):
 def test_a_long_sequence_keeps_attentions_output_if_that_fits(
     kit, tmp_path, monkeypatch, device, spare, runs
 ):
-    monkeypatch.setattr(scorer, "COSTLY_KEYS", 100)
+    monkeypatch.setattr(costly, "KEYS", 100)
     trainer = sft(kit, tmp_path, free=(2**30 + spare) / 0.85, device=device)
     trainer._step()  # which learns that no layer fits whole
     (plain := sft(kit, tmp_path, device=device, gradient_checkpointing=False))._step()
@@ -172,7 +173,7 @@ def test_auto_fits_a_real_limit(kit, tmp_path, caplog, monkeypatch, is_told_of_t
     (plain := sft(kit, tmp_path, gradient_checkpointing=False, **options))._step()
     trainer = sft(kit, tmp_path, **options)
     monkeypatch.setattr(recompute, "_HEAD_BYTES", 0)
-    monkeypatch.setattr(scorer, "COSTLY_KEYS", 2**30)  # so that attention counts the layers
+    monkeypatch.setattr(costly, "KEYS", 2**30)  # so that attention counts the layers
     if not is_told_of_the_limit:
         monkeypatch.setattr(recompute.GPUMemory, "free", lambda self: 2**40)
     gc.collect()

@@ -17,7 +17,6 @@ from fp8lora.ops.attention.causal import attention, has_kernel
 from fp8lora.ops.attention.segments import Segments
 
 SEGMENTS = "fp8lora_segments"  # the keyword under which a model hands them down to its layers
-KEEPS_ATTENTION = "fp8lora_keeps_attention"  # another: recomputed layers keep attention's output
 ROUNDS_KEYS = "fp8lora_rounds_keys"  # marks a stock attention module whose cache is FP8
 _NAME = "fp8lora_packed"
 

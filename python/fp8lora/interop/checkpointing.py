@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 Checkpoint = Callable[..., Tensor]  # checkpoint(function, *tensors)
 
 CHECKPOINT = "fp8lora_checkpoint"  # the keyword under which `forward` gets one
+KEEPS_COSTLY = "fp8lora_keeps_costly"  # another, from the model's caller: see `Tape.keeps_costly`
 _ATTRIBUTE = "_gradient_checkpointing_func"
 
 

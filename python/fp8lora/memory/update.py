@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from fp8lora.memory.layers import Layer, streams_of
 from fp8lora.memory.outline import Outline
+from fp8lora.runtime import costly
 from fp8lora.runtime.scoring import packing
 from fp8lora.runtime.scoring.batch import Sample
 from fp8lora.runtime.scoring.head import CHUNK_LOGITS, is_plain_frozen
-from fp8lora.runtime.scoring.recompute import COSTLY_KEYS, Recomputation
+from fp8lora.runtime.scoring.recompute import Recomputation
 from fp8lora.runtime.scoring.scorer import PREFIX_SHARE
 from fp8lora.training.model import language_model, set_gradient_checkpointing
 from fp8lora.training.passes import plan_stages
@@ -61,8 +62,7 @@ class Update:
         self._stream = streams_of(model) * embeddings.shape[1] * embeddings.itemsize
         self._gradients = sum(w.nbytes for w in model.parameters() if w.requires_grad)
         packs = packing.why_not_packable(model) is None
-        is_costly = packs and rows.length >= COSTLY_KEYS
-        self._attended = packing.attended_token_bytes(model) if is_costly else 0
+        self._costly = costly.token_bytes(model, rows.length) if packs else 0
 
         most, batch = args.max_tokens_per_pass, args.per_device_train_batch_size
         shared = rows.prompt if packs else 0
@@ -80,7 +80,7 @@ class Update:
     def with_checkpointing(self, is_on: bool, slices: int = 1) -> int:
         """With every layer recomputed, or none. FSDP keeps one of `slices` of each gradient."""
         set_gradient_checkpointing(self._model, is_on)
-        return self._peak(self._held(keeps_outputs=False), self._gradients // slices)
+        return self._peak(self._held(keeps_costly=False), self._gradients // slices)
 
     def in_room(self, room: int) -> tuple[int, bool]:
         """Under `gradient_checkpointing="auto"`, and whether it has room to spare."""
@@ -92,19 +92,19 @@ class Update:
             memory.taken = 0
             with (
                 recomputation.together(self.tokens, self._prefix_bytes),
-                recomputation.forward(self.tokens, self._attended) as keeps_outputs,
+                recomputation.forward(self.tokens, self._costly) as keeps_costly,
             ):
-                memory.taken = self._held(keeps_outputs)
+                memory.taken = self._held(keeps_costly)
                 return self._peak(memory.taken, self._gradients)
 
         recomputation.retrying(one_pass)  # It measures a layer.
         return recomputation.retrying(one_pass), recomputation.is_needless(self.tokens)
 
-    def _held(self, keeps_outputs: bool) -> int:
+    def _held(self, keeps_costly: bool) -> int:
         """As the forward ends."""
-        attended = self._attended // len(self._layers) if keeps_outputs else 0
+        kept = self._costly // len(self._layers) if keeps_costly else 0
         return sum(
-            self.tokens * (self._stream + attended)
+            self.tokens * (self._stream + kept)
             if layer.module.gradient_checkpointing
             else self.tokens * layer.kept + layer.packed_adapter
             for layer in self._layers

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from transformers import GenerationMixin
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from fp8lora.interop.attention import KEEPS_ATTENTION
+from fp8lora.interop.checkpointing import KEEPS_COSTLY
 from fp8lora.interop.modules import attribute_set
+from fp8lora.runtime import costly
 from fp8lora.runtime.scoring.head import is_plain_frozen
 from fp8lora.runtime.scoring.logits import is_pending, lazy_head
-from fp8lora.runtime.scoring.packing import attended_token_bytes, why_not_packable
-from fp8lora.runtime.scoring.recompute import COSTLY_KEYS, GPUMemory, Recomputation
+from fp8lora.runtime.scoring.recompute import GPUMemory, Recomputation
 
 IGNORED_LABEL = -100
 
@@ -28,8 +28,8 @@ def chunked_loss_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for a language model's `forward`."""
     if not _can_skip_logits(model, kwargs):
         return type(model).forward(model, *args, **kwargs)
-    if _can_keep_attention(model, kwargs["labels"]):
-        kwargs[KEEPS_ATTENTION] = True
+    if _can_keep_costly(model, kwargs["labels"]):
+        kwargs[KEEPS_COSTLY] = True
     with lazy_head(model), attribute_set(model, "_loss_function", _causal_lm_loss):
         return type(model).forward(model, *args, **kwargs)
 
@@ -41,12 +41,12 @@ def _can_skip_logits(model: Any, kwargs: dict[str, Any]) -> bool:
     return is_stock and is_plain_frozen(model.get_output_embeddings())
 
 
-def _can_keep_attention(model: Any, labels: Tensor) -> bool:
+def _can_keep_costly(model: Any, labels: Tensor) -> bool:
     """Only where no logits follow is it known how much of the memory a pass will need."""
-    if labels.shape[-1] < COSTLY_KEYS or not labels.is_cuda or why_not_packable(model):
+    tokens = labels.numel()
+    if not (labels.is_cuda and (size := tokens * costly.token_bytes(model, labels.shape[-1]))):
         return False
-    tokens, recomputation = labels.numel(), Recomputation(model, GPUMemory(labels.device))
-    return recomputation.has_room_for_attention(tokens, tokens * attended_token_bytes(model))
+    return Recomputation(model, GPUMemory(labels.device)).has_room_for(tokens, size)
 
 
 def _causal_lm_loss(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fp8lora.interop.checkpointing import Checkpoint
+from fp8lora.interop.checkpointing import KEEPS_COSTLY, Checkpoint
 from fp8lora.runtime.run import Run, Stretch, walk
 from fp8lora.runtime.sublayer import Tape
 
@@ -25,7 +25,9 @@ class TrainerContext(NamedTuple):
 
     def run(self, stretch: Stretch, *inputs: Any) -> Any:
         """Under autograd. A final `Branch` is returned as its sum."""
-        return Run(*stretch, recomputes=self.checkpoint is not None)(*inputs)
+        recomputes = self.checkpoint is not None
+        keeps_costly = recomputes and self.options.get(KEEPS_COSTLY, False)
+        return Run(*stretch, recomputes, keeps_costly)(*inputs)
 
     def checkpointed(self, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         """`function(context, *inputs)`, for work that is more than one run."""

@@ -45,6 +45,7 @@ class Run:
     sublayers: Sequence[Sublayer]
     adapters: PackedAdapters
     recomputes: bool = False
+    keeps_costly: bool = False
     unfinished: Branch | None = None
     has_saved_stream: bool = False
     receiver: Callable[[Tensor], None] | None = None  # of its aside
@@ -79,7 +80,9 @@ class _Function(torch.autograd.Function):
         has_backward = is_grad_enabled and any(ctx.needs_input_grad)
         ctx.run, ctx.input_count, ctx.seeds = run, len(inputs), run.adapters.draw_seeds()
         adapters = run.adapters.pack(inputs[0].dtype, ctx.seeds)
-        tape = Tape(adapters, saves=has_backward and not run.recomputes)
+        tape = Tape(
+            adapters, saves=has_backward and not run.recomputes, keeps_costly=run.keeps_costly
+        )
         value = walk(run.sublayers, inputs, tape)
         if tape.saves:
             _save(ctx, tape.records, run.adapters.matrices_of(adapters))
@@ -131,7 +134,9 @@ def _rewind(ctx: Any, run: Run) -> Tape:
 
 def _replay(ctx: Any, run: Run) -> Tape:
     kept, inputs = _restore(ctx)
-    tape = Tape(run.adapters.pack(inputs[0].dtype, ctx.seeds), saves=True)
+    tape = Tape(
+        run.adapters.pack(inputs[0].dtype, ctx.seeds), saves=True, keeps_costly=run.keeps_costly
+    )
     tape.is_replay, tape.kept = True, kept
     walk(run.sublayers, inputs, tape)
     return tape

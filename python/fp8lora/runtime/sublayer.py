@@ -26,8 +26,11 @@ class Aside(NamedTuple):
 class Tape:
     """The state of one pass over a run of sublayers. `Linear.index` is the key to its tables."""
 
-    def __init__(self, adapters: list[Adapter | None], *, saves: bool) -> None:
+    def __init__(
+        self, adapters: list[Adapter | None], *, saves: bool, keeps_costly: bool = False
+    ) -> None:
         self.adapters, self.saves = adapters, saves
+        self.keeps_costly = keeps_costly  # results for a replay, even if they are large
         self.records: list[Any] = []
         self.is_replay = False  # if so, the run's final `Branch` will not be finished
         self.kept: list[Any] = []  # records, from a forward to its replay

@@ -19,6 +19,10 @@ class _Saved(NamedTuple):
     gates: Tensor
 
 
+class _Update(NamedTuple):
+    update: Tensor
+
+
 @dataclass(frozen=True)
 class Gated:
     """The activation is neither saved nor replayed: `down`'s adapter computes it as it reads."""
@@ -57,11 +61,17 @@ class GatedMLP(Gated):
         stream, normed = self.norm.after(inputs, self.gate_up.input_quantization)
         gates = self.gate_up.forward(normed, tape)
         del normed
-        branch = None
-        if tape.is_replay and not self.is_normed_after:
+        keeps, branch = self.is_normed_after and tape.keeps_costly, None
+        if tape.is_replay and (keeps or not self.is_normed_after):
             self.down.replay_branch(tape)
         else:
             branch = self.down.branch(stream, self.activate(gates), tape)
+        if keeps:
+            if branch:
+                tape.keep(kept := _Update(branch.finish()))
+            else:
+                kept = tape.recall(_Update)
+            branch = Branch.of(stream, lambda: kept.update)
         tape.save(_Saved(stream, gates))
         return branch
 

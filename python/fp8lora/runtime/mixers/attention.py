@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8lora.interop.attention import KEEPS_ATTENTION, ROUNDS_KEYS, attend, segments_of
+from fp8lora.interop.attention import ROUNDS_KEYS, attend, segments_of
 from fp8lora.models import family as declared
 from fp8lora.ops.attention import fp8_cache, paged
 from fp8lora.ops.attention.causal import Attended, Attention, unpadded
@@ -22,6 +22,7 @@ from fp8lora.ops.backend import cast
 from fp8lora.ops.elementwise.output_gate import OutputGate
 from fp8lora.ops.elementwise.rotary import Rotary
 from fp8lora.ops.gemm.quantize import Operand, Quantization
+from fp8lora.runtime import costly
 from fp8lora.runtime.bypass import Bypass, Unfusable
 from fp8lora.runtime.context import Context, Options, SamplerContext, TrainerContext
 from fp8lora.runtime.mixers.output import MixerOutput
@@ -113,8 +114,7 @@ class AttentionMixer:
             tables = self._tables(context.options, stream.dtype)
             if (attention := self._over_segments(stream, context)) is None:
                 return context.checkpointed(self._around_stock_attention, stream, *tables)
-            keeps = context.options.get(KEEPS_ATTENTION, False)
-            middle = [self.heads, _OverSegments(attention, context.batch, self.head_dim, keeps)]
+            middle = [self.heads, _OverSegments(attention, context.batch, self.head_dim)]
         whole = Stretch([*self.entry, *middle, *self.after.sublayers], self._adapters)
         return context.run(whole, stream, *tables)
 
@@ -270,17 +270,17 @@ class _OverSegments(NamedTuple):
     attention: Attention
     batch: int
     head_dim: int
-    keeps_output: bool  # for a replay
     gradient_quantization: Quantization = Quantization()
 
     def forward(self, inputs: tuple[Tensor, ...], tape: Tape) -> tuple[Tensor, ...]:
         q, k, v, *others = inputs
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        if self.keeps_output and tape.is_replay:
+        keeps = tape.keeps_costly and self.attention.segments.most_keys >= costly.KEYS
+        if keeps and tape.is_replay:
             saved = self.attention.again(q, k, v, *tape.recall(_Output))
         else:
             saved = self.attention.forward(q, k, v)
-            if self.keeps_output:
+            if keeps:
                 tape.keep(_Output(saved.out, saved.lse))
         tape.save(saved)
         return unpadded(saved.out, self.head_dim).flatten(1), *others

@@ -10,6 +10,7 @@ from fp8lora.interop.packed import with_forwards
 from fp8lora.models import FAMILIES, text_family
 from fp8lora.models.family import modules_of
 from fp8lora.ops.delta.reference import CHUNK
+from fp8lora.runtime.costly import attentions
 
 
 def why_not_packable(model: Any) -> str | None:
@@ -41,20 +42,11 @@ def _needing_forwards(model: Any) -> Iterator[tuple[Any, Any, Callable[..., Any]
             yield from ((module, part, forward) for module in modules_of(part, model))
 
 
-def _attentions(model: Any) -> list[Any]:
-    return [m for m in model.get_decoder().modules() if hasattr(m, "num_key_value_groups")]
-
-
-def attended_token_bytes(model: Any) -> int:
-    """Of attention's output, in all the layers of a model that can be packed."""
-    return sum(module.o_proj.in_features for module in _attentions(model)) * model.dtype.itemsize
-
-
 def prefix_token_bytes(model: Any) -> int | None:
     """What a `Prefix` holds for a token. None if the model cannot go on from one."""
     if rotary_by_length(model):
         return None
-    keys = sum(m.o_proj.in_features // m.num_key_value_groups for m in _attentions(model))
+    keys = sum(m.o_proj.in_features // m.num_key_value_groups for m in attentions(model))
     return 4 * keys * model.dtype.itemsize  # with the values, and the gradients of both
 
 

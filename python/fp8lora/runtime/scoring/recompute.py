@@ -14,13 +14,11 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# From this many keys on, attention's output saves more time than as many bytes of anything else.
-COSTLY_KEYS = 4096
 _USABLE_SHARE = 0.85  # of free memory; the rest is for fragmentation
 _HEAD_BYTES = 2**30  # a chunk of logits, and its gradient
 _WORKING_LAYERS = 2  # one layer recomputed, and as much again for its gradients
 _LONG_SHARE = 1 / 4  # of the budget, taken by the layers' inputs alone
-_ATTENDED_SHARE = 0.4  # the most that those may take together with attention's outputs
+_COSTLY_SHARE = 0.4  # the most that those may take together with the results of `runtime/costly.py`
 
 
 class GPUMemory:
@@ -70,6 +68,7 @@ class Recomputation:
         self._layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
         self._budget: float | None = None  # bytes for one pass, during a step
         self._token_bytes: float | None = None  # that one layer keeps
+        self._costly_token_bytes = 0  # in all of them, where that count left those out
         self._ceiling = math.inf  # on tokens times layers that keep them
         self._attempted = 0  # that product, in the latest pass
         self._together = 0, 0  # see `together`
@@ -101,14 +100,15 @@ class Recomputation:
         """Whether a pass is known to fit in what is free now, with nothing recomputed."""
         if self._memory is None or self._token_bytes is None:
             return False
-        return self._keeping(tokens, self._free_for_a_pass(self._memory)) == len(self._layers)
+        budget = self._free_for_a_pass(self._memory) - tokens * self._costly_token_bytes
+        return self._keeping(tokens, budget) == len(self._layers)
 
-    def has_room_for_attention(self, tokens: int, size: int, budget: float | None = None) -> bool:
-        """Whether a pass can keep `size` bytes of its outputs, by default in what is free now."""
+    def has_room_for(self, tokens: int, size: int, budget: float | None = None) -> bool:
+        """Whether a pass can keep `size` bytes of costly results. By default, in what is free."""
         if self._memory is None or self._ceiling < math.inf:
             return False
         budget = self._free_for_a_pass(self._memory) if budget is None else budget
-        return self._input_bytes(tokens) + size <= _ATTENDED_SHARE * budget
+        return self._input_bytes(tokens) + size <= _COSTLY_SHARE * budget
 
     @contextmanager
     def together(self, tokens: int, held_bytes: int) -> Iterator[None]:
@@ -120,34 +120,35 @@ class Recomputation:
             self._together = 0, 0
 
     @contextmanager
-    def forward(self, tokens: int, attended_token_bytes: int = 0) -> Iterator[bool]:
+    def forward(self, tokens: int, costly_token_bytes: int = 0) -> Iterator[bool]:
         """The context for a pass's forward. It says whether layers that are recomputed should keep
-        attention's output, which is offered at `attended_token_bytes` in all."""
+        their costly results, which take `costly_token_bytes` in all."""
         if self._memory is None or self._budget is None or not torch.is_grad_enabled():
             yield False
             return
         alive, budget = max(tokens, self._together[0]), self._budget - self._together[1]
-        attended = alive * attended_token_bytes
-        if not self.has_room_for_attention(alive, attended, budget):
-            attended = 0
-        if self._input_bytes(alive) + attended > _LONG_SHARE * budget and not self._is_unfragmented:
+        costly = alive * costly_token_bytes
+        if not self.has_room_for(alive, costly, budget):
+            costly = 0
+        if self._input_bytes(alive) + costly > _LONG_SHARE * budget and not self._is_unfragmented:
             self._step.enter_context(self._memory.unfragmented())
             self._is_unfragmented = True
-        keeping = self._keeping(alive, budget - attended)
-        self._attempted = keeping * alive or int(attended > 0)
+        keeping = self._keeping(alive, budget - costly)
+        self._attempted = keeping * alive or int(costly > 0)
         layers = self._layers[len(self._layers) - keeping :]
         were = [layer.gradient_checkpointing for layer in layers]
         before = self._memory.allocated()
         try:
             for layer in layers:
                 layer.gradient_checkpointing = False
-            yield bool(attended)
+            yield bool(costly)
         finally:
             for layer, was in zip(layers, were, strict=True):
                 layer.gradient_checkpointing = was
         if keeping:
             kept_bytes = self._memory.allocated() - before - self._input_bytes(tokens)
-            kept_bytes -= attended * tokens // alive
+            self._costly_token_bytes = costly // alive
+            kept_bytes -= tokens * self._costly_token_bytes
             self._token_bytes = max(1.0, kept_bytes / (keeping * tokens))
 
     @property

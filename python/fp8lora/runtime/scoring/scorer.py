@@ -11,22 +11,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fp8lora.interop.attention import KEEPS_ATTENTION, SEGMENTS
+from fp8lora.interop.attention import SEGMENTS
+from fp8lora.interop.checkpointing import KEEPS_COSTLY
 from fp8lora.ops.attention.prefix import Prefix
 from fp8lora.ops.elementwise.fused_reference import capped
 from fp8lora.ops.ordered import take_rows
 from fp8lora.rollout.distribution import log_kept_mass, truncates
 from fp8lora.rollout.protocol import Sampling
+from fp8lora.runtime import costly
 from fp8lora.runtime.scoring.batch import Sample, TokenBatch
 from fp8lora.runtime.scoring.logits import CHUNK_TOKENS, Head, is_pending, lazy_head
 from fp8lora.runtime.scoring.packing import (
-    attended_token_bytes,
     packed,
     prefix_token_bytes,
     prefix_unit,
     why_not_packable,
 )
-from fp8lora.runtime.scoring.recompute import COSTLY_KEYS, GPUMemory, Recomputation
+from fp8lora.runtime.scoring.recompute import GPUMemory, Recomputation
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,6 @@ class Scorer(nn.Module):
         self._has_warned_of_logits = False
         self._prefix: Prefix | None = None
         self.prefix_unit = prefix_unit(model)
-        self._attended_token_bytes = 0 if obstacle else attended_token_bytes(model)
         # The balancing loss is of all the tokens in a pass, so those of a prompt must stay in it.
         self._prefix_token_bytes = (
             None if obstacle or balancing_weight else prefix_token_bytes(model)
@@ -140,8 +140,7 @@ class Scorer(nn.Module):
             return Scores(logprobs, logprobs - torch.cat(kept), entropy, balancing, batch)
 
     def _recomputing(self, batch: TokenBatch) -> AbstractContextManager[bool]:
-        is_costly = batch.segments and batch.segments.most_keys >= COSTLY_KEYS
-        offered = self._attended_token_bytes if is_costly else 0
+        offered = costly.token_bytes(self.model, batch.segments.most_keys) if batch.segments else 0
         return self.recomputation.forward(batch.input_ids.numel(), offered)
 
     def _states(self, batch: TokenBatch, keeps: bool) -> tuple[Tensor, Head, Tensor | None]:
@@ -149,7 +148,7 @@ class Scorer(nn.Module):
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.segments:
             inputs |= {"position_ids": batch.position_ids, SEGMENTS: batch.segments}
-            inputs[KEEPS_ATTENTION] = keeps
+            inputs[KEEPS_COSTLY] = keeps
         balances = self._balancing_weight > 0 and torch.is_grad_enabled()
         if balances:
             inputs["output_router_logits"] = True
