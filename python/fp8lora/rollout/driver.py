@@ -1,7 +1,8 @@
 """The one loop that feeds a sampler. It plays episodes, each at its own pace.
 
 An episode is a script: a generator that yields what it needs next, and returns its result. For a
-`Turn`, it is sent the model's `Completion`. For a `Future`, it is resumed once that is done.
+`Turn`, it is sent the model's `Completion`. For a `Future`, it is resumed once that is done. For a
+`Pause`, it is resumed between the sampler's steps, with only a few others.
 """
 
 import itertools
@@ -17,14 +18,23 @@ from typing import Any, NamedTuple, TypeVar
 from fp8lora.rollout.protocol import NOTHING_YET, Completion, Sampling, Stream, joined
 from fp8lora.rollout.seeds import mixed
 
+_IDLE_PAUSE_SECONDS = 0.005  # It stands for a step while nothing decodes.
+
 
 class Turn(NamedTuple):
     prompt: list[int]  # All that the model has read and written so far.
     sampling: Sampling
 
 
+class Pause(NamedTuple):
+    """Comes before milliseconds of Python. The sampler needs the interpreter to start each step, so
+    a little such work hides behind one, but a whole batch's would leave the device idle."""
+
+    tokens: int  # That work comes once in so many of the play's tokens.
+
+
 Result = TypeVar("Result")
-Script = Generator[Turn | Future[Any], Any, Result]
+Script = Generator[Turn | Pause | Future[Any], Any, Result]
 
 
 @dataclass(eq=False)
@@ -49,28 +59,33 @@ class Play:
 class Driver:
     """Its plays outlast a stream: they keep their tokens, and what they wait for goes on."""
 
-    _stream: Stream  # Only within `on`, as are the next two.
+    _stream: Stream  # Only within `on`, as are the next three.
+    _is_in_rounds: bool
     _seed: int
     _repeats: Counter[int]
 
     def __init__(self) -> None:
         self._keys = itertools.count()
         self._asking: dict[Any, Play] = {}
+        self._paused: dict[Play, Pause] = {}  # The oldest first.
         self._waiting: set[Play] = set()
         self._woken: SimpleQueue[Play] = SimpleQueue()
 
     def __len__(self) -> int:
         """How many plays have not ended."""
-        return len(self._asking) + len(self._waiting)
+        return len(self._asking) + len(self._paused) + len(self._waiting)
 
     @contextmanager
     def on(self, stream: Stream, seed: int) -> Iterator[None]:
         """Within it, turns are sampled from `stream`. `seed` is for plays that start."""
         self._stream, self._seed, self._repeats = stream, seed, Counter()
+        self._is_in_rounds = getattr(stream, "is_in_rounds", False)
         for play in list(self._asking.values()):
             self._ask(play)
         self._wake()
         yield
+        while self._paused:
+            self._unpause()
         for key, piece in stream.interrupt().items() if self._asking else ():
             self._extend(self._asking[key], piece)
 
@@ -83,27 +98,30 @@ class Driver:
         return play
 
     def advance(self) -> None:
-        """Goes on until a turn has been sampled, or something that a play waits for is done."""
+        """Goes on until a turn has been sampled, or a play can be resumed."""
         if not self._has_waited() and self._asking:
-            while not (turns := self._stream.step()) and self._woken.empty():
+            while not (turns := self._stream.step()) and self._woken.empty() and not self._paused:
                 pass
             for key, piece in turns.items():
                 self._extend(self._asking[key], piece)
                 self._end_turn(self._asking[key])
         self._wake()
+        self._unpause()
 
     def drop(self, play: Play) -> None:
         """Only between streams."""
         self._asking.pop(play.key, None)
+        self._paused.pop(play, None)
         self._waiting.discard(play)
         play.script.close()
 
     def _has_waited(self) -> bool:
         """Whether a play was woken, in as long as sampling should wait for one."""
         # Rounds are whole batches, whose members must not depend on how fast their tools are.
-        if not self._waiting or (self._asking and not getattr(self._stream, "is_in_rounds", False)):
+        if not self._waiting or (self._asking and not self._is_in_rounds):
             return False
-        seconds = max(play.patience for play in self._waiting) if self._asking else math.inf
+        idle = _IDLE_PAUSE_SECONDS if self._paused else math.inf
+        seconds = max(play.patience for play in self._waiting) if self._asking else idle
         try:
             self._woken.put(self._woken.get(timeout=None if seconds == math.inf else seconds))
         except Empty:
@@ -116,10 +134,20 @@ class Driver:
                 self._waiting.remove(play)
                 self._resume(play, None)
 
+    def _unpause(self) -> None:
+        """One step's share: two plays, or as many as make up for a token of every play."""
+        tokens = len(self)
+        for count, (play, pause) in enumerate(list(self._paused.items())):
+            if count >= 2 and tokens <= 0:
+                break
+            tokens -= pause.tokens
+            del self._paused[play]
+            self._resume(play, None)
+
     def _resume(self, play: Play, answer: Completion | None) -> None:
         try:
             need = play.script.send(answer)
-            while isinstance(need, Future) and need.done():
+            while self._is_met(need):
                 need = play.script.send(None)
         except StopIteration as end:
             play.result, play.has_ended = end.value, True
@@ -127,9 +155,16 @@ class Driver:
         if isinstance(need, Future):
             self._waiting.add(play)
             need.add_done_callback(lambda _: self._woken.put(play))
+        elif isinstance(need, Pause):
+            self._paused[play] = need
         else:
             play.turn, self._asking[play.key] = need, play
             self._ask(play)
+
+    def _is_met(self, need: Turn | Pause | Future[Any]) -> bool:
+        if isinstance(need, Pause):
+            return self._is_in_rounds  # Nothing decodes between rounds.
+        return isinstance(need, Future) and need.done()
 
     def _ask(self, play: Play) -> None:
         assert play.turn

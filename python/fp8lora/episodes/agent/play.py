@@ -21,7 +21,7 @@ from fp8lora.episodes.format import ToolFormat
 from fp8lora.episodes.play import Opening
 from fp8lora.guards.nesting import map_texts
 from fp8lora.guards.terminal import printable
-from fp8lora.rollout.driver import Script
+from fp8lora.rollout.driver import Pause, Script
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.seeds import mixed
 from fp8lora.user_code.arguments import accepted, own_copy, seed_if_named
@@ -81,6 +81,7 @@ class AgentPlayer:
     def _script(self, prompt: Prompt, session: Session) -> Script[Episode]:
         from fp8lora.episodes.agent.server import Line, Server  # It needs aiohttp.
 
+        yield Pause(session.sampling.max_new_tokens)
         if self._server is None:
             self._server = Server()
             self._close_server = weakref.finalize(self, self._server.close)

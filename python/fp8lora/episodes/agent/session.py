@@ -15,7 +15,7 @@ from fp8lora.episodes.agent.history import History
 from fp8lora.episodes.agent.wire import Answer, Refusal, Request, answer
 from fp8lora.episodes.calls import Call
 from fp8lora.episodes.format import LONGEST_TOKEN, ToolFormat, is_left_thinking
-from fp8lora.rollout.driver import Script, Turn
+from fp8lora.rollout.driver import Pause, Script, Turn
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.stops import stop_strings_of
 
@@ -56,6 +56,7 @@ class Session:
             stop_strings=stop_strings_of(self._encoder.tokenizer, stops, ends),
         )
         turn = yield Turn(prompt + opening, sampling)
+        yield Pause(len(turn.token_ids))  # The agent's client is about to work on the answer.
         if not is_heard():
             raise Refusal("the rollout has ended")
         self.history.add(prompt + opening, turn)
