@@ -12,7 +12,9 @@ import asyncio
 import json
 import multiprocessing
 import random
+import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -31,6 +33,7 @@ from fp8lora.rollout.vllm import VLLMRollout
 
 Figures = dict[str, float]
 
+WAYS = ("tools", "agent", "agent_apart")
 TURNS, RESULT = 8, "w10 w11 w12 w13 w14 w15 w16 w17"
 BETWEEN_TURNS = len(RESULT.split()) + 2  # The template adds two tags.
 HTTP = openai.DefaultAsyncHttpxClient(trust_env=False)
@@ -56,12 +59,14 @@ def agent_in_worker(*arguments: Any) -> None:
 
 
 class Bench:
-    def __init__(self, tiny: bool, model: str) -> None:
+    def __init__(self, tiny: bool, model: str, ways: Sequence[str] = WAYS) -> None:
         self.work = work = workload(tiny, model)
+        self.ways = ways
         self.shrink = 16 if tiny else 1
         self.turn_tokens, self.batch = 128 // self.shrink, 4 * work.batch
         self.workers = ProcessPoolExecutor(self.batch, multiprocessing.get_context("fork"))
-        self.workers.submit(int).result()  # They fork now, before there is a model or a thread.
+        if "agent_apart" in ways:  # They fork now, before there is a model or a thread.
+            self.workers.submit(int).result()
         self.agents_batch: Any = None
         self.model, self.tokenizer = (
             random_policy(work, "row"),
@@ -113,11 +118,13 @@ class Bench:
         ways = {"tools": {"tools": [wait]}, "agent": {"agent": agent}}
         ways["agent_apart"], times = {"agent": self.agent_apart}, {}
         for turns in (1, TURNS):  # The first warms up, and its times are written over.
-            for name, kinds in ways.items():
-                times[f"{name}_s"], batch = self.scored(self.wide_trainer(turns, **kinds))
+            for name in self.ways:
+                times[f"{name}_s"], batch = self.scored(self.wide_trainer(turns, **ways[name]))
                 assert batch.total_tokens == self.batch * turns * self.turn_tokens
-        assert batch.metrics["agent/branches"] == 1
-        self.agents_batch = batch
+                print(f"{name}, {turns} turns: {times[f'{name}_s']:.2f} s", file=sys.stderr)
+                if name != "tools":
+                    assert batch.metrics["agent/branches"] == 1
+                    self.agents_batch = batch
         return times
 
     def update(self) -> Figures:
@@ -185,10 +192,11 @@ def main() -> None:
     parts = ["sampling", "update", "staleness", "judge"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS, help="of sampling")
     parser.add_argument("--model", choices=MODELS, default="qwen3-8b")
     parser.add_argument("--tiny", action="store_true", help="a trial on vLLM's CPU build")
     args = parser.parse_args()
-    bench = Bench(args.tiny, args.model)
+    bench = Bench(args.tiny, args.model, args.ways if "sampling" in args.parts else ())
     for part in args.parts:
         figures = {name: round(value, 3) for name, value in getattr(bench, part)().items()}
         print(

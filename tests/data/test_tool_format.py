@@ -337,20 +337,45 @@ def test_reading_a_turn_does_not_read_the_conversation(lesson):
     assert prefix_length(100) == prefix_length(10)
 
 
-def test_ids_are_parsed_only_where_a_tag_is_spelled_out(lesson):
-    """For those, transformers' time is quadratic in the tokenizer's special tokens."""
-    made, format_ = tool_format(lesson, "qwen3")
-    call = encode(made, f"<tool_call>{AS_JSON}</tool_call>")
-    spelled = [token for letter in "<|im_end|>." for token in encode(made, letter)]
-    for start, kind in ([], str), (spelled, list):
-        parse = made.tokenizer.parse_response
-        with mock.patch.object(made.tokenizer, "parse_response", wraps=parse) as spy:
-            message, calls = format_.read([], start + call + encode(made, "<|im_end|>"), VARIABLES)
-        assert (message["content"], calls) == (
-            made.tokenizer.decode(start),
-            [Call("double", {"n": 7})],
-        )
-        assert {type(each.args[0]) for each in spy.call_args_list} == {kind}
+@pytest.mark.parametrize(
+    ("name", "written", "tag"),
+    [
+        ("qwen3", '<tool_call>{"name": "f", "arguments": {"s": "@", "m": null}}</tool_call>', t)
+        for t in ("<|im_end|>", "</tool_call>")
+    ]
+    + [
+        ("gemma4", '<|tool_call>call:f{s:<|"|>@<|"|>,m:None}<tool_call|>', t)
+        for t in ("<turn|>", "<tool_call|>", '<|"|>,m:None')
+    ]
+    + [("lfm2_2_5_v3", "<|tool_call_start|>[f(s='@', m=None)]<|tool_call_end|>", "<|im_end|>")],
+)
+def test_a_tag_that_is_spelled_out_stays_text(lesson, name, written, tag):
+    made, format_ = tool_format(lesson, name)
+    spelled = [token for letter in tag for token in encode(made, letter)]
+    start, end = (encode(made, part) for part in written.split("@"))
+    _, calls = format_.read([], start + spelled + end, VARIABLES)
+    assert calls == [Call("f", {"s": tag, "m": None})]
+    if "end" in tag:
+        message, calls = format_.read([], spelled + start + end, VARIABLES)
+        assert (message["content"], len(calls)) == (tag, 1)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "integer"}, "'7'", 7),
+        (STRING | {"nullable": True}, "'None'", "None"),
+        (STRING | {"nullable": True}, "None", None),
+        (STRING, "'a\nb'", "a\nb"),
+        (STRING, "Paris", "Paris"),
+        ({}, "null", None),
+    ],
+)
+def test_a_python_value_is_read_as_it_is_meant(lesson, schema, written, value):
+    parameters = PARAMETERS | {"properties": {"n": schema}}
+    tools = [{"type": "function", "function": SCHEMA | {"parameters": parameters}}]
+    written = f"<|tool_call_start|>[double(n={written})]<|tool_call_end|><|im_end|>"
+    assert read(lesson, "lfm2_2_5_v3", written, tools)[1] == [Call("double", {"n": value})]
 
 
 @pytest.fixture(scope="module")

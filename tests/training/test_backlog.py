@@ -1,5 +1,6 @@
 """Which groups a round takes, whatever their lengths. tests/rollout/vllm runs it on the engine."""
 
+from concurrent.futures import Future
 from itertools import islice
 
 import pytest
@@ -11,7 +12,7 @@ from fp8lora.episodes.play import Opening
 from fp8lora.grpo import GRPOConfig
 from fp8lora.grpo.backlog import Backlog, postponed_after, upcoming_places
 from fp8lora.rollout import Completion, Sampling
-from fp8lora.rollout.driver import Turn
+from fp8lora.rollout.driver import Driver, Pause, Turn
 
 LONGEST = 30
 
@@ -101,6 +102,55 @@ def test_a_slow_group_is_overtaken_until_it_is_due():
         [0, 5],
     ]
     assert set(rounds[0][1].sizes) == {4}
+
+
+def play_out(scripts, stream):
+    with (driver := Driver()).on(stream, seed=0):
+        for script in scripts:
+            driver.start(script)
+        while driver:
+            driver.advance()
+
+
+@pytest.mark.parametrize(("length", "most"), [(LONGEST, 2), (5, 8)])
+def test_plays_that_pause_together_go_on_a_few_at_each_step(length, most):
+    stream, steps = Ticks(0), []
+
+    def script():
+        yield Turn([length], Sampling(LONGEST))
+        yield Pause(length)
+        steps.append(len(stream.sizes))
+        yield Turn([LONGEST], Sampling(LONGEST))
+
+    play_out((script() for _ in range(40)), stream)
+    assert steps == [length + number // most for number in range(40)]
+
+
+def test_a_pause_ends_though_nothing_decodes_and_all_others_wait():
+    last_has_begun = Future()
+
+    def script(is_last):
+        yield Pause(LONGEST)
+        if is_last:
+            last_has_begun.set_result(None)
+        yield last_has_begun
+
+    play_out((script(number == 8) for number in range(9)), Ticks(0))
+    assert last_has_begun.done()
+
+
+@pytest.mark.parametrize("is_in_rounds", [False, True])
+def test_no_pause_outlasts_a_stream_or_splits_a_round(is_in_rounds):
+    stream = Ticks(0)
+    stream.is_in_rounds = is_in_rounds
+
+    def script():
+        yield Pause(LONGEST)
+
+    with (driver := Driver()).on(stream, seed=0):
+        plays = [driver.start(script()) for _ in range(9)]
+        assert len(driver) == (0 if is_in_rounds else 9)
+    assert all(play.has_ended for play in plays)
 
 
 @pytest.mark.parametrize(

@@ -4,27 +4,28 @@ import copy
 import importlib.util
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import regex
+from transformers.utils.chat_parsing.content_parsers import parse_content
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from fp8lora.data.chat.control import any_of, encode
+from fp8lora.data.chat.control import SEAM, any_of
 from fp8lora.data.chat.messages import Message
 from fp8lora.data.chat.thoughts import with_think_tags, without_thoughts
 from fp8lora.data.encoding import Encoder
 from fp8lora.data.files.literals import parse_literal
 from fp8lora.data.rows import MAX_NESTING
 from fp8lora.episodes.calls import NO_NAME, Call
-from fp8lora.guards.nesting import nests_deeper_than
+from fp8lora.guards.nesting import map_texts, nests_deeper_than
 
 _HEADER_TOKENS = 32  # A first guess at how far back a turn's header starts.
 _OUTSIDE = "outside"
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+["]"""
 _PYTHON_ARGUMENT = r"n='\',)'"
-_PYTHON_WORDS = {"None": None, "True": True, "False": False}
 _JSON_TYPES = {
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -72,62 +73,66 @@ class ResponseReader:
         load_response_template(usual := _response_template(self._tokenizer))  # It names any fault.
         template = _amended(usual)
         arguments = template["fields"].get("tool_calls", {}).get("content_args", {})
-        self._has_bare_strings = has_bare_strings
-        self._guesses = has_bare_strings and arguments.get("value_parser", {}).get("name") == "json"
-        if self._guesses:  # transformers types by the schema only what is still text.
+        pattern, self._quotes = arguments.get("tag_pattern"), arguments.get("string_delims")
+        self._argument = pattern and regex.compile(pattern, regex.DOTALL)
+        self._value_parser = arguments.get("value_parser", {})
+        is_json = self._value_parser.get("name") == "json"
+        self._is_python = is_json and bool(pattern and self._argument.fullmatch(_PYTHON_ARGUMENT))
+        self._types_texts = has_bare_strings or self._is_python
+        self._guesses = is_json and has_bare_strings and not self._is_python
+        if is_json and self._types_texts:  # transformers types by the schema only what is text.
             arguments["value_parser"] = {"name": "text", "args": {"strip": False}}
-        self._quotes = arguments.get("string_delims")
         self._template = load_response_template(template)
         self._outline = load_response_template(_outline(template))
         self._decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
-        self._added = set(self._tokenizer.get_added_vocab().values())
-        pattern = arguments.get("tag_pattern")
-        self._argument = pattern and regex.compile(pattern, regex.DOTALL)
+        self._quoted, added = encoder.template.quoting.data, self._tokenizer.get_added_vocab()
+        self._tags = {number: tag for tag, number in added.items() if self._quoted(tag) != tag}
+        self._any_tag = any_of(self._tags.values())
         self._sign_of_call = _sign_of_call(names, encoder.template.call_tags)
 
     def read(self, before: list[int], turn: list[int], tools: Any) -> tuple[Message, list[Call]]:
         text = self._decode(turn)
-        parser_of = partial(self._parser, self._from_header(before), turn)
-        parse = parser_of(text)
+        parse = partial(self._tokenizer.parse_response, prefix=self._from_header(before))
         end = self._decode(turn[-1:]) if turn[-1] in self._encoder.stop_token_ids else ""
         try:
-            self._check(outline := parse(self._outline), end)
-            if self._quotes and (mended := _with_nulls(text, outline, self._quotes)) != text:
-                parse = parser_of(mended)
-            message = parse(self._template, tools=tools)
+            outline = parse(shown := self._with_seams(turn, text), self._outline)
+            self._check(_without_seams(outline), end)
+            shown = _with_nulls(shown, outline, self._quotes) if self._quotes else shown
+            message = _without_seams(parse(shown, self._template, tools=tools))
             calls = [_call(call) for call in message.get("tool_calls") or ()]
-            for call, body in zip(calls, outline.get("tool_calls", ()), strict=False):
-                call.arguments.update(self._python_values(body))
-                call.arguments.update(self._literals(call, tools) if self._has_bare_strings else {})
+            for call in calls if self._types_texts else ():
+                call.arguments.update(self._python_values(call) if self._is_python else {})
+                call.arguments.update(self._literals(call, tools))
             if nests_deeper_than(message, MAX_NESTING):
                 raise ValueError("it is nested too deeply")
         except Exception as error:  # Which kind depends on the parser that the template names.
-            message = {"malformed_call": text}
-            calls = [Call(NO_NAME, {}, flaw=str(error).partition("\n")[0][:200])]
+            message, flaw = {"malformed_call": text}, _without_seams(str(error))
+            calls = [Call(NO_NAME, {}, flaw=flaw.partition("\n")[0][:200])]
         if isinstance(content := message.get("content") or "", str):
             content = with_think_tags(content.removesuffix(end))
         return {"role": "assistant", **message, "content": content}, calls
 
-    def _parser(self, prefix: list[int], turn: list[int], text: str) -> Callable[..., Any]:
-        """Only from ids can transformers tell a tag from its spelling. But it then first goes
-        through every added token, which takes far longer than parsing does."""
-        as_written = filter(self._added.__contains__, turn)
-        as_spelled = filter(self._added.__contains__, encode(self._tokenizer, text))
-        if list(as_written) == list(as_spelled):
-            return partial(self._tokenizer.parse_response, text, prefix=self._decode(prefix))
-        return partial(self._tokenizer.parse_response, turn, prefix=prefix)
+    def _with_seams(self, turn: list[int], text: str) -> str:
+        """A tag that the model spelled out with other tokens gets one, and so stays text.
 
-    def _python_values(self, body: str) -> Iterator[tuple[str, Any]]:
-        """The arguments of a call in Python whose words, escapes or quotes the parser garbles."""
-        if not (self._argument and self._argument.fullmatch(_PYTHON_ARGUMENT)):
-            return
-        for match in self._argument.finditer(body):
-            text = match["value"].strip()
-            is_garbled = text.startswith(("[", "{")) or "\\" in text or {"'", '"'} <= set(text)
-            if text in _PYTHON_WORDS:
-                yield match["key"], _PYTHON_WORDS[text]
-            elif is_garbled and isinstance(value := _json_literal(text), str | list | dict):
-                yield match["key"], value
+        Given ids, transformers would go through every added token for each turn.
+        """
+        starts = [place for place, token in enumerate(turn) if token in self._tags]
+        if len(self._any_tag.findall(text)) <= len(starts):
+            return text
+        pieces = []
+        for start, end in pairwise(sorted({0, *starts, len(turn)})):
+            tag = self._tags.get(turn[start], "")
+            pieces += [tag, self._quoted(self._decode(turn[start:end]).removeprefix(tag))]
+        return "".join(pieces)
+
+    def _python_values(self, call: Call) -> Iterator[tuple[str, Any]]:
+        """The format's own parser garbles Python's words, escapes and quotes, so it comes last."""
+        for key, text in list(call.arguments.items()):
+            if isinstance(text, str):
+                if (value := _json_literal(text)) is None and text.strip() != "None":
+                    value = parse_content(text, "json", self._value_parser["args"])
+                yield key, value
 
     def _literals(self, call: Call, tools: Any) -> Iterator[tuple[str, Any]]:
         """The arguments that are still text, and are not meant to be, as Python's lists are."""
@@ -141,14 +146,14 @@ class ResponseReader:
                 if fitting & types or (fitting and not types):
                     yield key, value
 
-    def _from_header(self, before: list[int]) -> list[int]:
+    def _from_header(self, before: list[int]) -> str:
         """Enough of the end to hold the turn's header. The parser would decode all of it."""
         count, header = _HEADER_TOKENS, self._template.start_anchor_re
-        while not header.search(self._decode(before[-count:])):
+        while not header.search(text := self._decode(before[-count:])):
             if count >= len(before):
-                return []
+                return ""
             count *= 4
-        return before[-count:]
+        return text
 
     def _check(self, outline: Mapping[str, list[str]], end: str) -> None:
         """The parser takes a call that it does not recognize for text, and skips bad arguments."""
@@ -160,6 +165,10 @@ class ResponseReader:
         text = "".join([*outline.get("content", ()), *outline.get(_OUTSIDE, ())])
         if self._sign_of_call.search(without_thoughts(text)):
             raise ValueError("it is not in the form that was described")
+
+
+def _without_seams(value: Any) -> Any:
+    return map_texts(lambda text: text.replace(SEAM, ""), value)
 
 
 def _json_literal(text: str) -> Any:
