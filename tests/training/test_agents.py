@@ -250,6 +250,7 @@ def test_a_stream_tells_the_same(make):
             {"tools": TOOLS, "tool_choice": "none", "n": 1, "user": "u", "functions": []},
             ("No.", None, "stop", 4),
         ),
+        ("No.", {"stop": "", "extra_body": {"prompt_cache_ttl": 9}}, ("No.", None, "stop", 4)),
     ],
 )
 def test_a_reply_without_a_call(make, says, options, expected):
@@ -438,6 +439,7 @@ def fall_silent(url, key, clock):
         (lambda url, key, _: subprocess.run(["false", key], check=True), "raised", "'[key]']"),
         (lambda url, key, _: post(url, key, {}) and sys.exit(0), "raised", "SystemExit"),
         (lambda url, key, _: post(url, key, {}) and key, "raised", "returned '[key]'"),
+        (lambda url, key, _: post(url, key, {}) and 10**400, "raised", "returned 1000"),
         (fall_silent, "timed_out", "agent_timeout = 1 s"),
         (keep_asking_wrongly, "timed_out", "agent_timeout"),
         (lambda url, key, _: 1.0, "silent", "made no request"),
@@ -529,7 +531,9 @@ def test_the_example(make, name, reward):
 def test_an_environment_of_verifiers(make, tmp_path, monkeypatch):
     """Its own harnesses download what they run, and its default runtime is a hosted one."""
     vf = pytest.importorskip("verifiers.v1")
-    monkeypatch.setattr("verifiers.v1.runtimes.subprocess.CACHE_DIR", tmp_path / "verifiers")
+    for name, module in list(sys.modules.items()):  # Its releases move the runtime about.
+        if name.startswith("verifiers.") and "CACHE_DIR" in vars(module):
+            monkeypatch.setattr(module, "CACHE_DIR", tmp_path / "verifiers")
 
     class Asking(vf.Harness[vf.HarnessConfig]):
         NEEDS_CONTAINER = EXECUTES_CODE = False

@@ -37,7 +37,8 @@ def carry_out(call: Call, seat: Seat, timeout: float | None) -> Generator[Job, A
         problem = f"No tool is named {call.name!r:.60}. Use {', '.join(seat.tools)}."
         return _failed(call, "unknown", problem)
     tool = partial(seat.tools[call.name], **own_copy(call.arguments))
-    job = yield from seat.awaited(f"The tool {call.name}", tool, timeout)
+    with seat.runner.start(f"The tool {call.name}", tool, timeout) as job:
+        yield job
     if job.is_abandoned:
         return _failed(call, "timed_out", f"No result within {timeout:g} seconds.")
     try:

@@ -43,6 +43,24 @@ class Dialogue:
         }
 
 
+class Transcript:
+    """A prompt, and all that the model has written and read after it."""
+
+    def __init__(self, prompt: list[int]) -> None:
+        self.prompt, self.tokens = prompt, list(prompt)
+        self._logprobs, self._is_sampled = list[float](), list[bool]()
+
+    def add(self, ids: list[int], logprobs: list[float] | None = None) -> None:
+        """Only tokens that were sampled have `logprobs`."""
+        self.tokens += ids
+        self._logprobs += logprobs or [0.0] * len(ids)
+        self._is_sampled += [logprobs is not None] * len(ids)
+
+    def completion(self, truncated: bool) -> Completion:
+        ids = self.tokens[len(self.prompt) :]
+        return Completion(ids, self._logprobs, truncated, self._is_sampled)
+
+
 class Branch(NamedTuple):
     """One sequence to train on."""
 

@@ -75,7 +75,7 @@ class ToolFormat:
 
         It is cut out of a stand-in conversation, so a template may rewrite earlier turns freely.
         """
-        text = _whole_characters(self._text_after(messages, variables))
+        text = whole_characters(self._text_after(messages, variables))
         ids = self._encode(text)
         if turn[-1] not in self._encoder.stop_token_ids:  # A stop string ended it.
             return ids
@@ -108,7 +108,7 @@ class ToolFormat:
     def shortened(self, result: Result, most_tokens: int) -> Result:
         """With a note in place of whatever is over the limit."""
         # A huge result is never tokenized whole.
-        head = _whole_characters(result.text[: LONGEST_TOKEN * (most_tokens + 1)])
+        head = whole_characters(result.text[: LONGEST_TOKEN * (most_tokens + 1)])
         ids = self._encode(self._template.quoting.data(head))
         if len(ids) <= most_tokens and len(head) == len(result.text):
             return result
@@ -153,6 +153,6 @@ def _as_messages(results: Sequence[Result]) -> Messages:
     ]
 
 
-def _whole_characters(text: str) -> str:
+def whole_characters(text: str) -> str:
     """JSON can spell half of a character, which no tokenizer takes."""
     return text.encode(errors="replace").decode()

@@ -11,12 +11,12 @@ from fp8lora.data.chat.thoughts import without_thoughts
 from fp8lora.data.encoding import Encoder
 from fp8lora.data.rows import Row, RowWarnings
 from fp8lora.episodes.calls import Result, carry_out
-from fp8lora.episodes.episode import Dialogue, Episode, Prompt
+from fp8lora.episodes.episode import Dialogue, Episode, Prompt, Transcript
 from fp8lora.episodes.format import ToolFormat
 from fp8lora.episodes.toolbox import Lease, Seat, Toolbox
 from fp8lora.guards.terminal import printable
 from fp8lora.rollout.driver import Script, Turn
-from fp8lora.rollout.protocol import Completion, Sampling
+from fp8lora.rollout.protocol import Sampling
 from fp8lora.user_code.runner import Job
 
 
@@ -103,18 +103,15 @@ class Player:
         self, row: Row, prompt: list[int], sampling: Sampling, lease: Lease, variables: Any
     ) -> Script[Episode]:
         """Tokens are only ever appended. The tools' and the user's count against the limit too."""
-        tokens, before, end = list(prompt), prompt, len(prompt) + sampling.max_new_tokens
-        logprobs: list[float] = []
-        is_sampled: list[bool] = []
+        transcript, before, end = Transcript(prompt), prompt, len(prompt) + sampling.max_new_tokens
+        tokens = transcript.tokens
         messages: Messages = []
         results: list[Result] = []
         rounds, met_turn_limit = 0, False
         while True:
-            turn_start = len(logprobs)
+            turn_start = len(tokens) - len(prompt)
             turn = yield Turn(list(tokens), replace(sampling, max_new_tokens=end - len(tokens)))
-            tokens += turn.token_ids
-            logprobs += turn.logprobs
-            is_sampled += [True] * len(turn.token_ids)
+            transcript.add(turn.token_ids, turn.logprobs)
             message, calls = self._format.read(before, turn.token_ids, variables)
             messages.append(message)
             if truncated := turn.truncated:
@@ -137,12 +134,9 @@ class Player:
             if truncated := len(tokens) + len(before) >= end:
                 break
             messages += answers
-            tokens += before
-            logprobs += [0.0] * len(before)
-            is_sampled += [False] * len(before)
-        completion = Completion(tokens[len(prompt) :], logprobs, truncated, is_sampled)
+            transcript.add(before)
         dialogue = Dialogue(messages, tuple(results) if self._has_tools else None, met_turn_limit)
-        return Episode(row, prompt, completion, lease, dialogue, turn_start)
+        return Episode(row, prompt, transcript.completion(truncated), lease, dialogue, turn_start)
 
     def _fitted(
         self, results: Sequence[Result], turn: list[int], room: int, variables: Any
@@ -171,7 +165,8 @@ def _users_answer(row: Row, seat: Seat, reply: Message) -> Generator[Job, Any, s
     if not hasattr(seat.environment, "on_reply"):
         return None
     name, text = f"{type(seat.environment).__name__}.on_reply", without_thoughts(reply["content"])
-    job = yield from seat.awaited(name, partial(seat.environment.on_reply, text.strip()))
+    with seat.runner.start(name, partial(seat.environment.on_reply, text.strip())) as job:
+        yield job
     try:
         answer = job.result()
     except Exception as error:

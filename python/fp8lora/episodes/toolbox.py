@@ -3,7 +3,8 @@
 import inspect
 import logging
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,19 +34,6 @@ class Seat:
     tools: dict[str, Tool] = field(default_factory=dict)
     leases: int = 0
     is_lent: bool = False
-    is_spoiled: bool = False  # A call timed out, and may still be changing the environment.
-
-    def awaited(
-        self, name: str, call: Callable[[], Any], timeout: float | None = None
-    ) -> Generator[Job, Any, Job]:
-        """A part of an episode's script, which returns the call's job once that is done."""
-        job = self.runner.start(name, call, timeout)
-        try:
-            yield job
-        finally:
-            job.abandon()  # If the episode was dropped meanwhile.
-            self.is_spoiled |= job.is_abandoned
-        return job
 
 
 class Lease(NamedTuple):
@@ -137,7 +125,7 @@ class Toolbox:
     def lend(self, row: Row, copies: int, task_seed: int) -> tuple[list[Lease], list[str]]:
         """Seats for a group's rollouts, all reset to one task, and what each `reset` returned."""
         pool = self._pools[name := self._route(row)]
-        for spoiled in [seat for seat in pool if seat.is_spoiled and not seat.is_lent]:
+        for spoiled in [seat for seat in pool if seat.runner.has_abandoned and not seat.is_lent]:
             spoiled.runner.stop()
             spoiled.leases += 1
             pool.remove(spoiled)
@@ -185,23 +173,20 @@ class _OwnReward:
     def __call__(self, environments: list[Any]) -> list[Any]:
         seats = {id(seat.environment): seat for pool in self._pools.values() for seat in [*pool]}
         own = [seats[id(each)] for each in environments if type(each) is self._kind]
-        jobs: dict[Seat, Job] = {}
-        try:
+        name, jobs = f"{self.__name__}.get_reward", {}
+        with ExitStack() as stack:
             for seat in own:
-                name, timeout = f"{self.__name__}.get_reward", seat.is_spoiled and self._timeout
-                jobs[seat] = seat.runner.start(name, seat.environment.get_reward, timeout or None)
+                timeout = self._timeout if seat.runner.has_abandoned else None
+                job = seat.runner.start(name, seat.environment.get_reward, timeout)
+                jobs[seat] = stack.enter_context(job)
             rewards = {id(seat.environment): self._result(seat, job) for seat, job in jobs.items()}
-        finally:
-            for seat, job in jobs.items():
-                job.abandon()
-                seat.is_spoiled |= job.is_abandoned
         return [rewards.get(id(each)) for each in environments]
 
     def _result(self, seat: Seat, job: Job) -> Any:
         try:
             return job.result()
         except Exception as error:
-            if not seat.is_spoiled:
+            if not seat.runner.has_abandoned:
                 raise
             # The call that hung may still hold a lock or a connection.
             logger.warning(

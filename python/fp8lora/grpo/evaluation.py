@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from statistics import NormalDist
 from typing import Any
 
@@ -16,7 +16,7 @@ from fp8lora.grpo.batch import Outcome, Scored, Verdict
 from fp8lora.grpo.config import RewardConfig
 from fp8lora.parallel.lockstep import Lockstep
 from fp8lora.parallel.ranks import ranks_of
-from fp8lora.rewards.functions import RewardFunctions, with_reward_models
+from fp8lora.rewards.functions import RewardFunctions, Rewards, with_reward_models
 from fp8lora.rollout.driver import Script, finish
 from fp8lora.rollout.protocol import Sampling
 from fp8lora.training.model import language_model
@@ -61,36 +61,26 @@ class Judge:
     def scoring(self, episodes: list[Episode], state: Any) -> Script[Verdict]:
         """Reward functions are not shown an episode that failed. It has no reward."""
         whole = [episode for episode in episodes if not episode.has_failed]
-        judged, logged = (yield from self._scoring(whole, state)) if whole else (iter([]), {})
-        nothing = dict.fromkeys(self.functions.names, math.nan)
-        scored = [
-            Scored(each, self._actor.texts([each])[0], math.nan, nothing, {})
-            if each.has_failed
-            else next(judged)
-            for each in episodes
-        ]
-        return Verdict(scored, Outcome.of(scored, logged))
-
-    def _scoring(self, episodes: list[Episode], state: Any) -> Script[tuple[Iterator[Scored], Any]]:
-        environments = [each.environment for each in episodes if each.environment is not None]
-        if environments and not all(each.lease and each.lease.is_latest for each in episodes):
+        environments = [each.environment for each in whole if each.environment is not None]
+        if environments and not all(each.lease and each.lease.is_latest for each in whole):
             raise ValueError("the batch's environments were reset: score it before sampling again")
-        rows, texts = [episode.row for episode in episodes], self._actor.texts(episodes)
-        ids = [episode.completion.token_ids for episode in episodes]
-        thinking = list(map(self._is_still_thinking, episodes))
-        own = environments, [episode.agent and episode.agent.reward for episode in episodes]
-        rewards = yield from self.functions.scoring(rows, texts, ids, state, thinking, *own)
-        scored = (
-            Scored(
-                episode,
-                texts[index],
-                rewards.total[index],
-                _entries(rewards.by_function, index),
-                _entries(rewards.logged_columns, index),
-            )
-            for index, episode in enumerate(episodes)
+        rewards, texts = Rewards(), self._actor.texts(episodes)
+        if whole:
+            rows, ids = [each.row for each in whole], [each.completion.token_ids for each in whole]
+            shown = list(compress(texts, (not each.has_failed for each in episodes)))
+            thinking = list(map(self._is_still_thinking, whole))
+            own = environments, [each.agent and each.agent.reward for each in whole]
+            rewards = yield from self.functions.scoring(rows, shown, ids, state, thinking, *own)
+        earned = (
+            (total, _entries(rewards.by_function, index), _entries(rewards.logged_columns, index))
+            for index, total in enumerate(rewards.total)
         )
-        return scored, rewards.logged_metrics
+        nothing: Any = math.nan, dict.fromkeys(self.functions.names, math.nan), {}
+        scored = [
+            Scored(each, text, *(nothing if each.has_failed else next(earned)))
+            for each, text in zip(episodes, texts, strict=True)
+        ]
+        return Verdict(scored, Outcome.of(scored, rewards.logged_metrics))
 
     def evaluate(
         self,

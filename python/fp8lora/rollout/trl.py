@@ -1,6 +1,7 @@
 """The shared-weight vLLM sampler, for TRL's own `GRPOTrainer`."""
 
 from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 from fp8lora.data.chat.template import ChatTemplate
@@ -26,17 +27,13 @@ def trl_rollout_func(
     return _RolloutFunc(model, max_model_len, rollout, options)
 
 
+@dataclass(eq=False, repr=False)
 class _RolloutFunc:
-    def __init__(
-        self,
-        model: Any,
-        max_model_len: int | None,
-        rollout: Rollout | None,
-        options: dict[str, Any],
-    ) -> None:
-        self._model, self._max_model_len, self._options = model, max_model_len, options
-        self._rollout: Any = rollout
-        self._calls = Counter[tuple[int, bool]]()
+    _model: Any
+    _max_model_len: int | None
+    _rollout: Any
+    _options: dict[str, Any]
+    _calls: Counter[tuple[int, bool]] = field(default_factory=Counter)
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """TRL has already repeated each prompt for its group."""

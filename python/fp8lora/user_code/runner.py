@@ -20,7 +20,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Self
 
 from fp8lora.user_code import event_loop
 from fp8lora.user_code.shutdown import limit_shutdown
@@ -80,12 +80,16 @@ class Job(Future[Any]):
         self._started = time.monotonic()
         self._deadline = self._started + self._timeout
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *unused: Any) -> None:
+        """A signal that ends the wait for it, or an episode that is dropped, ends the call too."""
+        self.abandon()
+
     def wait(self) -> Any:
-        """Its result. If a signal ends the wait, it ends the call too."""
-        try:
+        with self:
             return self.result()
-        finally:
-            self.abandon()
 
     def abandon(self) -> None:
         """Gives up on it, unless it is done."""
@@ -165,10 +169,17 @@ class Runner:
         self._has_thread, self._reminder = has_thread, reminder
         self._queue: _Queue | None = None
         self._last: Job | None = None
+        self._had_abandoned = False
+
+    @property
+    def has_abandoned(self) -> bool:
+        """Whether it ever gave up on a call, which may still be at work."""
+        return self._had_abandoned or bool(self._last and self._last.is_abandoned)
 
     def start(self, name: str, call: Callable[[], Any], timeout: float | None = None) -> Job:
         """`name` is what messages call it. A coroutine that `call` returns is awaited."""
         if self._last and self._last.is_abandoned:
+            self._had_abandoned = True
             self.stop()  # That call may hold the thread for good.
         job = self._last = Job(name, timeout, self._reminder)
         _watchdog.add(job)

@@ -3,40 +3,23 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fp8lora.data.chat.messages import Message, Messages
-from fp8lora.episodes.episode import Branch
+from fp8lora.episodes.episode import Branch, Transcript
 from fp8lora.rollout.protocol import Completion
 
 _in_order = json.JSONEncoder(sort_keys=True).encode
 
 
-@dataclass(eq=False)
-class _Strand:
-    """A branch that may still grow."""
-
-    tokens: list[int]
-    prompt_length: int
-    logprobs: list[float] = field(default_factory=list)
-    is_sampled: list[bool] = field(default_factory=list)
-    order: list[int] = field(default_factory=list)
-
-    def branch(self, truncated: bool) -> Branch:
-        prompt, ids = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
-        return Branch(
-            prompt, Completion(ids, self.logprobs, truncated, self.is_sampled), np.array(self.order)
-        )
-
-
 class History:
     def __init__(self) -> None:
         self.sampled_tokens = self.turns = self.last_turn_start = 0
-        self._strands: list[_Strand] = []  # The last has the latest turn.
-        self._ends: dict[bytes, tuple[_Strand, int]] = {}  # Where each conversation's tokens end.
+        # Each branch, with its `order`. The last has the latest turn.
+        self._strands: dict[Transcript, list[int]] = {}
+        self._ends: dict[bytes, tuple[Transcript, int]] = {}  # Where each conversation ends.
 
     def resumed(self, messages: Messages, variables: Any) -> tuple[list[int], Messages] | None:
         """The tokens of the longest conversation that `messages` extend, and the other messages."""
@@ -49,23 +32,24 @@ class History:
     def add(self, prompt: list[int], turn: Completion) -> None:
         """It extends the branch that `prompt` starts with, or else is a new one."""
         strand = next((s for s in self._strands if prompt[: len(s.tokens)] == s.tokens), None)
-        strand = strand or _Strand(list(prompt), len(prompt))
-        self._strands = [*(other for other in self._strands if other is not strand), strand]
-        read, count = prompt[len(strand.tokens) :], len(turn.token_ids)
-        strand.tokens += read + turn.token_ids
-        strand.logprobs += [0.0] * len(read) + turn.logprobs
-        strand.is_sampled += [False] * len(read) + [True] * count
-        strand.order += range(self.sampled_tokens, self.sampled_tokens + count)
-        self.last_turn_start = len(prompt) - strand.prompt_length
-        self.sampled_tokens, self.turns = self.sampled_tokens + count, self.turns + 1
+        strand, first = strand or Transcript(prompt), self.sampled_tokens
+        self.sampled_tokens, self.turns = first + len(turn.token_ids), self.turns + 1
+        self._strands[strand] = [*self._strands.pop(strand, ()), *range(first, self.sampled_tokens)]
+        strand.add(prompt[len(strand.tokens) :])
+        strand.add(turn.token_ids, turn.logprobs)
+        self.last_turn_start = len(prompt) - len(strand.prompt)
 
     def name_latest(self, messages: Messages, variables: Any) -> None:
         """Notes the conversation that the latest turn's tokens stand for."""
         *_, digest = _digests(messages, variables)
-        self._ends[digest] = self._strands[-1], len(self._strands[-1].tokens)
+        *_, latest = self._strands
+        self._ends[digest] = latest, len(latest.tokens)
 
     def branches(self, truncated: bool) -> tuple[Branch, ...]:
-        return tuple(strand.branch(truncated) for strand in self._strands)
+        return tuple(
+            Branch(strand.prompt, strand.completion(truncated), np.array(order))
+            for strand, order in self._strands.items()
+        )
 
 
 def _digests(messages: Messages, variables: Any) -> Iterator[bytes]:

@@ -2,7 +2,7 @@
 
 import importlib.util
 import json
-import math
+import sys
 import traceback
 import weakref
 from collections.abc import Callable
@@ -168,7 +168,7 @@ class AgentPlayer:
 
 def _is_reward(value: Any) -> bool:
     value = value.tolist() if hasattr(value, "tolist") else value
-    return value is None or (isinstance(value, Real) and not math.isinf(value))
+    return value is None or (isinstance(value, Real) and not abs(value) > sys.float_info.max)
 
 
 def _divided(conversation: Messages, first_length: int) -> tuple[Messages, Messages]:

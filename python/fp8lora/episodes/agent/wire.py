@@ -1,6 +1,7 @@
 """OpenAI's chat completions: what a request asks for, and the bytes of an answer."""
 
 import json
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from fp8lora.data.chat.messages import (
     tool_call,
 )
 from fp8lora.data.rows import MAX_NESTING, DataError, Row, RowWarnings
+from fp8lora.episodes.format import whole_characters
 from fp8lora.guards.nesting import nests_deeper_than
 
 MODEL = "policy"
@@ -27,11 +29,9 @@ _SAMPLING = (
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
 )
 # They ask nothing of the answer.
-_BOOKKEEPING = (
-    *("user", "metadata", "store", "service_tier", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention"),
-)
-# Only these values are served. So is any field that is empty.
+_BOOKKEEPING = re.compile("user|metadata|store|service_tier|safety_identifier|prompt_cache_.*")
+_EMPTY: tuple[Any, ...] = (None, "", [], {})
+# Only these values are served.
 _FIXED = {
     "n": 1,
     "logprobs": False,
@@ -79,7 +79,9 @@ def read_request(body: bytes, last: Request | None) -> Request:
     kwargs = fields.take("chat_template_kwargs", dict, {})
     if effort := fields.take("reasoning_effort", str):
         kwargs["reasoning_effort"] = effort
-    tools = _tools(fields.take("tools", list, []))
+    for tool in (tools := fields.take("tools", list, [])):
+        if not _function_name(tool):
+            raise Refusal(f"tools must be named functions, not {tool!r:.60}", "tools")
     if "tools" in kwargs:
         raise Refusal("chat_template_kwargs cannot set 'tools'", "chat_template_kwargs")
     try:
@@ -103,7 +105,7 @@ def read_request(body: bytes, last: Request | None) -> Request:
         bool(fields.take("stream_options", dict, {}).get("include_usage")),
     )
     for name, value in fields.items():
-        if name not in _BOOKKEEPING and value not in (_FIXED.get(name), [], {}):
+        if not _BOOKKEEPING.fullmatch(name) and value != _FIXED.get(name):
             other = f" other than {json.dumps(_FIXED[name])}" if name in _FIXED else ""
             raise Refusal(f"fp8lora does not serve {name!r:.60}{other}", name[:60])
     return request
@@ -146,14 +148,14 @@ def _arguments_text(call: Message) -> str:
 
 
 class _Fields(dict[str, Any]):
-    """Those of a request that are not null, and have not been taken yet."""
+    """Those of a request that are not empty, and have not been taken yet."""
 
     def __init__(self, body: bytes) -> None:
         try:
             fields = _parsed(body)
         except ValueError as error:
             raise Refusal(f"the request cannot be read: {error}") from None
-        super().__init__({name: value for name, value in fields.items() if value is not None})
+        super().__init__({name: value for name, value in fields.items() if value not in _EMPTY})
 
     def take(self, name: str, kind: Any, default: Any = None) -> Any:
         value = self.pop(name, default)
@@ -211,13 +213,6 @@ def _message(given: Message, names: dict[str, str]) -> Message:
     return message
 
 
-def _tools(tools: list[Any]) -> list[dict[str, Any]]:
-    for tool in tools:
-        if not _function_name(tool):
-            raise Refusal(f"tools must be named functions, not {tool!r:.60}", "tools")
-    return tools
-
-
 def _function_name(value: Any) -> str | None:
     match value:
         case {"type": "function", "function": {"name": str(name)}}:
@@ -240,4 +235,4 @@ def _stops(stop: str | list[Any]) -> list[str]:
     fit = (isinstance(text, str) and 0 < len(text) <= LONGEST_STOP for text in stops)
     if len(stops) > MOST_STOPS or not all(fit):
         raise Refusal(f"stop takes {MOST_STOPS} texts of 1 to {LONGEST_STOP} characters", "stop")
-    return [text.encode(errors="replace").decode() for text in stops]
+    return list(map(whole_characters, stops))

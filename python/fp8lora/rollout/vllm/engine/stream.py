@@ -9,7 +9,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import FinishReason
 
 from fp8lora.rollout.drafting.pace import Pace
-from fp8lora.rollout.protocol import Completion, Sampling, through_stop_string
+from fp8lora.rollout.protocol import NOTHING_YET, Completion, Sampling, through_stop_string
 
 PromptCheck = Callable[[Hashable, list[int], Sampling], None]
 
@@ -92,7 +92,7 @@ class EngineStream:
         return finished
 
     def interrupt(self) -> dict[Hashable, Completion]:
-        partial = {key: Completion([], [], truncated=True) for key in self._queued}
+        partial = dict.fromkeys(self._queued, NOTHING_YET)
         for state in self._engine.output_processor.request_states.values():
             result = state.make_request_output([], None, FinishReason.LENGTH, None)
             request = self._running[result.request_id]
