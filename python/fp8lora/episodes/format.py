@@ -22,7 +22,9 @@ _TURN_MARK, _ANSWER_MARK = "fp8loraturnmark", "fp8loraanswermark"
 class ToolFormat:
     """With no `schemas`, whatever the model writes is text."""
 
-    def __init__(self, encoder: Encoder, schemas: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, encoder: Encoder, schemas: list[dict[str, Any]], has_user: bool = False
+    ) -> None:
         self._encoder, self._tokenizer = encoder, encoder.tokenizer
         self._template = encoder.template
         self._closing = control.any_of(self._template.turn_ends.closing)
@@ -31,6 +33,9 @@ class ToolFormat:
             [result] = _as_messages([Result(Call(names[0], {}), _ANSWER_MARK)])
             self._check_shows(result, {"tools": schemas}, "a tool's result", "tools")
             self._reader = ResponseReader(encoder, names, self._writes_bare_strings(schemas))
+        if has_user:
+            message = {"role": "user", "content": _ANSWER_MARK}
+            self._check_shows(message, {}, "the user's next message", "several turns")
 
     def _writes_bare_strings(self, schemas: list[dict[str, Any]]) -> bool:
         """Whether the string "12" and the number 12 look the same in a call."""
@@ -39,10 +44,6 @@ class ToolFormat:
         with suppress(Exception):  # It may take nothing but strings.
             return len({self._render([_QUESTION, turn], {"tools": schemas}) for turn in turns}) == 1
         return False
-
-    def check_user_turns(self) -> None:
-        message = {"role": "user", "content": _ANSWER_MARK}
-        self._check_shows(message, {}, "the user's next message", "several turns")
 
     def _check_shows(
         self, message: Message, variables: Mapping[str, Any], what: str, feature: str

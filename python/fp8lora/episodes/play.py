@@ -46,9 +46,7 @@ class Player:
         if toolbox and encoder.tokenizer is None:
             raise ValueError("tools and environments need a tokenizer, and prompts of messages")
         if toolbox and self.has_turns:
-            self._format = ToolFormat(encoder, toolbox.schemas)
-            if toolbox.has_user:
-                self._format.check_user_turns()
+            self._format = ToolFormat(encoder, toolbox.schemas, toolbox.has_user)
 
     def prompt_ids(self, row: Row) -> list[int]:
         shown = self._toolbox.shown(row) if self._toolbox else row

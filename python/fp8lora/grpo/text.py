@@ -1,8 +1,9 @@
 """Text in, text out."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from fp8lora.data.chat.prompting import prompting_for
 from fp8lora.data.rows import is_chat, rows_in_memory
@@ -23,7 +24,7 @@ class TextOptions(Options):
     seed: int = option(0, "decides sampling")
 
 
-class TextSampler:
+class TextSampler(AbstractContextManager["TextSampler"]):
     """Completes prompts with an adapter or without, on vLLM where that is usable.
 
     Args:
@@ -61,9 +62,6 @@ class TextSampler:
 
     def close(self) -> None:
         self._actor.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *unused: Any) -> None:
         self.close()

@@ -55,6 +55,10 @@ class Play:
     def sampled_tokens(self) -> int:
         return self.earlier_tokens + len(self.so_far.token_ids)
 
+    def extend(self, piece: Completion) -> None:
+        assert self.turn
+        self.so_far = joined(self.so_far, piece, self.turn.sampling)
+
 
 class Driver:
     """Its plays outlast a stream: they keep their tokens, and what they wait for goes on."""
@@ -87,7 +91,7 @@ class Driver:
         while self._paused:
             self._unpause()
         for key, piece in stream.interrupt().items() if self._asking else ():
-            self._extend(self._asking[key], piece)
+            self._asking[key].extend(piece)
 
     def start(
         self, script: Script[Any], seed: int | None = None, patience: float = math.inf
@@ -103,7 +107,7 @@ class Driver:
             while not (turns := self._stream.step()) and self._woken.empty() and not self._paused:
                 pass
             for key, piece in turns.items():
-                self._extend(self._asking[key], piece)
+                self._asking[key].extend(piece)
                 self._end_turn(self._asking[key])
         self._wake()
         self._unpause()
@@ -135,7 +139,7 @@ class Driver:
                 self._resume(play, None)
 
     def _unpause(self) -> None:
-        """One step's share: two plays, or as many as make up for a token of every play."""
+        """A step's share: two plays, or more if that is slower than turns can end."""
         tokens = len(self)
         for count, (play, pause) in enumerate(list(self._paused.items())):
             if count >= 2 and tokens <= 0:
@@ -147,7 +151,10 @@ class Driver:
     def _resume(self, play: Play, answer: Completion | None) -> None:
         try:
             need = play.script.send(answer)
-            while self._is_met(need):
+            # Nothing decodes between rounds, so a pause there has no use.
+            while (isinstance(need, Future) and need.done()) or (
+                isinstance(need, Pause) and self._is_in_rounds
+            ):
                 need = play.script.send(None)
         except StopIteration as end:
             play.result, play.has_ended = end.value, True
@@ -160,11 +167,6 @@ class Driver:
         else:
             play.turn, self._asking[play.key] = need, play
             self._ask(play)
-
-    def _is_met(self, need: Turn | Pause | Future[Any]) -> bool:
-        if isinstance(need, Pause):
-            return self._is_in_rounds  # Nothing decodes between rounds.
-        return isinstance(need, Future) and need.done()
 
     def _ask(self, play: Play) -> None:
         assert play.turn
@@ -180,10 +182,6 @@ class Driver:
             sampling = replace(sampling, max_new_tokens=sampling.max_new_tokens - len(begun))
         seed = mixed(play.seed, play.sampled_tokens) if play.sampled_tokens else play.seed
         self._stream.add(play.key, prompt, sampling, seed)
-
-    def _extend(self, play: Play, piece: Completion) -> None:
-        assert play.turn
-        play.so_far = joined(play.so_far, piece, play.turn.sampling)
 
     def _end_turn(self, play: Play) -> None:
         del self._asking[play.key]

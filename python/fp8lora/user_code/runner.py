@@ -17,10 +17,10 @@ import time
 import traceback
 from collections.abc import Callable, Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any
 
 from fp8lora.user_code import event_loop
 from fp8lora.user_code.shutdown import limit_shutdown
@@ -62,7 +62,7 @@ class Reminder:
             logger.warning("%s has been running for %g s. %s.", name, self.seconds, self._advice)
 
 
-class Job(Future[Any]):
+class Job(Future[Any], AbstractContextManager["Job"]):
     """One call. It is done by its deadline, whatever the function does.
 
     `is_excused` tells whether a call that is late is only waiting for the run.
@@ -79,9 +79,6 @@ class Job(Future[Any]):
     def start_clock(self) -> None:
         self._started = time.monotonic()
         self._deadline = self._started + self._timeout
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *unused: Any) -> None:
         """A signal that ends the wait for it, or an episode that is dropped, ends the call too."""

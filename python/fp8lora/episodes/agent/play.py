@@ -168,7 +168,8 @@ class AgentPlayer:
 
 def _is_reward(value: Any) -> bool:
     value = value.tolist() if hasattr(value, "tolist") else value
-    return value is None or (isinstance(value, Real) and not abs(value) > sys.float_info.max)
+    is_number = isinstance(value, Real)
+    return value is None or (is_number and not abs(value) > sys.float_info.max)
 
 
 def _divided(conversation: Messages, first_length: int) -> tuple[Messages, Messages]:

@@ -119,10 +119,7 @@ class Server:
         await runner.cleanup()
 
     async def _handle(self, request: web.Request) -> web.Response:
-        try:
-            status, body, content_type = await self._answer(request)
-        except Refusal as refusal:
-            status, body, content_type = refusal.answer
+        status, body, content_type = await self._answer(request)
         return web.Response(status=status, body=body, content_type=content_type)
 
     async def _answer(self, request: web.Request) -> Answer:
@@ -133,15 +130,15 @@ class Server:
         if route[0] == "GET" and route[1] in _LOOKUPS:
             return Answer(200, json.dumps(_LOOKUPS[route[1]]).encode())
         if route != ("POST", "/v1/chat/completions"):
-            raise Refusal(
+            return Refusal(
                 f"fp8lora serves POST /v1/chat/completions, and not {' '.join(route):.80}. In the "
                 "Agents SDK, use OpenAIChatCompletionsModel",
                 status=404,
-            )
+            ).answer
         try:
             body = await request.read()
         except web.HTTPRequestEntityTooLarge:
-            raise Refusal(f"a request may have {MOST_BYTES} bytes", status=413) from None
+            return Refusal(f"a request may have {MOST_BYTES} bytes", status=413).answer
         exchange = line.ask(body, request.headers.get("X-Stainless-Retry-Count", "0") != "0")
         try:
             return await asyncio.shield(asyncio.wrap_future(exchange.answer))
