@@ -17,7 +17,7 @@ import time
 import traceback
 from collections.abc import Callable, Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -62,7 +62,7 @@ class Reminder:
             logger.warning("%s has been running for %g s. %s.", name, self.seconds, self._advice)
 
 
-class Job(Future[Any]):
+class Job(Future[Any], AbstractContextManager["Job"]):
     """One call. It is done by its deadline, whatever the function does.
 
     `is_excused` tells whether a call that is late is only waiting for the run.
@@ -80,12 +80,13 @@ class Job(Future[Any]):
         self._started = time.monotonic()
         self._deadline = self._started + self._timeout
 
+    def __exit__(self, *unused: Any) -> None:
+        """A signal that ends the wait for it, or an episode that is dropped, ends the call too."""
+        self.abandon()
+
     def wait(self) -> Any:
-        """Its result. If a signal ends the wait, it ends the call too."""
-        try:
+        with self:
             return self.result()
-        finally:
-            self.abandon()
 
     def abandon(self) -> None:
         """Gives up on it, unless it is done."""
@@ -165,10 +166,17 @@ class Runner:
         self._has_thread, self._reminder = has_thread, reminder
         self._queue: _Queue | None = None
         self._last: Job | None = None
+        self._had_abandoned = False
+
+    @property
+    def has_abandoned(self) -> bool:
+        """Whether it ever gave up on a call, which may still be at work."""
+        return self._had_abandoned or bool(self._last and self._last.is_abandoned)
 
     def start(self, name: str, call: Callable[[], Any], timeout: float | None = None) -> Job:
         """`name` is what messages call it. A coroutine that `call` returns is awaited."""
         if self._last and self._last.is_abandoned:
+            self._had_abandoned = True
             self.stop()  # That call may hold the thread for good.
         job = self._last = Job(name, timeout, self._reminder)
         _watchdog.add(job)

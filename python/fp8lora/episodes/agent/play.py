@@ -2,7 +2,7 @@
 
 import importlib.util
 import json
-import math
+import sys
 import traceback
 import weakref
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from fp8lora.episodes.format import ToolFormat
 from fp8lora.episodes.play import Opening
 from fp8lora.guards.nesting import map_texts
 from fp8lora.guards.terminal import printable
-from fp8lora.rollout.driver import Script
+from fp8lora.rollout.driver import Pause, Script
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.seeds import mixed
 from fp8lora.user_code.arguments import accepted, own_copy, seed_if_named
@@ -81,6 +81,7 @@ class AgentPlayer:
     def _script(self, prompt: Prompt, session: Session) -> Script[Episode]:
         from fp8lora.episodes.agent.server import Line, Server  # It needs aiohttp.
 
+        yield Pause(session.sampling.max_new_tokens)
         if self._server is None:
             self._server = Server()
             self._close_server = weakref.finalize(self, self._server.close)
@@ -167,7 +168,8 @@ class AgentPlayer:
 
 def _is_reward(value: Any) -> bool:
     value = value.tolist() if hasattr(value, "tolist") else value
-    return value is None or (isinstance(value, Real) and not math.isinf(value))
+    is_number = isinstance(value, Real)
+    return value is None or (is_number and not abs(value) > sys.float_info.max)
 
 
 def _divided(conversation: Messages, first_length: int) -> tuple[Messages, Messages]:
