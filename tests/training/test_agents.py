@@ -22,6 +22,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fp8lora.commands.cli import main
+from fp8lora.data.chat.prompting import trained_prompting
 from fp8lora.data.encoding import Encoder
 from fp8lora.episodes.agent import wire
 from fp8lora.grpo import AgentError, GRPOConfig, GRPOTrainer, accuracy
@@ -473,6 +474,14 @@ def test_an_agent_that_fails_costs_its_own_rollout(
     assert caplog.text.count("That rollout has no reward") == 1 and message in caplog.text
     written = caplog.text + (tmp_path / "completions.jsonl").read_text()
     assert written.count(message) == 3 and not any(key in written for key in keys)
+
+
+def test_only_a_step_makes_a_model_one_that_was_trained_with_an_agent(make):
+    trainer = make(lambda base_url, api_key: post(base_url, api_key, {})[0])
+    batch = scored(trainer)
+    assert trained_prompting(trainer.model).played_by is None
+    trainer.update(batch)
+    assert trained_prompting(trainer.model).played_by == "agent"
 
 
 def test_waiting_for_the_model_is_not_hanging(make, clock):

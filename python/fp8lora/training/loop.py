@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import set_seed
 
 from fp8lora.checkpoint.record import add_end_tokens
-from fp8lora.data.chat.prompting import Prompting
+from fp8lora.data.chat.prompting import Prompting, trained_prompting
 from fp8lora.data.encoding import Encoder
 from fp8lora.interop.lora_checks import check_trainable
 from fp8lora.parallel.cuts import check_split
@@ -97,7 +97,9 @@ class Trainer(ABC, Generic[Config]):
         inner = language_model(model)
         add_end_tokens(inner, list(self._encoder.stop_token_ids))
         kwargs = dict(self._encoder.chat_template_kwargs) or None
-        inner.fp8lora_prompting = replace(self._prompting, chat_template_kwargs=kwargs)
+        self._prompting = replace(self._prompting, chat_template_kwargs=kwargs)
+        was = trained_prompting(inner)  # Sampling with tools or an agent is not training with them.
+        inner.fp8lora_prompting = replace(self._prompting, tools=was.tools, played_by=was.played_by)
         self._files = PolicyFiles(model, tokenizer)
         self._hub = Hub(args, self._files, world, self._kind)
         # What a checkpoint holds besides the optimizer: see `TrainingState`. A subclass adds to it.
@@ -365,6 +367,11 @@ class Trainer(ABC, Generic[Config]):
         self._saver.start_from(checkpoint, stored.step)
         self._timeline.go_to(stored.step)
         self._postponed, self._replaced = stored.postponed, stored.replaced
+        self._note_training()
+
+    def _note_training(self) -> None:
+        language_model(self.model).fp8lora_prompting = self._prompting
+        self._files.record = replace(self._files.record, **asdict(self._prompting))
 
     # What a subclass calls.
 
@@ -388,6 +395,7 @@ class Trainer(ABC, Generic[Config]):
         try:
             self._callbacks("on_optimizer_step")
         finally:  # The weights have changed, so the step counts.
+            self._note_training()
             self._timeline.go_to(self.state.global_step + 1)
             self._postponed = self._postponed if postponed is None else postponed
             self._replaced = self._replaced if replaced is None else replaced
