@@ -29,29 +29,45 @@ __device__ __forceinline__ int warpgroup_anew() { return __shfl_sync(~0u, thread
 __device__ constexpr int half_of(int i) { return i / 2 % 2; }
 __device__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
-// Starts block = held @ streamed^T.
-template <int dim, int streamed_rows>
-__device__ __forceinline__ void start_scores(Accumulator<streamed_rows>& block, const uint8_t* held,
+// This warp's 16 of a block's rows, as operands.
+template <int steps>
+__device__ __forceinline__ void load_rows(const uint8_t* block, Fragment (&rows)[steps]) {
+  const uint32_t thread = thread_index_anew(), row = thread / 32 % 4 * 16 + thread % 16;
+  CUTE_UNROLL
+  for (int step = 0; step < steps; ++step) {
+    const int offset = swizzled<kRowBytes>(row, step % 4 * 2 + thread % 32 / 16);
+    load_matrices<cute::SM75_U32x4_LDSM_N>(block + step / 4 * kBoxBytes + offset, rows[step]);
+  }
+  pin(rows);
+}
+
+// Starts block = held @ streamed^T. `held` is in shared memory, or as `load_rows` leaves it.
+template <int dim, int streamed_rows, class Held>
+__device__ __forceinline__ void start_scores(Accumulator<streamed_rows>& block, const Held& held,
                                              const uint8_t* streamed) {
   cute::warpgroup_arrive();
   CUTE_UNROLL
   for (int step = 0; step < dim / 16; ++step) {
     auto offset = [&](int rows) { return (step / 4 * rows * kRowBytes + step % 4 * 32) / 16; };
-    wgmma<cute::bfloat16_t, streamed_rows>(block, descriptor(held) + offset(kRows),
-                                           descriptor(streamed) + offset(streamed_rows), step > 0);
+    const Descriptor b = descriptor(streamed) + offset(streamed_rows);
+    if constexpr (std::rank_v<Held> == 2) {
+      wgmma<cute::bfloat16_t, streamed_rows>(block, held[step], b, step > 0);
+    } else {
+      wgmma<cute::bfloat16_t, streamed_rows>(block, descriptor(held) + offset(kRows), b, step > 0);
+    }
   }
   cute::warpgroup_commit_batch();
 }
 
-// Starts sums += block @ streamed.
+// Starts sums += block @ streamed, or with no `adds`, sums = block @ streamed.
 template <int dim, int steps>
 __device__ __forceinline__ void start_adding(Accumulator<dim>& sums, const Fragment (&block)[steps],
-                                             const uint8_t* streamed) {
+                                             const uint8_t* streamed, bool adds = true) {
   cute::warpgroup_arrive();
   CUTE_UNROLL
   for (int step = 0; step < steps; ++step) {
     const Descriptor b = descriptor(streamed, 16 * steps * kRowBytes) + step * kRowBytes;
-    wgmma<cute::bfloat16_t, dim, Major::MN>(sums, block[step], b);
+    wgmma<cute::bfloat16_t, dim, Major::MN>(sums, block[step], b, adds || step > 0);
   }
   cute::warpgroup_commit_batch();
 }

@@ -18,25 +18,30 @@ template <Holds holds, int dim>
 struct Config {
   static constexpr bool kHoldsKeys = holds == Holds::kKeys;
   static constexpr int kDim = dim, kBoxes = dim / kBoxColumns;
-  static constexpr int kStages = 8 / kBoxes;
-  // A wide head's two gradients do not fit in one warpgroup, so both take the same rows.
+  // A wide head's two gradients do not fit in one warpgroup, so both take the same rows. Of a head
+  // of 512 not even one fits, so each part of its columns is a work of its own.
   static constexpr bool kIsWide = dim > 128;
   static constexpr int kHeldBlocks = kIsWide ? 1 : 2;
+  static constexpr int kParts = dim > 256 ? 2 : 1, kColumns = dim / kParts;
+  // Rows in a stage: as many as the sums leave registers for, or the held rows leave memory for.
+  static constexpr int kStreamed = dim > 256 ? 16 : dim * (1 + kHoldsKeys) <= 128 ? 128 : 64;
+  static constexpr int kStages = dim > 256 ? 2 : 32768 / (kStreamed * dim);
 };
 
 template <class C>
 struct SharedStorage {
-  // 64 rows of one head: of Q and dO, or of K and V.
-  using Pair = uint8_t[2][C::kBoxes * kBoxBytes];
+  // Rows of one head: of Q and dO, or of K and V.
+  template <int rows>
+  using Pair = uint8_t[2][C::kBoxes * rows * kRowBytes];
   struct Statistics {
-    float log2_sum[kRows], delta[kRows];
+    float log2_sum[C::kStreamed], delta[C::kStreamed];
   };
 
-  Pair held[C::kHeldBlocks];
-  Pair stages[C::kStages];
+  Pair<kRows> held[C::kHeldBlocks];
+  Pair<C::kStreamed> stages[C::kStages];
   uint8_t staged_output[kConsumerWarps][kStagedBytes];
-  Statistics statistics[C::kStages];               // of a stage's queries
-  float4 passed[C::kIsWide ? kRows / 8 : 1][128];  // probabilities, from warpgroup 0 to 1
+  Statistics statistics[C::kStages];                      // of a stage's queries
+  float4 passed[C::kIsWide ? C::kStreamed / 8 : 1][128];  // probabilities, from warpgroup 0 to 1
   cutlass::arch::ClusterTransactionBarrier held_full[2], full[C::kStages];
   cutlass::arch::ClusterBarrier held_empty[2], empty[C::kStages], passed_full, passed_empty;
 };
@@ -50,18 +55,24 @@ struct TensorMaps {
 template <class C>
 class Work {
  public:
-  __device__ __forceinline__ Work(const Backward& p, const Tile& tile, int first, int head)
-      : first(first), end(tile.end), head(head), window_(p.window), other_end_(tile.other_end) {
+  __device__ __forceinline__ Work(const Backward& p, const Tile& tile, int first, int head,
+                                  int part)
+      : first(first),
+        end(tile.end),
+        head(head),
+        part(part),
+        window_(p.window),
+        other_end_(tile.other_end) {
     // A sequence's last query and its last key are the same token.
     offset_ = tile.other_end - tile.end + (C::kHoldsKeys ? 0 : 1 - p.window);
     stream_first_ = max(tile.other_first, band_start(first));
     steps = ceil_div(max(0, band_end(min(first + C::kHeldBlocks * kRows, end) - 1) - stream_first_),
-                     kRows);
+                     C::kStreamed);
   }
 
   // The tiles in flight start where all their bands overlap, so they share their reads in L2.
   __device__ __forceinline__ int streamed_row(int step) const {
-    return stream_first_ + kRows * (C::kHoldsKeys ? steps - 1 - step : step);
+    return stream_first_ + C::kStreamed * (C::kHoldsKeys ? steps - 1 - step : step);
   }
 
   __device__ __forceinline__ int band_start(int row) const { return row + offset_; }
@@ -69,15 +80,16 @@ class Work {
     return min(band_start(row) + window_, other_end_);
   }
 
-  // For the 64 x 64 block with this corner.
+  // For the block of scores with this corner.
   __device__ __forceinline__ bool meets_any(int row, int streamed) const {
-    return row < end && streamed + kRows > band_start(row) && streamed < band_end(row + kRows - 1);
+    return row < end && streamed + C::kStreamed > band_start(row) &&
+           streamed < band_end(row + kRows - 1);
   }
   __device__ __forceinline__ bool meets_all(int row, int streamed) const {
-    return streamed >= band_start(row + kRows - 1) && streamed + kRows <= band_end(row);
+    return streamed >= band_start(row + kRows - 1) && streamed + C::kStreamed <= band_end(row);
   }
 
-  const int first, end, head;
+  const int first, end, head, part;
   int steps;
 
  private:
@@ -88,13 +100,14 @@ class Work {
 template <class C, class Body>
 __device__ __forceinline__ void for_each_work(const Backward& p, Body&& body) {
   const Tiles& tiles = C::kHoldsKeys ? p.key_tiles : p.query_tiles;
-  constexpr int kParts = 2 / C::kHeldBlocks;
-  for_each_dealt(tiles.count * kParts, C::kHoldsKeys ? p.kv_heads : p.heads,
-                 [&](uint32_t part, int head) {
-                   const Tile tile = tiles.data[part / kParts];
-                   const int first = tile.first + part % kParts * kRows;
-                   if (!C::kIsWide || first < tile.end) body(Work<C>(p, tile, first, head));
-                 });
+  constexpr int kCuts = 2 / C::kHeldBlocks;
+  const int heads = C::kHoldsKeys ? p.kv_heads : p.heads;
+  for_each_dealt(tiles.count * kCuts, heads * C::kParts, [&](uint32_t cut, uint32_t part) {
+    const Tile tile = tiles.data[cut / kCuts];
+    const int first = tile.first + cut % kCuts * kRows;
+    if (C::kIsWide && first >= tile.end) return;
+    body(Work<C>(p, tile, first, part / C::kParts, part % C::kParts));
+  });
 }
 
 }  // namespace fp8lora::attention

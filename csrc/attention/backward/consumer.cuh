@@ -1,12 +1,14 @@
-// What a warpgroup does with a 64 x 64 block of scores, whichever side of it the warpgroup holds.
+// What a warpgroup does with a block of scores, whichever side of it the warpgroup holds.
 #pragma once
 
 #include "config.cuh"
 
 namespace fp8lora::attention {
 
-using Block = Accumulator<kRows>;
-using BlockOperand = Fragment[kRows / 16];
+template <class C>
+using Block = Accumulator<C::kStreamed>;
+template <class C>
+using BlockOperand = Fragment[C::kStreamed / 16];
 
 template <class C>
 class Consumer {
@@ -39,17 +41,17 @@ class Consumer {
 
   // Turns scores into probabilities. `log2_sum(i)` belongs to the query of element i.
   template <class Log2Sum>
-  __device__ __forceinline__ void softmax(Block& block, const Work<C>& work, int streamed,
+  __device__ __forceinline__ void softmax(Block<C>& block, const Work<C>& work, int streamed,
                                           Log2Sum&& log2_sum) const {
     const float scale = p.scale * kLog2E;
     CUTE_UNROLL
-    for (int i = 0; i < kRows / 2; ++i) {
+    for (int i = 0; i < C::kStreamed / 2; ++i) {
       block[i] = fast_exp2(block[i] * scale - log2_sum(i));
     }
     if (work.meets_all(first_row(work), streamed)) return;
     const int first_column = streamed + threadIdx.x % 4 * 2;
     CUTE_UNROLL
-    for (int i = 0; i < kRows / 2; ++i) {
+    for (int i = 0; i < C::kStreamed / 2; ++i) {
       const int held = row(work, half_of(i)), column = column_of(i);
       if (column < work.band_start(held) - first_column ||
           column >= work.band_end(held) - first_column) {
@@ -60,20 +62,20 @@ class Consumer {
 
   // With wide heads, each thread of the first warpgroup hands its probabilities to the same thread
   // of the second, which turns `dp` into the scores' gradient.
-  __device__ __forceinline__ void pass(const Block& block) {
+  __device__ __forceinline__ void pass(const Block<C>& block) {
     smem.passed_empty.wait(passed_phase_ ^= 1);
     CUTE_UNROLL
-    for (int i = 0; i < kRows / 2; i += 4) {
+    for (int i = 0; i < C::kStreamed / 2; i += 4) {
       smem.passed[i / 4][threadIdx.x] = {block[i], block[i + 1], block[i + 2], block[i + 3]};
     }
     smem.passed_full.arrive();
   }
   template <class Delta>
-  __device__ __forceinline__ void receive(Block& dp, Delta&& delta) {
+  __device__ __forceinline__ void receive(Block<C>& dp, Delta&& delta) {
     smem.passed_full.wait(passed_phase_);
     passed_phase_ ^= 1;
     CUTE_UNROLL
-    for (int i = 0; i < kRows / 2; i += 4) {
+    for (int i = 0; i < C::kStreamed / 2; i += 4) {
       const float4 stored = smem.passed[i / 4][threadIdx.x - 128];
       const float passed[] = {stored.x, stored.y, stored.z, stored.w};
       CUTE_UNROLL
@@ -82,10 +84,10 @@ class Consumer {
     smem.passed_empty.arrive();
   }
 
-  __device__ __forceinline__ void store(const Accumulator<C::kDim>& sums, float factor,
+  __device__ __forceinline__ void store(const Accumulator<C::kColumns>& sums, float factor,
                                         const Work<C>& work, const Matrix& to) const {
-    store_rows<C::kDim>(sums, {factor, factor}, smem.staged_output[threadIdx.x / 32], to,
-                        first_row(work), work.end, work.head);
+    store_rows<C::kColumns>(sums, {factor, factor}, smem.staged_output[threadIdx.x / 32], to,
+                            first_row(work), work.end, work.head * C::kParts + work.part);
   }
 
   const Backward& p;

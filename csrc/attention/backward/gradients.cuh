@@ -7,48 +7,48 @@
 
 namespace fp8lora::attention {
 
-// The dot products of this thread's two rows of one tile with the same rows of another.
-template <class C>
-__device__ __forceinline__ void dot_rows(const uint8_t* a, const uint8_t* b, float (&dots)[2]) {
-  const int lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane % 16;
-  dots[0] = dots[1] = 0.f;
-  CUTE_UNROLL
-  for (int step = 0; step < C::kDim / 16; ++step) {
-    const int offset = step / 4 * kBoxBytes + swizzled<kRowBytes>(row, step % 4 * 2 + lane / 16);
-    Fragment of_a, of_b;
-    load_matrices<cute::SM75_U32x4_LDSM_N>(a + offset, of_a);
-    load_matrices<cute::SM75_U32x4_LDSM_N>(b + offset, of_b);
-    CUTE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const float2 x = from_bf16x2(of_a[i]), y = from_bf16x2(of_b[i]);
-      dots[i % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, dots[i % 2]));
-    }
-  }
-  CUTE_UNROLL
-  for (int i = 0; i < 4; ++i) dots[i % 2] += __shfl_xor_sync(~0u, dots[i % 2], 1 + i / 2);
-}
-
-// What a thread knows of its two queries. The first stage holds the forward's output, from which
-// this computes `delta` for both kernels.
+// What a thread knows of its two queries. It computes `delta` for both kernels, as the dot product
+// of dO and the forward's output.
 struct OfQueries {
   float log2_sum[2], delta[2];
 
   template <class C>
   __device__ __forceinline__ OfQueries(Consumer<C>& c, const Work<C>& work) {
+    constexpr int kChunks = C::kDim / 32;  // of a row, in each of its four lanes
     const int64_t head_start = int64_t(work.head) * c.p.q.rows;
+    const int lane = thread_index_anew() % 4;
+    uint4 out[2][kChunks];
     CUTE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      log2_sum[half] = __ldg(c.p.lse + head_start + min(c.row(work, half), work.end - 1)) * kLog2E;
+      const int row = min(c.row(work, half), work.end - 1);
+      log2_sum[half] = __ldg(c.p.lse + head_start + row) * kLog2E;
+      CUTE_UNROLL
+      for (int i = 0; i < kChunks; ++i)
+        out[half][i] = __ldg(vector_at(c.p.out, row, work.head * C::kDim + 8 * lane) + 4 * i);
     }
     c.acquire_held();
-    dot_rows<C>(c.smem.stages[c.acquire_stage()][c.own_block], c.smem.held[c.own_block][1], delta);
-    c.release_stage();
     CUTE_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = c.row(work, half);
-      const bool writes = threadIdx.x % 4 == 0 && c.warpgroup == c.own_block;
-      if (writes && row < work.end) c.p.delta[head_start + row] = delta[half];
+      float& sum = delta[half] = 0.f;
+      CUTE_UNROLL
+      for (int i = 0; i < kChunks; ++i) {
+        const uint8_t* box = c.smem.held[c.own_block][1] + i / 2 * kBoxBytes;
+        const int offset = swizzled<kRowBytes>(row - c.first_row(work), i % 2 * 4 + lane);
+        sum += dot(out[half][i], *reinterpret_cast<const uint4*>(box + offset));
+      }
+      for (int other = 1; other < 4; other *= 2) sum += __shfl_xor_sync(~0u, sum, other);
+      const bool writes = lane == 0 && c.warpgroup == c.own_block && work.part == 0;
+      if (writes && row < work.end) c.p.delta[head_start + row] = sum;
     }
+  }
+
+  __device__ __forceinline__ static float dot(uint4 a, uint4 b) {
+    auto add = [](uint32_t a, uint32_t b, float sum) {
+      const float2 x = from_bf16x2(a), y = from_bf16x2(b);
+      return fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
+    };
+    return add(a.x, b.x, add(a.y, b.y, add(a.z, b.z, add(a.w, b.w, 0.f))));
   }
 };
 
@@ -70,17 +70,17 @@ __device__ __forceinline__ void query_gradient(Consumer<C>& c, const Work<C>& wo
     const auto& [k, v] = c.smem.stages[c.acquire_stage()];
     const int streamed = work.streamed_row(step);
     if (!work.meets_any(c.first_row(work), streamed)) continue;
-    Block p, ds;
-    start_scores<C::kDim, kRows>(p, q, k);
-    start_scores<C::kDim, kRows>(ds, d_out, v);
+    Block<C> p, ds;
+    start_scores<C::kDim, C::kStreamed>(p, q, k);
+    start_scores<C::kDim, C::kStreamed>(ds, d_out, v);
     cute::warpgroup_wait<1>();
     pin(p);
     c.softmax(p, work, streamed, [&](int i) { return own.log2_sum[half_of(i)]; });
     cute::warpgroup_wait<0>();
     pin(ds);
     CUTE_UNROLL
-    for (int i = 0; i < kRows / 2; ++i) ds[i] = p[i] * (ds[i] - own.delta[half_of(i)]);
-    BlockOperand ds_rounded;
+    for (int i = 0; i < C::kStreamed / 2; ++i) ds[i] = p[i] * (ds[i] - own.delta[half_of(i)]);
+    BlockOperand<C> ds_rounded;
     round_to_operand(ds, ds_rounded);
     start_adding<C::kDim>(dq, ds_rounded, k);
     cute::warpgroup_wait<0>();
@@ -110,17 +110,18 @@ __device__ __forceinline__ void key_gradients(Consumer<C>& c, const Work<C>& wor
       if (!meets) continue;
       const auto& [q, d_out] = c.smem.stages[stage];
       const auto& statistics = c.smem.statistics[stage];
-      Block p, ds;
-      start_scores<C::kDim, kRows>(p, k, q);
-      start_scores<C::kDim, kRows>(ds, v, d_out);
+      Block<C> p, ds;
+      start_scores<C::kDim, C::kStreamed>(p, k, q);
+      start_scores<C::kDim, C::kStreamed>(ds, v, d_out);
       cute::warpgroup_wait<1>();
       pin(p);
       c.softmax(p, work, streamed, [&](int i) { return of_column(statistics.log2_sum, i); });
       cute::warpgroup_wait<0>();
       pin(ds);
       CUTE_UNROLL
-      for (int i = 0; i < kRows / 2; ++i) ds[i] = p[i] * (ds[i] - of_column(statistics.delta, i));
-      BlockOperand p_rounded, ds_rounded;
+      for (int i = 0; i < C::kStreamed / 2; ++i)
+        ds[i] = p[i] * (ds[i] - of_column(statistics.delta, i));
+      BlockOperand<C> p_rounded, ds_rounded;
       round_to_operand(p, p_rounded);
       round_to_operand(ds, ds_rounded);
       start_adding<C::kDim>(dv, p_rounded, d_out);
@@ -142,7 +143,7 @@ __device__ __forceinline__ void half_of_wide(Consumer<C>& c, const Work<C>& work
                                              Statistic&& statistic) {
   constexpr bool kAdds = C::kHoldsKeys || !is_first;
   const int group = C::kHoldsKeys ? c.p.heads / c.p.kv_heads : 1;
-  Accumulator<C::kDim> sums = {};
+  Accumulator<C::kColumns> sums = {};
   if (kAdds) pin(sums);
   CUTE_NO_UNROLL
   for (int step = 0; step < work.steps; ++step) {
@@ -151,8 +152,9 @@ __device__ __forceinline__ void half_of_wide(Consumer<C>& c, const Work<C>& work
       const int stage = c.acquire_stage();
       const auto& streamed = c.smem.stages[stage];
       auto of_query = [&](int i) { return statistic(stage, i); };
-      Block block;
-      start_scores<C::kDim, kRows>(block, c.smem.held[0][warpgroup_anew()], streamed[!is_first]);
+      Block<C> block;
+      start_scores<C::kDim, C::kStreamed>(block, c.smem.held[0][warpgroup_anew()],
+                                          streamed[!is_first]);
       cute::warpgroup_wait<0>();
       pin(block);
       if constexpr (is_first) {
@@ -162,9 +164,10 @@ __device__ __forceinline__ void half_of_wide(Consumer<C>& c, const Work<C>& work
         c.receive(block, of_query);
       }
       if constexpr (kAdds) {
-        BlockOperand rounded;
+        BlockOperand<C> rounded;
         round_to_operand(block, rounded);
-        start_adding<C::kDim>(sums, rounded, streamed[is_first]);
+        const int columns = work.part * C::kStreamed * C::kColumns * 2;
+        start_adding<C::kColumns>(sums, rounded, streamed[is_first] + columns);
         cute::warpgroup_wait<0>();
         pin(sums);
       }

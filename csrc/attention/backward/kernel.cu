@@ -6,7 +6,7 @@
 // clear and convert, and the same inputs always give the same bits.
 //
 //   warps 0-7   two consumer warpgroups, 64 held rows each. While one does its arithmetic, the
-//               other has the tensor cores. With heads of 256 they hold the same rows, and each
+//               other has the tensor cores. With wide heads they hold the same rows, and each
 //               does half of the products
 //   warp  8     loads tiles by TMA, and the streamed queries' statistics
 //
@@ -77,12 +77,16 @@ template <class C>
 void launch(const Backward& p, cudaStream_t stream) {
   constexpr int kSharedBytes = sizeof(SharedStorage<C>);
   reserve_shared_memory(fp8lora_attention_backward<C>, kSharedBytes);
-  auto map = [](const Matrix& matrix) { return tensor_map(matrix, 2, kRows, kRowBytes); };
-  TensorMaps maps{{map(p.q), map(p.d_out)}, {map(p.k), map(p.v)}, map(p.out)};
+  auto maps_of = [&](const Matrix& matrix, bool is_keys) {
+    return tensor_map(matrix, 2, is_keys == C::kHoldsKeys ? kRows : C::kStreamed, kRowBytes);
+  };
+  TensorMaps maps{{maps_of(p.q, false), maps_of(p.d_out, false)},
+                  {maps_of(p.k, true), maps_of(p.v, true)},
+                  maps_of(p.out, false)};
   if (C::kHoldsKeys) std::swap(maps.held, maps.streamed);
   const int works = C::kHoldsKeys ? p.key_tiles.count * p.kv_heads : p.query_tiles.count * p.heads;
-  const Grid grid{dim3(std::min(works * 2 / C::kHeldBlocks, multiprocessors())), kThreads,
-                  kSharedBytes};
+  const Grid grid{dim3(std::min(works * C::kParts * 2 / C::kHeldBlocks, multiprocessors())),
+                  kThreads, kSharedBytes};
   launch_early("launching attention's backward", fp8lora_attention_backward<C>, grid, stream, p,
                maps);
 }
@@ -90,7 +94,7 @@ void launch(const Backward& p, cudaStream_t stream) {
 }  // namespace
 
 void backward(const Backward& p, cudaStream_t stream) {
-  with_head_dim<256>(p.dim, [&](auto dim) {
+  with_head_dim<512>(p.dim, [&](auto dim) {
     launch<Config<Holds::kQueries, dim>>(p, stream);
     launch<Config<Holds::kKeys, dim>>(p, stream);
   });

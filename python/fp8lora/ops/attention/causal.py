@@ -119,7 +119,7 @@ class Attention:
         segments, scale, window = self.segments, self._scale, self._window
         dim, d_out = d_out.shape[2], padded(d_out)
         inputs = saved.q, *self._gathered(saved.k, saved.v)
-        if saved.lse is None or dim > WIDEST_SUMS:
+        if saved.lse is None:
             with torch.enable_grad():
                 q, k, v = (x.detach().requires_grad_() for x in inputs)
                 out = reference(q, k, v, segments, scale, window)
