@@ -75,7 +75,7 @@ def test_the_flags_choose_the_trainer(ask):
     [
         ("--lora-r 32", "optimizer", 2),
         ("--beta 0.1", "optimizer", 1.5),
-        ("--kv-cache fp8", "cache", (256 + 16) / 512),
+        ("--kv-cache fp8", "cache", (256 + 8) / 512),
         ("--per-device-train-batch-size 32", "cache", 4),
         ("--speculation off", "cache", 4 / 5),
         ("--tensor-parallel-size 2", "cache", 0.5 * 4 / 5),  # with no drafter

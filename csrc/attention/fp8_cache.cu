@@ -47,18 +47,19 @@ __global__ void __launch_bounds__(32 * kWarps)
   if (p.rounded) {
     bf16* to = p.rounded + (int64_t(blockIdx.y) * from.rows * heads + item) * p.dim;
     return for_each_part(p.dim, [&](int column, uint2 bytes) {
-      *reinterpret_cast<uint4*>(to + column) = widened(bytes, scale);
+      *reinterpret_cast<uint4*>(to + column) = widened(bytes, kRestore, scale);
     });
   }
   const Fp8Pages& to = p.pages;
   const int64_t slot = p.slots[token];
   if (slot < 0) return;
-  const int64_t cell = slot / to.page_size * to.page_bytes + slot % to.page_size * to.token_bytes +
-                       head * to.head_bytes;
+  const int64_t start = slot / to.page_size * to.page_bytes + head * to.head_bytes;
+  const int place = slot % to.page_size;
   for_each_part(to.dim, [&](int column, uint2 bytes) {
-    *reinterpret_cast<uint2*>(to.data[blockIdx.y] + cell + column) = bytes;
+    *reinterpret_cast<uint2*>(to.data[blockIdx.y] + start + place * to.token_bytes + column) =
+        bytes;
   });
-  if (first == 0) to.scales[cell / sizeof(float) + blockIdx.y] = scale;
+  if (first == 0) to.scales[start / sizeof(float) + 2 * place + blockIdx.y] = scale;
 }
 
 }  // namespace

@@ -120,15 +120,16 @@ attention::Keys cache_of(const Call& call, const Tensor& keys, const Tensor& val
 }
 
 // `keys` and `values` are e4m3 [pages, page_size, heads, dim], and `scales` has two floats for each
-// of their heads. All three are views of the same cells.
+// of their heads. All three are views of the same pages.
 attention::Fp8Pages fp8_pages_of(const Call& call, const Tensor& keys, const Tensor& values,
                                  const Tensor& scales) {
   int64_t bytes[3];
   for (int dim = 0; dim < 3; ++dim) {
     bytes[dim] = keys.size(dim) == 1 ? 0 : keys.stride(dim);
-    const bool agree = values.stride(dim) == bytes[dim] && 4 * scales.stride(dim) == bytes[dim];
+    const int64_t of_scales = dim == 1 ? 8 : bytes[dim];
+    const bool agree = values.stride(dim) == bytes[dim] && 4 * scales.stride(dim) == of_scales;
     STD_TORCH_CHECK(keys.size(dim) == 1 || (agree && bytes[dim] % 16 == 0),
-                    "keys, values and scales must have the same strides, in whole 16 bytes");
+                    "keys, values and scales must share their pages, in whole 16 bytes");
   }
   return {{call.strided<uint8_t>(keys, "keys"), call.strided<uint8_t>(values, "values")},
           call.strided<float>(scales, "scales"),

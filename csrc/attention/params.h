@@ -120,9 +120,10 @@ struct Decode : Forward {
 
 void decode(const Decode& params, cudaStream_t stream);
 
-// One token and head has a cell: its key, its value, and their two scales.
+// A page's head has each token's key and value, and then each token's two scales. So a key starts
+// where a line of L2 does.
 struct Fp8Pages {
-  uint8_t* data[2];  // the first cell's key and value
+  uint8_t* data[2];  // the first key and value
   float* scales;
   int page_size, dim;  // zeros fill a head up to this
   int64_t page_bytes, token_bytes, head_bytes;

@@ -35,7 +35,8 @@ def test_the_pages_hold_what_the_trainer_sees(random, device, dim):
     qkv = random(1, 6, 9, dim) * (20 * random(1, 6, 9, 1)).exp2()
     k, v = qkv[:, :, 3:6].contiguous(), qkv[:, :, 6:]
     width = 128 if dim == 96 else dim
-    cells = torch.full((3, 16, 3, fp8_cache.cell_bytes(width)), 255, dtype=torch.uint8).to(device)
+    cells = torch.full((3, 3, 16, fp8_cache.cell_bytes(width)), 255, dtype=torch.uint8)
+    cells = cells.to(device).transpose(1, 2)
     cache, slots = fp8_cache.of_cells(cells, None), torch.tensor([47, 0, -1, 16, 15, -1]).to(device)
     fp8_cache.store(k, v, cache, slots)
 
@@ -44,4 +45,5 @@ def test_the_pages_hold_what_the_trainer_sees(random, device, dim):
         assert torch.equal(rounded.double().cpu(), by_reference(heads))
         held = (cache[role].float() * cache.scales[..., role, None]).flatten(0, 1)[slots[real]]
         assert torch.equal(held[..., :dim], rounded[0, real].float()) and not held[..., dim:].any()
-    assert (cells != 255).flatten(2).any(2).sum() == real.sum()
+    for part in (cache.keys, cache.values, cache.scales):
+        assert (part.view(torch.uint8) != 255).flatten(2).any(2).sum() == real.sum()

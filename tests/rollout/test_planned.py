@@ -103,7 +103,7 @@ class Engine:
         self.caches = []
         for shape in weights.attentions:
             width = (shape.cell_bytes or 0) // weights.head.itemsize or 2 * shape.head_dim
-            own = weights.head.new_full((count, PAGE, shape.kv_heads, width), fill)
+            own = weights.head.new_full((count, shape.kv_heads, PAGE, width), fill).transpose(1, 2)
             self.caches.append(own if shape.keys_from is None else self.caches[shape.keys_from])
         self.states = {}
         for index, net in weights.delta_nets.items():

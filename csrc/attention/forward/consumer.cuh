@@ -31,26 +31,41 @@ class Consumer {
     auto await_scores = [&] {
       pin(scores);
       release_stage();
-      if (position + C::kKeys >= band.end) release(ring_.queries_empty);
+      if (!kHoldsQueries && position + C::kKeys >= band.end) release(ring_.queries_empty);
     };
 
     ring_.queries_full.wait(queries_phase_);
     queries_phase_ ^= 1;
-    start_scores<C::kDim, C::kKeys>(scores, ring_.queries[C::own_block()], acquire_stage());
+    Fragment held[C::kDim / 16];
+    if constexpr (kHoldsQueries) {
+      load_rows(ring_.queries[C::own_block()], held);
+      release(ring_.queries_empty);
+    }
+    auto start = [&](const uint8_t* queries, const uint8_t* keys) {
+      if constexpr (kHoldsQueries) {
+        start_scores<C::kDim, C::kKeys>(scores, held, keys);
+      } else {
+        start_scores<C::kDim, C::kKeys>(scores, queries, keys);
+      }
+    };
+    start(ring_.queries[C::own_block()], acquire_stage());
     cute::warpgroup_wait<0>();
     await_scores();
     softmax.add(scores, position);
     round_to_operand(scores, weights);
-    clear(sums);
+    CUTE_UNROLL
+    for (float& sum : sums) sum = 0.f;
+    pin(sums);
+    bool opens_span = true;  // whether the tile of `weights` does
 
     CUTE_NO_UNROLL
     while ((position += C::kKeys) < band.end) {
       const uint8_t *queries = ring_.queries[C::own_block()], *keys = acquire_stage();
       await_turn();
-      start_scores<C::kDim, C::kKeys>(scores, queries, keys);
-      start_adding<C::kValues>(sums, weights, acquire_values());
+      start(queries, keys);
+      start_adding<C::kValues>(sums, weights, acquire_values(), !opens_span);
       end_turn();
-      const bool opens_span = position % kSpan == 0;
+      opens_span = position % kSpan == 0;
       if (opens_span) fold.add_totals(softmax);
       cute::warpgroup_wait<1>();
       await_scores();
@@ -65,25 +80,21 @@ class Consumer {
       round_to_operand(scores, weights);
       if (opens_span) {
         fold.set_aside(sums);
-        clear(sums);
       } else {
         softmax.decay(sums);
       }
       pin(sums);
     }
 
-    start_adding<C::kValues>(sums, weights, acquire_values());
+    start_adding<C::kValues>(sums, weights, acquire_values(), !opens_span);
     cute::warpgroup_wait<0>();
     pin(sums);
     release_stage();
   }
 
  private:
-  __device__ __forceinline__ static void clear(Accumulator<C::kValues>& sums) {
-    CUTE_UNROLL
-    for (float& sum : sums) sum = 0.f;
-    pin(sums);
-  }
+  // In registers, which spares every tile a read of them.
+  static constexpr bool kHoldsQueries = !C::kDecodes && C::kDim <= 128;
 
   __device__ __forceinline__ const uint8_t* acquire_stage() {
     ring_.full[next_.stage].wait(next_.phase);

@@ -32,7 +32,7 @@ struct TensorMaps {
 };
 
 // The spans that a thread has finished.
-template <int dim>
+template <int dim, bool is_in_l2>
 class Folded {
  public:
   __device__ explicit Folded(void* of_warp) : of_warp_(static_cast<float4*>(of_warp)) {}
@@ -48,7 +48,7 @@ class Folded {
     const float4* from = own();
     CUTE_UNROLL
     for (int i = 0; i < dim / 2; i += 4) {
-      const float4 stored = is_empty_ ? float4{} : from[8 * i];
+      const float4 stored = is_empty_ ? float4{} : is_in_l2 ? __ldcg(from + 8 * i) : from[8 * i];
       const float earlier[] = {stored.x, stored.y, stored.z, stored.w};
       CUTE_UNROLL
       for (int j = 0; j < 4; ++j) sums[i + j] = weights_[half_of(j)](earlier[j], sums[i + j]);
@@ -56,8 +56,19 @@ class Folded {
   }
 
   __device__ __forceinline__ void set_aside(Accumulator<dim>& sums) {
-    join(sums);
     float4* to = own();
+    const bool keeps_level = weights_[0].earlier == 1.f && weights_[1].earlier == 1.f;
+    if (is_in_l2 && __all_sync(~0u, keeps_level && !is_empty_)) {  // L2 can add by itself
+      CUTE_UNROLL
+      for (int i = 0; i < dim / 2; i += 4) {
+        auto term = [&](int j) { return __fmul_rn(sums[i + j], weights_[half_of(j)].later); };
+        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + 8 * i),
+                     "f"(term(0)), "f"(term(1)), "f"(term(2)), "f"(term(3))
+                     : "memory");
+      }
+      return;
+    }
+    join(sums);
     CUTE_UNROLL
     for (int i = 0; i < dim / 2; i += 4)
       to[8 * i] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
@@ -137,7 +148,7 @@ __device__ __forceinline__ void consume(const Prefill& p, SharedStorage<C>& smem
     const int row = upper_row<C>(tile);
     SpanSoftmax<C::kKeys> softmax({position_of(tile, row), position_of(tile, row + 8)}, p.window,
                                   p.scale);
-    Folded<C::kValues> folded(aside);
+    Folded<C::kValues, !SharedStorage<C>::kHoldsFolded> folded(aside);
     Accumulator<C::kValues> sums;
     consumer.attend(band_of<C>(tile, p.window), softmax, sums, folded);
     folded.add_totals(softmax);

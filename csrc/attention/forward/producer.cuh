@@ -4,21 +4,11 @@
 
 #include <cuda.h>
 
-#include <cute/arch/copy_sm80.hpp>
-
 #include "../../launch.cuh"
 #include "ring.cuh"
 #include "widen.cuh"
 
 namespace fp8lora::attention::forward {
-
-// 16 bytes, with an L2 policy.
-__device__ __forceinline__ void copy_or_clear(uint32_t to, const uint8_t* from, bool copies,
-                                              cute::TMA::CacheHintSm90 policy) {
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
-      "l"(from), "r"(copies ? 16 : 0), "l"(uint64_t(policy)));
-}
 
 template <class C>
 class Producer {
@@ -30,42 +20,43 @@ class Producer {
       : keys_(keys), maps_(maps), ring_(ring) {}
 
   // A block must not end before its copies do.
-  __device__ __forceinline__ void finish() const { cute::cp_async_wait<0>(); }
+  __device__ __forceinline__ void finish() {
+    cute::cp_async_wait<0>();
+    if constexpr (C::kFp8) {
+      CUTE_NO_UNROLL
+      while (narrow_ > 0) widen_oldest();
+    }
+  }
 
   // `load_queries(barrier)` goes second, since it has to wait for the last work's last scores.
   template <class LoadQueries>
   __device__ __forceinline__ void load(const Band& band, int head, LoadQueries&& load_queries) {
     int position = band.first_tile<C>();
-    if constexpr (kLooksAhead) {
-      prefetch_tile(band, position, head);
-      prefetch_tile(band, position + C::kKeys, head);
-    }
-    Place place = look_up(band, position);
+    Place place = look_up(band, position), next = look_up(band, position + C::kKeys);
     fill(kKey, place, head);
     ring_.queries_empty.wait(queries_phase_ ^= 1);
     load_queries(ring_.queries_full);
     CUTE_NO_UNROLL
     while ((position += C::kKeys) < band.end) {
-      const Place next = look_up(band, position);
-      if constexpr (kLooksAhead) prefetch_tile(band, position + C::kKeys, head);
+      const Place later = look_up(band, position + C::kKeys);
       fill(kKey, next, head);
       fill(kValue, place, head);
-      place = next;
+      place = next, next = later;
     }
     fill(kValue, place, head);
   }
 
   // Into L2.
   __device__ __forceinline__ void prefetch_tile(const Band& band, int tile, int head) const {
-    const int row = own_row(band, tile);
-    if (row < 0) return;
-    const int64_t offset = head * keys_.head_bytes + row * keys_.k.pitch;
+    const Place place = own_place(band, tile);
+    if (place.page < 0) return;
+    const int64_t offset = head * keys_.head_bytes + row_of(place) * keys_.k.pitch;
     CUTE_UNROLL
     for (int byte = 0; byte < (C::kFp8 ? 1 : 2) * C::kDim; byte += kRowBytes) {
       prefetch(static_cast<const uint8_t*>(keys_.k.data) + offset + byte);
       prefetch(static_cast<const uint8_t*>(keys_.v.data) + offset + byte);
     }
-    if (C::kFp8) prefetch(reinterpret_cast<const uint8_t*>(keys_.scales) + offset);
+    if (C::kFp8) prefetch(scales_of(place, head));
   }
 
   // Each warp copies a quarter of the tile. Lane i knows which `row` of `from` is that quarter's
@@ -82,10 +73,7 @@ class Producer {
     CUTE_NO_UNROLL
     for (int done = 0; done < rows / 4; done += 4 * kAtOnce) {
       const uint32_t own = done + lane / kChunks;
-      // Given a policy and an address that has a uniform part, ptxas 13 emits an illegal
-      // instruction.
-      const uint32_t to = keep_in_register(cute::cast_smem_ptr_to_uint(tile) +
-                                           swizzled<kRowBytes>(first + own, chunk % 8));
+      const uint32_t to = copy_target(tile + swizzled<kRowBytes>(first + own, chunk % 8));
       CUTE_UNROLL
       for (int step = 0; step < 4 * kAtOnce; step += kAtOnce) {
         const int source = __shfl_sync(~0u, row, own + step);
@@ -130,34 +118,49 @@ class Producer {
   // Decoding reads a key about once, and prefill many times.
   static constexpr auto kPolicy =
       C::kDecodes ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL;
-  static constexpr bool kLooksAhead = C::kDecodes && C::kFp8;
+  // Tiles that may stay narrow while the producers wait. The consumers free a stage only when they
+  // have the next one too, and the queries only when they have all but a work's last values.
+  static constexpr int kMostNarrow = cute::min(C::kStages - 2, 2);
 
+  // Of a whole tile's first key, or else of this lane's for `gather`. It is looked up a tile ahead,
+  // and nothing is computed from it until then, so the table's latency is hidden.
   struct Place {
-    int row;  // the tile's first if it is whole, or else this lane's for `gather`
+    int page;  // negative for zeros
+    int token;
     bool is_whole;
   };
 
-  __device__ __forceinline__ int row_of(uint32_t key) const {
-    if (!keys_.table) return key;
-    const uint32_t page = key / keys_.page_size;
-    return __ldg(keys_.table + page) * keys_.page_step +
-           (key - page * keys_.page_size.value) * keys_.token_step;
+  __device__ __forceinline__ Place place_of(uint32_t key) const {
+    if (!keys_.table) return {int(key)};
+    const uint32_t entry = key / keys_.page_size;
+    return {__ldg(keys_.table + entry), int(key - entry * keys_.page_size.value)};
   }
 
-  __device__ __forceinline__ int own_row(const Band& band, int tile) const {
+  __device__ __forceinline__ int row_of(const Place& place) const {
+    return place.page < 0 ? -1 : place.page * keys_.page_step + place.token * keys_.token_step;
+  }
+
+  __device__ __forceinline__ Place own_place(const Band& band, int tile) const {
     constexpr int kQuarter = C::kKeys / 4;
     const int position = tile + threadIdx.x / 32 % 4 * kQuarter + threadIdx.x % kQuarter;
-    return position >= band.first && position < band.end ? row_of(band.key_zero + position) : -1;
+    const bool is_seen = position >= band.first && position < band.end;
+    return is_seen ? place_of(band.key_zero + position) : Place{-1};
   }
 
   __device__ __forceinline__ Place look_up(const Band& band, int tile) const {
-    if (maps_) {
+    if (maps_ && tile < band.end) {
       // A parent comes before its child, so rows only ever jump forward.
-      const int others = min(C::kKeys, band.end - tile) - 1, first = row_of(band.key_zero + tile);
-      if (__all_sync(~0u, row_of(band.key_zero + tile + others) == first + others))
-        return {first, true};
+      const int others = min(C::kKeys, band.end - tile) - 1, key = band.key_zero + tile;
+      const int first = place_of(key).page;
+      if (__all_sync(~0u, place_of(key + others).page == first + others)) return {first, 0, true};
     }
-    return {own_row(band, tile), false};
+    return own_place(band, tile);
+  }
+
+  __device__ __forceinline__ const float* scales_of(const Place& place, int head) const {
+    const uint32_t page_row = max(place.page, 0) * keys_.page_step;
+    const int64_t bytes = head * keys_.head_bytes + page_row * keys_.k.pitch;
+    return keys_.scales + bytes / 4 + 2 * place.token;
   }
 
   __device__ __forceinline__ const uint8_t* start_of(const Matrix& matrix, int head) const {
@@ -167,18 +170,28 @@ class Producer {
   __device__ __forceinline__ void fill(Role role, const Place& place, int head) {
     const Matrix& from = role == kKey ? keys_.k : keys_.v;
     uint8_t* tile = ring_.stages[at_.stage];
-    auto await_room = [&] { ring_.empty[at_.stage].wait(at_.phase ^ 1); };
+    ring_.empty[at_.stage].wait(at_.phase ^ 1);
     if constexpr (C::kFp8) {
-      const auto* scales = reinterpret_cast<const uint8_t*>(keys_.scales + role);
-      widen<C>(tile, start_of(from, head), scales + head * keys_.head_bytes, from.pitch, place.row,
-               await_room);
-      ring_.full[at_.stage].arrive();
-    } else if (await_room(); place.is_whole) {
-      copy<C::kKeys>(tile, ring_.full[at_.stage], maps_[role], place.row, head);
+      const float* scale = scales_of(place, head) + role;
+      NarrowTile<C>(tile).gather(start_of(from, head), from.pitch, row_of(place), scale, kPolicy);
+    } else if (place.is_whole) {
+      copy<C::kKeys>(tile, ring_.full[at_.stage], maps_[role], place.page, head);
     } else {
-      gather<C::kKeys>(tile, ring_.full[at_.stage], start_of(from, head), from.pitch, place.row);
+      gather<C::kKeys>(tile, ring_.full[at_.stage], start_of(from, head), from.pitch,
+                       row_of(place));
     }
     at_.advance();
+    if constexpr (C::kFp8) {
+      cute::cp_async_wait<kMostNarrow>();
+      if (++narrow_ > kMostNarrow) widen_oldest();
+    }
+  }
+
+  __device__ __forceinline__ void widen_oldest() {
+    const int stage = at_.stage - narrow_ + (at_.stage < narrow_ ? C::kStages : 0);
+    NarrowTile<C>(ring_.stages[stage]).widen();
+    --narrow_;
+    ring_.full[stage].arrive();
   }
 
   const Keys& keys_;
@@ -186,6 +199,7 @@ class Producer {
   Ring<C>& ring_;
   Cursor<C> at_;
   uint32_t queries_phase_ = 0;
+  int narrow_ = 0;  // tiles of an FP8 cache that are asked for, and not yet widened
 };
 
 }  // namespace fp8lora::attention::forward

@@ -12,6 +12,8 @@
 
 #include <cutlass/arch/barrier.h>
 
+#include <cute/arch/copy_sm80.hpp>
+
 #include "../blocks.cuh"
 #include "../params.h"
 
@@ -76,5 +78,18 @@ struct Band {
     return first & -C::kKeys;
   }
 };
+
+// Given a policy and an address that has a uniform part, ptxas 13 emits an illegal instruction.
+__device__ __forceinline__ uint32_t copy_target(const uint8_t* to) {
+  return keep_in_register(cute::cast_smem_ptr_to_uint(to));
+}
+
+// 16 bytes, with an L2 policy.
+__device__ __forceinline__ void copy_or_clear(uint32_t to, const uint8_t* from, bool copies,
+                                              cute::TMA::CacheHintSm90 policy) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+      "l"(from), "r"(copies ? 16 : 0), "l"(uint64_t(policy)));
+}
 
 }  // namespace fp8lora::attention::forward

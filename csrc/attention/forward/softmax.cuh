@@ -15,23 +15,37 @@ namespace fp8lora::attention::forward {
 // Below any score. Unlike minus infinity, it can be subtracted from itself.
 constexpr float kNothing = -1e30f;
 
+// A softmax is measured from its level: a score that is within 8 of its largest, in units of log 2.
+// So what it has summed seldom needs rescaling.
+__device__ __forceinline__ bool rises(float level, float largest) {
+  return largest > __fadd_rn(level, 8.f);
+}
+__device__ __forceinline__ float raised(float level, float largest) {
+  return rises(level, largest) ? largest : level;
+}
+
 // What two parts of a softmax are multiplied by when they are joined.
 struct Weights {
   float earlier, later;
 
+  // Subnormals are flushed, as by an addition in L2.
   __device__ __forceinline__ float operator()(float of_earlier, float of_later) const {
-    return __fmaf_rn(of_earlier, earlier, __fmul_rn(of_later, later));
+    float sum;
+    asm("fma.rn.ftz.f32 %0, %1, %2, %3;"
+        : "=f"(sum)
+        : "f"(of_earlier), "f"(earlier), "f"(__fmul_rn(of_later, later)));
+    return sum;
   }
 };
 
-// Of one query's scores x, in units of log 2: the largest, and the sum of 2^(x - largest).
+// Of one query's scores x, in units of log 2: their level, and the sum of 2^(x - level).
 struct alignas(8) Total {
-  float largest = kNothing, sum = 0.f;
+  float level = kNothing, sum = 0.f;
 
   __device__ __forceinline__ Weights fold(const Total& span) {
-    const float both = fmaxf(largest, span.largest);
-    const Weights weights{fast_exp2(__fsub_rn(largest, both)),
-                          fast_exp2(__fsub_rn(span.largest, both))};
+    const float both = raised(level, span.level);
+    const Weights weights{fast_exp2(__fsub_rn(level, both)),
+                          fast_exp2(__fsub_rn(span.level, both))};
     *this = {both, weights(sum, span.sum)};
     return weights;
   }
@@ -40,7 +54,7 @@ struct alignas(8) Total {
   __device__ __forceinline__ float inverse() const {
     return sum == 0.f ? 0.f : __fdividef(1.f, sum);
   }
-  __device__ __forceinline__ float log_sum() const { return (largest + __log2f(sum)) / kLog2E; }
+  __device__ __forceinline__ float log_sum() const { return (level + __log2f(sum)) / kLog2E; }
 };
 
 // One span's running softmax, for a thread's two rows of a block of scores.
@@ -53,25 +67,34 @@ class SpanSoftmax {
   // Turns the scores of the tile that starts at position `first` into weights.
   __device__ __forceinline__ void add(Accumulator<keys>& scores, int first) {
     mask(scores, first);
+    float tops[8];  // many chains, so that none waits for its last link
+    CUTE_UNROLL
+    for (int i = 0; i < keys / 2; ++i)
+      tops[i % 8] = i < 8 ? scores[i] : fmaxf(tops[i % 8], scores[i]);
+    float top[2];
     CUTE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      float largest[2] = {scores[2 * half], scores[2 * half + 1]};
+      const float* own = tops + 2 * half;
+      top[half] = __fmul_rn(fmaxf(fmaxf(own[0], own[1]), fmaxf(own[4], own[5])), scale_);
+    }
+    has_risen_ = __any_sync(~0u, rises(totals_[0].level, top[0]) | rises(totals_[1].level, top[1]));
+    if (has_risen_) {
       CUTE_UNROLL
-      for (int i = 4 + 2 * half; i < keys / 2; i += 4) {
-        largest[0] = fmaxf(largest[0], scores[i]);
-        largest[1] = fmaxf(largest[1], scores[i + 1]);
+      for (int other = 1; other < 4; other *= 2) {
+        CUTE_UNROLL
+        for (float& own : top) own = fmaxf(own, __shfl_xor_sync(~0u, own, other));
       }
-      float top = fmaxf(largest[0], largest[1]);
       CUTE_UNROLL
-      for (int other = 1; other < 4; other *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, other));
-      top = fmaxf(totals_[half].largest, __fmul_rn(top, scale_));
-      decays_[half] = fast_exp2(__fsub_rn(totals_[half].largest, top));
-      totals_[half] = {top, __fmul_rn(totals_[half].sum, decays_[half])};
+      for (int half = 0; half < 2; ++half) {
+        const float level = raised(totals_[half].level, top[half]);
+        decays_[half] = fast_exp2(__fsub_rn(totals_[half].level, level));
+        totals_[half] = {level, __fmul_rn(totals_[half].sum, decays_[half])};
+      }
     }
     CUTE_UNROLL
     for (int i = 0; i < keys / 2; ++i) {
       Total& total = totals_[half_of(i)];
-      scores[i] = fast_exp2(__fmaf_rn(scores[i], scale_, -total.largest));
+      scores[i] = fast_exp2(__fmaf_rn(scores[i], scale_, -total.level));
       total.sum = __fadd_rn(total.sum, scores[i]);
     }
   }
@@ -79,6 +102,7 @@ class SpanSoftmax {
   // Brings the earlier tiles' weighted values to the scale of the last tile's weights.
   template <int size>
   __device__ __forceinline__ void decay(float (&sums)[size]) const {
+    if (!has_risen_) return;
     CUTE_UNROLL
     for (int i = 0; i < size; ++i) sums[i] = __fmul_rn(sums[i], decays_[half_of(i)]);
   }
@@ -112,6 +136,7 @@ class SpanSoftmax {
   const float scale_;
   Total totals_[2];
   float decays_[2];
+  bool has_risen_;  // in any of the warp's rows. Otherwise each decay would be 1
 };
 
 }  // namespace fp8lora::attention::forward

@@ -17,16 +17,24 @@ _EXPONENT_BITS = 0x7F800000
 
 
 def cell_bytes(dim: int) -> int:
-    """For one token and head: its key, its value, and their two scales padded to a vector."""
-    return 2 * dim + 16
+    """For one token and head: its key, its value, and their two scales."""
+    return 2 * dim + 8
 
 
 def of_cells(cells: Tensor, step: Step) -> Paged:
-    """`cells` is `[pages, page_size, heads, cell]`, in any dtype."""
-    cells = cells.view(torch.float8_e4m3fn)
-    dim = (cells.shape[3] - cell_bytes(0)) // 2
-    keys, values, scales = cells.split([dim, dim, cell_bytes(0)], dim=3)
-    return Paged(keys, values, step, scales.view(torch.float32)[..., :2])
+    """`cells` is `[pages, page_size, heads, cell]`, in any dtype, with a head's side by side.
+
+    It only gives the room: a head's scales all follow its keys and values, which stay aligned.
+    """
+    heads = cells.transpose(1, 2).view(torch.float8_e4m3fn)
+    *outer, page_size, cell = heads.shape
+    sizes = [page_size * (cell - cell_bytes(0)), page_size * cell_bytes(0)]
+    data, scales = (
+        part.unflatten(2, (page_size, -1)).transpose(1, 2)
+        for part in heads.view(*outer, -1).split(sizes, dim=2)
+    )
+    keys, values = data.chunk(2, dim=3)
+    return Paged(keys, values, step, scales.view(torch.float32))
 
 
 def reference(heads: Tensor) -> tuple[Tensor, Tensor]:
