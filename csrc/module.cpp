@@ -12,4 +12,5 @@ PYBIND11_MODULE(_C, module) {
   // Tokens in a tile; gemm/launch.cuh instantiates each, the narrow ones for the forward alone.
   module.attr("wide_tiles") = py::make_tuple(128, 256);
   module.attr("narrow_tiles") = py::make_tuple(16, 32, 64);
+  module.attr("long_tiles") = py::make_tuple(96, 128, 192);  // and there, for row-scaled FP8 alone
 }

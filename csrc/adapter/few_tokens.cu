@@ -1,5 +1,5 @@
-// `to_ranks` while decoding, where all that counts is latency. A block takes 16 tokens, 16 ranks
-// and one slab of the depth. Each warp loads its piece straight into fragments, all at once.
+// `to_ranks` while decoding, where all that counts is latency. A block takes 16 or 32 tokens, 16
+// ranks and one slab of the depth. Each warp loads its piece straight into fragments, all at once.
 //
 // With g = lane / 4 and t = lane % 4, a thread loads four adjacent values where mma wants two and
 // two. That shuffles the 16 terms of an instruction, whose sum does not depend on their order, and
@@ -36,14 +36,15 @@ __device__ __forceinline__ uint2 load_four(const Matrix& matrix, int row, int co
 }
 
 // A `factor` that `is_transposed` is [ranks, features], as a linear layer stores its weight.
-template <bool is_transposed>
+template <bool is_transposed, int tokens>
 __global__ void __launch_bounds__(kThreads, 2)
     fp8lora_to_ranks_for_few_tokens(Matrix out, Matrix x, Matrix factor, Depth depth, int* signal) {
-  __shared__ float pieces[Depth::kPieces][kThreads], slabs[Depth::kMaxSlabs][kThreads];
+  constexpr int kEights = tokens / 8, kResults = tokens * kSide;
+  __shared__ float pieces[Depth::kPieces][kResults], slabs[Depth::kMaxSlabs][kResults];
   // The first block's. Unlike a cluster's barrier, it needs no fence that waits on a busy L2.
   __shared__ uint64_t slabs_are_in;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  const int rank = blockIdx.x * kSide, token = blockIdx.y * kSide;
+  const int rank = blockIdx.x * kSide, token = blockIdx.y * tokens;
   const int start = (blockIdx.z * Depth::kPieces + warp) * depth.piece;
   const int end = min(start + depth.piece, depth.size);
   start_next_kernel();
@@ -61,7 +62,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   cute::cluster_arrive_relaxed();
 
-  uint2 factors[kStepsInFlight][2], xs[kStepsInFlight][2];
+  uint2 factors[kStepsInFlight][2], xs[kStepsInFlight][kEights];
   auto load_factors = [&](int first) {
     CUTE_UNROLL
     for (int i = 0; i < 2 * kStepsInFlight; ++i) {
@@ -75,13 +76,13 @@ __global__ void __launch_bounds__(kThreads, 2)
   await_previous_kernel();
   raise_signal(signal);
 
-  float sums[2][4] = {};
+  float sums[kEights][4] = {};
   for (int first = start; first < end; first += 16 * kStepsInFlight) {
     if (!signal || first > start) load_factors(first);
     CUTE_UNROLL
-    for (int i = 0; i < 2 * kStepsInFlight; ++i) {
-      const int at = first + i / 2 * 16, half = i % 2;
-      xs[i / 2][half] = load_four(x, token + 8 * half + g, at + 4 * t, at < end);
+    for (int i = 0; i < kEights * kStepsInFlight; ++i) {
+      const int at = first + i / kEights * 16, eight = i % kEights;
+      xs[i / kEights][eight] = load_four(x, token + 8 * eight + g, at + 4 * t, at < end);
     }
     CUTE_UNROLL
     for (int step = 0; step < kStepsInFlight; ++step) {
@@ -92,41 +93,51 @@ __global__ void __launch_bounds__(kThreads, 2)
         a[2] = transposed(later.x), a[3] = transposed(later.y);
       }
       CUTE_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        float* d = sums[half];
+      for (int eight = 0; eight < kEights; ++eight) {
+        float* d = sums[eight];
         cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3],
-                                                  xs[step][half].x, xs[step][half].y, d[0], d[1],
+                                                  xs[step][eight].x, xs[step][eight].y, d[0], d[1],
                                                   d[2], d[3]);
       }
     }
   }
 
   CUTE_UNROLL
-  for (int i = 0; i < 8; ++i) {
+  for (int i = 0; i < 4 * kEights; ++i) {
     pieces[warp][(i / 4 * 8 + 2 * t + i % 2) * kSide + shuffled(g, i / 2 % 2)] = sums[i / 4][i % 4];
   }
   __syncthreads();
-  float slab = 0.f;
-  for (const auto& piece : pieces) slab += piece[threadIdx.x];
-  if (blockIdx.z > 0) {
-    const uint32_t place = cute::cast_smem_ptr_to_uint(&slabs[blockIdx.z][threadIdx.x]);
-    return cute::store_shared_remote(__float_as_uint(slab), place,
-                                     cute::cast_smem_ptr_to_uint(&slabs_are_in), 0);
+  CUTE_UNROLL
+  for (int first = 0; first < kResults; first += kThreads) {
+    const int own = first + threadIdx.x;
+    float total = 0.f;
+    for (const auto& piece : pieces) total += piece[own];
+    if (blockIdx.z > 0) {
+      const uint32_t place = cute::cast_smem_ptr_to_uint(&slabs[blockIdx.z][own]);
+      cute::store_shared_remote(__float_as_uint(total), place,
+                                cute::cast_smem_ptr_to_uint(&slabs_are_in), 0);
+      continue;
+    }
+    Barrier::wait(&slabs_are_in, 0);
+    const int row = token + own / kSide, column = rank + own % kSide;
+    if (row >= out.rows || column >= out.columns) return;
+    for (int i = 1; i < depth.slabs; ++i) total += slabs[i][own];
+    reinterpret_cast<bf16*>(vector_at(out, row, 0))[column] = __float2bfloat16(total);
   }
-  Barrier::wait(&slabs_are_in, 0);
-  const int row = token + threadIdx.x / kSide, column = rank + threadIdx.x % kSide;
-  if (row >= out.rows || column >= out.columns) return;
-  float total = slab;
-  for (int i = 1; i < depth.slabs; ++i) total += slabs[i][threadIdx.x];
-  reinterpret_cast<bf16*>(vector_at(out, row, 0))[column] = __float2bfloat16(total);
 }
 
 template <bool is_transposed>
 void launch(const Matrix& out, const Matrix& x, const Matrix& factor, int* signal,
             cudaStream_t stream) {
   const Depth depth(x.columns);
-  const dim3 blocks(ceil_div(out.columns, kSide), ceil_div(out.rows, kSide), depth.slabs);
-  launch_early("launching an adapter's product", fp8lora_to_ranks_for_few_tokens<is_transposed>,
+  dim3 blocks(ceil_div(out.columns, kSide), ceil_div(out.rows, kSide), depth.slabs);
+  auto kernel = fp8lora_to_ranks_for_few_tokens<is_transposed, kSide>;
+  // Two on a multiprocessor would leave no registers for the GEMM that is to overtake them.
+  if (out.rows > kSide && 2 * int(blocks.x * blocks.y * blocks.z) > multiprocessors()) {
+    kernel = fp8lora_to_ranks_for_few_tokens<is_transposed, 2 * kSide>;
+    blocks.y = ceil_div(out.rows, 2 * kSide);
+  }
+  launch_early("launching an adapter's product", kernel,
                {blocks, kThreads, 0, dim3(1, 1, depth.slabs), true}, stream, out, x, factor, depth,
                signal);
 }

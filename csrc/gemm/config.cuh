@@ -17,12 +17,12 @@ constexpr int kStageRanks = 64;  // the adapter's ranks in one stage
 
 // No tile splits the depth, so the order of a sum is the same for any tile, and for any batch. A
 // few tokens get narrow tiles instead, which spread the weight over more multiprocessors.
-template <Direction direction, Mode mode, int tokens, bool grouped>
+template <Direction direction, Mode mode, int tokens, bool grouped, bool narrow = tokens <= 64>
 struct Config {
   static constexpr Mode kMode = mode;
   static constexpr bool kGrouped = grouped;
   static constexpr bool kBackward = direction == Direction::kBackward;
-  static constexpr bool kNarrow = tokens <= 64;
+  static constexpr bool kNarrow = narrow;
   static_assert(!(kNarrow && kBackward), "the backward's fragments need 128 features in a row");
   static constexpr int kTokens = tokens;
   static constexpr int kFeatures = kNarrow ? 64 : 128;  // 16 for each consumer warp
@@ -35,6 +35,10 @@ struct Config {
   // the boxes that it has, and multiplies only the halves of them that it has.
   static constexpr bool kShrinks = grouped && tokens == 256;
   static constexpr int kBoxTokens = kShrinks ? 64 : tokens;
+
+  // TMA takes longer over a row of zeros past the edge than over a real one. So narrow tiles share
+  // the tokens evenly, and load and store only their own. What else they multiply is never read.
+  static constexpr bool kEvensOut = kNarrow && !grouped;
 
   // Tiles in flight form a patch about as wide as it is tall, which keeps their inputs in L2.
   static constexpr uint32_t kBandHeight = 2048 / tokens;
@@ -68,6 +72,9 @@ struct Config {
                                                                       : 128;
   static constexpr int kStoredTokens = grouped ? std::min(tokens, 64) : kStagedTokens;  // by a TMA
 };
+
+template <int tokens>
+using LongConfig = Config<Direction::kForward, Mode::kFp8Row, tokens, false, true>;
 
 template <class C>
 struct SharedStorage {

@@ -8,7 +8,7 @@ namespace fp8lora::gemm {
 
 template <class C>
 TensorMaps tensor_maps(const Params& p) {
-  const int own_tokens = C::kBoxTokens / p.tile.multicast;
+  const int own_tokens = (C::kEvensOut ? p.walk.tokens : C::kBoxTokens) / p.tile.multicast;
   auto stacked = [&](Matrix first) {
     first.rows *= p.experts.count;
     return first;
@@ -21,7 +21,7 @@ TensorMaps tensor_maps(const Params& p) {
     maps.up = tensor_map(stacked(p.up), 2, C::kFeatures, kRowBytes);
     maps.low = tensor_map(p.low, 2, own_tokens, kRowBytes);
   }
-  maps.out = tensor_map(p.out, 2, C::kStoredTokens, kRowBytes);
+  maps.out = tensor_map(p.out, 2, C::kEvensOut ? p.walk.tokens : C::kStoredTokens, kRowBytes);
   maps.adds_to_out = p.adds_to_out;
   return maps;
 }
@@ -37,7 +37,8 @@ void launch_config(Params p, cudaStream_t stream) {
   p.experts.pieces_across = Divisor(columns / width);
   p.walk = {columns / width * token_tiles, token_tiles / C::kBandHeight,
             Divisor(columns / width * C::kBandHeight),
-            Divisor(std::max(1u, token_tiles % C::kBandHeight))};
+            Divisor(std::max(1u, token_tiles % C::kBandHeight)),
+            C::kEvensOut && width == 1 ? ceil_div(p.out.rows, token_tiles) : C::kTokens};
   const Grid grid{dim3(std::min(columns * token_tiles, multiprocessors() / width * width)),
                   C::kThreads, kSharedBytes, dim3(width), C::kNarrow};
   launch_early("launching the GEMM", fp8lora_gemm<C>, grid, stream, p, tensor_maps<C>(p));
@@ -48,8 +49,14 @@ void launch(const Params& p, cudaStream_t stream) {
   using Small = Config<direction, mode, 128, grouped>;
   using Large =
       std::conditional_t<Small::kTokensAreRows, Small, Config<direction, mode, 256, grouped>>;
-  const int tokens = p.tile.tokens;
-  if (p.tile.multicast == 1 || p.tile.multicast == 2) {
+  const int tokens = p.tile.multicast == 1 || p.tile.multicast == 2 ? p.tile.tokens : 0;
+  if (p.tile.is_long) {
+    if constexpr (direction == Direction::kForward && mode == Mode::kFp8Row && !grouped) {
+      if (tokens == 96) return launch_config<LongConfig<96>>(p, stream);
+      if (tokens == 128) return launch_config<LongConfig<128>>(p, stream);
+      if (tokens == 192) return launch_config<LongConfig<192>>(p, stream);
+    }
+  } else {
     if constexpr (direction == Direction::kForward) {
       if (tokens == 16) return launch_config<Config<direction, mode, 16, grouped>>(p, stream);
       if (tokens == 32) return launch_config<Config<direction, mode, 32, grouped>>(p, stream);

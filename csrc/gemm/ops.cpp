@@ -42,7 +42,7 @@ gemm::Params gemm_params(const Call& call, const Tensor& out, const Tensor& x,
 void gemm_op(Tensor out, bool adds_to_out, Tensor x, OptionalTensor x_scale, Tensor qdata,
              Tensor scale, int64_t block_rows, int64_t block_columns, bool backward,
              OptionalTensor bias, OptionalTensor low, OptionalTensor up, OptionalTensor signal,
-             int64_t tile_tokens, int64_t multicast, int64_t stages_per_poll) {
+             int64_t tile_tokens, int64_t multicast, int64_t stages_per_poll, bool is_long) {
   const Call call(out);
   gemm::Params p = gemm_params(call, out, x, x_scale, scale, block_rows, block_columns, low);
   p.weight = call.matrix<uint8_t>(qdata, "qdata");
@@ -50,7 +50,7 @@ void gemm_op(Tensor out, bool adds_to_out, Tensor x, OptionalTensor x_scale, Ten
   p.adds_to_out = adds_to_out;
   p.bias = call.optional(bias, "bias");
   if (low) p.signal = signal_of(call, signal);
-  p.tile = {int(tile_tokens), int(multicast), int(stages_per_poll)};
+  p.tile = {int(tile_tokens), int(multicast), int(stages_per_poll), is_long};
   gemm_launcher<false>(backward, x_scale.has_value(), scale.size(1) == 1)(p, call.stream());
 }
 
@@ -77,7 +77,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_fp8lora, m) {
   m.def(
       "gemm(Tensor(a!) out, bool adds_to_out, Tensor x, Tensor? x_scale, Tensor qdata, "
       "Tensor scale, int block_rows, int block_columns, bool backward, Tensor? bias, Tensor? low, "
-      "Tensor? up, Tensor? signal, int tile_tokens, int multicast, int stages_per_poll) -> ()");
+      "Tensor? up, Tensor? signal, int tile_tokens, int multicast, int stages_per_poll, "
+      "bool is_long) -> ()");
   m.def(
       "grouped_gemm(Tensor(a!) out, Tensor x, Tensor? x_scale, Tensor qdata, Tensor scale, "
       "int block_rows, int block_columns, bool backward, Tensor ends, Tensor? low, Tensor? up, "

@@ -37,6 +37,8 @@ struct Tile {
   int tokens;           // up to 64 make the tile narrow
   int multicast;        // thread blocks, side by side in features, that share one load of x
   int stages_per_poll;  // of its weight, which a block loads ahead each time it looks at the signal
+  bool is_long =
+      false;  // narrow with more tokens, as only the row-scaled FP8 forward has registers for
 };
 
 // The order of work: band by band of token tiles, and column by column in a
@@ -45,6 +47,7 @@ struct Tile {
 struct Walk {
   uint32_t pieces, whole_bands;
   Divisor band_size, last_height;
+  int tokens;  // from one tile to the next
 };
 
 // A grouped GEMM's tokens are sorted by expert. `weight`, `up` and `weight_scales` then describe

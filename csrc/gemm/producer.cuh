@@ -47,7 +47,7 @@ class Loader {
       if (C::kNarrow && work.is_last) start_next_kernel();
       CUTE_NO_UNROLL
       for (int i = 0; i < work.adapter_stages; ++i, at_.advance()) {
-        claim_stage((C::kFeatures + tokens_in<C>(work)) * kRowBytes);
+        claim_stage((C::kFeatures + tokens_in<C>(p_, work)) * kRowBytes);
         const int row = work.expert * p_.up.rows + work.feature;
         load(maps_.up, kKeep, stage().weight, i * kStageRanks, row);
         if constexpr (C::kNarrow) await_previous_kernel();
@@ -78,7 +78,7 @@ class Loader {
   __device__ __forceinline__ void load_weight(const Work& work, int index) {
     const bool is_read_once = C::kNarrow && (C::kGrouped || p_.out.rows <= C::kTokens);
     const int depth = index * C::kDepth;
-    claim_stage(C::kFeatures * C::kDepth + C::kXBoxes * tokens_in<C>(work) * kRowBytes);
+    claim_stage(C::kFeatures * C::kDepth + C::kXBoxes * tokens_in<C>(p_, work) * kRowBytes);
     load(maps_.weight, is_read_once ? uint64_t(Hint::EVICT_FIRST) : kKeep, stage().weight,
          C::kBackward ? work.feature : depth,
          work.expert * p_.weight.rows + (C::kBackward ? depth : work.feature));
@@ -88,7 +88,7 @@ class Loader {
                                               const Work& work) {
     CUTE_UNROLL
     for (int first = 0; first < C::kTokens; first += C::kBoxTokens) {
-      if (first >= tokens_in<C>(work)) break;
+      if (first >= tokens_in<C>(p_, work)) break;
       uint8_t* to = stage().x[box] + (first + own_offset_) * kRowBytes;
       const int token = work.token + first;
       if (p_.tile.multicast == 1) {

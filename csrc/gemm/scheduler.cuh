@@ -15,7 +15,8 @@ struct Work {
 };
 
 template <class C>
-__device__ __forceinline__ int tokens_in(const Work& work) {
+__device__ __forceinline__ int tokens_in(const Params& p, const Work& work) {
+  if constexpr (C::kEvensOut) return p.walk.tokens;
   if constexpr (!C::kShrinks) return C::kTokens;
   return max(128, ceil_div(work.end - work.token, C::kBoxTokens) * C::kBoxTokens);
 }
@@ -36,7 +37,7 @@ __device__ __forceinline__ Work work_of(const Params& p, uint32_t piece) {
   const bool is_whole = band < walk.whole_bands;
   const uint32_t column = is_whole ? inside / C::kBandHeight : inside / walk.last_height;
   const uint32_t row = inside - column * (is_whole ? C::kBandHeight : walk.last_height.value);
-  return {int(band * C::kBandHeight + row) * C::kTokens,
+  return {int(band * C::kBandHeight + row) * (C::kEvensOut ? walk.tokens : C::kTokens),
           int((column << shift) + (blockIdx.x & shift)) * C::kFeatures,
           ceil_div(p.x.columns, C::kDepth), ceil_div(p.low.columns, kStageRanks),
           next_piece(p, piece) >= walk.pieces};

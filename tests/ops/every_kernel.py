@@ -52,9 +52,13 @@ def gemms():
         operand = ops.quantize_activations(x, *how) if fp8 else (x, None)
         bias, up = None if backward else random(features), random(features, 72)
         sizes = built.wide_tiles + (() if backward else built.narrow_tiles)
-        for size, multicast in itertools.product(sizes, (1, 2)):
+        tiles = [Tile(size, multicast, 4) for size in sizes for multicast in (1, 2)]
+        if fp8 and not backward and block[0] == 1:
+            tiles += [Tile(size, 1, 4, is_long=True) for size in built.long_tiles]
+        for tile in tiles:
+            multicast = tile.multicast
             low = to_ranks(x, random(depth, 72), signal.zero_())
-            options = {"backward": backward, "tile": Tile(size, multicast, 4)}
+            options = {"backward": backward, "tile": tile}
             options["onto"] = random(TOKENS, features) if multicast == 2 else None
             dense.launch(
                 *operand, *w, bias, low, up, signal=signal if multicast == 1 else None, **options
@@ -122,7 +126,8 @@ def attention():
             step = paged.Step(table, torch.tensor(starts).int(), counts, most_queries)
             cache = paged.Paged(*random(2, table.numel(), 16, 2, dim), step)
             paged.attend(q := random(starts[-1] + 2, 6, dim), cache, 0.1, window)
-            cells = torch.zeros(table.numel(), 16, 2, fp8_cache.cell_bytes(dim), dtype=torch.uint8)
+            cells = torch.zeros(table.numel(), 2, 16, fp8_cache.cell_bytes(dim), dtype=torch.uint8)
+            cells = cells.transpose(1, 2)
             cache, (k, v) = fp8_cache.of_cells(cells, step), random(2, 1, 5, 2, dim - 8)
             fp8_cache.store(*fp8_cache.rounded(k, v), cache, torch.tensor([7, -1, 16, 0, 2687]))
             paged.attend(q, cache, 0.1, window)

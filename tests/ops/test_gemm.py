@@ -96,7 +96,10 @@ def test_every_tile_gives_the_same_bits(random, weight, assert_accurate, block_s
     case = Case(random, weight(1104, 1136, block_size), 333, fp8, backward, rank=104)
     first = case.launch(Tile(128, 1))
     assert_accurate(first, *case.expected())
-    for tile in (Tile(size, multicast, 4) for size in sizes for multicast in (1, 2)):
+    tiles = [Tile(size, multicast, 4) for size in sizes for multicast in (1, 2)]
+    if fp8 and not backward and block_size == "row":
+        tiles += [Tile(size, 1, 4, is_long=True) for size in built.long_tiles]
+    for tile in tiles:
         assert torch.equal(case.launch(tile), first), tile
         stream = random(*first.shape)
         assert torch.equal(stream + first, case.launch(tile, onto=stream)), tile
@@ -170,14 +173,24 @@ def test_more_than_2_to_the_31_outputs(random, weight, assert_accurate):
     assert torch.equal(ops.gemm_backward(q, scale, *w)[-300:], ops.gemm_backward(*tail, *w))
 
 
+@pytest.mark.parametrize(("fp8", "row_scaled"), [(True, True), (True, False), (False, True)])
+def test_steps_with_drafts_take_long_tiles_where_there_are_any(fp8, row_scaled):
+    for n, _, _ in MODELS["qwen3-8b"].gemms.values():
+        for tokens in (80, 128, 160, 192, 384):
+            assert choose_tile(tokens, n, fp8, row_scaled, False, 132).is_long == (
+                fp8 and row_scaled
+            )
+            assert not choose_tile(tokens, n, fp8, row_scaled, True, 132).is_long
+
+
 def test_decoding_spreads_the_weight_over_the_multiprocessors():
     for n, _, _ in MODELS["qwen3-8b"].gemms.values():
         for tokens in (1, 8, 64):
-            tile = choose_tile(tokens, n, True, False, 132)
+            tile = choose_tile(tokens, n, True, True, False, 132)
             assert tile.tokens in NARROW_TOKENS
             assert n // 64 * -(-tokens // tile.tokens) >= 64
-        assert choose_tile(8192, n, True, False, 132).tokens == 256
-        assert choose_tile(8, n, True, True, 132).tokens not in NARROW_TOKENS
+        assert choose_tile(8192, n, True, True, False, 132).tokens == 256
+        assert choose_tile(8, n, True, True, True, 132).tokens not in NARROW_TOKENS
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,7 @@ def launch(
     out = x.new_empty(tokens, features, dtype=torch.bfloat16) if onto is None else onto
     is_fp8 = x_scale is not None
     if tokens > 0:
+        mode = is_fp8, scale.shape[1] == 1, backward
         torch.ops._fp8lora.gemm.default(
             out,
             onto is not None,
@@ -116,7 +117,7 @@ def launch(
             adapter_operand(low),
             adapter_operand(up),
             signal,
-            *(tile or choose_tile(tokens, features, is_fp8, backward, multiprocessors(x.device))),
+            *(tile or choose_tile(tokens, features, *mode, multiprocessors(x.device))),
         )
     return out
 
