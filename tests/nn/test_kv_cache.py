@@ -34,7 +34,7 @@ def base(tmp_path):
 def load(base, is_fused=True, **options):
     model = fp8lora.from_pretrained(base, activations="bf16", device_map="cpu", **options)
     for layer in () if is_fused else model.get_decoder().layers:
-        layer.self_attn.register_forward_hook(lambda *_: None)
+        layer.mlp.register_forward_hook(lambda *_: None)
     torch.manual_seed(0)
     lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     return fp8lora.get_peft_model(model, lora)
@@ -59,7 +59,12 @@ def logprobs_and_gradients(model, packed):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("is_fused", [True, False])
-def test_it_is_attention_on_rounded_heads_with_gradients_straight_through(base, packed, is_fused):
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
+def test_it_is_attention_on_rounded_heads_with_gradients_straight_through(
+    tmp_path, kind, packed, is_fused
+):
+    hybrid = {"layer_types": ["linear_attention", "full_attention"]}
+    base = saved(tmp_path, kind, **hybrid if kind != "qwen3" else {})
     transformers.AttentionInterface.register("rounding", rounding_attention)
     wanted = logprobs_and_gradients(load(base, attn_implementation="rounding"), packed=False)
     found = logprobs_and_gradients(load(base, is_fused, kv_cache="fp8"), packed)
@@ -83,14 +88,11 @@ def test_a_compiled_model_rounds(base):
     assert (found - wanted).norm() < (load(base)(IDS).logits - wanted).norm() / 100
 
 
-def test_what_cannot_round_is_refused(base, tmp_path):
+def test_what_cannot_round_is_refused(base):
     with pytest.raises(ValueError, match="kv_cache must be 'bf16' or 'fp8', got 'int8'"):
         load(base, kv_cache="int8")
     with pytest.raises(ValueError, match="cannot have kv_cache='fp8': it is not FP8"):
         load(base, kv_cache="fp8", load_in_fp8=False)
-    layers = {"layer_types": ["linear_attention", "full_attention"]}
-    with pytest.raises(ValueError, match="it has delta nets"):
-        load(saved(tmp_path / "hybrid", "qwen3_5_text", **layers), kv_cache="fp8")
 
 
 def test_a_run_records_it(base, tmp_path, caplog):

@@ -15,10 +15,9 @@ def round_keys_and_values(model: Any) -> None:
     family, refusal = text_family(model), f"{type(model).__name__} cannot have kv_cache='fp8'"
     if not (family and family.layer and _is_fused(model)):
         raise ValueError(f"{refusal}: it is not FP8, or not of a fused family")
-    if family.delta_nets(model):
-        raise ValueError(f"{refusal}: it has delta nets")
     for layer in model.get_decoder().layers:
-        setattr(getattr(layer, family.layer.mixer.attribute), ROUNDS_KEYS, True)
+        if attention := getattr(layer, family.layer.mixer.attribute, None):  # not a delta net
+            setattr(attention, ROUNDS_KEYS, True)
 
 
 def _is_fused(model: Any) -> bool:

@@ -25,7 +25,7 @@ def test_it_samples_the_trainers_policy_from_half_the_bytes(lab, kind, changes):
     try:
         completions = rollout.generate([prompt], 3, Sampling(20), seed=0)
         # No view of the cache may outlive the engine, whose allocator alone can free it.
-        assert rollout.llm.apply_model(lambda own: own.caches[0].kv_cache[0, 0, 0].nbytes) == [272]
+        assert rollout.llm.apply_model(lambda own: own.caches[0].kv_cache[0, 0, 0].nbytes) == [264]
         assert rollout.exact == (lab.device == "cuda")
     finally:
         rollout.close()

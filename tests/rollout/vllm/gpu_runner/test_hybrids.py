@@ -9,6 +9,7 @@ from guesses import guessing, play
 
 import fp8lora
 from fp8lora.grpo import GRPOConfig, GRPOTrainer
+from fp8lora.nn.kv_cache import round_keys_and_values
 from fp8lora.rollout import Sampling
 from fp8lora.rollout.vllm.engine.limits import EXACT_GAP
 from fp8lora.runtime.model import Model
@@ -168,3 +169,12 @@ def test_drafts_are_taken_back_across_chunks_and_pages(lab):
             completions = rollout.generate(prompts, 1, Sampling(1), seed=0)
         assert_exact(model, prompts, completions)
         assert sum(counts) == len(prompts[0]) - page
+
+
+def test_with_an_fp8_cache(lab):
+    round_keys_and_values((model := policy(lab)).get_base_model())
+    with closing(lab.start(model, speculation="auto")) as rollout:
+        page = rollout.llm.llm_engine.vllm_config.cache_config.block_size
+        assert rollout.exact and page > 2 * 70  # A state takes the room of twice the tokens.
+        prompts = [lab.prompt(length) for length in (21, page - 3)]
+        assert_exact(model, prompts, rollout.generate(prompts, 2, Sampling(6), seed=0))

@@ -3,7 +3,6 @@
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 from fp8lora.ops.delta.paged import PageLayout
 from fp8lora.rollout.vllm.engine.cache import AttentionShape, Keys, State, cache_bytes
@@ -49,16 +49,6 @@ def sharing(weights: SharedWeights | PlannedWeights) -> Iterator[dict[str, str]]
         _weights.reset(token)
 
 
-class _Attention(Attention):
-    def __init__(self, *args: Any, cell_bytes: int | None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.cell_bytes = cell_bytes
-
-    def get_kv_cache_config(self, vllm_config: Any) -> Any:
-        config = super().get_kv_cache_config(vllm_config)
-        return replace(config, spec=replace(config.spec, state_content_bytes=self.cell_bytes))
-
-
 def layer_name(index: int) -> str:
     return f"model.layers.{index}.attention"
 
@@ -69,12 +59,11 @@ def attention_layers(
     """For a class of ours. From these, vLLM learns which pages to keep, to free and to share."""
     lenders = [None if s.keys_from is None else layer_name(s.keys_from) for s in shapes]
     return [
-        _Attention(
+        Attention(
             shape.heads,
             shape.head_dim,
             shape.scale,
             shape.kv_heads,
-            cell_bytes=shape.cell_bytes,
             cache_config=vllm_config.cache_config,
             logits_soft_cap=shape.soft_cap,
             per_layer_sliding_window=shape.window,
@@ -203,13 +192,17 @@ def _renamed(
 
 def _fit_cache(model: nn.Module, config: Any) -> None:
     cache, scheduler = config.cache_config, config.scheduler_config
-    itemsize = config.model_config.dtype.itemsize
     layers: list[Keys | State] = []
     for layer in model.modules():
         if isinstance(layer, Attention) and layer.kv_sharing_target_layer_name is None:
             window = None if scheduler.disable_hybrid_kv_cache_manager else layer.sliding_window
-            cell = getattr(layer, "cell_bytes", None) or 2 * layer.head_size * itemsize
-            layers.append(Keys(layer.num_kv_heads * cell, window))
+            spec = AttentionSpec(
+                block_size=1,
+                num_kv_heads=layer.num_kv_heads,
+                head_size=layer.head_size,
+                dtype=config.model_config.dtype,
+            )
+            layers.append(Keys(layer.attn_backend.customize_spec(spec).page_size_bytes, window))
         elif isinstance(layer, MambaBase):
             page = PageLayout(tuple(layer.get_state_shape()), layer.get_state_dtype())
             layers.append(State(page.nbytes, cache.enable_prefix_caching))

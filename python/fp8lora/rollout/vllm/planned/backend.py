@@ -1,5 +1,6 @@
 """What vLLM calls an attention backend, for pages that only our kernels read and write."""
 
+from dataclasses import replace
 from typing import Any
 
 from vllm.v1.attention.backend import (
@@ -10,6 +11,8 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from fp8lora.ops.attention import fp8_cache
 
 
 class Tables(AttentionMetadataBuilder):
@@ -53,3 +56,10 @@ class OwnPages(AttentionBackend):
         """A head's tokens side by side. In any other order, vLLM would copy a page head by head
         and token by token whenever a sequence forks inside it."""
         return (KVCacheLayout.LBHNC,)
+
+
+class FP8Pages(OwnPages):
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        """From this, vLLM also finds how many tokens' keys take the room of a delta net's state."""
+        return replace(spec, state_content_bytes=fp8_cache.cell_bytes(spec.head_size))

@@ -11,7 +11,7 @@ from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 
 from fp8lora.ops.attention import causal, fp8_cache, paged
 from fp8lora.rollout.vllm.engine.plugin import attention_layers, shared_weights
-from fp8lora.rollout.vllm.planned.backend import OwnPages
+from fp8lora.rollout.vllm.planned.backend import FP8Pages, OwnPages
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
 from fp8lora.runtime.mixers.attention import Pages, Past
 
@@ -37,7 +37,8 @@ class PlannedModel(nn.Module):
         # With no Triton, vLLM's CPU build has a runner of its own, which takes no sampler of ours.
         if self._reads_pages and not current_platform.uses_standalone_cpu_model_runner():
             self.get_model_state_cls = self._state_class
-        options = {"attn_backend": OwnPages} if self._reads_pages else {}
+        backend = FP8Pages if weights.attentions[0].cell_bytes else OwnPages
+        options = {"attn_backend": backend} if self._reads_pages else {}
         self.caches = nn.ModuleList(attention_layers(weights.attentions, vllm_config, **options))
         if weights.drafter is not None:
             most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
@@ -83,7 +84,7 @@ class PlannedModel(nn.Module):
 
 def pages_of(layer: Any, step: Any) -> paged.Paged:
     cells = layer.kv_cache.transpose(1, 2)
-    if layer.cell_bytes:
+    if layer.attn_backend is FP8Pages:
         return fp8_cache.of_cells(cells, step)
     halves = cells.split(layer.head_size, dim=-1)
     keys, values = map(canonicalize_singleton_dim_strides, halves)  # for a single head
