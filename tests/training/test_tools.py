@@ -647,8 +647,10 @@ def test_the_command_samples_real_turns_and_resumes_to_the_same_bytes(
 
 @pytest.mark.filterwarnings("error:.*now runs without")
 def test_a_tool_that_is_left_out_later_is_named(make, troublesome):
-    model = make(["."], tools=troublesome).model
-    TextSampler(model, TOKENIZER, tools=troublesome[::-1]).close()
+    trainer = make(["."], tools=troublesome)
+    trainer.score(batch := trainer.generate())
+    trainer.update(batch)
+    TextSampler(model := trainer.model, TOKENIZER, tools=troublesome[::-1]).close()
     with pytest.warns(UserWarning, match=r"with the tools \['act', 'linger'\], and now runs"):
         TextSampler(model, TOKENIZER, tools=[double]).close()
 
