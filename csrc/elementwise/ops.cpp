@@ -140,6 +140,67 @@ void gate_heads_backward_op(Tensor dy, OUTPUT_GATE, Tensor dx, Tensor d_gates) {
                       call.contiguous(d_gates, "d_gates"), call.stream());
 }
 
+Streams streams_of(const Tensor& wide, int64_t count) {
+  STD_TORCH_CHECK(count > 0 && wide.size(1) % (8 * count) == 0,
+                  "each stream's width must be a multiple of 8");
+  return {int(count), Call::size(wide, 1) / int(count)};
+}
+
+Rows plain_rows(const Call& call, const Tensor& result) {
+  return rows_of(call, result, std::nullopt, std::nullopt, std::nullopt, 0);
+}
+
+void norm_streams_op(Tensor x, int64_t count, Tensor weight, double eps, double offset, Tensor y,
+                     QUANTIZATION) {
+  const Call call(x);
+  norm_streams(streams_of(x, count), call.contiguous(x, "x"),
+               {call.contiguous(weight, "weight"), float(eps), float(offset)},
+               call.contiguous(y, "y"), rows_of(call, y, q, scale, column_scale, amax_bound),
+               call.stream());
+}
+
+void norm_streams_backward_op(Tensor dy, Tensor d_mixed, Tensor gates, Tensor x, Tensor d_total,
+                              int64_t count, Tensor weight, double eps, double offset, Tensor dx) {
+  const Call call(x);
+  norm_streams_backward(streams_of(x, count), call.contiguous(dy, "dy"),
+                        call.contiguous(d_mixed, "d_mixed"), call.contiguous(gates, "gates"),
+                        call.contiguous(x, "x"), call.contiguous(d_total, "d_total"),
+                        {call.contiguous(weight, "weight"), float(eps), float(offset)},
+                        call.contiguous(dx, "dx"), plain_rows(call, dx), call.stream());
+}
+
+void mix_streams_op(Tensor gates, Tensor normed, int64_t count, Tensor y) {
+  const Call call(gates);
+  mix_streams(streams_of(gates, count), call.contiguous(gates, "gates"),
+              call.contiguous(normed, "normed"), call.contiguous(y, "y"), plain_rows(call, y),
+              call.stream());
+}
+
+void mix_streams_backward_op(Tensor dy, Tensor gates, Tensor normed, int64_t count, Tensor d_gates,
+                             QUANTIZATION) {
+  const Call call(gates);
+  mix_streams_backward(streams_of(gates, count), call.contiguous(dy, "dy"),
+                       call.contiguous(gates, "gates"), call.contiguous(normed, "normed"),
+                       call.contiguous(d_gates, "d_gates"),
+                       rows_of(call, d_gates, q, scale, column_scale, amax_bound), call.stream());
+}
+
+void inject_op(Tensor x, Tensor update, Tensor logits, int64_t count, Tensor y) {
+  const Call call(x);
+  inject(streams_of(x, count), call.contiguous(x, "x"), call.contiguous(update, "update"),
+         call.contiguous(logits, "logits"), call.contiguous(y, "y"), plain_rows(call, y),
+         call.stream());
+}
+
+void inject_backward_op(Tensor dy, Tensor update, Tensor logits, int64_t count, Tensor d_update,
+                        Tensor d_logits) {
+  const Call call(dy);
+  inject_backward(streams_of(dy, count), call.contiguous(dy, "dy"),
+                  call.contiguous(update, "update"), call.contiguous(logits, "logits"),
+                  call.contiguous(d_update, "d_update"), call.contiguous(d_logits, "d_logits"),
+                  plain_rows(call, d_update), call.stream());
+}
+
 void logprobs_op(Tensor logits, Tensor targets, double temperature, double cap, Tensor chosen,
                  Tensor entropy, OptionalTensor gradient) {
   const Call call(logits);
@@ -184,6 +245,20 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_fp8lora, m) {
   m.def("gate_heads_backward(Tensor dy, " OUTPUT_GATE_SCHEMA
         ", Tensor(a!) dx, Tensor(b!) d_gates) -> ()");
   m.def(
+      "norm_streams(Tensor x, int count, Tensor weight, float eps, float offset, "
+      "Tensor(a!) y, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def(
+      "norm_streams_backward(Tensor dy, Tensor d_mixed, Tensor gates, Tensor x, Tensor d_total, "
+      "int count, Tensor weight, float eps, float offset, Tensor(a!) dx) -> ()");
+  m.def("mix_streams(Tensor gates, Tensor normed, int count, Tensor(a!) y) -> ()");
+  m.def(
+      "mix_streams_backward(Tensor dy, Tensor gates, Tensor normed, int count, "
+      "Tensor(a!) d_gates, " QUANTIZATION_SCHEMA ") -> ()");
+  m.def("inject(Tensor x, Tensor update, Tensor logits, int count, Tensor(a!) y) -> ()");
+  m.def(
+      "inject_backward(Tensor dy, Tensor update, Tensor logits, int count, Tensor(a!) d_update, "
+      "Tensor(b!) d_logits) -> ()");
+  m.def(
       "logprobs(Tensor logits, Tensor targets, float temperature, float cap, Tensor(a!) chosen, "
       "Tensor(b!) entropy, Tensor(c!)? gradient) -> ()");
   m.def(
@@ -202,6 +277,12 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("norm_rotary_backward", TORCH_BOX(&norm_rotary_backward_op));
   m.impl("gate_heads", TORCH_BOX(&gate_heads_op));
   m.impl("gate_heads_backward", TORCH_BOX(&gate_heads_backward_op));
+  m.impl("norm_streams", TORCH_BOX(&norm_streams_op));
+  m.impl("norm_streams_backward", TORCH_BOX(&norm_streams_backward_op));
+  m.impl("mix_streams", TORCH_BOX(&mix_streams_op));
+  m.impl("mix_streams_backward", TORCH_BOX(&mix_streams_backward_op));
+  m.impl("inject", TORCH_BOX(&inject_op));
+  m.impl("inject_backward", TORCH_BOX(&inject_backward_op));
   m.impl("logprobs", TORCH_BOX(&logprobs_op));
   m.impl("draw", TORCH_BOX(&draw_op));
 }

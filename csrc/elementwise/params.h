@@ -89,6 +89,25 @@ void gate_heads(const OutputGate& gate, bf16* y, const Rows& rows, cudaStream_t 
 void gate_heads_backward(const OutputGate& gate, int tokens, const bf16* dy, bf16* dx,
                          bf16* d_gates, cudaStream_t stream);
 
+// A token's residual streams, side by side. `hidden` is a multiple of 8.
+struct Streams {
+  int count, hidden;
+};
+
+void norm_streams(Streams streams, const bf16* x, Norm norm, bf16* y, const Rows& rows,
+                  cudaStream_t stream);
+void norm_streams_backward(Streams streams, const bf16* dy, const bf16* d_mixed, const bf16* gates,
+                           const bf16* x, const bf16* d_total, Norm norm, bf16* dx,
+                           const Rows& rows, cudaStream_t stream);
+void mix_streams(Streams streams, const bf16* gates, const bf16* normed, bf16* y, const Rows& rows,
+                 cudaStream_t stream);
+void mix_streams_backward(Streams streams, const bf16* dy, const bf16* gates, const bf16* normed,
+                          bf16* d_gates, const Rows& rows, cudaStream_t stream);
+void inject(Streams streams, const bf16* x, const bf16* update, const bf16* logits, bf16* y,
+            const Rows& rows, cudaStream_t stream);
+void inject_backward(Streams streams, const bf16* dy, const bf16* update, const bf16* logits,
+                     bf16* d_update, bf16* d_logits, const Rows& rows, cudaStream_t stream);
+
 // `gradient` may be empty, and the padding of its rows is overwritten. A `cap` other than 0 first
 // turns a logit into cap * tanh(logit / cap).
 void logprobs(const Matrix& logits, const int64_t* targets, float temperature, float cap,

@@ -31,8 +31,8 @@ EXPERTS = {
 }
 
 TEXT_HYBRIDS = "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"
-HYBRIDS = "qwen3_5", "qwen3_5_moe", *TEXT_HYBRIDS
-FUSED = [kind for kind in sorted(FAMILIES) if not kind.startswith("qwen4")]
+HYBRIDS = "qwen3_5", "qwen3_5_moe", *TEXT_HYBRIDS, *(k for k in FAMILIES if k.startswith("qwen4"))
+FUSED = sorted(FAMILIES)
 SHARED_KEYS = {"num_kv_shared_layers": 2, "num_hidden_layers": 4, "layer_types": TWICE}
 
 
@@ -48,6 +48,12 @@ def disturb_vectors(model):
 # Parts that a family's usual test model lacks.
 VARIANTS = {
     "qwen3_next-dense": {"mlp_only_layers": (1,), "norm_topk_prob": False},
+    "qwen4_moe_text-sees_all": {
+        "indexer_budget": 64,
+        "output_gate_type": "sigmoid",
+        "hc_count": 3,
+        "norm_topk_prob": False,
+    },
     "gemma4_text-experts": EXPERTS,
     "gemma4_text-shared_keys": SHARED_KEYS | {"attention_k_eq_v": True},
 }
@@ -66,7 +72,7 @@ def twins(request, checkpoint, ours, stock, adapt):
     indexers = [name for name, _ in twin.named_modules() if name.endswith(".indexer")]
     unused = "|".join(f"{name}.*" for name in [*towers(twin), *indexers]) or None  # as in ours
     model, twin = adapt(base, fp8lora.get_peft_model), adapt(twin, exclude_modules=unused)
-    assert fp8lora.explain(model).fused == (request.param.partition("-")[0] in FUSED)
+    assert fp8lora.explain(model).fused
     weights = model.state_dict().items()
     twin.load_state_dict(
         {name: w.dequantize() if isinstance(w, fp8lora.FP8Tensor) else w for name, w in weights}

@@ -140,7 +140,7 @@ def _obstacle(layer: Any, model: Any) -> str | None:
     embeddings = model.get_input_embeddings().weight
     if embeddings.is_meta:  # torch has no autocast there to ask.
         return None
-    return plan.why_not(embeddings.new_empty(1, 1, embeddings.shape[1]))
+    return plan.why_not(embeddings.new_empty(1, 1, len(plan.like)))
 
 
 def _why_slow_kernels(model: Any, weights: list[FP8Tensor], device: torch.device) -> list[str]:

@@ -18,6 +18,7 @@ from fp8lora.ops.attention.segments import Segments
 
 SEGMENTS = "fp8lora_segments"  # the keyword under which a model hands them down to its layers
 ROUNDS_KEYS = "fp8lora_rounds_keys"  # marks a stock attention module whose cache is FP8
+PADDING = "conv_mask"  # Qwen4's keyword for the padding mask. Its `attention_mask` counts tokens
 _NAME = "fp8lora_packed"
 
 

@@ -17,19 +17,24 @@ def forward(
 ) -> tuple[Tensor, None]:
     """`[1, row, hidden]` in and out."""
     segments, x, dim = kwargs[SEGMENTS], hidden_states[0], module.head_dim
-    tables, indexer = torch.cat(position_embeddings, dim=2)[0], module.indexer
+    tables = torch.cat(position_embeddings, dim=2)[0]
     q, gates = module.q_proj(x).unflatten(1, (-1, 2, dim)).unbind(2)
     k, v = (layer(x).unflatten(1, (-1, dim)) for layer in (module.k_proj, module.v_proj))
     q, k = _turned(module, module.q_norm(q), tables), _turned(module, module.k_norm(k), tables)
-    sees_all = segments.most_keys < indexer.token_budget + indexer.compress_ratio
-    if sees_all and not (segments.makes or segments.after):  # A later pass may be longer.
+    if sees_all(module, segments):
         attended = attention(q, k, v, segments, module.scaling)
     else:
-        attended = _over_chosen_blocks(module, x, q, torch.cat([k, v], dim=1), tables, segments)
+        attended = over_chosen_blocks(module, x, q, torch.cat([k, v], dim=1), tables, segments)
     return module.o_proj((attended * gates.sigmoid()).flatten(1))[None], None
 
 
-def _over_chosen_blocks(
+def sees_all(module: Any, segments: Segments) -> bool:
+    """Whether the indexer would pick every block. With a prefix, a later pass may be longer."""
+    limit = module.indexer.token_budget + module.indexer.compress_ratio
+    return segments.most_keys < limit and not (segments.makes or segments.after)
+
+
+def over_chosen_blocks(
     module: Any, x: Tensor, q: Tensor, kv: Tensor, tables: Tensor, segments: Segments
 ) -> Tensor:
     indexer, block = module.indexer, module.indexer.compress_ratio

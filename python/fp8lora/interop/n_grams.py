@@ -14,6 +14,15 @@ from fp8lora.interop.packed import stock_class
 from fp8lora.ops.ordered import take_rows
 from fp8lora.ops.transfer import to_device
 
+_NOT_PASSED_ON = "position_embeddings", "attention_mask", "cache", "past_key_values"
+
+
+def call(module: Any, x: Tensor, token_ids: Tensor, options: dict[str, Any]) -> Tensor:
+    """As its layer would, given that layer's keywords."""
+    others = {n: v for n, v in options.items() if n not in _NOT_PASSED_ON}
+    cache = options.get("cache", options.get("past_key_values"))  # transformers renamed it
+    return module(x, token_ids, cache, **others)
+
 
 def forward(
     module: Any, /, hidden_states: Tensor, input_ids: Tensor, *_: Any, **kwargs: Any

@@ -111,7 +111,9 @@ class _Sizer:
         plan, parts = layer.plan(), layer._family.layer
         after = (getattr(part, "norm_after", None) for part in (parts.mixer, parts.feed_forward))
         beside = parts.experts_beside and expert_rows
-        return sum(map(bool, (*after, beside, plan.input_update, parts.mixer.value_norm)))
+        # Each of the two gates saves the streams, their norm and the update.
+        gated = 2 * (2 * self._streams + 1) if plan.streams else 0
+        return gated + sum(map(bool, (*after, beside, plan.input_update, parts.mixer.value_norm)))
 
     def _experts(self, layer: Any) -> tuple[int, int]:
         """The experts that a token takes, and their inner width."""

@@ -78,7 +78,7 @@ class Mixture:
     """
 
     class_name: str = "SparseMoeBlock"
-    norm: Norm = Norm("post_attention_layernorm")
+    norm: Norm | None = Norm("post_attention_layernorm")
     router_class: str = "TopKRouter"
     is_normalized: Callable[[Any], bool] = lambda router: True
     shared: SharedExpert | None = None
@@ -113,6 +113,7 @@ class DeltaNet:
     attribute: str = "linear_attn"
     qkv_gates: tuple[str, ...] = ("in_proj_qkv", "in_proj_z")
     output: str = "out_proj"
+    gates_by_silu: Callable[[Any], bool] = lambda net: True  # or else by a sigmoid
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,25 @@ class LayerInputs:
 
 
 @dataclass(frozen=True)
+class Streams:
+    """A token has `n` residual streams, and the mixer and the feed-forward each a gate to them.
+
+    With `x = norm(streams)`, stream by stream, it reads `mean(sigmoid(up(silu(down(x) / n))) * x)`.
+    Each stream then takes its update, times `2 * sigmoid(shares(x) / n)`.
+    """
+
+    class_name: str
+    norm: Norm
+    attributes: tuple[str, str] = ("attn_hyper_connection", "mlp_hyper_connection")
+    # `down`, `up` and `shares`
+    linears: tuple[str, ...] = (
+        "input_mix_weight_down",
+        "input_mix_weight_up",
+        "block_inject_weight",
+    )
+
+
+@dataclass(frozen=True)
 class Layer:
     mixer: Attention = Attention()
     feed_forward: GatedMLP | Mixture = GatedMLP()
@@ -159,13 +179,14 @@ class Layer:
     multiplier: str | None = None  # the layer's attribute that scales each update to the stream
     dropouts: tuple[str, ...] = ()  # of those updates; a layer is fused while they drop nothing
     scale: str | None = None  # the layer's buffer that multiplies its result
+    streams: Streams | None = None
 
     @property
     def stream_norm(self) -> Norm:
         """One that is as wide as the stream."""
-        if isinstance(self.feed_forward, Mixture):
-            return self.feed_forward.norm
-        norm = self.feed_forward.norm or self.feed_forward.norm_after
+        if own := self.streams:
+            return replace(own.norm, attribute=f"{own.attributes[0]}.{own.norm.attribute}")
+        norm = self.feed_forward.norm or getattr(self.feed_forward, "norm_after", None)
         assert norm is not None
         return norm
 
@@ -193,6 +214,10 @@ class Family:
     package: str | None = None  # in transformers.models, if it is not named `model_type`
     # Given the config, why what is said above does not hold for it.
     obstacle: Callable[[Any], str | None] = lambda config: None
+
+    @property
+    def has_streams(self) -> bool:
+        return bool(self.layer and self.layer.streams)
 
     def stock_final_norm(self, decoder: Any) -> Norm | None:
         """The decoder's last norm, which is like the layers', unless it has been replaced."""

@@ -17,6 +17,8 @@ def round_keys_and_values(model: Any) -> None:
         raise ValueError(f"{refusal}: it is not FP8, or not of a fused family")
     if family.delta_nets(model):
         raise ValueError(f"{refusal}: it has delta nets")
+    if family.indexed_attention:
+        raise ValueError(f"{refusal}: its attention has an indexer")
     for layer in model.get_decoder().layers:
         setattr(getattr(layer, family.layer.mixer.attribute), ROUNDS_KEYS, True)
 

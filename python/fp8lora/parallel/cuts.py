@@ -76,6 +76,10 @@ def decoder_layers(model: Any) -> dict[str, Any]:
             "tensor_parallel_size needs a family whose layers are fused (docs/models.md), and "
             f"{model.config.get_text_config().model_type} is not one"
         )
+    if family.has_streams:
+        raise ValueError(
+            f"tensor_parallel_size cannot split the gated residual streams of {family.model_type}"
+        )
     layers = set(model.get_decoder().layers)
     return {name: module for name, module in model.named_modules() if module in layers}
 

@@ -19,10 +19,12 @@ from fp8lora.runtime.feed_forward.router import Router
 from fp8lora.runtime.feed_forward.side_by_side import SideBySide
 from fp8lora.runtime.mixers.attention import AttentionMixer
 from fp8lora.runtime.mixers.delta_net import DeltaNetMixer
+from fp8lora.runtime.mixers.indexed_attention import IndexedAttentionMixer
 from fp8lora.runtime.parts import Linear, NoNorm, Norm
 from fp8lora.runtime.plan import Mixer, Plan
+from fp8lora.runtime.streams import GatedStreams
 from fp8lora.runtime.sublayer import Sublayer
-from fp8lora.runtime.update import NormedUpdate, ScaledUpdate, SummedUpdate
+from fp8lora.runtime.update import NormedUpdate, ScaledUpdate, SummedUpdate, UpdateAlone
 
 
 def bind(layer: nn.Module, family: declared.Family, bypass: Bypass) -> Plan:
@@ -43,7 +45,14 @@ class _Binder:
         scale = getattr(self._layer, self._parts.scale) if self._parts.scale else None
         if self._ranks:
             self._check_split(mixer)
-        return Plan(mixer, update, scale, self._bypass.gemms, self._like())
+        streams = self._streams(family, mixer)
+        return Plan(mixer, update, scale, self._bypass.gemms, self._like(), streams)
+
+    def _streams(self, family: declared.Family, mixer: Mixer) -> GatedStreams | None:
+        if (part := self._parts.streams) is None:
+            return None
+        n_grams = getattr(self._layer, family.n_grams.attribute) if family.n_grams else None
+        return GatedStreams(self._bypass, part, mixer.forward, self._feed_forward(), n_grams)
 
     def _check_split(self, mixer: Mixer) -> None:
         """Whatever a plan leaves to autograd would get only this rank's part of its gradient."""
@@ -57,24 +66,27 @@ class _Binder:
         norm = self._norm_before(self._parts.mixer)
         if family.delta_net and hasattr(self._layer, family.delta_net.attribute):
             return DeltaNetMixer(self._bypass, family.delta_net, norm, self._after_mixer)
-        return AttentionMixer(self._bypass, self._parts.mixer, norm, self._after_mixer)
+        kind = IndexedAttentionMixer if family.indexed_attention else AttentionMixer
+        return kind(self._bypass, self._parts.mixer, norm, self._after_mixer)
 
     def _after_mixer(self) -> list[Sublayer]:
         for name in self._parts.dropouts:
             dropout = self._bypass.module(name)
             if type(dropout) is not nn.Dropout or (dropout.training and dropout.p):
                 raise Unfusable(f"its {name} drops values out")
+        rest = [UpdateAlone()] if self._parts.streams else self._feed_forward()
+        return [*self._summed, *self._on_update(self._parts.mixer.norm_after), *rest]
+
+    def _feed_forward(self) -> list[Sublayer]:
         part = self._parts.feed_forward
         if isinstance(part, declared.Mixture) and not hasattr(
             self._layer.get_submodule(part.attribute), part.experts
         ):
             part = declared.GatedMLP(part.dense_class or part.class_name, part.norm)
         if isinstance(part, declared.Mixture):
-            ending = [self._mixture(part), *self._summed, *self._on_update(None)]
-        else:
-            mlp = GatedMLP(*self._gated(part), self._norm_before(part), bool(part.norm_after))
-            ending = [*self._with_any_experts(mlp), *self._on_update(part.norm_after)]
-        return [*self._summed, *self._on_update(self._parts.mixer.norm_after), *ending]
+            return [self._mixture(part), *self._summed, *self._on_update(None)]
+        mlp = GatedMLP(*self._gated(part), self._norm_before(part), bool(part.norm_after))
+        return [*self._with_any_experts(mlp), *self._on_update(part.norm_after)]
 
     def _gated(self, part: declared.GatedMLP) -> tuple[Linear, Activation, Linear]:
         self._bypass.stock(part.attribute, part.class_name)
@@ -96,7 +108,7 @@ class _Binder:
             gate = bypass.narrow_linear(block, [own.gate])
             shared = SharedExpert(Gated(*self._gated(mlp)), gate)
         stacks = bypass.stacks(f"{block}.{part.experts}")
-        return Mixture(self._opening(bypass.norm(part.norm)), router, stacks, shared)
+        return Mixture(self._norm_before(part), router, stacks, shared)
 
     def _with_any_experts(self, mlp: GatedMLP) -> list[Sublayer]:
         bypass, part = self._bypass, self._parts.experts_beside
@@ -136,7 +148,9 @@ class _Binder:
             raise Unfusable("it is not wholly in bfloat16: load it with dtype=torch.bfloat16")
         return self._layer.get_parameter(f"{self._parts.stream_norm.attribute}.weight")
 
-    def _norm_before(self, part: declared.Attention | declared.GatedMLP) -> Norm | NoNorm:
+    def _norm_before(
+        self, part: declared.Attention | declared.GatedMLP | declared.Mixture
+    ) -> Norm | NoNorm:
         if part.norm is None and self._ranks:
             raise Unfusable(f"its {part.attribute} is split, and has no norm before it")
         return self._opening(self._bypass.norm(part.norm)) if part.norm else NoNorm()

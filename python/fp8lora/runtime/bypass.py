@@ -17,7 +17,7 @@ from fp8lora.interop.packed import stock_class
 from fp8lora.models import family as declared
 from fp8lora.runtime.adapters import PackedAdapters
 from fp8lora.runtime.feed_forward.mixture import Stacks
-from fp8lora.runtime.parts import Linear, NarrowLinear, Norm
+from fp8lora.runtime.parts import AnyLinear, Linear, NarrowLinear, Norm
 from fp8lora.runtime.run import Stretch
 from fp8lora.runtime.storage import share_quantized_input
 from fp8lora.tensor import FP8Tensor
@@ -87,9 +87,9 @@ class Bypass:
             raise Unfusable(f"its {prefix}{part.attribute} has a weight")
         return Norm.of(module, 0.0, weight)
 
-    def any_linear(self, name: str) -> Linear | NarrowLinear:
+    def any_linear(self, name: str) -> AnyLinear:
         is_fp8 = isinstance(getattr(self.module(name), "weight", None), FP8Tensor)
-        return (self.linear if is_fp8 else self.narrow_linear)("", [name])
+        return AnyLinear((self.linear if is_fp8 else self.narrow_linear)("", [name]))
 
     def linear(self, parent: str, names: Sequence[str]) -> Linear:
         paths = _paths(parent, names)

@@ -18,7 +18,7 @@ def attentions(model: Any) -> list[Any]:
 def token_bytes(model: Any, most_keys: int) -> int:
     """Of those results, in all of a model's layers."""
     family = text_family(model)
-    if family is None or family.layer is None:
+    if family is None or family.layer is None or family.has_streams:  # Those replay it all.
         return 0
     hidden, layers = model.get_input_embeddings().weight.shape[1], model.get_decoder().layers
     width = hidden * len(layers) if getattr(family.layer.feed_forward, "norm_after", None) else 0

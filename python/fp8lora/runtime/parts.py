@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fp8lora.ops.adapter.low_rank import narrow_linear
+from fp8lora.ops.backend import cast
 from fp8lora.ops.elementwise import stages
 from fp8lora.ops.elementwise.fused_reference import Activation
 from fp8lora.ops.gemm.quantize import Operand, Quantization
@@ -114,6 +115,47 @@ class NarrowLinear:
                 adapter.dropout.add_x_gradient(dx, found.low, adapter.a.t())
             elif dx is not None:
                 dx.addmm_(found.low, adapter.a)
+
+
+@dataclass(frozen=True)
+class AnyLinear:
+    """Either of those, for a layer that is FP8 in some checkpoints and not in others."""
+
+    inner: Linear | NarrowLinear
+
+    @property
+    def input_quantization(self) -> Quantization:
+        return self.inner.input_quantization if isinstance(self.inner, Linear) else Quantization()
+
+    @property
+    def gradient_quantization(self) -> Quantization:
+        if isinstance(self.inner, Linear):
+            return self.inner.projection.gradient_quantization
+        return Quantization()
+
+    def forward(self, x: Operand, tape: Tape) -> Tensor:
+        if isinstance(self.inner, Linear):
+            return self.inner.forward(x, tape)
+        y, low = self.inner.forward(x.value, tape)
+        tape.save(_Saved(low))
+        return cast(y, x.value.dtype)
+
+    def adapter_backward(self, dy: Operand, x: Tensor, tape: Tape) -> None:
+        """In the place of `backward`, where the input needs no gradient."""
+        if isinstance(self.inner, Linear):
+            self.inner.adapter_backward(dy, tape, lambda: x)
+        else:
+            self.inner.backward(dy.value, x, tape.take(_Saved).low, None, tape)
+
+    def backward(self, dy: Operand, x: Tensor, tape: Tape, onto: Tensor | None = None) -> Tensor:
+        """The input's gradient, or `onto` with that added in place."""
+        if isinstance(self.inner, Linear):
+            self.adapter_backward(dy, x, tape)
+            dx = self.inner.input_backward(dy, tape)
+            return dx if onto is None else onto.add_(dx)
+        dx = torch.zeros_like(x) if onto is None else onto
+        self.inner.backward(dy.value, x, tape.take(_Saved).low, dx, tape)
+        return dx
 
 
 class Norm(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 from fp8lora.runtime.context import Context, Options
 from fp8lora.runtime.feed_forward.layer_inputs import LayerInputUpdate
 from fp8lora.runtime.run import Stretch
+from fp8lora.runtime.streams import GatedStreams
 from fp8lora.runtime.sublayer import Stream, total
 
 
@@ -31,7 +32,8 @@ class Plan:
     input_update: LayerInputUpdate | None
     scale: Tensor | None  # of the layer's result
     gemms: list[list[Any]]  # the modules behind each place on a tape
-    like: Tensor  # `[hidden]`, with the dtype and the device of its norms
+    like: Tensor  # as wide as its input, with the dtype and the device of its norms
+    streams: GatedStreams | None = None  # if so they run the mixer, which ends at its own update
 
     def why_not(self, x: Tensor) -> str | None:
         """Why `x [batch, length, hidden]` cannot run on it. The stages check nothing more."""
@@ -41,6 +43,8 @@ class Plan:
 
     def forward(self, stream: Stream, context: Context) -> Stream:
         """`[tokens, hidden]` in and out, for the trainer and for the sampler."""
+        if self.streams is not None:
+            return context.checkpointed(self.streams.forward, total(stream))
         if self.input_update is None:
             stream = self.mixer.forward(stream, context)
         else:

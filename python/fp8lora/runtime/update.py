@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fp8lora.ops.gemm.quantize import Quantization
@@ -47,6 +48,22 @@ class NormedUpdate:
         (update,) = tape.take(_Saved)
         d_update = self.norm.backward(gradient.update.value, update, None, quantization)
         return BranchGradient(d_update, gradient.stream)
+
+
+@dataclass(frozen=True)
+class UpdateAlone:
+    """Puts zeros in the stream's place, so that the branch's sum is its update."""
+
+    gradient_quantization = Quantization()
+
+    def forward(self, inputs: Branch, tape: Tape) -> Branch:
+        return Branch(torch.zeros_like(inputs.stream), inputs.finish)
+
+    def backward(
+        self, gradient: BranchGradient, tape: Tape, quantization: Quantization
+    ) -> BranchGradient:
+        d_update = gradient.update.value
+        return BranchGradient(quantization.apply(d_update), torch.zeros_like(d_update))
 
 
 @dataclass(frozen=True)

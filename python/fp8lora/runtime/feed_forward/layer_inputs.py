@@ -6,15 +6,13 @@ Only their linear layers and norms are sublayers. Autograd takes the arithmetic 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fp8lora.models import family as declared
-from fp8lora.ops.backend import cast
 from fp8lora.ops.gemm.quantize import Quantization
 from fp8lora.runtime.bypass import Bypass
 from fp8lora.runtime.context import Context
-from fp8lora.runtime.parts import Linear, NarrowLinear
+from fp8lora.runtime.parts import AnyLinear
 from fp8lora.runtime.sublayer import Tape
 
 
@@ -52,33 +50,27 @@ class LayerInputUpdate:
 
 class _Saved(NamedTuple):
     x: Tensor
-    low: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class _Projection:
     """From `(x,)` to `(y,)`. We leave these layers as they are, but others publish them in FP8."""
 
-    linear: Linear | NarrowLinear
+    linear: AnyLinear
     gradient_quantization = Quantization()
 
     def forward(self, inputs: tuple[Tensor], tape: Tape) -> tuple[Tensor]:
-        x, low = inputs[0].contiguous(), None
-        if isinstance(self.linear, Linear):
-            y = self.linear.forward(self.linear.input_quantization.apply(x), tape)
-        else:
-            y, low = self.linear.forward(x, tape)
-        tape.save(_Saved(x, low))
-        return (cast(y, x.dtype),)
+        x = inputs[0].contiguous()
+        y = self.linear.forward(self.linear.input_quantization.apply(x), tape)
+        tape.save(_Saved(x))
+        return (y,)
 
     def backward(
         self, gradient: tuple[Tensor], tape: Tape, quantization: Quantization
     ) -> tuple[Tensor | None]:
-        dy, (x, low) = gradient[0].contiguous(), tape.take(_Saved)
-        if isinstance(self.linear, NarrowLinear):
-            dx = torch.zeros_like(x) if tape.needs_input_gradient else None
-            self.linear.backward(dy, x, low, dx, tape)
-            return (dx,)
-        operand = self.linear.projection.gradient_quantization.apply(dy)
-        self.linear.adapter_backward(operand, tape, lambda: x)
-        return (self.linear.input_backward(operand, tape) if tape.needs_input_gradient else None,)
+        dy = self.linear.gradient_quantization.apply(gradient[0].contiguous())
+        (x,) = tape.take(_Saved)
+        if tape.needs_input_gradient:
+            return (self.linear.backward(dy, x, tape),)
+        self.linear.adapter_backward(dy, x, tape)
+        return (None,)

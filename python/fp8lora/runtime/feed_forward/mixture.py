@@ -13,7 +13,7 @@ from fp8lora.ops.experts.routing import Routing
 from fp8lora.ops.gemm.quantize import Operand, Quantization
 from fp8lora.runtime.feed_forward.mlp import Gated
 from fp8lora.runtime.feed_forward.router import Choice, Router
-from fp8lora.runtime.parts import NarrowLinear, Norm
+from fp8lora.runtime.parts import NarrowLinear, NoNorm, Norm
 from fp8lora.runtime.sublayer import Branch, BranchGradient, Stream, Tape
 
 
@@ -75,7 +75,7 @@ class Mixture:
     """A replay takes the forward's routing, and stops at the gates: the backward needs none of the
     experts' outputs."""
 
-    norm: Norm
+    norm: Norm | NoNorm
     router: Router
     stacks: Stacks
     shared: SharedExpert | None

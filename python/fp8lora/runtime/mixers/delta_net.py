@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fp8lora.interop import delta_net, delta_rule
-from fp8lora.interop.attention import SEGMENTS, has_cache, rows_of
+from fp8lora.interop.attention import PADDING, SEGMENTS, has_cache, rows_of
 from fp8lora.models import family as declared
 from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.backend import cast, say_once
@@ -56,7 +56,7 @@ class DeltaNetMixer:
         self.entry = DeltaNetInput(norm, qkv_gates, small_gates, taps, *sizes)
         self._entry_adapters = bypass.stretch(self.entry).adapters
         weight, eps, *_ = bypass.norm(part.gated_norm, f"{part.attribute}.")
-        gate = OutputGate(weight, eps, is_silu=True)
+        gate = OutputGate(weight, eps, part.gates_by_silu(net))
         output = MixerOutput(bypass.linear(part.attribute, [part.output]), gate)
         self.after = bypass.stretch(output, *following)
         self._before_stock = bypass.stretch(_StockInput(norm))
@@ -78,6 +78,8 @@ class DeltaNetMixer:
         if isinstance(context, SamplerContext):
             return self._over_pages(context, stream)
         options = context.options
+        if PADDING in options:
+            options["attention_mask"] = options.pop(PADDING)
         segments = options.get(SEGMENTS)
         needs_stock = has_cache(options) or any(options.get(n) is not None for n in _STOCK_ONLY)
         if needs_stock and not segments:

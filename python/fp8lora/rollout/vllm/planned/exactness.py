@@ -9,7 +9,7 @@ from torch import nn
 from fp8lora.interop.attention import rotary_by_length
 from fp8lora.interop.lora import active_adapters
 from fp8lora.interop.modules import ReplacedForward, hooks, is_observed
-from fp8lora.models import text_family
+from fp8lora.models import Family, text_family
 from fp8lora.nn.decoder import FusedLayer, layer_inputs_of
 from fp8lora.nn.norm import is_frozen_norm
 from fp8lora.ops import backend
@@ -35,12 +35,19 @@ def activations_of(model: nn.Module) -> set[str]:
     return {weight.activations for weight in model.parameters() if isinstance(weight, FP8Tensor)}
 
 
+def why_no_sampler(family: Family) -> str | None:
+    """Why neither our model class nor any other serves a declared family in vLLM."""
+    if family.indexed_attention:
+        return "an indexer picks its attention's keys, and our vLLM sampler has no cache for one"
+    return None
+
+
 def why_not_planned(model: Any) -> str | None:
     """Why vLLM has to run its own model class. `model` is one that it can sample from."""
     family, decoder = text_family(model), model.get_decoder()
     if family is None or not family.defines(type(decoder), family.decoder):
         return f"the layers of a {type(decoder).__name__} are not fused"
-    if reason := family.obstacle(decoder.config):
+    if reason := family.obstacle(decoder.config) or why_no_sampler(family):
         return reason
     plans = plans_of(model)
     if reason := next((plan for plan in plans if isinstance(plan, str)), None):

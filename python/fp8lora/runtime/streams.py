@@ -1,0 +1,147 @@
+"""A layer with gated residual streams. Its mixer and its feed-forward are the usual sublayers.
+
+Each of those has no norm, reads a mix of the streams as if that were the one stream, and gives back
+its update alone. `_Gather` comes before it, and `_Inject` after.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fp8lora.interop import n_grams
+from fp8lora.models import family as declared
+from fp8lora.ops.elementwise.streams import Streams
+from fp8lora.ops.gemm.quantize import Quantization
+from fp8lora.runtime.bypass import Bypass
+from fp8lora.runtime.context import Context, TrainerContext
+from fp8lora.runtime.parts import AnyLinear
+from fp8lora.runtime.run import Stretch
+from fp8lora.runtime.sublayer import BranchGradient, Stream, Sublayer, Tape, total
+from fp8lora.runtime.update import UpdateAlone
+
+
+class GatedStreams:
+    """`mix` is the mixer's forward, and `n_grams` a stock module, in the layers that have one."""
+
+    def __init__(
+        self,
+        bypass: Bypass,
+        part: declared.Streams,
+        mix: Callable[[Stream, Context], Stream],
+        feed_forward: Sequence[Sublayer],
+        n_grams: nn.Module | None,
+    ) -> None:
+        self._mix, self._n_grams = mix, n_grams
+        self._feed_forward = bypass.stretch(_AsStream(), *feed_forward, UpdateAlone())
+        self._ends = [_ends(bypass, part, attribute) for attribute in part.attributes]
+
+    def forward(self, context: Context, streams: Tensor) -> Tensor:
+        """`[tokens, streams * hidden]` in and out."""
+        if isinstance(context, TrainerContext):
+            streams = self._with_n_grams(streams, context)
+        else:
+            assert self._n_grams is None, "a sampler's past holds no n-grams"
+        for (gather, inject), block in zip(self._ends, (self._mix, self._feed), strict=True):
+            mixed, streams, logits = context.run(gather, streams)
+            (streams,) = context.run(inject, streams, total(block(mixed, context)), logits)
+        return streams
+
+    def _with_n_grams(self, streams: Tensor, context: TrainerContext) -> Tensor:
+        token_ids = context.options.pop("ple_input_ids", None)
+        if self._n_grams is None:
+            return streams
+        rows = streams.unflatten(0, (context.batch, -1))
+        return streams + n_grams.call(self._n_grams, rows, token_ids, context.options).flatten(0, 1)
+
+    def _feed(self, mixed: Stream, context: Context) -> Stream:
+        return context.run(self._feed_forward, mixed)
+
+
+def _ends(bypass: Bypass, part: declared.Streams, attribute: str) -> tuple[Stretch, Stretch]:
+    number = bypass.stock(attribute, part.class_name).hc_count
+    stages = Streams(number, *bypass.norm(part.norm, f"{attribute}.")[:3])
+    linears = (bypass.any_linear(f"{attribute}.{name}") for name in part.linears)
+    return bypass.stretch(_Gather(stages, *linears)), bypass.stretch(_Inject(stages))
+
+
+class _Gathered(NamedTuple):
+    streams: Tensor
+    normed: Tensor
+    low: Tensor
+    gates: Tensor
+
+
+@dataclass(frozen=True)
+class _Gather:
+    """From `(streams,)` to `(mixed, streams, logits)`. The streams pass through so that the norm's
+    backward can add their gradient on the way."""
+
+    stages: Streams
+    down: AnyLinear
+    up: AnyLinear
+    shares: AnyLinear  # it gives the logits of each stream's share of the update
+    gradient_quantization = Quantization()
+
+    def forward(self, inputs: tuple[Tensor], tape: Tape) -> tuple[Tensor, ...]:
+        (streams,) = inputs
+        normed = self.stages.norm(streams, self.down.input_quantization)
+        logits = self.shares.forward(self.shares.input_quantization.apply(normed.value), tape)
+        low = self.down.forward(normed, tape) / self.stages.number
+        gates = self.up.forward(self.up.input_quantization.apply(F.silu(low)), tape)
+        tape.save(_Gathered(streams, normed.value, low, gates))
+        return self.stages.mix(gates, normed.value), streams, logits
+
+    def backward(
+        self, gradient: tuple[Tensor, ...], tape: Tape, quantization: Quantization
+    ) -> tuple[Tensor]:
+        d_mixed, d_streams, d_logits = gradient
+        streams, normed, low, gates = tape.take(_Gathered)
+        d_gates = self.stages.mix_backward(d_mixed, gates, normed, self.up.gradient_quantization)
+        d_opened = self.up.backward(d_gates, F.silu(low), tape)
+        del d_gates
+        d_low = torch.ops.aten.silu_backward(d_opened, low) / self.stages.number
+        d_normed = self.down.backward(self.down.gradient_quantization.apply(d_low), normed, tape)
+        operand = self.shares.gradient_quantization.apply(d_logits)
+        d_normed = self.shares.backward(operand, normed, tape, onto=d_normed)
+        return (self.stages.norm_backward(d_normed, d_mixed, gates, streams, d_streams),)
+
+
+class _Injected(NamedTuple):
+    update: Tensor
+    logits: Tensor
+
+
+@dataclass(frozen=True)
+class _Inject:
+    """From `(streams, update, logits)` to `(streams,)`."""
+
+    stages: Streams
+    gradient_quantization = Quantization()
+
+    def forward(self, inputs: tuple[Tensor, Tensor, Tensor], tape: Tape) -> tuple[Tensor]:
+        tape.save(_Injected(*inputs[1:]))
+        return (self.stages.inject(*inputs),)
+
+    def backward(
+        self, gradient: tuple[Tensor], tape: Tape, quantization: Quantization
+    ) -> tuple[Tensor, ...]:
+        return *gradient, *self.stages.inject_backward(*gradient, *tape.take(_Injected))
+
+
+@dataclass(frozen=True)
+class _AsStream:
+    """Lets a run begin with a feed-forward."""
+
+    gradient_quantization = Quantization()
+
+    def forward(self, inputs: tuple[Tensor], tape: Tape) -> Tensor:
+        return inputs[0]
+
+    def backward(
+        self, gradient: BranchGradient, tape: Tape, quantization: Quantization
+    ) -> tuple[Tensor]:
+        return (gradient.stream,)
