@@ -50,9 +50,9 @@ class Model(NamedTuple):
 
 
 def lora_targets(model: Any) -> dict[str, Any]:
-    """Every linear layer but the head; with experts, each of their two stacks too."""
+    """Every linear layer but the head and an indexer's; with experts, their two stacks too."""
     linears = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
-    names = sorted({name.rpartition(".")[2] for name in linears} - {"lm_head"})
+    names = sorted({name.rpartition(".")[2] for name in linears} - {"lm_head", "index_qk_proj"})
     has_experts = hasattr(model.config, "moe_intermediate_size")
     return {
         "target_modules": names,
@@ -84,5 +84,8 @@ MODELS = {
     "gemma-3-12b": Model("Gemma3Text", 3840, 15360, 48, 16, 8, 256, 262208, True, _GEMMA_3),
     "qwen3.5-9b": Model("Qwen3_5Text", 4096, 12288, 32, 16, 4, 256, 248320, False, _delta_net(32)),
     "qwen3.5-27b": Model("Qwen3_5Text", 5120, 17408, 64, 24, 4, 256, 248320, False, _delta_net(48)),
+    "qwen4-moe": Model(
+        "Qwen4MoeText", 2048, 512, 40, 16, 2, 256, 248320, False, _experts(128, 10, 512)
+    ),
     "tiny": Model("Qwen3", 128, 256, 2, 2, 1, 64, 256),
 }

@@ -48,7 +48,9 @@ def random_model(m: Model, device: str) -> Any:
     if m.has_experts:  # Or attention's average drowns the tokens, and most choose the same experts.
         torch.nn.init.normal_(model.get_input_embeddings().weight)
         for layer in model.model.layers:
-            torch.nn.init.normal_(layer.self_attn.o_proj.weight, std=0.002)
+            is_net = hasattr(layer, "linear_attn")
+            output = layer.linear_attn.out_proj if is_net else layer.self_attn.o_proj
+            torch.nn.init.normal_(output.weight, std=0.002)
             make_uneven(layer.mlp.gate.weight)
     return model
 

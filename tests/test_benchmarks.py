@@ -11,6 +11,8 @@ from shapes import MODELS
 from train_step import build
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
+import fp8lora
+
 
 @pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-30b-a3b", "gemma-3-12b", "qwen3.5-27b"])
 def test_norms_do_not_amplify(name):
@@ -22,6 +24,16 @@ def test_norms_do_not_amplify(name):
     for norm in norms:
         ones = torch.ones_like(norm.weight)
         torch.testing.assert_close(norm(ones), ones)
+
+
+@pytest.mark.parametrize("contender", ["row", "block", "peft"])
+def test_qwen4_trains_every_adapter_that_it_is_given(contender):
+    pytest.importorskip("transformers.models.qwen4_moe")
+    shape = MODELS["qwen4-moe"]._replace(hidden=32, heads=2, layers=4, vocabulary=32)
+    model, ids = build(contender, shape, 8, "cpu"), torch.randint(32, (2, 6))
+    model(input_ids=ids, labels=ids).loss.backward()
+    assert all(weight.grad.any() for weight in model.parameters() if weight.requires_grad)
+    assert fp8lora.explain(model).fused == (contender != "peft")
 
 
 def test_the_compiled_peer_keeps_its_delta_net_kernels(monkeypatch):

@@ -8,6 +8,7 @@ import torch
 from twins import calls
 
 import fp8lora
+from fp8lora.interop import attention, indexed_attention
 from fp8lora.models import FAMILIES
 from fp8lora.models.multimodal import towers
 from fp8lora.ops.delta import rule
@@ -58,7 +59,7 @@ VARIANTS = {
     "gemma4_text-shared_keys": SHARED_KEYS | {"attention_k_eq_v": True},
 }
 WIDE_HEADS = {"linear_key_head_dim": rule.KERNEL_DIM, "linear_value_head_dim": rule.KERNEL_DIM}
-CHANGES = VARIANTS | {f"{name}-wide": WIDE_HEADS for name in TEXT_HYBRIDS}
+CHANGES = VARIANTS | {f"{name}-wide": WIDE_HEADS for name in (*TEXT_HYBRIDS, "qwen4_moe_text")}
 
 
 @pytest.fixture(params=[*sorted(FAMILIES), *VARIANTS])
@@ -207,6 +208,46 @@ def test_gemma_4s_inputs_for_each_layer_may_be_fp8(checkpoint, ours, adapt):
     assert_close(found, with_gradients(model, alone(model, SAMPLES[0])))
 
 
+@pytest.mark.parametrize(
+    ("length", "padding", "indexed"), [(5, 0, 0), (23, 0, 1), (23, 3, 0)], ids=str
+)
+@pytest.mark.parametrize("twins", ["qwen4_text", "qwen4_exp_text"], indirect=True)
+def test_qwen4s_rows_on_either_side_of_the_budget(twins, monkeypatch, length, padding, indexed):
+    monkeypatch.setattr(attention, "has_kernel", lambda *_: True)
+    ids, results = torch.randint(11, 64, (2, length)), []
+    mask = torch.arange(length) >= torch.tensor([[0], [padding]])
+
+    def run(model):
+        logits = model(input_ids=ids, attention_mask=mask.long(), use_cache=False).logits[mask]
+        results.append((logits, with_gradients(model, logits.log_softmax(-1)[:, 5])))
+
+    assert calls(indexed_attention, "over_chosen_blocks", lambda: run(twins[0])) == indexed
+    run(twins[1])
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("kind", ["bf16", "fp8"])
+def test_qwen4s_gates_may_all_be_fp8_or_none(checkpoint, ours, adapt, kind):
+    """As checkpoints are published. A hook makes the same model run its stock modules."""
+    base = ours(checkpoint("qwen4_moe_text"), skip=["hyper_connection"])
+    for name, layer in list(base.named_modules()):
+        if kind == "fp8" and type(layer) is torch.nn.Linear and "hyper_connection" in name:
+            base.set_submodule(name, fp8lora.FP8Linear.from_linear(layer, activations="bf16"))
+    model, ids = adapt(base, fp8lora.get_peft_model).train(), torch.randint(11, 64, (2, 9))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def step():
+        model.zero_grad()
+        return with_gradients(model, model(ids, labels=ids, output_router_logits=True).loss)
+
+    assert fp8lora.explain(model).fused
+    found = step()
+    for layer in base.model.layers:
+        layer.mlp_hyper_connection.register_forward_hook(lambda *_: None)
+    assert not fp8lora.explain(model).fused
+    assert_close(found, step())
+
+
 def test_generating_with_a_cache_and_padding(twins):
     ids = torch.randint(11, 64, (2, 7))
     inputs = {
@@ -222,6 +263,20 @@ def test_generating_with_a_cache_and_padding(twins):
     )
 
 
+def leave_no_near_ties(indexer, blocks):
+    """Blocks get whole, distinct scores, in the dimension that the rotary turns least."""
+
+    def only_last(like, values):
+        rows = torch.zeros_like(like).flatten(0, -2)
+        rows[:, -1] = values(torch.arange(len(rows), device=like.device))
+        return rows.view(like.shape)
+
+    indexer.q_layernorm.register_forward_hook(lambda _, __, y: only_last(y, torch.ones_like))
+    indexer.k_layernorm.register_forward_hook(
+        lambda _, __, y: only_last(y, lambda block: 7 * block % blocks + 1)
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("recomputes", [False, True])
 @pytest.mark.parametrize("twins", [*FUSED, *VARIANTS], indirect=True)
@@ -231,6 +286,8 @@ def test_the_kernels_are_as_accurate_as_stock_bf16(twins, recomputes):
     for module in (*twins[0].modules(), *twins[1].modules()):
         if "top_k" in vars(module) and hasattr(module, "num_experts"):
             module.top_k = module.num_experts
+        if hasattr(module, "index_qk_proj"):
+            leave_no_near_ties(module, blocks=20)
 
     def run(model, device):
         model.zero_grad()
@@ -248,7 +305,9 @@ def test_the_kernels_are_as_accurate_as_stock_bf16(twins, recomputes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("twins", [f"{name}-wide" for name in TEXT_HYBRIDS], indirect=True)
+@pytest.mark.parametrize(
+    "twins", [name for name in CHANGES if name.endswith("-wide")], indirect=True
+)
 def test_our_delta_rules_kernels_are_as_accurate_as_stock_bf16(twins):
     assert calls(
         rule, "_backward", lambda: test_the_kernels_are_as_accurate_as_stock_bf16(twins, True)

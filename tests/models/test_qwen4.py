@@ -10,6 +10,7 @@ import fp8lora
 from fp8lora.guards.device import place
 from fp8lora.models.targets import linear_layers
 from fp8lora.ops.attention import indexed
+from fp8lora.parallel.cuts import decoder_layers
 from fp8lora.rollout.vllm import support
 from fp8lora.runtime.scoring.batch import Sample
 from fp8lora.runtime.scoring.scorer import Scorer
@@ -60,7 +61,14 @@ def test_explain_knows_that_vllm_cannot_serve_it(checkpoint, ours, adapt, monkey
     monkeypatch.setattr(support, "installed_version", lambda: "0.36.0+cpu")
     base = ours(checkpoint("qwen4_moe_text"), dtype="bfloat16")
     report = fp8lora.explain(adapt(base, target_parameters=[]))
-    assert report.sampler == "transformers" and "its family is not fused, and" in str(report)
+    assert report.sampler == "transformers" and "no cache for one" in str(report)
+
+
+def test_what_it_cannot_do_is_refused(checkpoint, ours):
+    with pytest.raises(ValueError, match="its attention has an indexer"):
+        ours(checkpoint("qwen4_text", layer_types=("full_attention",) * 2), kv_cache="fp8")
+    with pytest.raises(ValueError, match="cannot split the gated residual streams"):
+        decoder_layers(ours(checkpoint("qwen4_text")))
 
 
 @pytest.fixture(scope="module")

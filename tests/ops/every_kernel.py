@@ -25,6 +25,7 @@ from fp8lora.ops.elementwise.draw import draw
 from fp8lora.ops.elementwise.fused_reference import GELU_TANH
 from fp8lora.ops.elementwise.output_gate import OutputGate
 from fp8lora.ops.elementwise.rotary import Rotary
+from fp8lora.ops.elementwise.streams import Streams
 from fp8lora.ops.experts.choose import choose, choose_backward
 from fp8lora.ops.experts.routing import Routing
 from fp8lora.ops.gemm import dense, grouped
@@ -137,9 +138,13 @@ def rows():
     width = 576
     x, weight = random(TOKENS, width), random(width)
     folded = Quantization(width, torch.rand(width))
+    streams, update, shares = Streams(3, weight, 1e-6, 1.0), random(TOKENS, 192), random(TOKENS, 3)
+    streams.norm_backward(x, streams.mix(x, x), x, x, x)
+    streams.inject_backward(streams.inject(x, update, shares), update, shares)
     for how in (Quantization(), Quantization(128), folded):
         stages.rms_norm(x, x, weight, 1e-6, how)
         stages.rms_norm_backward(x, x, x, weight, 1e-6, how)
+        streams.mix_backward(update, x, streams.norm(x, how).value, how)
         stages.swiglu(random(TOKENS, 2 * width), how)
         stages.swiglu_backward(random(TOKENS, width // 2), x, how)
     for dtype, block in itertools.product(

@@ -12,6 +12,7 @@ from fp8lora.ops.elementwise import stages
 from fp8lora.ops.elementwise.fused_reference import GELU_TANH
 from fp8lora.ops.elementwise.output_gate import OutputGate
 from fp8lora.ops.elementwise.rotary import Rotary
+from fp8lora.ops.elementwise.streams import Streams
 from fp8lora.ops.gemm import reference
 from fp8lora.ops.gemm.quantize import Quantization
 
@@ -251,6 +252,68 @@ def test_an_output_gate(random, assert_accurate, heads, dim, is_normed, kind):
     assert_copy_is_right(*found, how)
     assert_accurate(dx, d_both[:, :, 0].flatten(1))
     assert_accurate(d_gates, d_both[:, :, 1])
+
+
+stream_sizes = pytest.mark.parametrize(
+    ("number", "hidden"), [(4, 2048), (3, 72), (9, 328), (4, 4104)]
+)
+
+
+@quantizations
+@stream_sizes
+def test_streams_are_normed_and_mixed(random, assert_accurate, number, hidden, kind):
+    width = number * hidden
+    x, gates, dy, d_total = (random(7, width) for _ in range(4))
+    x[:, :hidden] *= 8  # A norm that reached across streams would show.
+    streams, d_mixed = Streams(number, random(width), EPS, 1.0), random(7, hidden)
+    how = quantization(kind, random, width)
+
+    def norm(x):
+        return F.rms_norm(x.view(7, number, -1), (hidden,), eps=EPS).flatten(1) * (
+            1 + streams.weight.float()
+        )
+
+    def mix(gates, normed):
+        return (gates.float().sigmoid() * normed).view(7, number, -1).mean(1)
+
+    normed = streams.norm(x, Quantization(*how))
+    (y, _), dx = in_fp32(lambda x: (norm(x), mix(gates, norm(x))), x, dy, d_mixed)
+    mixed, exact_d_gates = in_fp32(lambda gates: mix(gates, normed.value), gates, d_mixed)
+    d_gates = streams.mix_backward(d_mixed, gates, normed.value, Quantization(*how))
+    for found, exact in ((normed, y), (d_gates, exact_d_gates)):
+        assert_accurate(found.value, exact)
+        assert_copy_is_right(*found.as_results(), how)
+    assert_accurate(streams.mix(gates, normed.value), mixed)
+    assert_accurate(streams.norm_backward(dy, d_mixed, gates, x, d_total), dx + d_total)
+
+
+@stream_sizes
+def test_an_update_is_injected(random, assert_accurate, number, hidden):
+    x, dy = random(2, 7, number * hidden)
+    update, logits = random(7, hidden), 4 * random(7, number)
+    streams = Streams(number, x[0], EPS, 1.0)
+
+    def stock(both):
+        update, logits = both.split([hidden, number], 1)
+        return x + (2 * (logits / number).sigmoid()[:, :, None] * update[:, None]).flatten(1)
+
+    y, d_both = in_fp32(stock, torch.cat([update, logits], 1), dy)
+    assert_accurate(streams.inject(x, update, logits), y)
+    d_update, d_logits = streams.inject_backward(dy, update, logits)
+    assert_accurate(d_update, d_both[:, :hidden])
+    assert_accurate(d_logits, d_both[:, hidden:])
+
+
+@pytest.mark.gpu
+def test_a_tokens_streams_do_not_depend_on_its_batch():
+    x, gates, weights = torch.randn(3, 300, 8192, dtype=torch.bfloat16, device="cuda")
+    streams = Streams(4, weights[0], EPS, 1.0)
+
+    def run(x, gates):
+        mixed = streams.mix(gates, streams.norm(x, Quantization()).value)
+        return streams.inject(x, mixed, gates[:, :4])
+
+    assert torch.equal(run(x, gates)[17:18], run(x[17:18], gates[17:18]))
 
 
 @pytest.mark.parametrize("kind", ["folded", "grouped"])

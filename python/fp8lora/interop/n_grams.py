@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fp8lora.interop.attention import SEGMENTS
+from fp8lora.interop.attention import PADDING, SEGMENTS
 from fp8lora.interop.packed import stock_class
 from fp8lora.ops.ordered import take_rows
 from fp8lora.ops.transfer import to_device
 
-_NOT_PASSED_ON = "position_embeddings", "attention_mask", "cache", "past_key_values"
+_NOT_PASSED_ON = {"position_embeddings", "attention_mask", "cache"}
 
 
 def call(module: Any, x: Tensor, token_ids: Tensor, options: dict[str, Any]) -> Tensor:
     """As its layer would, given that layer's keywords."""
-    others = {n: v for n, v in options.items() if n not in _NOT_PASSED_ON}
-    cache = options.get("cache", options.get("past_key_values"))  # transformers renamed it
-    return module(x, token_ids, cache, **others)
+    if "past_key_values" in options:  # transformers renamed it, and began to pass the others on
+        own = {name: options[name] for name in options.keys() & {PADDING, SEGMENTS}}
+        return module(x, token_ids, options["past_key_values"], **own)
+    own = {name: options[name] for name in options.keys() - _NOT_PASSED_ON}
+    return module(x, token_ids, options.get("cache"), **own)
 
 
 def forward(

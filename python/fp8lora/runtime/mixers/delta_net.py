@@ -207,7 +207,7 @@ class _StockOutput:
 
     def forward(self, inputs: tuple[Tensor, Tensor], tape: Tape) -> Branch:
         update, stream = inputs
-        return Branch.of(stream, lambda: update)
+        return Branch.of(stream, update.detach)  # A run may end in it, and add it under autograd.
 
     def backward(
         self, gradient: BranchGradient, tape: Tape, quantization: Quantization

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fp8lora.interop import indexed_attention
 from fp8lora.interop.attention import PADDING, SEGMENTS, segments_of
+from fp8lora.ops.attention.segments import Segments
 from fp8lora.runtime.context import Context, TrainerContext
 from fp8lora.runtime.mixers.attention import AttentionMixer
 from fp8lora.runtime.sublayer import Stream
@@ -16,11 +17,7 @@ class IndexedAttentionMixer(AttentionMixer):
     def forward(self, stream: Tensor, context: Context) -> Stream:
         assert isinstance(context, TrainerContext)
         module, options = self.module, context.options
-        padding = {"attention_mask": options.pop(PADDING, None)}
-        segments = options.get(SEGMENTS)
-        if segments is None and options.get("cu_seq_lens_q") is None:
-            segments = segments_of(module, stream, context.batch, options | padding)
-        if segments is None:
+        if (segments := self._segments(stream, context)) is None:
             return module(stream.unflatten(0, (context.batch, -1)), **options)[0].flatten(0, 1)
         if indexed_attention.sees_all(module, segments):
             options[SEGMENTS] = segments
@@ -32,3 +29,15 @@ class IndexedAttentionMixer(AttentionMixer):
         heads = q.flatten(0, 1), torch.cat([k, v], dim=2).flatten(0, 1)
         attended = indexed_attention.over_chosen_blocks(module, stream, *heads, tables, segments)
         return context.run(self.after, attended.flatten(1), stream, gates)
+
+    def _segments(self, stream: Tensor, context: TrainerContext) -> Segments | None:
+        options, padding = context.options, context.options.pop(PADDING, None)
+        if SEGMENTS in options:
+            return options[SEGMENTS]
+        if options.get("cu_seq_lens_q") is not None:
+            return None
+        # Older transformers spells out even a causal mask, which is a window as long as the row.
+        is_spelled_out = getattr(options.get("attention_mask"), "ndim", 0) == 4
+        length = len(stream) // context.batch
+        seen = {"sliding_window": length} if is_spelled_out else {"attention_mask": padding}
+        return segments_of(self.module, stream, context.batch, options | seen)
