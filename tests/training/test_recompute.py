@@ -98,7 +98,7 @@ def test_a_long_sequence_keeps_attentions_output_if_that_fits(
 )
 def test_so_does_a_models_own_loss(kit, monkeypatch, tokens, free, runs):
     model = kit.policy(kit.base(num_hidden_layers=LAYERS), fp8="row", device="cuda").train()
-    ids = torch.randint(100, (1, tokens), device="cuda")
+    ids = torch.randint(3, 12, (1, tokens), device="cuda")
     monkeypatch.setattr(recompute.GPUMemory, "free", lambda self: free)
 
     def gradients():
