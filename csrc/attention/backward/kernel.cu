@@ -50,15 +50,16 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   await_inputs();
 
+  constexpr int kOfProducer = C::kHoldsKeys && C::kParts > 1 ? 40 : 24;  // registers
   const int warp = cutlass::canonical_warp_idx_sync();
   if (warp >= kConsumerWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<24>();
+    cutlass::arch::warpgroup_reg_dealloc<kOfProducer>();
     if (warp == kConsumerWarps) {
       Producer<C> producer(p, maps, smem);
       for_each_work<C>(p, [&](const Work<C>& work) { producer.load(work); });
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<240>();
+    cutlass::arch::warpgroup_reg_alloc<(504 - kOfProducer) / 2>();
     Consumer<C> consumer(p, smem);
     for_each_work<C>(p, [&](const Work<C>& work) {
       if constexpr (C::kIsWide) {

@@ -94,7 +94,7 @@ class Consumer {
 
  private:
   // In registers, which spares every tile a read of them.
-  static constexpr bool kHoldsQueries = !C::kDecodes && C::kDim <= 128;
+  static constexpr bool kHoldsQueries = !C::kDecodes && !C::kFp8 && C::kDim <= 128;
 
   __device__ __forceinline__ const uint8_t* acquire_stage() {
     ring_.full[next_.stage].wait(next_.phase);

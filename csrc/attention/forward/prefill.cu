@@ -48,7 +48,7 @@ class Folded {
     const float4* from = own();
     CUTE_UNROLL
     for (int i = 0; i < dim / 2; i += 4) {
-      const float4 stored = is_empty_ ? float4{} : is_in_l2 ? __ldcg(from + 8 * i) : from[8 * i];
+      const float4 stored = is_empty_ ? float4{} : from[8 * i];
       const float earlier[] = {stored.x, stored.y, stored.z, stored.w};
       CUTE_UNROLL
       for (int j = 0; j < 4; ++j) sums[i + j] = weights_[half_of(j)](earlier[j], sums[i + j]);
@@ -176,11 +176,12 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   smem.ring.start();
   await_inputs();
   const int tiles = p.tile_count ? *p.tile_count : p.tiles.count;
+  constexpr int kOfProducer = C::kFp8 && C::kDim <= 128 ? 72 : 56;  // registers
   if (cutlass::canonical_warp_idx_sync() >= kWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<56>();
+    cutlass::arch::warpgroup_reg_dealloc<kOfProducer>();
     produce<C>(p, maps, smem.ring, tiles);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<224>();
+    cutlass::arch::warpgroup_reg_alloc<(504 - kOfProducer) / 2>();
     consume<C>(p, smem, tiles);
   }
 }

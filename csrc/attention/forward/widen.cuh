@@ -27,7 +27,7 @@ class NarrowTile {
     if (lane_ < kQuarter) CopyScale::copy(*scale, own_scale(), row >= 0);
     const uint32_t own = lane_ / kLanes, chunk = lane_ % kLanes;
     const uint32_t to = copy_target(quarter_ + landing(own, chunk));
-    CUTE_UNROLL
+#pragma unroll(kHurries ? kQuarter : 1)
     for (int first = 0; first < kQuarter; first += kAtOnce) {
       const int source = __shfl_sync(~0u, row, first + own);
       const uint8_t* start = from + uint64_t(uint32_t(max(source, 0))) * pitch + 16 * chunk;
@@ -43,7 +43,7 @@ class NarrowTile {
   __device__ __forceinline__ void widen() const {
     const float scale = lane_ < kQuarter ? own_scale() : 0.f;
     __syncwarp();
-    if (__all_sync(~0u, scale < 256.f)) {
+    if (kHurries && __all_sync(~0u, scale < 256.f)) {
       widen_by(scale * kRestore);
     } else {
       widen_by(scale, kRestore);
@@ -53,6 +53,8 @@ class NarrowTile {
 
  private:
   static constexpr int kBoxes = C::kDim / kBoxColumns, kQuarter = C::kKeys / 4;
+  // Decoding waits for these warps. Prefill does not, and leaves them no registers to spare.
+  static constexpr bool kHurries = C::kDecodes;
 
   // It takes one box of eight rows at a time, so that eight lanes reach all the banks.
   template <class... Common>
@@ -71,9 +73,12 @@ class NarrowTile {
     CUTE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       if (step % kBoxes == 0) of_row = __shfl_sync(~0u, scale, step / kBoxes * 8 + own);
+      if (!kHurries && step > 0 && step % 2 == 0) {
+        ahead[0] = narrow(step), ahead[1] = narrow(step + 1);
+      }
       if (step % 2 == 0) __syncwarp();
       const auto [a, b, c, d] = ahead[step % 2];
-      if (step + 2 < kSteps) ahead[step % 2] = narrow(step + 2);
+      if (kHurries && step + 2 < kSteps) ahead[step % 2] = narrow(step + 2);
       const int first = swizzled<kRowBytes>(own, 2 * piece);
       chunk(first, step, step % kBoxes) = widened({a, b}, common..., of_row);
       chunk(first ^ 16, step, step % kBoxes) = widened({c, d}, common..., of_row);
