@@ -26,12 +26,14 @@ LATENT = {"kv_lora_rank": 64, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v
 KINDS = {
     "camembert": {"is_decoder": True},
     "ernie4_5_moe": {"moe_num_experts": 2, "moe_k": 2, "moe_intermediate_size": 128},
+    "ergo": EXPERTS | {"shared_intermediate_size": 128, "first_dense_intermediate_size": 256},
     "falcon_h1": MAMBA,
     "gemma3n_text": {
         "num_kv_shared_layers": 0,
         "vocab_size_per_layer_input": 64,
         "hidden_size_per_layer_input": 16,
     },
+    "hrm_text": {},
     "inkling_mm_model": ROUTED
     | {"n_routed_experts": 2, "moe_intermediate_size": 128, "rel_extent": 32}
     | {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_head_dim": 64},
@@ -181,7 +183,21 @@ def test_row_scales_that_stock_would_misread_come_with_a_warning(
     assert error(logits(stock(tmp_path / "block")), logits(ours(tmp_path / "block"))) < 0.02
 
 
-@pytest.mark.filterwarnings("ignore:.*experts", "ignore:only .* become FP8")
+@pytest.mark.filterwarnings("ignore:.*experts", "ignore:only .* FP8", "ignore:.*unquantized")
+@pytest.mark.parametrize(
+    ("kind", "remedy"), [("ergo", "with row scaling"), ("hrm_text", "in bf16")]
+)
+def test_blocks_that_stock_would_misread_come_with_a_warning(
+    folder, remedy, ours, stock, logits, error, tmp_path
+):
+    with pytest.warns(UserWarning, match=f"write it {remedy}"):
+        quantize_checkpoint(folder, tmp_path / "out", device="cpu")
+    assert error(logits(ours(tmp_path / "out")), logits(ours(folder, "block"))) < 0.02
+    with pytest.raises((AssertionError, ValueError)):
+        stock(tmp_path / "out")
+
+
+@pytest.mark.filterwarnings("ignore:.*experts", "ignore:only .* become FP8", "ignore:stock trans")
 @pytest.mark.parametrize("kind", ["inkling_mm_model"])
 def test_experts_whose_scales_would_have_no_name_are_quantized_as_they_load(
     folder, ours, logits, tmp_path

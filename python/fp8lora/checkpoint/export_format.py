@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from fp8lora.checkpoint import merge
 from fp8lora.checkpoint.architecture import expert_matrix_names, loaded_names, rearranged_matrices
@@ -79,6 +80,7 @@ class ExportFormat:
         blocks, chosen = list(block_of.values()), {weights[name] for name in block_of}
         has_experts = any(weight.dim() == 3 for weight in chosen)
         self._matrix_names = expert_matrix_names(model) if has_experts else {}
+        self._conversions = get_model_conversion_mapping(model)
         self._activations = getattr(weights[next(iter(block_of))], "activations", "fp8")
         plain = merge.plain_layers(model)
         linears = {f"{n}.weight": m.weight for n, m in plain.items() if isinstance(m, nn.Linear)}
@@ -139,21 +141,27 @@ class ExportFormat:
                 layers.add(name.partition(".experts.")[0] + ".experts")
         return sorted(layers)
 
-    def _warn_if_rows_are_misread(self, config: dict[str, Any]) -> None:
-        if self._has_llama4_experts:
-            fault = "looks for its experts one by one"
-        elif self._shares_weights and config.get("tie_word_embeddings", True):
-            fault = "makes up scales for the layers that share a weight"
+    def _warn_if_misread(self, config: dict[str, Any]) -> None:
+        renamed = [(s.source_patterns[0], len(s.target_patterns)) for s in self._conversions]
+        if any(name.endswith(".weight") and parts > 1 for name, parts in renamed):
+            fault, remedy = "fails to cut up its joined tensors", "in bf16"
+        elif self._block and any(name.endswith(".scale") for name, _ in renamed):
+            fault, remedy = "drops its tensors that are named `scale`", "with row scaling"
+        elif not self._block and self._has_llama4_experts:
+            fault, remedy = "looks for its experts one by one", "with block scaling"
+        elif not self._block and self._shares_weights and config.get("tie_word_embeddings", True):
+            fault, remedy = "makes up scales for layers that share a weight", "with block scaling"
         else:
             return
         warnings.warn(
-            f"with row or tensor scaling, stock transformers cannot load this model: it {fault}. "
-            "Load the result with fp8lora, or write it with block scaling",
+            f"stock transformers cannot load this model in this FP8 format: it {fault}. Load the "
+            f"result with fp8lora, or write it {remedy}",
             stacklevel=4,
         )
 
     def quantization_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """The entry for this `config.json`, once every tensor has been through `flatten`."""
+        self._warn_if_misread(config)
         skipped = self._skipped_layers(config)
         if self._block is not None:
             refined = self._coarse is not None and self._coarse != self._block
@@ -165,7 +173,6 @@ class ExportFormat:
                 "modules_to_not_convert": skipped,
                 **({COARSE_BLOCK_FIELD: self._coarse} if refined else {}),
             }
-        self._warn_if_rows_are_misread(config)
         fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
         per_token = fp8 | {"strategy": "token", "dynamic": True}
         group = {
