@@ -243,6 +243,20 @@ KINDS = {
         ("3:4", r"[3 : 4]; [\frac{3}{4}]", "[4:3]"),
         ("1:2:3", "[1 : 2 : 3]", "[1:3:2]; [1:6]"),
     ],
+    "a number that is only a part of the answer": [
+        ("5", "In 2 days it is 5; After 3 weeks, 5 are left; Miles in 2 hours: 5; 答案是5",
+         "It takes 1 minute 5 seconds; It is 3 dollars and 5 cents; It is 7 R 5; [5 tens]; "
+         "It is 20% of 5; It is 6 multiplied by 5; It is 2 raised to 5; It is 9 choose 5; "
+         "It cannot be 5; It is not equal to 5; [5 twelfths]; It is 5 Millionen; 答案是负5"),
+        ("0x1F", "[0x1f]", "[0x2F]; [0]"),
+        ("0", "[0]", "[0x10]; [0b101]"),
+        ("€5", "[5 euros]", "[5 dollars]"),
+    ],
+    "thoughts and calls that are spelled out": [
+        ("7", "<thinking>[9]</thinking>It is 7",
+         "<thought>[7]</thought>It is 9; <thinking>[7]; <seed:tool_call>add 7; "
+         "<|begin_of_thought|>[7]<|end_of_thought|>It is 9"),
+    ],
     "choices": [
         ("B", r"[(B)]; [\text{(B)}]; [\textbf{(B) }]; B); (b).", "[(C)]; [(B), (C)]; [AB]"),
         ("(B)", r"[B]; [\text{B}]", "[A]"),

@@ -14,7 +14,7 @@ def kv_cache_of(model: Any) -> str:
 def round_keys_and_values(model: Any) -> None:
     family, refusal = text_family(model), f"{type(model).__name__} cannot have kv_cache='fp8'"
     if not (family and family.layer and _is_fused(model)):
-        raise ValueError(f"{refusal}: it is not FP8, or not of a fused family")
+        raise ValueError(f"{refusal}: it is not FP8, or not of a fused family. Set it to 'bf16'")
     if family.indexed_attention:
         raise ValueError(f"{refusal}: its attention has an indexer")
     for layer in model.get_decoder().layers:

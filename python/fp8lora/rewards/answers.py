@@ -9,9 +9,9 @@ from fp8lora.rewards import quantities
 
 # Any piece of a call or its result will do, since a call may be malformed or cut off.
 _TOOL_USE = re.compile(
-    r"<[|/\uff5c]{0,2}tool[_\u2581](?:call|response|output)|\[TOOL_(?:CALLS|RESULTS)\]|\[ARGS\]"
-    r"|<\|python_tag\|>|<(?:function|parameter)=|<arg_value>|\bto=functions\.|\bcall:\w+\{"
-    r"|\{\s*[\"']name[\"']: ?[\"'][\w.-]+[\"'],\s*[\"'](?:arguments|parameters)[\"']"
+    r"<[|/\uff5c]{0,2}(?:\w+:)?tool[_\u2581](?:call|response|output)|\[(?:TOOL_[A-Z]+|ARGS)\]"
+    r"|<\|(?:python_tag|action_start)\|>|<(?:function|parameter)=|<arg_value>|\bto=functions\."
+    r"|\bcall:\w+\{|\{\s*[\"']name[\"']: ?[\"'][\w.-]+[\"'],\s*[\"'](?:arguments|parameters)[\"']"
 )
 _UNSEEN = re.compile(r"<\|\w+\|>|<turn\|>|[\u200b\u2060\ufeff]")  # Control tokens, empty spaces.
 
@@ -70,19 +70,21 @@ _SEPARATOR = re.compile(
     rf"|(?<=\d)-(?=(?:{quantities.MODIFIER})\b)"  # 5-million
     r"|(?<=\d)(?:-[a-z]{3,}|'s\b)|(?<=\w) ?/ ?(?!sqrt)[a-z]{3,}"  # 5-year-old, $5/day
     r"|[\u0400-\u1fff\u2018-\u2026→⇒≈]"
-    r"|(?![万亿千百])[\u2600-\U0001faff]"  # But for the Chinese scales.
+    r"|(?![万亿千百负])[\u2600-\U0001faff]"  # But for the Chinese scales and sign.
 )
 _OPERATOR = (
     r"[-+*/^=<>±·\u00d7÷≠≤≥]|[<>!]=|\\(?:times|cdot|div|pm|[lgn]eq?)"
-    r"|(?<=\d )(?:x|:|plus|minus|times|over|divided by|to(?: the(?: power of)?)?|mod|base|remainder"
-    r"|out of|(?:hours?|feet)(?: and)?|and(?= \d+/| [\d.]+$)|or(?= \d))(?= \$?\d)"
-    r"|(?<=[\d}] )or(?= [a-z][ \0]?=)"  # x = 3 or x = 5
+    r"|(?<=\d )(?:x|:|plus|minus|times|over|(?:divided|multiplied) by|mod|base|remainder|R"
+    r"|(?:raised )?to(?: the(?: power(?: of)?)?)?|choose|out of|and(?= \d+/| [\d.]+$)|or(?= \d)"
+    r"|(?:(?:year|week|day|hour|hr|minute|min|pound|lb|dollar)s?|feet|foot|ft)(?: and)?"
+    r"(?= \d+ (?:month|day|hour|min|sec|ounce|oz|cents?\b|inch|in$)))(?= \$?\d)"
+    r"|(?<=% )of(?= \$?\d)|(?<=[\d}] )or(?= [a-z][ \0]?=)"  # x = 3 or x = 5
 )
 # Words that say that the number after them is not itself the answer.
 _BEFORE = (
-    r"negative|minus|not|\w+n't|than|at (?:least|most)|^up to|(?<!left )over|under|above|below"
-    r"|between \S+ and|exce(?:eds|pt)|twice|(?:half|root|square|cube) of|half|sqrt"
-    r"|log|ln|sin|cos|tan"
+    r"negative|minus|(?:(?:can)?not|never|\w+n't)(?: be| equal(?: to)?)?|than|at (?:least|most)"
+    r"|^up to|(?<!left )over|under|above|below|between \S+ and|exce(?:eds|pt)|twice"
+    r"|(?:half|root|square|cube) of|half|sqrt|log|ln|sin|cos|tan"
 )
 # It parts a number from its sign, or from such words.
 _CURRENCY = rf"(?:{quantities.CURRENCY}|[A-Z]{{3}})"

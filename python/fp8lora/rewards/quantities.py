@@ -37,6 +37,7 @@ _UNITS = {
     "deg": "degree",
     "%": "percent|per cent",
     "$": "dollar|usd",
+    "€": "euro|eur",
     "sq": "square",
     "cu": "cubic",
     "am": r"a\.m",
@@ -44,7 +45,7 @@ _UNITS = {
     "bce": r"b\.c",
 }
 _OTHER_UNITS = (
-    "m/s|mph|kph|cent|euro|day|week|month|year|unit|rad|radian|mol|gal|cup|ton|men"
+    "m/s|mph|kph|cent|day|week|month|year|unit|rad|radian|mol|gal|cup|ton|men"
     "|[kmg]?hz|[kmg]b|kwh?|kj|[km]pa|ev"
 )
 _SHORT_UNITS = [name for name in _UNITS if len(name) > 1 and name != "mg"]
@@ -56,9 +57,10 @@ _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "milli
 _SCALES |= {"crore": 10**7, "billion": 10**9, "bn": 10**9, "trillion": 10**12}
 _SCALE = f"(?i:{'|'.join(_SCALES)})"
 _CHANGES_VALUE = (
-    r"(?i:half|halves|thirds|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand|million)ths"
-    r"|squared|cubed|factorial|pi|\w+illions?|below zero|and (?:a|one|two|three)[ -](?:half|third"
-    r"|quarter)s?|or (?:more|less|fewer)|at (?:least|most)|grand(?! total)|mil|mn|per mille)"
+    r"(?i:half|halves|thirds|tens|squared|cubed|factorial|pi|\w+illi?(?:on|ard)\w*|below zero"
+    r"|(?:four|fif|six|\w+even|eigh|nin|ten|twelf|\w+teen|\w+tie|hundred|thousand)ths|per mille"
+    r"|and (?:a|one|two|three)[ -](?:half|third|quarter)s?|or (?:more|less|fewer)|at (?:least|most)"
+    r"|grand(?! total)|mil|mio|mn)"
 )
 # What may follow a number and make it another, and all that may follow it and belong to it.
 MODIFIER = f"{_SCALE}s?|{_CHANGES_VALUE}"
@@ -77,7 +79,7 @@ _RATIONAL = re.compile(
 )
 _SUPERSCRIPTS = "[⁻⁰¹²³⁴-⁹]+"
 _SYMBOLS = str.maketrans(
-    dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\u2014\uff0d", "-")
+    dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\u2014\uff0d负", "-")
     | dict.fromkeys("\u00d7·", r"\times ")
     | {"÷": r"\div ", "\u2044": "/", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm "}
     | {"√": r"\sqrt", "°": r"^\circ ", "≤": r"\le ", "≥": r"\ge "}
@@ -148,10 +150,11 @@ _WORD = re.compile(
 )
 _SIGN_OF_MATHEMATICS = re.compile(r"[\d\\^=+]|\b[a-z] ?[-/] ?[a-z]\b")
 # A date, a version or a code, such as B12.
-_LABEL = re.compile(r"\d+([-/.])\d+\1\d+|\d+-\d+|[A-Z]+\d\w*")
+_LABEL = re.compile(r"\d+([-/.])\d+\1\d+|\d+-\d+|[A-Z]+\d\w*|0[xbo][\da-fA-F]+")
 # Arithmetic would find false equals for a time, a date, another base, "1 2" or "1, 2, ...".
 _ONLY_AS_WRITTEN = re.compile(
     r"\b\d\d?:[0-5]\d\b|:.*:|^\d+([-/.])\d+\1\d+$|[\d)]_|^[-\d.]+ \d|dots|\.\.|[a-z]'|\d\^\{T"
+    r"|\b0[xbo][\da-fA-F]"
 )
 _TIMES = r"\*|\\(?:times|cdot|div)"
 # Plain numbers, or fractions, with an operator between them. 1/2 and 1e-3 are numbers.

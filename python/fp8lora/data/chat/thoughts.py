@@ -17,6 +17,9 @@ _MESSAGE = re.compile(
 _HEADER = re.compile(
     r"<\|start\|>assistant|<\|channel\|>final(?:<\|message\|>)?| ?to=user<\|message\|>"
 )
+# Reward functions get these as they were written, since a prompt may have asked for them.
+_SPELLED_START = re.compile(r"<(?:think|thinking|thought|\|begin_of_thought\|)>")
+_SPELLED_END = re.compile(r"<(?:/think|/thinking|/thought|\|end_of_thought\|)>")
 
 
 def with_think_tags(text: str) -> str:
@@ -39,4 +42,5 @@ def is_still_thinking(prompt_end: str, completion: str) -> bool:
 
 def without_thoughts(text: str) -> str:
     """What follows the last thought. The prompt may have opened it."""
-    return with_think_tags(text).rpartition("</think>")[2].partition("<think>")[0]
+    text = _SPELLED_END.split(with_think_tags(text))[-1]
+    return _SPELLED_START.split(text)[0]
