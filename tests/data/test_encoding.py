@@ -241,7 +241,12 @@ def test_any_replies_are_taught_exactly(lesson, pairs):
 
 
 @pytest.mark.parametrize(
-    "off", [{"weight": 0}, {"weight": 0.0}, {"loss": False}, {"loss": "false"}, {"train": False}]
+    "off",
+    [
+        *({"weight": value} for value in (0, 0.0, "0.00", "no")),
+        *({"loss": False}, {"loss": "false"}, {"train": False}),
+        *({"trainable": False}, {"step_loss_mask": 0}),
+    ],
 )
 def test_a_reply_that_is_switched_off_is_not_taught(lesson, off):
     teach, messages = lesson(), [ASK, reply("Red", **off), ASK, reply("Teal", weight=1)]
@@ -255,6 +260,39 @@ def test_a_reply_that_is_switched_off_is_not_taught(lesson, off):
         assert teach(row)[1] == ["Teal<end>"]
         assert "Red" not in "".join(teach(row, assistant_only=False)[1])
     assert teach({"messages": [ASK | off, reply("Teal")]}, assistant_only=False)[1] == ["Teal<end>"]
+
+
+@pytest.mark.parametrize(
+    ("column", "warning"),
+    [
+        ({"input": "the sea"}, "not shown 'input'"),
+        ({"context": "The sea is teal."}, "not shown 'context'"),
+        ({"label": False}, "taught despite"),
+        ({"weight": 0}, "taught despite"),
+        ({"input": "Colour?", "context": "", "label": True, "weight": 1}, None),
+    ],
+)
+def test_a_column_that_seems_to_shape_the_lesson_is_named(lesson, caplog, column, warning):
+    assert lesson()({"prompt": [ASK], "completion": "Teal", **column})[1] == ["Teal<end>"]
+    assert warning in caplog.text if warning else not caplog.text
+
+
+def test_a_gap_from_pandas_is_no_text(lesson):
+    teach, gap = lesson("qwen3"), float("nan")
+    messages = [ASK | {"tool_calls": gap}, calling({"wall": 1}, content=gap)]
+    assert teach({"messages": messages}) == teach({"messages": [ASK, calling({"wall": 1})]})
+
+
+@pytest.mark.parametrize("content", [float("nan"), {"text": "Teal", "score": 3}])
+def test_a_reply_that_would_be_taught_as_other_text_is_refused(lesson, content):
+    with pytest.raises(DataError, match="message 2"):
+        lesson()({"messages": [ASK, reply(content)]})
+
+
+def test_unusual_roles_are_converted_or_named(lesson):
+    assert lesson()({"messages": [ASK, {"role": "ai", "content": "Teal"}]})[1] == ["Teal<end>"]
+    with pytest.raises(DataError, match="no tokens"):
+        lesson("qwen3")({"messages": [ASK | {"role": "customer"}, ASK | {"role": "clerk"}]})
 
 
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gemma4", "gptoss", "qwen3_coder"])

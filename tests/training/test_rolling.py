@@ -106,3 +106,13 @@ def test_failing_to_write_it_does_not_end_the_run(train, tmp_path, monkeypatch, 
     monkeypatch.setattr(checkpoints, "write_checksums", refuse_once)
     assert train(tmp_path, max_steps=3)[1] == [[], [], []] and names(tmp_path) == ["checkpoint-3"]
     assert caplog.text.count("Keeping no rolling checkpoint") == 1
+
+
+def test_a_run_whose_folder_is_removed_still_saves_its_last_step(kit, tmp_path):
+    def reward(completion_ids, **unused):
+        shutil.rmtree(tmp_path / "run")
+        return kit.mean_token(completion_ids)
+
+    with pytest.raises(OSError, match="metrics"):
+        kit.grpo(tmp_path / "run", reward=reward).train()
+    assert names(tmp_path / "run") == ["checkpoint-1"]

@@ -1,5 +1,6 @@
 """Rows to token ids: prompts for GRPO, and sequences with their targets for SFT."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -63,6 +64,8 @@ class Encoder:
     def example(self, row: Row, *, completion_only: bool, assistant_only: bool) -> Example:
         """The sequence of a prompt/completion, messages or text row, in that order of choice."""
         check_text_only(row, self._warn)
+        if not is_taught(row) or row.get("label") is False:
+            self._warn(row, "the row is taught despite its weight or label: leave it out instead")
         # In a table that mixes kinds of row, the other kinds' columns are there but empty.
         present = [column for column in ("completion", "messages", "text") if column in row]
         kinds = [column for column in present if row[column] not in (None, "", [])] or present
@@ -70,7 +73,7 @@ class Encoder:
             ids, is_target = self._with_completion(row, completion_only, assistant_only)
         elif "messages" in kinds:
             chat = self._chat(row, read_messages(row, "messages"))
-            ids = self._encode(row, chat.text)
+            ids = self._checked(row, self._encode(row, chat.text))
             is_target = self._targets(row, chat, len(ids), assistant_only)
         elif "text" in kinds:
             ids = self._ended(self._text(row, _string(row, "text")))
@@ -106,6 +109,10 @@ class Encoder:
         self, row: Row, completion_only: bool, assistant_only: bool
     ) -> tuple[list[int], list[bool]]:
         prompt_ids, prompt, completion = self.prompt(row), row["prompt"], row.require("completion")
+        for name in ("input", "context"):  # Alpaca's and Dolly's instructions refer to these.
+            words = re.findall(r"\w+", text) if isinstance(text := row.get(name), str) else []
+            if not all(map(str(prompt).__contains__, words)):
+                self._warn(row, f"the model is not shown {name!r}: put it in 'prompt'")
         if is_token_ids(prompt) and is_token_ids(completion):
             ids, chat = prompt + completion, None
         elif isinstance(prompt, str):

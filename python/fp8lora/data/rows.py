@@ -56,6 +56,11 @@ class RowWarnings:
             logger.warning("%s: %s. Later rows like it are not listed.", row.origin, problem)
 
 
+def is_gap(value: Any) -> bool:
+    """pandas has NaN for no value."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def is_list_of(value: Any, fits: Callable[[Any], bool]) -> bool:
     """An empty list is of nothing."""
     return isinstance(value, list) and bool(value) and all(map(fits, value))
@@ -137,8 +142,7 @@ def _make_row(value: Any, origin: str, rename: Mapping[str, str], kinds: Mapping
     if nests_deeper_than(row, MAX_NESTING):
         raise row.error(f"values are nested more than {MAX_NESTING} levels deep")
     for name in row.keys() & {*TEMPLATE_COLUMNS, "text"}:
-        is_gap = isinstance(row[name], float) and math.isnan(row[name])  # As pandas has it.
-        row[name] = None if is_gap else _plain_copy(row[name])
+        row[name] = None if is_gap(row[name]) else _plain_copy(row[name])
     _read_conversation(row, kinds)
     if isinstance(row.get("tools"), list):
         row["tools"] = [_with_parsed_schemas(tool) for tool in row["tools"]]

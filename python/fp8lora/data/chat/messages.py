@@ -7,7 +7,7 @@ from unicodedata import normalize
 
 from fp8lora.data.chat import sharegpt
 from fp8lora.data.chat.weights import is_taught, without_weight
-from fp8lora.data.rows import Row, RowWarnings, is_chat, is_list_of, system_text
+from fp8lora.data.rows import Row, RowWarnings, is_chat, is_gap, is_list_of, system_text
 
 Message = dict[str, Any]
 Messages = list[Message]
@@ -140,12 +140,13 @@ def check_text_only(row: Row, warn: RowWarnings) -> None:
 
 
 def _message(value: Any) -> Message:
-    if isinstance(value, Mapping) and value.get("function_call") and not value.get("tool_calls"):
-        value = {**value, "function_call": None, "tool_calls": [value["function_call"]]}
-    has_role = isinstance(value, Mapping) and isinstance(value.get("role"), str) and value["role"]
-    if not has_role or (value.get("content") is None and not value.get("tool_calls")):
+    parts: Any = value.items() if isinstance(value, Mapping) else ()
+    message = {key: part for key, part in parts if not is_gap(part)}
+    if message.get("function_call") and not message.get("tool_calls"):
+        message["tool_calls"] = [message.pop("function_call")]
+    has_role = isinstance(message.get("role"), str) and message["role"]
+    if not has_role or ("content" not in message and not message.get("tool_calls")):
         raise ValueError(f"needs a 'role' and a 'content': {value!r:.80}")
-    message = {key: part for key, part in value.items() if part is not None}
     role = normalize("NFKC", value["role"]).strip(" .:").lower()
     message["role"] = _ROLES.get(role, role)
     if media := [key for key in _MEDIA_KEYS if key in message and not _is_blank(message[key])]:
@@ -184,10 +185,12 @@ def _joined(parts: list[Any]) -> Message:
             thoughts.append(part["thinking"])
         elif kind not in _TEXT_PARTS:
             raise ValueError(f"has a part of type {kind!r:.40}, and fp8lora trains on text only")
-        elif isinstance(part, Mapping) and isinstance(part.get("text"), str):
-            texts.append(part["text"])
-        else:
+        elif not (isinstance(part, Mapping) and isinstance(part.get("text"), str)) or (
+            "type" not in part and len(without_weight(part)) > 1  # A record, and no part.
+        ):
             raise ValueError(f"has content that is not text: {part!r:.60}")
+        else:
+            texts.append(part["text"])
     thought = {"reasoning_content": "".join(thoughts)} if thoughts else {}
     return {"content": "".join(texts), **thought}
 

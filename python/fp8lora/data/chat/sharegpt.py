@@ -7,7 +7,9 @@ from fp8lora.data.files.literals import parse_literal
 
 ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", "bard", "bing"), "assistant"),
+    **dict.fromkeys(
+        ("gpt", "chatgpt", "assistant", "model", "bard", "bing", "ai", "bot"), "assistant"
+    ),
     **dict.fromkeys(("observation", "tool", "function", "function_response"), "tool"),
     "system": "system",
 }

@@ -1,12 +1,16 @@
 """Whether a message is to be learned from, in the words of each tool that writes such data."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 CHAT_COLUMNS = ("prompt", "completion", "messages")
 # A ShareGPT turn's, once it is a message. Checkpoints' digests of rows have never covered it.
 SHAREGPT_WEIGHT = "sharegpt_weight"
-WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training", SHAREGPT_WEIGHT)
+WEIGHT_KEYS = (
+    *("weight", "loss", "loss_scale", "loss_weight", "loss_mask", "step_loss_mask"),
+    *("train", "training", "trainable", SHAREGPT_WEIGHT),
+)
 
 
 def is_taught(message: Mapping[str, Any]) -> bool:
@@ -36,5 +40,5 @@ def has_other_weight(message: Mapping[str, Any]) -> bool:
 def _weights(message: Mapping[str, Any]) -> set[str]:
     """Tables turn 0 into 0.0, and false into text."""
     texts = (str(message[key]).strip().lower() for key in WEIGHT_KEYS if key in message)
-    names = {"false": "0", "true": "1", "none": "1", "nan": "1", "": "1"}
-    return {names.get(text, text.removesuffix(".0")) for text in texts}
+    names = {"false": "0", "no": "0"} | dict.fromkeys(("true", "yes", "none", "nan", ""), "1")
+    return {names.get(text, re.sub(r"\.0*$", "", text)) for text in texts}

@@ -150,7 +150,7 @@ def read_tensors(
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """A hidden folder on `parent`'s file system, from which a rename is atomic."""
     scratch = parent / f"{SCRATCH_PREFIX}{os.urandom(4).hex()}"
-    scratch.mkdir()
+    scratch.mkdir(parents=True)  # The run's folder may have been removed meanwhile.
     try:
         with writing(parent):
             yield scratch
