@@ -34,7 +34,7 @@ def sft(model_folder, tmp_path):
 @pytest.fixture
 def hub(monkeypatch):
     """As much of the Hub's interface as an upload of small files takes."""
-    seen = SimpleNamespace(created=[], commits=[], tokens=set(), refused=())
+    seen = SimpleNamespace(created=[], commits=[], tokens=set(), refused=(), dropped=())
     seen.may_commit = threading.Event()
     seen.may_commit.set()
 
@@ -42,6 +42,8 @@ def hub(monkeypatch):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             seen.tokens.add(self.headers["Authorization"])
+            if any(word in self.path for word in seen.dropped):
+                return
             refuses = any(word.encode() in self.path.encode() + body[:99] for word in seen.refused)
             reply = json.dumps({"error": "no"} if refuses else self.answer(body)).encode()
             self.send_response(400 if refuses else 200)
@@ -125,6 +127,13 @@ def test_only_the_policy_is_pushed_and_it_loads(sft, hub, tmp_path):
     assert torch.equal(pushed(ids).logits, trainer.model(ids).logits)
     card = huggingface_hub.ModelCard(last.files["README.md"].decode()).data
     assert (card.base_model, card.library_name) == (None, "peft")  # Its base is a local folder.
+
+
+@pytest.mark.parametrize(("request_", "problem"), [("create", "create"), ("commit", "upload")])
+def test_a_broken_connection_is_an_error_that_commands_explain(sft, hub, request_, problem):
+    hub.dropped = [request_]
+    with pytest.raises(ConnectionError, match=problem):
+        sft(push_to_hub=True, hub_strategy="end").train()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from fp8lora.data.encoding import Encoder
 from fp8lora.data.rows import Row, RowWarnings
 from fp8lora.episodes.calls import Result, carry_out
 from fp8lora.episodes.episode import Dialogue, Episode, Prompt, Transcript
-from fp8lora.episodes.format import ToolFormat
+from fp8lora.episodes.format import ToolFormat, whole_characters
 from fp8lora.episodes.toolbox import Lease, Seat, Toolbox
 from fp8lora.guards.terminal import printable
 from fp8lora.rollout.driver import Script, Turn
@@ -84,7 +84,7 @@ class Player:
     ) -> tuple[Row, list[int], Sampling]:
         """The row as the model sees it, its tokens, and how to sample in the room that is left."""
         assert self._toolbox
-        shown = self._toolbox.shown(row, observation)
+        shown = self._toolbox.shown(row, observation := whole_characters(observation))
         ids = self._encoder.prompt(shown, observation)
         if len(ids) + sampling.max_new_tokens <= longest:
             return shown, ids, sampling

@@ -3,8 +3,9 @@
 import logging
 import os
 import shutil
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ class Hub:
         if self._world.is_main and not self._repository:
             name = self._args.hub_model_id or folder.resolve().name
             private = self._args.hub_private_repo if private is None else private
-            url = self._api.create_repo(name, token=token, private=private, exist_ok=True)
+            with _explained(f"cannot create {name} on the Hub"):
+                url = self._api.create_repo(name, token=token, private=private, exist_ok=True)
             self._repository = url.repo_id
 
     def after_checkpoint(self, folder: Path, step: int) -> None:
@@ -72,7 +74,7 @@ class Hub:
             removal = stack.pop_all()
 
         def upload() -> Any:
-            with removal:
+            with removal, _explained(f"the upload to {repository} failed"):
                 return self._api.upload_folder(
                     repo_id=repository,
                     folder_path=copy,
@@ -102,6 +104,16 @@ class Hub:
         if is_adapter:
             text += f' Load it with `fp8lora.from_adapter("{repository}")`.'
         return f"---\n{data.to_yaml()}\n---\n\n{text}\n"
+
+
+@contextmanager
+def _explained(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError):
+        raise
+    except Exception as error:  # A broken connection raises whatever the Hub's HTTP client does.
+        raise ConnectionError(f"{problem}: {error}") from error
 
 
 def _warn_of_failure(upload: Future[Any]) -> None:
