@@ -125,3 +125,11 @@ def test_rank_0_keeps_off_the_experts(kind, targets, checkpoint, ours, adapt, tm
     adapt(base, fp8lora.get_peft_model, **settings).save_pretrained(tmp_path)
     names = [name for name in fp8lora.from_adapter(tmp_path).state_dict() if "lora_" in name]
     assert names and not any(".experts." in name for name in names)
+
+
+def test_targets_that_match_nothing_are_named(checkpoint, ours, adapt, recwarn):
+    """Phi-3 joins its projections. Qwen3-MoE has no `up_proj`, but its experts do."""
+    for kind in ("phi3", "qwen3_moe"):
+        adapt(ours(checkpoint(kind)), fp8lora.get_peft_model, target_modules=SEVEN)
+    [warning] = [str(w.message) for w in recwarn if "match no layer" in str(w.message)]
+    assert "['gate_proj', 'k_proj', 'q_proj', 'up_proj', 'v_proj']" in warning

@@ -258,3 +258,21 @@ def test_curves_are_reported_past_a_failed_run():
     assert "| row | 1 | 2 | 0.400 | 0.700 |" in table
     assert "ended early: block/seed-0" in table
     assert Path("runs/grpo.png").exists()
+
+
+def test_a_settings_file_may_name_files_in_the_home_folder(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("run.yaml").write_text("data: ~/sums.csv\nreward_funcs: ~/mine.py:length\n")
+    assert run(f"grpo {SMALL} --config=~/run.yaml --rename-columns question=prompt") == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("quantize --device abacus", "the device abacus"),
+        (f"grpo {SMALL} --environment-factory builtins:object", "needs a reset"),
+    ],
+)
+def test_a_slip_gets_no_traceback(run, capsys, line, problem):
+    assert run(line) == 1
+    assert problem in capsys.readouterr().err

@@ -68,7 +68,7 @@ def _load(name: str, kind: str, *, or_dict: bool = False) -> Any:
         raise ValueError(f"{kind} is {forms}, not {name!r}")
     load = partial(importlib.import_module, source)
     if source.endswith(".py"):
-        load = partial(_import_file, Path(source).resolve())
+        load = partial(_import_file, Path(source).expanduser().resolve())
     module = Runner().start(f"importing {source}", load).wait()
     found = getattr(module, attribute, None)
     if not (callable(found) or (or_dict and isinstance(found, Mapping))):

@@ -54,7 +54,7 @@ def add_settings(parser: argparse.ArgumentParser, sections: Mapping[str, type]) 
 def given_settings(args: argparse.Namespace, sections: Mapping[str, type]) -> dict[str, Any]:
     """What the user set, by field name."""
     specs = {spec.name: spec for section in sections.values() for spec in fields(section)}
-    settings = _read_config(Path(args.config), specs) if args.config else {}
+    settings = _read_config(Path(args.config).expanduser(), specs) if args.config else {}
     for name, spec in specs.items():
         if hasattr(args, name):
             settings[name] = checked(spec, _parse(spec, getattr(args, name)))

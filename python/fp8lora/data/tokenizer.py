@@ -1,6 +1,7 @@
 """Tokenizers that know their control tokens."""
 
 import copy
+import os
 from typing import Any
 
 from transformers import AutoTokenizer, ProcessorMixin
@@ -23,6 +24,7 @@ def load_tokenizer(name_or_path: str, revision: str | None = None) -> Any:
     advice = "Name one with --tokenizer, or pass it as processing_class"
     if not name_or_path:
         raise ValueError(f"the model was made in memory, so it has no tokenizer. {advice}")
+    name_or_path = os.path.expanduser(name_or_path)
     try:
         # Mistral's own tokenizer spells out the control tokens in a template's text.
         tokenizer = AutoTokenizer.from_pretrained(

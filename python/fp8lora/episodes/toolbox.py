@@ -14,6 +14,7 @@ from transformers.utils import get_json_schema
 from fp8lora.data.chat.messages import read_messages
 from fp8lora.data.rows import Row, is_token_ids
 from fp8lora.episodes.reset import Resets
+from fp8lora.guards.options import SettingError
 from fp8lora.user_code.runner import Job, Reminder, Runner
 
 logger = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ class Toolbox:
         self._is_routed, self.has_environments = isinstance(factory, Mapping), factory is not None
         self._factories = dict(factory) if self._is_routed else {None: factory}
         if self.has_environments and not all(map(callable, self._factories.values() or [None])):
-            raise TypeError(
+            raise SettingError(
                 "environment_factory must be a class, a function that makes an environment, or a "
                 f"dict of these, not {factory!r:.60}"
             )
@@ -159,7 +160,7 @@ class Toolbox:
         )
         for tool in [*self._tools, *(_methods(seat.environment) if factory else ())]:
             if not (callable(tool) and hasattr(tool, "__name__")):
-                raise TypeError(f"a tool must be a named function, not {tool!r:.60}")
+                raise SettingError(f"a tool must be a named function, not {tool!r:.60}")
             if seat.tools.setdefault(tool.__name__, tool) is not tool:
                 raise ValueError(f"two tools are both named {tool.__name__}")
         return seat
@@ -201,7 +202,7 @@ def _methods(environment: Any) -> list[Tool]:
     kind = type(environment)
     names = [name for name, _ in inspect.getmembers(kind, inspect.isfunction)]
     if "reset" not in names:
-        raise TypeError(f"an environment needs a reset(**row) method, and {kind.__name__} has none")
+        raise SettingError(f"an environment needs a reset(**row) method: {kind.__name__} has none")
     public = (name for name in names if name[0] != "_" and name not in _NOT_TOOLS)
     return [getattr(environment, name) for name in public]
 

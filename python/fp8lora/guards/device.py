@@ -34,7 +34,10 @@ def resolve_device(device_map: Any) -> torch.device:
         (device_map,) = devices
     if device_map in (None, "auto", "balanced", "sequential"):
         return own_gpu() or torch.device("cpu")
-    device = torch.device(device_map)
+    try:
+        device = torch.device(device_map)
+    except RuntimeError as error:
+        raise ValueError(f"the device {device_map} cannot be used: {error}") from error
     return (own_gpu() or device) if device == torch.device("cuda") else device
 
 

@@ -84,6 +84,11 @@ def for_text_model(model: nn.Module, config: LoraConfig) -> LoraConfig:
                 "adapt",
                 stacklevel=3,
             )
+    elif not isinstance(config.target_modules, str | None):
+        modules = [name for name, _ in model.named_modules()]
+        asked = set(config.target_modules).difference(_MLP_LAYERS if expert_layers(model) else ())
+        if unmatched := sorted(target for target in asked if not _matching([target], modules)):
+            warnings.warn(f"the targets {unmatched} match no layer of this model", stacklevel=3)
     if left_out:
         config.exclude_modules = excluding(config.exclude_modules, left_out)
     return config

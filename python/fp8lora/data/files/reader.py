@@ -31,7 +31,7 @@ def read_rows(
     `rename` maps the file's column names to ours, as in `{"question": "prompt"}`. `encoding` is
     needed only for text that is not UTF-8 and has no byte-order mark.
     """
-    path, rename = Path(path), rename or {}
+    path, rename = Path(os.path.expanduser(path)), rename or {}
     if not path.is_file():
         raise DataError(f"{path} is a folder, not a file" if path.is_dir() else f"no file {path}")
     suffix, schema = path.suffix.lower(), None
