@@ -269,7 +269,7 @@ def test_a_settings_file_may_name_files_in_the_home_folder(run, monkeypatch, tmp
 @pytest.mark.parametrize(
     ("line", "problem"),
     [
-        ("quantize --device abacus", "the device abacus"),
+        ("quantize --device abacus", "--device abacus"),
         (f"grpo {SMALL} --environment-factory builtins:object", "needs a reset"),
     ],
 )

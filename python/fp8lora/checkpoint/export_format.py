@@ -93,9 +93,7 @@ class ExportFormat:
         }
         uses = [weight for weight in linears.values() if weight in chosen]
         self._shares_weights = len(set(uses)) < len(uses)
-        self._has_llama4_experts = any(
-            type(layer).__name__ == "Llama4TextExperts" for layer in plain.values()
-        )
+        self._classes = {type(layer).__name__ for layer in plain.values()}
         self._coarse = max(blocks) if len({bk for _, bk in blocks}) == 1 else None
         # Per-tensor scales become row scales, since vLLM would requantize Q, K and V to one scale.
         self._block: Shape | None = None
@@ -147,7 +145,7 @@ class ExportFormat:
             fault, remedy = "fails to cut up its joined tensors", "in bf16"
         elif self._block and any(name.endswith(".scale") for name, _ in renamed):
             fault, remedy = "drops its tensors that are named `scale`", "with row scaling"
-        elif not self._block and self._has_llama4_experts:
+        elif not self._block and "Llama4TextExperts" in self._classes:
             fault, remedy = "looks for its experts one by one", "with block scaling"
         elif not self._block and self._shares_weights and config.get("tie_word_embeddings", True):
             fault, remedy = "makes up scales for layers that share a weight", "with block scaling"

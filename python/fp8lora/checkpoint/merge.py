@@ -30,9 +30,7 @@ def base_model(model: Any) -> Any:
             model = model._orig_mod
         else:
             raise TypeError(f"model must be a transformers or PEFT model, got {type(model)}")
-    if is_in_parts(model) or any(
-        isinstance(parameter, DTensor) for parameter in model.parameters()
-    ):
+    if is_in_parts(model) or any(isinstance(weight, DTensor) for weight in model.parameters()):
         raise TypeError("model is sharded: save its adapter, then run `fp8lora export`")
     return model
 

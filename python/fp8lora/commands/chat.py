@@ -4,7 +4,7 @@ import argparse
 import itertools
 import sys
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,11 +94,9 @@ def _remembered(message: Message) -> Message:
 
 
 def _lines() -> Iterator[str]:
-    try:
+    with suppress(EOFError):
         while True:
             yield input("> " if sys.stdin.isatty() else "")
-    except EOFError:
-        return
 
 
 def _show(messages: Messages) -> None:

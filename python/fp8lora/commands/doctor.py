@@ -10,6 +10,7 @@ import fp8lora
 from fp8lora.commands import sizing
 from fp8lora.commands.settings import add_settings, given_settings
 from fp8lora.diagnostics import self_check
+from fp8lora.guards.device import usable_device
 from fp8lora.guards.terminal import printable
 from fp8lora.ops import backend
 
@@ -35,12 +36,7 @@ def _show(name: str, text: object) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.empty(0, device=args.device or default).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"--device {args.device} cannot be used: {error}") from error
-    settings = given_settings(args, sizing.SECTIONS)
+    device, settings = usable_device(args.device), given_settings(args, sizing.SECTIONS)
     try:
         report = sizing.report(settings, device) if settings else []
     except RuntimeError:  # A Hopper GPU may lack the extension, which the versions help to mend.

@@ -33,7 +33,7 @@ from fp8lora.grpo.evaluation import CONFIDENCE, Judge, by_reward, mean_interval,
 from fp8lora.grpo.prompts import within_limit
 from fp8lora.guards.disk import writing
 from fp8lora.guards.options import Options, option
-from fp8lora.guards.terminal import messages_above_bars, printable
+from fp8lora.guards.terminal import printable
 from fp8lora.parallel.ranks import ranks_of
 from fp8lora.training.run.reports import append_records, json_line
 from fp8lora.training.world import World
@@ -187,7 +187,6 @@ def _evaluate(
     mine, hides_bar = world.share(prompts), config.disable_tqdm or not world.is_main
     with (
         actor.publishing(adapter=policy != "base"),
-        messages_above_bars(),
         tqdm(desc=policy, total=len(mine), unit="prompt", disable=hides_bar) as bar,
     ):
         set_seed(config.seed)

@@ -2,6 +2,7 @@
 
 import argparse
 
+from fp8lora.checkpoint import export_checkpoint
 from fp8lora.commands.quantize import add_output_arguments
 from fp8lora.guards.terminal import printable
 
@@ -26,8 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fp8lora.checkpoint import export_checkpoint
-
     report = export_checkpoint(
         args.model,
         args.adapter,

@@ -2,6 +2,8 @@
 
 import argparse
 
+from fp8lora.checkpoint import quantize_checkpoint
+from fp8lora.guards.device import usable_device
 from fp8lora.guards.terminal import printable
 
 
@@ -41,15 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fp8lora.checkpoint import quantize_checkpoint
-
     report = quantize_checkpoint(
         args.model,
         args.output_dir,
         args.scaling,
         block_size=args.block_size or (128, 128),
         skip=args.skip,
-        device=args.device,
+        device=str(usable_device(args.device)),
         shard_bytes=args.shard_mib * 2**20,
         trust_remote_code=args.trust_remote_code,
     )

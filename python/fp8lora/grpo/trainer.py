@@ -330,7 +330,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         rounds = 1 + max(0, min(self._backlog.most_rounds_late, later_rounds))
         count = rounds * size + self._backlog.most_replaced
         places = islice(upcoming_places(*self._position()), count)
-        rows_of, tasks = cache(self._indices_of), derive_seed(self.args.seed, "tasks")
+        rows_of, tasks = cache(self._timeline.indices_of), derive_seed(self.args.seed, "tasks")
 
         def prompt_at(place: int) -> Prompt:
             """With a task of its own, which is the same for any number of ranks."""

@@ -34,11 +34,15 @@ def resolve_device(device_map: Any) -> torch.device:
         (device_map,) = devices
     if device_map in (None, "auto", "balanced", "sequential"):
         return own_gpu() or torch.device("cpu")
-    try:
-        device = torch.device(device_map)
-    except RuntimeError as error:
-        raise ValueError(f"the device {device_map} cannot be used: {error}") from error
+    device = torch.device(device_map)
     return (own_gpu() or device) if device == torch.device("cuda") else device
+
+
+def usable_device(flag: str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=resolve_device(flag)).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"--device {flag} cannot be used: {error}") from error
 
 
 def host_tables(model: Any) -> list[nn.Embedding]:

@@ -75,10 +75,9 @@ class SFTTrainer(Trainer[SFTConfig]):
             processing_class = default_tokenizer(inner)
         processing_class = text_tokenizer(processing_class)
         self._encoder = make_encoder(inner, processing_class, args.chat_template_kwargs)
-        limit = min(filter(None, (args.max_length, context_length(inner))), default=None)
-        self._limit = limit
-        self._train, kept = _examples(train_rows, self._encoder, args, limit)
-        self._eval, _ = _examples(eval_rows, self._encoder, args, limit)
+        self._limit = min(filter(None, (args.max_length, context_length(inner))), default=None)
+        self._train, kept = _examples(train_rows, self._encoder, args, self._limit)
+        self._eval, _ = _examples(eval_rows, self._encoder, args, self._limit)
         super().__init__(
             model,
             args,
@@ -93,7 +92,7 @@ class SFTTrainer(Trainer[SFTConfig]):
         self._start_callbacks(callbacks, given_args)
 
     def _step(self) -> tuple[Metrics, list[dict[str, Any]]]:
-        examples = [self._train[index] for index in self._indices_of(self.state.global_step)]
+        examples = [self._train[i] for i in self._timeline.indices_of(self.state.global_step)]
         targets = _count_targets(examples)
         # FSDP averages the ranks' gradients, where we want their sum.
         scale = (self._world.size if self.args.fsdp else 1) / targets
@@ -124,7 +123,8 @@ class SFTTrainer(Trainer[SFTConfig]):
         self._scorer.eval()
         with self._scorer.scoring():
             total = sum(self._summed_losses(examples), torch.zeros((), device=self._device))
-        self._reshard()
+        if self.args.fsdp:  # It leaves the root's weights gathered, for a backward pass.
+            self._scorer.reshard()  # type: ignore[operator]
         return {"eval_loss": self._world.sum_(total).item() / _count_targets(examples)}
 
     def _load(self, dataset: Any, name: str) -> list[Row]:
@@ -151,11 +151,6 @@ class SFTTrainer(Trainer[SFTConfig]):
             if scores.balancing is not None:
                 loss = loss + scores.balancing * len(scores.logprobs)
             yield loss * (samples[0] is not _IDLE)
-
-    def _reshard(self) -> None:
-        """FSDP leaves the root's weights gathered for a backward pass, which evaluation lacks."""
-        if self.args.fsdp:
-            self._scorer.reshard()  # type: ignore[operator]
 
 
 def _sample(example: Example) -> Sample:

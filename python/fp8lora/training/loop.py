@@ -381,10 +381,6 @@ class Trainer(ABC, Generic[Config]):
         self._callbacks.add(callbacks or ())
         self._callbacks("on_init_end")
 
-    def _indices_of(self, batch: int) -> list[int]:
-        """A batch's rows, for all ranks."""
-        return self._timeline.indices_of(batch)
-
     def _apply_gradient(
         self, postponed: list[list[int]] | None = None, replaced: list[int] | None = None
     ) -> Metrics:

@@ -46,18 +46,13 @@ def _has_system(messages: Messages) -> bool:
     return any(message["role"] in ("system", "developer") for message in messages[:1])
 
 
-def as_chat(row: Row) -> Row:
-    """The row with a prompt of text made a user's turn."""
-    if not isinstance(row.get("prompt"), str):
-        return row
-    return Row(row | {"prompt": [{"role": "user", "content": row.require("prompt")}]}, row.origin)
-
-
 def as_chats(rows: Iterable[Row], system_prompt: str | None = None) -> list[Row]:
     """Copies in which a prompt of text is a user's turn, after any system prompt."""
-    chats, warn = [as_chat(Row(row, row.origin)) for row in rows], RowWarnings()
-    if system_prompt:
-        for row in chats:
+    chats, warn = [Row(row, row.origin) for row in rows], RowWarnings()
+    for row in chats:
+        if isinstance(row.get("prompt"), str):
+            row["prompt"] = [{"role": "user", "content": row.require("prompt")}]
+        if system_prompt:
             _add_system_prompt(row, system_prompt, warn)
     return chats
 

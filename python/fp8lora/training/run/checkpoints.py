@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from fp8lora.checkpoint.writer import write_json
 from fp8lora.guards.checksums import CHECKSUM_FILE, DamageError, verify_checksums, write_checksums
 from fp8lora.guards.disk import flush, flush_tree, writing
 
@@ -67,8 +68,7 @@ def write_checkpoint(
     with scratch_folder(path.parent) as scratch:
         write_adapter(scratch)
         save_file({name: t.contiguous() for name, t in tensors.items()}, scratch / TENSOR_FILE)
-        document = {"format_version": state.format_version, **asdict(state)}
-        (scratch / STATE_FILE).write_text(json.dumps(document, indent=2, default=str) + "\n")
+        write_json(scratch / STATE_FILE, {"format_version": state.format_version, **asdict(state)})
         write_checksums(scratch)
         write_extras(scratch)
         flush_tree(scratch)

@@ -10,10 +10,7 @@ from fp8lora.training.run.checkpoints import TrainingState
 
 logger = logging.getLogger(__name__)
 
-_CHANGE_NO_RESULT = (
-    *("output_dir", "gradient_checkpointing", "pass_reward"),
-    *("speculation", "ddp_timeout"),
-)
+_NEUTRAL = ("output_dir", "gradient_checkpointing", "pass_reward", "speculation", "ddp_timeout")
 
 
 def check_resumable(
@@ -41,19 +38,11 @@ def check_resumable(
 def warn_of_changes(stored: TrainingState, settings: dict[str, Any]) -> None:
     # Through JSON, as the stored ones went: a tuple is then a list, and a date is text.
     for name, value in json.loads(json.dumps(settings, default=str)).items():
-        if name in _CHANGE_NO_RESULT or (was := stored.settings.get(name, value)) == value:
+        if name in _NEUTRAL or (was := stored.settings.get(name, value)) == value:
             continue
         if name == "reward_funcs" and are_unchanged(was, value):
             continue
         if name != "training_tokens":
             logger.warning("Resuming with %s changed from %r to %r.", name, was, value)
-        elif "training_rows" in stored.identity:
-            logger.warning(
-                "The same rows now give other tokens, as when a template has a date, or teach "
-                "other ones."
-            )
-        else:
-            logger.warning(
-                "The training tokens differ from the checkpoint's, whose format version "
-                "cannot tell if the rows changed or only how they are written out."
-            )
+        else:  # Format version 1 cannot tell whether the rows themselves changed.
+            logger.warning("The rows now give or teach other tokens, as with a template's date.")
