@@ -61,7 +61,7 @@ def test_explain_knows_that_vllm_cannot_serve_it(checkpoint, ours, adapt, monkey
     monkeypatch.setattr(support, "installed_version", lambda: "0.36.0+cpu")
     base = ours(checkpoint("qwen4_moe_text"), dtype="bfloat16")
     report = fp8lora.explain(adapt(base, target_parameters=[]))
-    assert report.sampler == "transformers" and "no cache for one" in str(report)
+    assert report.sampler == "transformers" and "n-gram embeddings" in str(report)
 
 
 def test_what_it_cannot_do_is_refused(checkpoint, ours):
@@ -99,7 +99,7 @@ def test_a_packed_row_scores_as_each_sequence_alone(model, groups):
         wanted.append(logprobs.gather(1, ids[1:, None])[len(sample.prompt) - 1 :, 0])
     scorer = Scorer(model)
     with scorer.scoring(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(indexed, "_QUERIES", 7)
+        patch.setattr(indexed, "QUERIES", 7)
         torch.testing.assert_close(scorer(samples).logprobs, torch.cat(wanted), atol=1e-4, rtol=0)
 
 
@@ -113,6 +113,8 @@ def test_the_indexer_rests_while_it_would_pick_every_block(model, length, calls)
 
 
 def test_ties_go_to_the_earlier_block(device):
-    queries, keys = torch.zeros(2, 3, 8, device=device), torch.ones(4, 8, device=device)
-    sees = indexed.Index(queries, keys, block=2, budget=2).sees(slice(None), end=9)
-    assert sees.int().tolist() == [[1, 1, 1, 1, 0, 0, 0, 0, 0], [1, 1, 1, 1, 0, 0, 0, 0, 1]]
+    queries, keys = torch.zeros(1, 2, 3, 8, device=device), torch.ones(1, 4, 8, device=device)
+    indexer = indexed.Indexer(None, None, 0.0, block=2, budget=2)
+    places, counts = indexer.choose(queries, keys, torch.tensor([[7, 8]], device=device))
+    seen = [own[:count].tolist() for own, count in zip(places, counts, strict=True)]
+    assert seen == [[0, 1, 2, 3], [0, 1, 2, 3, 8]]

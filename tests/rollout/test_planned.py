@@ -13,7 +13,7 @@ from twins import calls
 import fp8lora
 from fp8lora.interop.experts import TARGET_PARAMETERS
 from fp8lora.nn.kv_cache import round_keys_and_values
-from fp8lora.ops.attention import fp8_cache
+from fp8lora.ops.attention import fp8_cache, indexed
 from fp8lora.ops.attention.paged import Paged, Step
 from fp8lora.ops.delta import paged as delta
 from fp8lora.ops.delta import rule
@@ -60,6 +60,14 @@ FAMILIES |= {
     "qwen3_5_text-hybrid": DELTA_NET,
     "qwen3_5_moe_text-hybrid": DELTA_NET | SHARED_EXPERT,
     "qwen3_next-hybrid": DELTA_NET | SHARED_EXPERT,
+}
+QWEN4 = DELTA_NET | {"hc_lowrank": 32, "indexer_n_heads": 3, "indexer_kv_heads": 1}
+QWEN4 |= {"indexer_head_dim": 64, "indexer_budget": 12, "indexer_compress_ratio": 4}
+FAMILIES |= {
+    "qwen4_text-hybrid": QWEN4,
+    "qwen4_text-hybrid_in_budget": QWEN4 | {"indexer_budget": 40},
+    "qwen4_text-hybrid_narrow_index": QWEN4
+    | {"indexer_compress_ratio": 3, "head_dim": 128, "partial_rotary_factor": 0.25},
 }
 IDS = list(range(10, 50))
 PAGE = 16
@@ -164,7 +172,10 @@ def trainer_states(model, ids=IDS):
     [("bf16", kind) for kind in FAMILIES]
     + [("fp8", kind) for kind in FAMILIES if "hybrid" not in kind],
 )
-def test_a_whole_sequence_gets_the_trainers_bits_once_published(kind, kv_cache, device):
+def test_a_whole_sequence_gets_the_trainers_bits_once_published(
+    kind, kv_cache, device, monkeypatch
+):
+    monkeypatch.setattr(indexed, "has_kernel", lambda *_: True)  # as on Hopper
     model = policy(kind, device, kv_cache=kv_cache)
     if device == "cuda" and (reason := why_inexact(model)):
         pytest.skip(reason)

@@ -162,6 +162,7 @@ class Streams:
     class_name: str
     norm: Norm
     attributes: tuple[str, str] = ("attn_hyper_connection", "mlp_hyper_connection")
+    last: str = "hyper_connection_mixer"  # the decoder's gate, which stands for a last norm
     # `down`, `up` and `shares`
     linears: tuple[str, ...] = (
         "input_mix_weight_down",
@@ -226,6 +227,13 @@ class Family:
         like = self.layer.stream_norm
         is_stock = self.defines(type(getattr(decoder, "norm", None)), like.class_name)
         return replace(like, attribute="norm") if is_stock else None
+
+    def stock_last_gate(self, decoder: Any) -> Any:
+        """With gated streams, the module that the decoder has in that norm's place, or None."""
+        if self.layer is None or (part := self.layer.streams) is None:
+            return None
+        gate = getattr(decoder, part.last, None)
+        return gate if self.defines(type(gate), part.class_name) else None
 
     def delta_nets(self, model: Any) -> list[Any]:
         return modules_of(self.delta_net, model)

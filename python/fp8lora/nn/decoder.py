@@ -22,6 +22,7 @@ from fp8lora.runtime.bypass import Bypass, Unfusable
 from fp8lora.runtime.context import Options, TrainerContext
 from fp8lora.runtime.feed_forward.layer_inputs import LayerInputs
 from fp8lora.runtime.plan import Plan, why_not_like
+from fp8lora.runtime.streams import LastGate
 from fp8lora.runtime.sublayer import total
 
 _BYPASSED = FP8Linear, FP8LoRALinear, SplitLoRALinear, lora.Linear, ParamWrapper, lora.ParamWrapper
@@ -118,9 +119,31 @@ def fuse_decoder(decoder: Any, family: Family) -> None:
     if (norm := family.stock_final_norm(decoder)) and "forward" not in vars(decoder.norm):
         forward = functools.partial(final_norm_forward, offset=norm.offset)
         decoder.norm.forward = ReplacedForward(decoder.norm, forward)
+    if (gate := family.stock_last_gate(decoder)) and "forward" not in vars(gate):
+        mix = functools.partial(_mix_streams, family_name=family.model_type)
+        gate.forward = ReplacedForward(gate, mix)
     if family.layer_inputs:
         project = functools.partial(_project_layer_inputs, family_name=family.model_type)
         decoder.project_per_layer_inputs = ReplacedForward(decoder, project)
+
+
+def last_gate_of(gate: Any, family: Family, activations: str | None = None) -> LastGate | str:
+    """Its plan, or why it has none."""
+    assert family.layer and family.layer.streams
+    bypass = Bypass(gate, family, _BYPASSED, activations)
+    try:
+        return LastGate(bypass, family.layer.streams, gate.hc_count)
+    except Unfusable as reason:
+        return str(reason)
+
+
+def _mix_streams(gate: Any, hyper_input: Tensor, *, family_name: str) -> Tensor:
+    """Stands in for the stock gate's `forward`."""
+    if not torch.compiler.is_compiling():
+        x, plan = hyper_input, last_gate_of(gate, FAMILIES[family_name])
+        if isinstance(plan, LastGate) and not why_not_like(x, plan.norm.weight):
+            return plan.forward(x.flatten(0, -2), TrainerContext(1, {})).unflatten(0, x.shape[:-1])
+    return type(gate).forward(gate, hyper_input)
 
 
 def layer_inputs_of(

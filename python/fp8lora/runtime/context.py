@@ -45,6 +45,7 @@ class SamplerContext(NamedTuple):
     tables: tuple[Tensor | None, ...] = ()  # the tokens' cosines, sines and query scales
     past: Any = None  # of the kind that the layer's mixer names
     layer_input: Tensor | None = None
+    angles: Any = None  # [2, positions, dim]: the cosines and sines of every position
 
     def run(self, stretch: Stretch, *inputs: Any) -> Any:
         """A final `Branch` stays open, so that the next norm adds it in the same pass."""

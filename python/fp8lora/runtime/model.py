@@ -17,6 +17,7 @@ from fp8lora.runtime.feed_forward.layer_inputs import LayerInputs
 from fp8lora.runtime.parts import Norm
 from fp8lora.runtime.plan import Plan
 from fp8lora.runtime.scoring.head import logits_of
+from fp8lora.runtime.streams import LastGate
 from fp8lora.runtime.sublayer import Stream, Tape, total
 
 
@@ -47,6 +48,8 @@ class Model:
     signals: Tensor  # holds those of the layers' adapters
     final_norm: Norm
     head: Tensor
+    last_gate: LastGate | None  # If there are gated streams. `final_norm` is then a part of it.
+    gate_adapters: list[Adapter | None]  # for its `gemms`
 
     def embed(self, token_ids: Tensor) -> Tensor:
         embedded = self.embeddings.forward(token_ids)
@@ -65,14 +68,18 @@ class Model:
         tables = {kind: angles.at(positions) for kind, angles in self.angles.items()}
         embedded = self.embed(token_ids)
         inputs = self._inputs_of_layers(token_ids, embedded)
-        stream: Stream = embedded
+        gate = self.last_gate
+        stream: Stream = embedded.repeat(1, gate.number) if gate else embedded
         del embedded
         for index, (plan, adapters, kind) in enumerate(self.layers):
-            tape = Tape(adapters, saves=False)
-            context = SamplerContext(tape, tables[kind], past_of(index), inputs[index])
+            tape, angles = Tape(adapters, saves=False), self.angles[kind].table
+            context = SamplerContext(tape, tables[kind], past_of(index), inputs[index], angles)
             stream = plan.forward(stream, context)
             if outputs and index in outputs:
                 stream = outputs[index] = total(stream)
+        if gate:
+            context = SamplerContext(Tape(self.gate_adapters, saves=False))
+            return gate.forward(total(stream), context)
         return self.final_norm.after(stream, Quantization())[1].value
 
     def logits(self, hidden_states: Tensor) -> Tensor:

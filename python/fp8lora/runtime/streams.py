@@ -36,7 +36,7 @@ class GatedStreams:
         n_grams: nn.Module | None,
     ) -> None:
         self._mix, self._n_grams = mix, n_grams
-        self._feed_forward = bypass.stretch(_AsStream(), *feed_forward, UpdateAlone())
+        self.feed_forward = bypass.stretch(_AsStream(), *feed_forward, UpdateAlone())
         self._ends = [_ends(bypass, part, attribute) for attribute in part.attributes]
 
     def forward(self, context: Context, streams: Tensor) -> Tensor:
@@ -58,7 +58,19 @@ class GatedStreams:
         return streams + n_grams.call(self._n_grams, rows, token_ids, context.options).flatten(0, 1)
 
     def _feed(self, mixed: Stream, context: Context) -> Stream:
-        return context.run(self._feed_forward, mixed)
+        return context.run(self.feed_forward, mixed)
+
+
+class LastGate:
+    """The decoder's own, which mixes the streams for the head. `bypass` starts from its module."""
+
+    def __init__(self, bypass: Bypass, part: declared.Streams, number: int) -> None:
+        self.number, self.norm, self.gemms = number, bypass.norm(part.norm), bypass.gemms
+        down, up = map(bypass.any_linear, part.linears[:2])
+        self._gather = bypass.stretch(_Gather(Streams(number, *self.norm[:3]), down, up))
+
+    def forward(self, streams: Tensor, context: Context) -> Tensor:
+        return context.run(self._gather, streams)[0]
 
 
 def _ends(bypass: Bypass, part: declared.Streams, attribute: str) -> tuple[Stretch, Stretch]:
@@ -77,36 +89,39 @@ class _Gathered(NamedTuple):
 
 @dataclass(frozen=True)
 class _Gather:
-    """From `(streams,)` to `(mixed, streams, logits)`. The streams pass through so that the norm's
-    backward can add their gradient on the way."""
+    """From `(streams,)` to `(mixed, streams)`, and any logits. The streams pass through so that the
+    norm's backward can add their gradient on the way."""
 
     stages: Streams
     down: AnyLinear
     up: AnyLinear
-    shares: AnyLinear  # it gives the logits of each stream's share of the update
+    shares: AnyLinear | None = None  # it gives the logits of each stream's share of the update
     gradient_quantization = Quantization()
 
     def forward(self, inputs: tuple[Tensor], tape: Tape) -> tuple[Tensor, ...]:
         (streams,) = inputs
         normed = self.stages.norm(streams, self.down.input_quantization)
-        logits = self.shares.forward(self.shares.input_quantization.apply(normed.value), tape)
+        logits = []
+        if shares := self.shares:
+            logits.append(shares.forward(shares.input_quantization.apply(normed.value), tape))
         low = self.down.forward(normed, tape) / self.stages.number
         gates = self.up.forward(self.up.input_quantization.apply(F.silu(low)), tape)
         tape.save(_Gathered(streams, normed.value, low, gates))
-        return self.stages.mix(gates, normed.value), streams, logits
+        return self.stages.mix(gates, normed.value), streams, *logits
 
     def backward(
         self, gradient: tuple[Tensor, ...], tape: Tape, quantization: Quantization
     ) -> tuple[Tensor]:
-        d_mixed, d_streams, d_logits = gradient
+        d_mixed, d_streams, *d_logits = gradient
         streams, normed, low, gates = tape.take(_Gathered)
         d_gates = self.stages.mix_backward(d_mixed, gates, normed, self.up.gradient_quantization)
         d_opened = self.up.backward(d_gates, F.silu(low), tape)
         del d_gates
         d_low = torch.ops.aten.silu_backward(d_opened, low) / self.stages.number
         d_normed = self.down.backward(self.down.gradient_quantization.apply(d_low), normed, tape)
-        operand = self.shares.gradient_quantization.apply(d_logits)
-        d_normed = self.shares.backward(operand, normed, tape, onto=d_normed)
+        if self.shares:
+            operand = self.shares.gradient_quantization.apply(d_logits[0])
+            d_normed = self.shares.backward(operand, normed, tape, onto=d_normed)
         return (self.stages.norm_backward(d_normed, d_mixed, gates, streams, d_streams),)
 
 

@@ -43,16 +43,22 @@ class Step:
     """One step's sequences, for all the layers that share a page table. Make one for each step.
 
     A sequence's queries are those of its last keys. One with no keys is padding, as are the tokens
-    after the last sequence. Sequences that have a page in common must agree on all earlier keys.
+    after the last sequence. Sequences that have a page in common must agree on all earlier keys,
+    unless `shares_spans` is off.
     """
 
     def __init__(
-        self, page_table: Tensor, query_starts: Tensor, key_counts: Tensor, most_queries: int
+        self,
+        page_table: Tensor,
+        query_starts: Tensor,
+        key_counts: Tensor,
+        most_queries: int,
+        shares_spans: bool = True,
     ) -> None:
         self.page_table = page_table  # [sequences, pages]
         self.query_starts = query_starts  # [sequences + 1]
         self.key_counts = key_counts  # [sequences]
-        self._most_queries = most_queries
+        self.most_queries, self._shares_spans = most_queries, shares_spans
         self._plans: dict[_Shape, _Plan] = {}
 
     def plan(self, q: Tensor, shape: _Shape) -> _Plan:
@@ -64,8 +70,9 @@ class Step:
         """Its sizes are bounds that hold for any lengths, so a CUDA graph can replay it."""
         sequences, table = len(self.key_counts), self.page_table
         piece_queries = min(_PIECE_QUERIES, _BLOCK_ROWS * shape.kv_heads // shape.heads)
-        all_decode = self._most_queries <= piece_queries
-        few = self._most_queries if all_decode else min(1, piece_queries)
+        all_decode = self.most_queries <= piece_queries
+        few = self.most_queries if all_decode else min(1, piece_queries)
+        piece_queries = piece_queries if self._shares_spans else few  # room for one sequence
         longest = min(table.shape[1] * shape.page_size, shape.window + few + SPAN)
         spans, slots = -(-longest // SPAN), sequences * few
         tiles = 0 if all_decode else len(q) // TILE_ROWS + sequences
@@ -90,6 +97,14 @@ class Paged(NamedTuple):
     values: Tensor
     step: Step
     scales: Tensor | None = None  # of an FP8 cache: [pages, page_size, heads, 2]
+
+
+def owners(starts: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each of a step's tokens' sequence, and its place among that one's rows. `starts` has each
+    sequence's first row. Padding counts as more rows of the last."""
+    rows = torch.arange(tokens, dtype=starts.dtype, device=starts.device)
+    sequences = torch.searchsorted(starts.contiguous(), rows, right=True) - 1
+    return sequences, rows - starts[sequences]
 
 
 def store_rows(cache: Tensor, heads: Tensor, slots: Tensor) -> None:

@@ -65,6 +65,8 @@ def _add_drafter(
     obstacle = inexact and f"they would change tokens, as the sampler is not exact ({inexact})"
     if ranks_of(model):
         obstacle = "the ranks of a split model would have to choose the same number at every step"
+    if not obstacle and weights.model.last_gate:
+        obstacle = "the drafter reads one residual stream, and this model has several"
     if obstacle and is_asked:
         logger.warning("speculation='auto' makes no drafts: %s.", obstacle)
     if obstacle or speculation == "off":

@@ -21,7 +21,7 @@ from fp8lora.interop.lora import why_not_packable
 from fp8lora.models import FAMILIES
 from fp8lora.models.multimodal import towers
 from fp8lora.parallel.ranks import ranks_of
-from fp8lora.rollout.vllm.planned.exactness import why_no_sampler, why_not_planned
+from fp8lora.rollout.vllm.planned.exactness import why_not_planned
 from fp8lora.runtime.scoring.logits import Head, is_pending, lazy_head
 
 RELEASES = SpecifierSet("==0.36.0")  # that the tests have run on; the `vllm` extra says the same
@@ -109,10 +109,12 @@ def _why_not_model(model: PeftModel) -> str | None:
                 return f"it has experts, and {reason}"
         elif holds_experts(name, module):
             return "it has experts that are not FP8, whose weights vLLM cannot share"
-    if ranks_of(model) and (reason := why_not_planned(model.get_base_model())):
-        return f"only our own model class takes a tensor_parallel_size, and {reason}"
     family = FAMILIES.get(config.model_type)
-    return (family.obstacle(config) or why_no_sampler(family)) if family else None
+    is_indexed = family and family.indexed_attention
+    if (is_indexed or ranks_of(model)) and (reason := why_not_planned(model.get_base_model())):
+        need = "attention with an indexer" if is_indexed else "a tensor_parallel_size"
+        return f"only our own model class takes {need}, and {reason}"
+    return family.obstacle(config) if family else None
 
 
 def _why_not_tensors(model: PeftModel) -> str | None:

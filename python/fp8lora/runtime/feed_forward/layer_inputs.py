@@ -20,7 +20,7 @@ class LayerInputs:
     """The decoder's part: from a token's two embeddings to `[tokens, layers, width]`."""
 
     def __init__(self, bypass: Bypass, part: declared.LayerInputs, decoder: Any) -> None:
-        self.projection = bypass.stretch(_Projection(bypass.any_linear(part.model_projection)))
+        self.projection = bypass.stretch(LinearAlone(bypass.any_linear(part.model_projection)))
         self.norm, self.gemms = bypass.norm(part.model_norm), bypass.gemms
         self.table, self._scales = getattr(decoder, part.table), part.scales(decoder)
 
@@ -38,8 +38,8 @@ class LayerInputUpdate:
     """A layer's part, which follows its feed-forward."""
 
     def __init__(self, bypass: Bypass, part: declared.LayerInputs) -> None:
-        self.gate = bypass.stretch(_Projection(bypass.any_linear(part.gate)))
-        self.projection = bypass.stretch(_Projection(bypass.any_linear(part.projection)))
+        self.gate = bypass.stretch(LinearAlone(bypass.any_linear(part.gate)))
+        self.projection = bypass.stretch(LinearAlone(bypass.any_linear(part.projection)))
         self.norm, self._activation = bypass.norm(part.norm), bypass.module(part.activation)
 
     def forward(self, stream: Tensor, layer_input: Tensor, context: Context) -> Tensor:
@@ -53,7 +53,7 @@ class _Saved(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Projection:
+class LinearAlone:
     """From `(x,)` to `(y,)`. We leave these layers as they are, but others publish them in FP8."""
 
     linear: AnyLinear

@@ -30,11 +30,12 @@ PRODUCTS = {
     "addmm_",
     "scaled_dot_product_attention",
 }
+OUR_LINEAR = torch.ops.fp8lora.linear  # takes FP8
 
 
 class InFp64(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if getattr(function, "__name__", None) not in PRODUCTS:
+        if getattr(function, "__name__", None) not in PRODUCTS or function is OUR_LINEAR:
             return function(*args, **kwargs or {})
         wide = tree_map_only(
             torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, args

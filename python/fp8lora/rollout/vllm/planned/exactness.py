@@ -10,7 +10,8 @@ from fp8lora.interop.attention import rotary_by_length
 from fp8lora.interop.lora import active_adapters
 from fp8lora.interop.modules import ReplacedForward, hooks, is_observed
 from fp8lora.models import Family, text_family
-from fp8lora.nn.decoder import FusedLayer, layer_inputs_of
+from fp8lora.models.family import modules_of
+from fp8lora.nn.decoder import FusedLayer, last_gate_of, layer_inputs_of
 from fp8lora.nn.norm import is_frozen_norm
 from fp8lora.ops import backend
 from fp8lora.ops.elementwise.rotary import WIDEST_HEAD
@@ -35,20 +36,15 @@ def activations_of(model: nn.Module) -> set[str]:
     return {weight.activations for weight in model.parameters() if isinstance(weight, FP8Tensor)}
 
 
-def why_no_sampler(family: Family) -> str | None:
-    """Why neither our model class nor any other serves a declared family in vLLM."""
-    if family.indexed_attention:
-        return "an indexer picks its attention's keys, and our vLLM sampler has no cache for one"
-    return None
-
-
 def why_not_planned(model: Any) -> str | None:
     """Why vLLM has to run its own model class. `model` is one that it can sample from."""
     family, decoder = text_family(model), model.get_decoder()
     if family is None or not family.defines(type(decoder), family.decoder):
         return f"the layers of a {type(decoder).__name__} are not fused"
-    if reason := family.obstacle(decoder.config) or why_no_sampler(family):
+    if reason := family.obstacle(decoder.config):
         return reason
+    if modules_of(family.n_grams, decoder):
+        return "it has n-gram embeddings, whose past the sampler does not keep"
     plans = plans_of(model)
     if reason := next((plan for plan in plans if isinstance(plan, str)), None):
         return f"a decoder layer is unfused, because {reason}"
@@ -57,6 +53,9 @@ def why_not_planned(model: Any) -> str | None:
         return reason
     if len(nets) == len(plans):
         return "it has no attention, from which vLLM takes the size of its pages"
+    indexed = modules_of(family.indexed_attention, decoder)
+    if any(module.indexer.index_head_dim > module.head_dim for module in indexed):
+        return "its indexer's heads are too wide for its attention's pages"
     if isinstance(inputs := layer_inputs_of(decoder, family), str):
         return f"its inputs for each layer are unfused, because {inputs}"
     if kind := rotary_by_length(model):
@@ -67,7 +66,7 @@ def why_not_planned(model: Any) -> str | None:
     )
     is_plain = {
         "embedding": is_stock and not is_observed(embeddings),
-        "last norm": family.stock_final_norm(decoder) and _is_fused_norm(decoder.norm),
+        "last norm": _has_fused_end(decoder, family),
         "head": is_plain_frozen(model.get_output_embeddings()),
     }
     if part := next((name for name, plain in is_plain.items() if not plain), None):
@@ -85,8 +84,12 @@ def why_inexact(model: Any, device: torch.device | None = None) -> str | None:
     return why_never_exact(model) or next(_missing_kernels(model, device or model.device), None)
 
 
-def _is_fused_norm(norm: Any) -> bool:
-    return isinstance(norm.forward, ReplacedForward) and not hooks(norm) and is_frozen_norm(norm)
+def _has_fused_end(decoder: Any, family: Family) -> bool:
+    if last := family.stock_last_gate(decoder):
+        fits = not isinstance(last_gate_of(last, family), str)
+    else:
+        fits = family.stock_final_norm(decoder) is not None and is_frozen_norm(last := decoder.norm)
+    return fits and isinstance(last.forward, ReplacedForward) and not hooks(last)
 
 
 def _inexact_parts(model: Any) -> Iterator[str]:

@@ -13,6 +13,7 @@ from fp8lora.ops.attention import causal, fp8_cache, paged
 from fp8lora.rollout.vllm.engine.plugin import attention_layers, shared_weights
 from fp8lora.rollout.vllm.planned.backend import FP8Pages, OwnPages
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
+from fp8lora.rollout.vllm.support import CannotServe
 from fp8lora.runtime.mixers.attention import Pages, Past
 
 ARCHITECTURE = "FP8LoRAForCausalLM"
@@ -34,6 +35,11 @@ class PlannedModel(nn.Module):
         assert isinstance(weights, PlannedWeights)
         self.weights = weights
         self._reads_pages = has_own_attention(weights, vllm_config.cache_config)
+        if weights.needs_index and not self._reads_pages:
+            raise CannotServe(
+                "its sequences can outgrow its indexer's budget. That takes our own attention, "
+                "which needs Hopper, bfloat16 and no kv_cache_dtype"
+            )
         # With no Triton, vLLM's CPU build has a runner of its own, which takes no sampler of ours.
         if self._reads_pages and not current_platform.uses_standalone_cpu_model_runner():
             self.get_model_state_cls = self._state_class

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8lora.models import Family, text_family
-from fp8lora.nn.decoder import layer_inputs_of
+from fp8lora.nn.decoder import last_gate_of, layer_inputs_of
 from fp8lora.ops.attention import causal, fp8_cache
 from fp8lora.ops.backend import say_once
 from fp8lora.ops.experts.layer import waits_for_device
@@ -21,6 +21,7 @@ from fp8lora.rollout.vllm.support import head_of
 from fp8lora.runtime.bypass import parts_of
 from fp8lora.runtime.feed_forward.mixture import Stacks
 from fp8lora.runtime.mixers.delta_net import DeltaNetMixer
+from fp8lora.runtime.mixers.indexed_attention import IndexedAttentionMixer
 from fp8lora.runtime.model import Angles, Layer, Model
 from fp8lora.runtime.parts import Norm
 
@@ -65,7 +66,9 @@ class PlannedWeights:
             for kind, mixer in of_each_kind.items()
         }
         inputs = layer_inputs_of(decoder, family, activations)
-        assert not isinstance(inputs, str)
+        last = family.stock_last_gate(decoder)
+        gate = last_gate_of(last, family, activations) if last else None
+        assert not isinstance(inputs, str) and not isinstance(gate, str)
         self.model = Model(
             model.get_input_embeddings(),
             getattr(decoder, family.embedding_multiplier or "", 1),
@@ -74,16 +77,22 @@ class PlannedWeights:
             angles,
             layers,
             signals,
-            Norm.of(decoder.norm, family.layer.stream_norm.offset),
+            gate.norm if gate else Norm.of(decoder.norm, family.layer.stream_norm.offset),
             self.head,
+            gate,
+            list(map(self.adapters.allocate, gate.gemms)) if gate else [],
         )
+        is_indexed = isinstance(mixers[0], IndexedAttentionMixer)
+        self.needs_index = is_indexed and max_model_len > mixers[0].indexer.reach
         self.attentions = self._shapes(mixers)
         if mixers[0].heads.rounds:
             self._ask_for_fp8_pages()
 
     @property
     def waits_for_device(self) -> bool:
-        rows = [list(layer.plan.mixer.after.sublayers) for layer in self.model.layers]
+        plans = (layer.plan for layer in self.model.layers)
+        ends = (plan.streams.feed_forward if plan.streams else plan.mixer.after for plan in plans)
+        rows = [list(end.sublayers) for end in ends]
         stacks = (own for own in parts_of(rows) if isinstance(own, Stacks))
         return any(waits_for_device(own.stored, own.settings, self.dtype) for own in stacks)
 
@@ -122,6 +131,8 @@ class PlannedWeights:
             dim = mixer.head_dim
             dim = causal.padded_dim(dim) if causal.has_kernel(self.head, dim) else dim
             kv_heads = mixer.kv_heads if source is None else shapes[source].kv_heads
-            sizes = mixer.q_heads, kv_heads, dim
+            # The indexer has one more head. vLLM wants as many queries for it as for the others.
+            group, kv_heads = mixer.q_heads // kv_heads, kv_heads + self.needs_index
+            sizes = group * kv_heads, kv_heads, dim
             shapes.append(AttentionShape(*sizes, mixer.module.scaling, mixer.window, source))
         return shapes
