@@ -57,11 +57,11 @@ def test_a_run_that_adapted_the_indexer_resumes(checkpoint, tmp_path):
     assert [line["step"] for line in train(fp8lora.get_peft_model, 2)] == [2]
 
 
-def test_explain_knows_that_vllm_cannot_serve_it(checkpoint, ours, adapt, monkeypatch):
+def test_explain_knows_that_vllm_serves_it_only_on_plans(checkpoint, ours, adapt, monkeypatch):
     monkeypatch.setattr(support, "installed_version", lambda: "0.36.0+cpu")
     base = ours(checkpoint("qwen4_moe_text"), dtype="bfloat16")
     report = fp8lora.explain(adapt(base, target_parameters=[]))
-    assert report.sampler == "transformers" and "n-gram embeddings" in str(report)
+    assert report.sampler == "transformers" and "indexer, and our delta rule" in str(report)
 
 
 def test_what_it_cannot_do_is_refused(checkpoint, ours):

@@ -21,6 +21,7 @@ from fp8lora.ops.elementwise import stages
 from fp8lora.ops.elementwise.rotary import Rotary
 from fp8lora.rollout.vllm.planned.exactness import why_inexact, why_never_exact, why_not_planned
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
+from fp8lora.runtime import n_grams
 from fp8lora.runtime.feed_forward.mixture import Mixture
 from fp8lora.runtime.mixers.attention import Pages
 from fp8lora.runtime.scoring import head
@@ -63,11 +64,13 @@ FAMILIES |= {
 }
 QWEN4 = DELTA_NET | {"hc_lowrank": 32, "indexer_n_heads": 3, "indexer_kv_heads": 1}
 QWEN4 |= {"indexer_head_dim": 64, "indexer_budget": 12, "indexer_compress_ratio": 4}
+N_GRAMS = {"ple_layer_ids": [1], "ngram_vocab_size_base": 100, "eos_token_id": 30}
 FAMILIES |= {
     "qwen4_text-hybrid": QWEN4,
     "qwen4_text-hybrid_in_budget": QWEN4 | {"indexer_budget": 40},
     "qwen4_text-hybrid_narrow_index": QWEN4
     | {"indexer_compress_ratio": 3, "head_dim": 128, "partial_rotary_factor": 0.25},
+    "qwen4_moe_text-hybrid": QWEN4 | SHARED_EXPERT | N_GRAMS,
 }
 IDS = list(range(10, 50))
 PAGE = 16
@@ -79,8 +82,9 @@ def policy(kind, device, dtype=torch.bfloat16, activations="fp8", kv_cache="bf16
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind.partition("-")[0], **(SIZES | FAMILIES[kind]))
     base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    for vector in (tensor for tensor in base.state_dict().values() if tensor.dim() == 1):
-        vector += 0.2 * torch.randn_like(vector)  # norms that are all alike would hide a mix-up
+    for name, own in base.state_dict().items():
+        if own.is_floating_point() and (own.dim() == 1 or ".ple.conv1d" in name):
+            own += 0.2 * torch.randn_like(own)  # norms that are all alike would hide a mix-up
     targets = {"target_modules": "all-linear"}
     if "moe" in kind or "next" in kind:
         routers = ["mlp.gate.weight", "router.weight"]
@@ -114,8 +118,8 @@ class Engine:
             own = weights.head.new_full((count, shape.kv_heads, PAGE, width), fill).transpose(1, 2)
             self.caches.append(own if shape.keys_from is None else self.caches[shape.keys_from])
         self.states = {}
-        for index, net in weights.delta_nets.items():
-            parts = zip(*net.page_layout(), strict=True)
+        for index, layout in weights.page_layouts().items():
+            parts = zip(*layout, strict=True)
             self.states[index] = [
                 weights.head.new_full((len(sequences), *shape), fill, dtype=dtype)
                 for shape, dtype in parts
@@ -140,7 +144,12 @@ class Engine:
         pasts = [Pages(self._paged(layer, step), slots) for layer in range(len(self.caches))]
         for index, tensors in self.states.items():
             pages = torch.arange(len(table)).to(table)
-            pasts.insert(index, delta.Pages(*tensors, rule.Step.of(pages, *ranges, max(lengths))))
+            past = delta.Pages(*tensors[:3], rule.Step.of(pages, *ranges, max(lengths)))
+            if own := self.weights.n_grams.get(index):
+                history = [[*self.sequences[row][at::-1], -1, -1][:3] for row, at in places]
+                looked_up = own.look_up(ids.new_tensor(history + [[0] * 3] * padding))
+                past = n_grams.Past(past, tensors[3], looked_up)
+            pasts.insert(index, past)
         states = self.weights.model.hidden_states(ids, positions, pasts.__getitem__)
         return states[: len(places)].split(lengths)
 
@@ -239,7 +248,9 @@ def test_a_step_adds_each_update_in_the_next_norm_and_turns_keys_into_the_cache(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if "moe" in kind])
+@pytest.mark.parametrize(
+    "kind", [kind for kind in FAMILIES if "moe" in kind and "qwen4" not in kind]
+)
 def test_a_tokens_experts_do_not_depend_on_its_batch(kind):
     weights = PlannedWeights(policy(kind, "cuda"), len(IDS))
     weights.adapters.scramble()

@@ -20,6 +20,7 @@ from fp8lora.runtime.feed_forward.side_by_side import SideBySide
 from fp8lora.runtime.mixers.attention import AttentionMixer
 from fp8lora.runtime.mixers.delta_net import DeltaNetMixer
 from fp8lora.runtime.mixers.indexed_attention import IndexedAttentionMixer
+from fp8lora.runtime.n_grams import NGrams
 from fp8lora.runtime.parts import Linear, NoNorm, Norm
 from fp8lora.runtime.plan import Mixer, Plan
 from fp8lora.runtime.streams import GatedStreams
@@ -51,7 +52,8 @@ class _Binder:
     def _streams(self, family: declared.Family, mixer: Mixer) -> GatedStreams | None:
         if (part := self._parts.streams) is None:
             return None
-        n_grams = getattr(self._layer, family.n_grams.attribute) if family.n_grams else None
+        own = family.n_grams
+        n_grams = NGrams(self._bypass, own) if own and getattr(self._layer, own.attribute) else None
         return GatedStreams(self._bypass, part, mixer.forward, self._feed_forward(), n_grams)
 
     def _check_split(self, mixer: Mixer) -> None:

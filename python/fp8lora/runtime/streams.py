@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from fp8lora.interop import n_grams
 from fp8lora.models import family as declared
 from fp8lora.ops.elementwise.streams import Streams
 from fp8lora.ops.gemm.quantize import Quantization
 from fp8lora.runtime.bypass import Bypass
 from fp8lora.runtime.context import Context, TrainerContext
+from fp8lora.runtime.n_grams import NGrams
 from fp8lora.runtime.parts import AnyLinear
 from fp8lora.runtime.run import Stretch
 from fp8lora.runtime.sublayer import BranchGradient, Stream, Sublayer, Tape, total
@@ -25,7 +25,7 @@ from fp8lora.runtime.update import UpdateAlone
 
 
 class GatedStreams:
-    """`mix` is the mixer's forward, and `n_grams` a stock module, in the layers that have one."""
+    """`mix` is the mixer's forward. Some layers add `n_grams` to the streams first."""
 
     def __init__(
         self,
@@ -33,29 +33,25 @@ class GatedStreams:
         part: declared.Streams,
         mix: Callable[[Stream, Context], Stream],
         feed_forward: Sequence[Sublayer],
-        n_grams: nn.Module | None,
+        n_grams: NGrams | None,
     ) -> None:
-        self._mix, self._n_grams = mix, n_grams
+        self._mix, self.n_grams = mix, n_grams
         self.feed_forward = bypass.stretch(_AsStream(), *feed_forward, UpdateAlone())
         self._ends = [_ends(bypass, part, attribute) for attribute in part.attributes]
 
     def forward(self, context: Context, streams: Tensor) -> Tensor:
         """`[tokens, streams * hidden]` in and out."""
         if isinstance(context, TrainerContext):
-            streams = self._with_n_grams(streams, context)
-        else:
-            assert self._n_grams is None, "a sampler's past holds no n-grams"
+            token_ids = context.options.pop("ple_input_ids", None)
+            if self.n_grams:
+                streams = streams + self.n_grams.over_segments(streams, token_ids, context)
+        elif self.n_grams and context.past:  # A trial run has none.
+            streams = streams + self.n_grams.over_pages(streams, context)
+            context = context._replace(past=context.past.pages)
         for (gather, inject), block in zip(self._ends, (self._mix, self._feed), strict=True):
             mixed, streams, logits = context.run(gather, streams)
             (streams,) = context.run(inject, streams, total(block(mixed, context)), logits)
         return streams
-
-    def _with_n_grams(self, streams: Tensor, context: TrainerContext) -> Tensor:
-        token_ids = context.options.pop("ple_input_ids", None)
-        if self._n_grams is None:
-            return streams
-        rows = streams.unflatten(0, (context.batch, -1))
-        return streams + n_grams.call(self._n_grams, rows, token_ids, context.options).flatten(0, 1)
 
     def _feed(self, mixed: Stream, context: Context) -> Stream:
         return context.run(self.feed_forward, mixed)

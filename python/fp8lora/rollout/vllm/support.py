@@ -16,6 +16,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from fp8lora.guards.device import host_tables
 from fp8lora.interop.experts import has_fp8_experts, holds_experts, why_not_fused
 from fp8lora.interop.lora import why_not_packable
 from fp8lora.models import FAMILIES
@@ -121,10 +122,11 @@ def _why_not_tensors(model: PeftModel) -> str | None:
     embeddings = model.get_input_embeddings().weight
     # An undeclared family may keep its routers in fp32. The start-up check judges those.
     has_one_dtype = model.config.get_text_config().model_type in FAMILIES
+    on_host = {table.weight for table in host_tables(model.get_base_model())}
     for name, parameter in _of_text(model, model.named_parameters()):
         if isinstance(parameter, DTensor):
             return f"{name} is sharded, and the sampler needs every weight whole"
-        if parameter.device != embeddings.device:
+        if parameter.device != embeddings.device and parameter not in on_host:
             return f"{name} is on {parameter.device}, and the embeddings on {embeddings.device}"
         if has_one_dtype and parameter.dtype != embeddings.dtype and ".lora_" not in name:
             return f"{name} is {parameter.dtype}, and the embeddings are {embeddings.dtype}"

@@ -23,8 +23,15 @@ from fp8lora.runtime.parts import Linear, NarrowLinear, NoNorm, Norm
 from fp8lora.runtime.run import Stretch
 from fp8lora.runtime.sublayer import Branch, BranchGradient, Stream, Sublayer, Tape
 
-# transformers marks packed sequences with the last two, for kernels that can keep them apart.
-_STOCK_ONLY = "attention_mask", "cu_seq_lens_q", "seq_idx"
+
+def recurrent_segments(stream: Tensor, context: TrainerContext) -> Segments | None:
+    """None if only a stock module can take the call."""
+    if segments := (options := context.options).get(SEGMENTS):
+        return segments
+    # transformers marks packed sequences with the last two, for kernels that can keep them apart.
+    marks = PADDING if PADDING in options else "attention_mask", "cu_seq_lens_q", "seq_idx"
+    needs_stock = has_cache(options) or any(options.get(name) is not None for name in marks)
+    return None if needs_stock else rows_of(stream, context.batch)
 
 
 class DeltaNetMixer:
@@ -77,14 +84,10 @@ class DeltaNetMixer:
     def forward(self, stream: Any, context: Context) -> Stream:
         if isinstance(context, SamplerContext):
             return self._over_pages(context, stream)
-        options = context.options
-        if PADDING in options:
-            options["attention_mask"] = options.pop(PADDING)
-        segments = options.get(SEGMENTS)
-        needs_stock = has_cache(options) or any(options.get(n) is not None for n in _STOCK_ONLY)
-        if needs_stock and not segments:
+        if (segments := recurrent_segments(stream, context)) is None:
+            if PADDING in (options := context.options):
+                options["attention_mask"] = options.pop(PADDING)
             return context.checkpointed(self._around_stock_net, stream)
-        segments = segments or rows_of(stream, context.batch)
         recomputes = context.checkpoint is not None
         return context.checkpointed(partial(self._around_rule, segments, recomputes), stream)
 

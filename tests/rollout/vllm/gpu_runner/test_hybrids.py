@@ -106,7 +106,7 @@ class TestOneEngine:
         assert_exact(model, prompts, rollout.generate(prompts, 2, Sampling(2), seed=0))
 
 
-def test_short_steps_and_preemption(lab):
+def test_short_steps_and_preemption(lab, policy=policy):
     model = policy(lab)
     crowded = {"num_gpu_blocks_override": 13, "max_num_batched_tokens": 50, "max_model_len": 200}
     with closing(lab.start(model, **crowded)) as rollout:
@@ -137,7 +137,7 @@ def test_with_experts(lab, family):
         assert_exact(model, prompts, rollout.generate(prompts, 2, Sampling(4), seed=0))
 
 
-def test_grpo_steps_have_a_nil_gap(lab, tmp_path):
+def test_grpo_steps_have_a_nil_gap(lab, tmp_path, policy=policy):
     def reward(completion_ids):
         return [float(sum(ids)) for ids in completion_ids]
 

@@ -90,7 +90,7 @@ def engine_arguments(
 def _most_running(weights: PlannedWeights, arguments: dict[str, Any]) -> int:
     """Of the sequences asked for, as many as the cache could hold with one token each."""
     cells = (2 * own.kv_heads * own.head_dim * weights.dtype.itemsize for own in weights.attentions)
-    states = (State(net.page_layout().nbytes) for net in weights.delta_nets.values())
+    states = (State(layout.nbytes) for layout in weights.page_layouts().values())
     layers: list[Keys | State] = [*map(Keys, cells), *states]
     return 1 + bisect(
         range(2, arguments["max_num_seqs"] + 1),

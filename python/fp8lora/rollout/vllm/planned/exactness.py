@@ -43,8 +43,6 @@ def why_not_planned(model: Any) -> str | None:
         return f"the layers of a {type(decoder).__name__} are not fused"
     if reason := family.obstacle(decoder.config):
         return reason
-    if modules_of(family.n_grams, decoder):
-        return "it has n-gram embeddings, whose past the sampler does not keep"
     plans = plans_of(model)
     if reason := next((plan for plan in plans if isinstance(plan, str)), None):
         return f"a decoder layer is unfused, because {reason}"

@@ -19,7 +19,10 @@ from fp8lora.ops.delta.rule import Step
 from fp8lora.rollout.vllm.engine.plugin import layer_name, shared_weights
 from fp8lora.rollout.vllm.planned.backend import Tables
 from fp8lora.rollout.vllm.planned.model import PlannedModel
+from fp8lora.rollout.vllm.planned.n_grams import LooksUpNGrams
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
+from fp8lora.rollout.vllm.support import CannotServe
+from fp8lora.runtime import n_grams
 
 ARCHITECTURE = "FP8LoRAHybridForCausalLM"
 
@@ -64,7 +67,7 @@ class _StateLayer(nn.Module, MambaBase):
             pages = group.block_table_tensor.gather(1, last[:, None].long())[:, 0]
             sequences = pages, group.query_start_loc, group.seq_lens
             steps[id(group)] = Step.of(*sequences, group.max_query_len)
-        return paged.Pages._make([*self.kv_cache, steps[id(group)]])
+        return paged.Pages._make([*self.kv_cache[:3], steps[id(group)]])
 
 
 class HybridModel(PlannedModel):
@@ -76,33 +79,47 @@ class HybridModel(PlannedModel):
             # vLLM orders the layers by the numbers in their names, which must differ.
             name = layer_name(len(self.caches))
             self.caches.insert(index, _StateLayer(layout, name, vllm_config))
+        # Only our own state looks them up, in a record of each request that has no drafts.
+        can_look_up = hasattr(self, "get_model_state_cls") and not vllm_config.speculative_config
+        if self.weights.n_grams and not can_look_up:
+            raise CannotServe(
+                "its n-grams need our own attention, and so no kv_cache_dtype, and they rule out a "
+                "speculative_config"
+            )
+        most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        self.looked_up = {
+            index: self.weights.head.new_zeros(most_tokens, own.width)
+            for index, own in self.weights.n_grams.items()
+        }
 
     @classmethod
     def get_mamba_specs_from_config(cls, vllm_config: Any) -> list[MambaSpec]:
         return [MambaSpec(block_size=1, **own._asdict()) for own in _layouts(vllm_config).values()]
 
-    @classmethod
-    def get_mamba_state_copy_funcs(cls, kinds: Any) -> dict[Any, tuple[Any, ...]]:
-        return dict.fromkeys(kinds, (get_positional_copy_spec,) * 3)  # each tensor whole
+    def get_mamba_state_copy_funcs(self, kinds: Any) -> dict[Any, tuple[Any, ...]]:
+        tensors = len(next(iter(self.weights.page_layouts().values())).shapes)
+        return dict.fromkeys(kinds, (get_positional_copy_spec,) * tensors)  # each one whole
 
     def _state_class(self) -> type:
         """Ours, with vLLM's for moving the pages. That one imports many kernels."""
         from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-        return type("HybridModelState", (super()._state_class(), MambaHybridModelState), {})
+        bases = LooksUpNGrams, super()._state_class(), MambaHybridModelState
+        return type("HybridModelState", bases, {})
 
     def _past_of(self, steps: dict[int, Any], index: int) -> Any:
         layer = self.caches[index]
-        if isinstance(layer, _StateLayer):
-            return layer.past(steps)
-        return super()._past_of(steps, index)
+        if not isinstance(layer, _StateLayer):
+            return super()._past_of(steps, index)
+        if (pages := layer.past(steps)) and index in self.looked_up:
+            return n_grams.Past(pages, layer.kv_cache[-1], self.looked_up[index])
+        return pages
 
 
 def _layouts(vllm_config: Any) -> dict[int, paged.PageLayout]:
-    """By the index of their layers."""
     weights, drafts = shared_weights(), vllm_config.num_spec_tokens_for_verification
     assert isinstance(weights, PlannedWeights)
-    return {index: net.page_layout(drafts) for index, net in weights.delta_nets.items()}
+    return weights.page_layouts(drafts)
 
 
 ModelRegistry.register_model(ARCHITECTURE, HybridModel)

@@ -11,6 +11,7 @@ from fp8lora.models import Family, text_family
 from fp8lora.nn.decoder import last_gate_of, layer_inputs_of
 from fp8lora.ops.attention import causal, fp8_cache
 from fp8lora.ops.backend import say_once
+from fp8lora.ops.delta.paged import PageLayout
 from fp8lora.ops.experts.layer import waits_for_device
 from fp8lora.rollout.drafting.drafter import Drafter, Heads
 from fp8lora.rollout.drafting.pace import OVERSHOOT
@@ -55,6 +56,8 @@ class PlannedWeights:
             for index, plan in enumerate(plans)
             if isinstance(plan.mixer, DeltaNetMixer)
         }
+        n_grams = (plan.streams.n_grams if plan.streams else None for plan in plans)
+        self.n_grams = {index: own for index, own in enumerate(n_grams) if own}
         attending = [layer for index, layer in enumerate(layers) if index not in self.delta_nets]
         mixers: list[Any] = [layer.plan.mixer for layer in attending]
         of_each_kind: dict[Any, Any] = {layer.kind: layer.plan.mixer for layer in attending}
@@ -95,6 +98,16 @@ class PlannedWeights:
         rows = [list(end.sublayers) for end in ends]
         stacks = (own for own in parts_of(rows) if isinstance(own, Stacks))
         return any(waits_for_device(own.stored, own.settings, self.dtype) for own in stacks)
+
+    def page_layouts(self, drafts: int = 0) -> dict[int, PageLayout]:
+        """By the index of their layers. With n-grams, each ends in a ring for those: vLLM copies
+        the same number of tensors in all."""
+        rings = [own.ring_shape for own in self.n_grams.values()][:1]
+        layouts = {index: net.page_layout(drafts) for index, net in self.delta_nets.items()}
+        return {
+            index: PageLayout((*shapes, *rings), dtypes + (self.dtype,) * len(rings))
+            for index, (shapes, dtypes) in layouts.items()
+        }
 
     def add_drafter(self, model: Any) -> None:
         """Its pages come last. They are like a layer's, so that vLLM can group them together."""
