@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import fp8lora
 from fp8lora.interop import attention, indexed_attention
 from fp8lora.models import FAMILIES
 from fp8lora.models.multimodal import towers
+from fp8lora.ops.attention.indexed import Indexer
 from fp8lora.ops.delta import rule
 from fp8lora.ops.elementwise import stages
 from fp8lora.runtime.scoring.batch import Sample
@@ -263,31 +265,36 @@ def test_generating_with_a_cache_and_padding(twins):
     )
 
 
-def leave_no_near_ties(indexer, blocks):
-    """Blocks get whole, distinct scores, in the dimension that the rotary turns least."""
+@pytest.fixture
+def no_near_ties(twins, monkeypatch):
+    """An indexer's 20 blocks get whole, distinct scores, in the dimension that turns least."""
 
     def only_last(like, values):
         rows = torch.zeros_like(like).flatten(0, -2)
         rows[:, -1] = values(torch.arange(len(rows), device=like.device))
         return rows.view(like.shape)
 
-    indexer.q_layernorm.register_forward_hook(lambda _, __, y: only_last(y, torch.ones_like))
-    indexer.k_layernorm.register_forward_hook(
-        lambda _, __, y: only_last(y, lambda block: 7 * block % blocks + 1)
+    queries = partial(only_last, values=torch.ones_like)
+    keys, choose = partial(only_last, values=lambda block: 7 * block % 20 + 1), Indexer.choose
+    monkeypatch.setattr(
+        Indexer, "choose", lambda own, q, k, at: choose(own, queries(q), keys(k), at)
     )
+    for module in twins[1].modules():
+        if hasattr(module, "index_qk_proj"):
+            module.q_layernorm.register_forward_hook(lambda _, __, y: queries(y))
+            module.k_layernorm.register_forward_hook(lambda _, __, y: keys(y))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recomputes", [False, True])
 @pytest.mark.parametrize("twins", [*FUSED, *VARIANTS], indirect=True)
+@pytest.mark.usefixtures("no_near_ties")
 def test_the_kernels_are_as_accurate_as_stock_bf16(twins, recomputes):
     ids = torch.randint(11, 64, (2, 40))
     # Every expert is chosen, or one near tie, broken either way, would be all the error.
     for module in (*twins[0].modules(), *twins[1].modules()):
         if "top_k" in vars(module) and hasattr(module, "num_experts"):
             module.top_k = module.num_experts
-        if hasattr(module, "index_qk_proj"):
-            leave_no_near_ties(module, blocks=20)
 
     def run(model, device):
         model.zero_grad()
@@ -308,6 +315,7 @@ def test_the_kernels_are_as_accurate_as_stock_bf16(twins, recomputes):
 @pytest.mark.parametrize(
     "twins", [name for name in CHANGES if name.endswith("-wide")], indirect=True
 )
+@pytest.mark.usefixtures("no_near_ties")
 def test_our_delta_rules_kernels_are_as_accurate_as_stock_bf16(twins):
     assert calls(
         rule, "_backward", lambda: test_the_kernels_are_as_accurate_as_stock_bf16(twins, True)

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 import fp8lora
 from fp8lora.guards.device import place
 from fp8lora.models.targets import linear_layers
-from fp8lora.ops.attention import indexed
+from fp8lora.ops.attention import causal, indexed
+from fp8lora.ops.attention.segments import Segments
 from fp8lora.parallel.cuts import decoder_layers
 from fp8lora.rollout.vllm import support
 from fp8lora.runtime.scoring.batch import Sample
@@ -112,9 +113,51 @@ def test_the_indexer_rests_while_it_would_pick_every_block(model, length, calls)
     assert len(seen) == calls
 
 
+def test_a_plan_looks_up_the_stock_n_grams_around_ends(checkpoint, ours):
+    layer = ours(checkpoint("qwen4_moe_text")).requires_grad_(False).model.layers[0]
+    ids = torch.tensor([11, END, 12, 13, 14, END, END, 15, 11, END])
+    history = torch.cat([torch.tensor([-1, -1]), ids]).unfold(0, 3, 1).flip(1)
+    found = layer.plan().streams.n_grams.look_up(history)
+    assert torch.equal(found, layer.ple.ple_embedding(ids[None], None)[0])
+
+
 def test_ties_go_to_the_earlier_block(device):
     queries, keys = torch.zeros(1, 2, 3, 8, device=device), torch.ones(1, 4, 8, device=device)
     indexer = indexed.Indexer(None, None, 0.0, block=2, budget=2)
     places, counts = indexer.choose(queries, keys, torch.tensor([[7, 8]], device=device))
     seen = [own[:count].tolist() for own, count in zip(places, counts, strict=True)]
     assert seen == [[0, 1, 2, 3], [0, 1, 2, 3, 8]]
+
+
+def test_a_score_does_not_depend_on_the_order_of_its_terms(device):
+    """Large terms cancel, and what is left of the small ones would decide."""
+    indexer = indexed.Indexer(*[torch.zeros(8, device=device)] * 2, 0.0, block=1, budget=1)
+    unturned = torch.zeros(2, 2, 0, device=device)
+    raw = torch.tensor([[1, -1, 1e-20], [1e-20, 1, -1]], device=device)
+    keys = indexer.keys(torch.nn.functional.pad(raw, (0, 5))[:, None], unturned)
+    queries, last = torch.ones(1, 1, 1, 8, device=device), torch.tensor([[1]], device=device)
+    for order in ([0, 1], [1, 0]):
+        assert indexer.choose(queries, keys[None, order], last).keys[0, 0] == 0
+
+
+@pytest.mark.parametrize("dim", [96, 256])
+def test_the_paged_kernel_attends_to_each_querys_own_blocks(device, dim, monkeypatch):
+    """On a GPU the budget is over two spans, whose ends many queries will have in common."""
+    length, budget = (1700, 300) if device == "cuda" else (45, 5)
+    q, k, v = (torch.randn(length, n, dim, device=device).bfloat16() for n in (8, 2, 2))
+    index = [torch.randn(*shape, 16, device=device) for shape in ((length, 2), (length // 4,))]
+    indexer, d_out = indexed.Indexer(None, None, 0.0, 4, budget), torch.randn_like(q)
+
+    def run(dtype, on_kernel):
+        monkeypatch.setattr(indexed, "has_kernel", lambda *_: on_kernel)
+        heads = [x.to(dtype).requires_grad_() for x in (q, k, v)]
+        out = indexed.sequence_attention(*heads, indexer, index, dim**-0.5)
+        return out, *torch.autograd.grad(out, heads, d_out.to(dtype))
+
+    found = run(torch.bfloat16, True)
+    runs = run(torch.float32, False), found, run(torch.bfloat16, False)
+    for wanted, ours, torchs in zip(*runs, strict=True):
+        assert (ours - wanted).norm() < 2 * (torchs - wanted).norm()
+    if device == "cuda":  # Within its reach, the sampler may take the dense kernel.
+        dense = causal.attention(q, k, v, Segments.rows(1, length, q.device), dim**-0.5)
+        assert torch.equal(found[0][: indexer.reach], dense[: indexer.reach])

@@ -203,8 +203,8 @@ def test_every_declared_family_is_here_or_in_another_file():
     configs = [CONFIG_MAPPING[kind] for kind, _, _ in CASES.values()]
     inner = [config.sub_configs.get("text_config", config) for config in configs]
     covered = {getattr(config, "model_type", None) for config in configs + inner}
-    served = {kind for kind in FAMILIES if not kind.startswith("qwen4")}
-    assert served - covered == {"llama", "mistral", "qwen2", "qwen3"}
+    others = {kind for kind in FAMILIES if not kind.startswith("qwen4")}  # That is in gpu_runner.
+    assert others - covered == {"llama", "mistral", "qwen2", "qwen3"}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -367,3 +367,19 @@ def test_stock_vllm_serves_an_export_with_towers_or_joined_layers(lab, case, for
     gap = lab.gap(model, prompt, completions)
     with model.disable_adapter():
         assert gap < lab.gap(model, prompt, completions) / 2
+
+
+def test_an_indexer_past_its_budget_is_refused_on_vllms_own_attention(lab):
+    if lab.device == "cuda":
+        pytest.skip("ours reads the pages there")
+    index = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64}
+    index |= {"indexer_budget": 32, "indexer_compress_ratio": 4, "hc_lowrank": 32}
+    base = lab.base("qwen4_text", layer_types=["full_attention"] * 2, **index)
+    model = lab.policy(fp8lora.quantize_model(base, activations="bf16"))
+    with pytest.raises(CannotServe, match="outgrow its indexer's budget"):
+        lab.start(model, max_model_len=36)
+    rollout = lab.start(model, max_model_len=35)
+    try:
+        lab.assert_follows_updates(model, rollout)
+    finally:
+        rollout.close()

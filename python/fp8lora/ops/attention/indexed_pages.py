@@ -51,7 +51,7 @@ class IndexedPages:
         else:  # Most of a prompt's tokens would pick every block, and can share their reading.
             out = paged.attend(q, paged.Paged(keys, values, step), scale)
             groups = self._out_of_reach()
-        queries = indexer.queries(heads, angles[self._positions])
+        queries, is_real = indexer.queries(heads, angles[self._positions]), self._slots >= 0
         # Rows that are this far apart reach every token of every page.
         unit = math.gcd(*keys.stride()[:2])
         page_rows, token_rows = (stride // unit for stride in keys.stride()[:2])
@@ -63,9 +63,7 @@ class IndexedPages:
             index_keys = self._cache.values[:, :, -1, : heads.shape[2]][cells]
             places, counts = indexer.choose(queries[tokens], index_keys, self._positions[tokens])
             pages, places = self._cells(self._sequences[own := tokens.flatten()], places)
-            choice = Choice(
-                pages * page_rows + places * token_rows, counts * (self._slots[own] >= 0)
-            )
+            choice = Choice(pages * page_rows + places * token_rows, counts * is_real[own])
             out[own] = attend_to_rows(q[own], k, v, choice, scale)
         return out
 

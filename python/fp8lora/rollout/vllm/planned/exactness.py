@@ -52,8 +52,8 @@ def why_not_planned(model: Any) -> str | None:
     if len(nets) == len(plans):
         return "it has no attention, from which vLLM takes the size of its pages"
     indexed = modules_of(family.indexed_attention, decoder)
-    if any(module.indexer.index_head_dim > module.head_dim for module in indexed):
-        return "its indexer's heads are too wide for its attention's pages"
+    if any(own.indexer.index_head_dim not in range(8, own.head_dim + 1, 8) for own in indexed):
+        return "its indexer's heads are wider than its attention's, or no multiple of 8"
     if isinstance(inputs := layer_inputs_of(decoder, family), str):
         return f"its inputs for each layer are unfused, because {inputs}"
     if kind := rotary_by_length(model):
