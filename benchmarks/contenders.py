@@ -8,6 +8,7 @@ from functools import cached_property
 from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import peft
 import torch
@@ -22,6 +23,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedConfig
 from workloads import Lengths
 
 import fp8lora
+from fp8lora.models.selection import select_layers
 from fp8lora.nn.kv_cache import round_keys_and_values
 from fp8lora.rollout import Completion, Sampling
 from fp8lora.rollout.vllm import VLLMRollout
@@ -102,7 +104,9 @@ def random_policy(work: Workload, scaling: str | None, activations: str = "fp8")
     torch.manual_seed(0)
     model = empty_model(work)
     decoder = model.model
-    for block in [decoder.embed_tokens, *decoder.layers, decoder.norm, model.lm_head]:
+    wanted = WeakSet(map(model.get_submodule, select_layers(model)))  # A block alone cannot tell.
+    final_norm = getattr(decoder, "hyper_connection_mixer", None) or decoder.norm
+    for block in [decoder.embed_tokens, *decoder.layers, final_norm, model.lm_head]:
         block.to_empty(device=work.device)
         for name, weight in block.named_parameters():
             # Small residual branches, as in a trained model. Large ones amplify rounding errors.
@@ -117,7 +121,11 @@ def random_policy(work: Workload, scaling: str | None, activations: str = "fp8")
             if type(module).__name__.endswith("RMSNorm"):
                 model._init_weights(module)  # Gemma's and Qwen3.5's multiply by 1 + weight
         if scaling and hasattr(block, "mlp"):
-            fp8lora.quantize_model(block, scaling, activations=activations, backward="fp8")
+            linears = ((n, m) for n, m in block.named_modules() if isinstance(m, nn.Linear))
+            skip = [name for name, layer in linears if layer not in wanted]
+            fp8lora.quantize_model(
+                block, scaling, activations=activations, skip=skip, backward="fp8"
+            )
     decoder.rotary_emb = type(decoder.rotary_emb)(model.config).to(work.device)
     policy = fp8lora.get_peft_model(model, work.lora)
     for name, weight in policy.named_parameters():

@@ -74,6 +74,8 @@ def _experts(count: int, chosen: int, width: int) -> tuple[tuple[str, Any], ...]
     return *sizes, ("moe_intermediate_size", width), ("norm_topk_prob", True)
 
 
+_QWEN_3_5_MOE = _delta_net(32) + _experts(256, 8, 512)
+
 MODELS = {
     "qwen3-8b": Model("Qwen3", 4096, 12288, 36, 32, 8, 128, 151936),
     "qwen3-32b": Model("Qwen3", 5120, 25600, 64, 64, 8, 128, 151936),
@@ -84,6 +86,9 @@ MODELS = {
     "gemma-3-12b": Model("Gemma3Text", 3840, 15360, 48, 16, 8, 256, 262208, True, _GEMMA_3),
     "qwen3.5-9b": Model("Qwen3_5Text", 4096, 12288, 32, 16, 4, 256, 248320, False, _delta_net(32)),
     "qwen3.5-27b": Model("Qwen3_5Text", 5120, 17408, 64, 24, 4, 256, 248320, False, _delta_net(48)),
+    "qwen3.5-35b-a3b": Model(
+        "Qwen3_5MoeText", 2048, 512, 40, 16, 2, 256, 248320, False, _QWEN_3_5_MOE
+    ),
     "qwen4-moe": Model(
         "Qwen4MoeText", 2048, 512, 40, 16, 2, 256, 248320, False, _experts(128, 10, 512)
     ),
