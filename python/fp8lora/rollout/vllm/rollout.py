@@ -178,6 +178,8 @@ class VLLMRollout:
             if ranks_of(model):  # NCCL would not end while the graphs hold its sums.
                 atexit.register(self._engine.close)
             try:
+                if isinstance(weights, PlannedWeights):
+                    self._engine.shorten_scheduling()
                 pace = self._engine.take_over_drafts() if drafter else None
                 with refusing():  # Some of vLLM's kernels first run here.
                     gap = check_sampler(model, self._engine, self._adapters, max_model_len)

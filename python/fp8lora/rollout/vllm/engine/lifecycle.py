@@ -15,6 +15,7 @@ from vllm.distributed import destroy_distributed_environment, destroy_model_para
 from fp8lora.rollout.drafting.pace import Pace
 from fp8lora.rollout.driver import generate
 from fp8lora.rollout.protocol import Completion, Sampling
+from fp8lora.rollout.vllm.engine.pages import MidPageShortcut
 from fp8lora.rollout.vllm.engine.process import is_only_process, own_generators, world_of_one
 from fp8lora.rollout.vllm.engine.stream import EngineStream, PromptCheck
 
@@ -55,6 +56,10 @@ class Engine:
             raise RuntimeError("this vLLM sampler was closed, by close() or by starting another")
         return self._llm
 
+    @property
+    def scheduler(self) -> Any:
+        return self.llm.llm_engine.engine_core.engine_core.scheduler
+
     def generate(
         self,
         prompts: list[list[int]],
@@ -80,7 +85,11 @@ class Engine:
 
     def take_over_drafts(self) -> Pace:
         """The scheduler then asks for none, until the result is this engine's `pace`."""
-        return Pace(self.llm.llm_engine.engine_core.engine_core.scheduler.dynamic_sd_lookup)
+        return Pace(self.scheduler.dynamic_sd_lookup)
+
+    def shorten_scheduling(self) -> None:
+        """For our own model class, whose kinds of pages are known."""
+        self.scheduler.kv_cache_manager = MidPageShortcut(self.scheduler)
 
     def reset_prefix_cache(self) -> None:
         if not self.llm.reset_prefix_cache():
