@@ -11,6 +11,7 @@
 
 #include "../hopper/tile.cuh"
 #include "../launch.cuh"
+#include "../quant/vector.cuh"
 #include "params.h"
 
 namespace fp8lora::adapter {
@@ -30,15 +31,21 @@ __device__ __forceinline__ const uint2* four_at(const Matrix& matrix, int row, i
   return reinterpret_cast<const uint2*>(vector_at(matrix, row, column));
 }
 
-__device__ __forceinline__ uint2 load_four(const Matrix& matrix, int row, int column, bool wanted) {
-  return wanted && row < matrix.rows && column < matrix.columns ? *four_at(matrix, row, column)
-                                                                : uint2{};
+__device__ __forceinline__ const uint2* four_at(const Weights& weights, int row, int column) {
+  const int later = row - weights.first.rows;
+  return later < 0 ? four_at(weights.first, row, column) : four_at(weights.second, later, column);
 }
 
-// A `factor` that `is_transposed` is [ranks, features], as a linear layer stores its weight.
-template <bool is_transposed, int tokens>
+template <class From>
+__device__ __forceinline__ uint2 load_four(const From& from, int row, int column, bool wanted) {
+  return wanted && row < from.rows && column < from.columns ? *four_at(from, row, column) : uint2{};
+}
+
+// A `Matrix` as the factor is [features, ranks]. `Weights` are the other way round.
+template <class Factor, int tokens>
 __global__ void __launch_bounds__(kThreads, 2)
-    fp8lora_to_ranks_for_few_tokens(Matrix out, Matrix x, Matrix factor, Depth depth, int* signal) {
+    fp8lora_to_ranks_for_few_tokens(Result out, Matrix x, Factor factor, Depth depth, int* signal) {
+  constexpr bool is_transposed = std::is_same_v<Factor, Weights>;
   constexpr int kEights = tokens / 8, kResults = tokens * kSide;
   __shared__ float pieces[Depth::kPieces][kResults], slabs[Depth::kMaxSlabs][kResults];
   // The first block's. Unlike a cluster's barrier, it needs no fence that waits on a busy L2.
@@ -118,24 +125,28 @@ __global__ void __launch_bounds__(kThreads, 2)
                                 cute::cast_smem_ptr_to_uint(&slabs_are_in), 0);
       continue;
     }
-    Barrier::wait(&slabs_are_in, 0);
     const int row = token + own / kSide, column = rank + own % kSide;
-    if (row >= out.rows || column >= out.columns) return;
+    const bool is_inside = row < x.rows && column < out.columns;
+    const int64_t place = row * out.stride + column;
+    const float addend = out.addend && is_inside ? float(out.addend[place]) : 0.f;
+    Barrier::wait(&slabs_are_in, 0);
+    if (!is_inside) return;
     for (int i = 1; i < depth.slabs; ++i) total += slabs[i][own];
-    reinterpret_cast<bf16*>(vector_at(out, row, 0))[column] = __float2bfloat16(total);
+    if (out.addend) total = float(bf16(total)) + addend;
+    with_type(out.values, [&](auto* values) { values[place] = total; });
   }
 }
 
-template <bool is_transposed>
-void launch(const Matrix& out, const Matrix& x, const Matrix& factor, int* signal,
+template <class Factor>
+void launch(const Result& out, const Matrix& x, const Factor& factor, int* signal,
             cudaStream_t stream) {
   const Depth depth(x.columns);
-  dim3 blocks(ceil_div(out.columns, kSide), ceil_div(out.rows, kSide), depth.slabs);
-  auto kernel = fp8lora_to_ranks_for_few_tokens<is_transposed, kSide>;
+  dim3 blocks(ceil_div(out.columns, kSide), ceil_div(x.rows, kSide), depth.slabs);
+  auto kernel = fp8lora_to_ranks_for_few_tokens<Factor, kSide>;
   // Two on a multiprocessor would leave no registers for the GEMM that is to overtake them.
-  if (out.rows > kSide && 2 * int(blocks.x * blocks.y * blocks.z) > multiprocessors()) {
-    kernel = fp8lora_to_ranks_for_few_tokens<is_transposed, 2 * kSide>;
-    blocks.y = ceil_div(out.rows, 2 * kSide);
+  if (x.rows > kSide && 2 * int(blocks.x * blocks.y * blocks.z) > multiprocessors()) {
+    kernel = fp8lora_to_ranks_for_few_tokens<Factor, 2 * kSide>;
+    blocks.y = ceil_div(x.rows, 2 * kSide);
   }
   launch_early("launching an adapter's product", kernel,
                {blocks, kThreads, 0, dim3(1, 1, depth.slabs), true}, stream, out, x, factor, depth,
@@ -146,11 +157,13 @@ void launch(const Matrix& out, const Matrix& x, const Matrix& factor, int* signa
 
 void to_ranks_for_few_tokens(const Matrix& out, const Matrix& x, const Matrix& factor, int* signal,
                              cudaStream_t stream) {
-  launch<false>(out, x, factor, signal, stream);
+  const Result result{{out.data, false}, out.columns, out.pitch / int64_t(sizeof(bf16))};
+  launch(result, x, factor, signal, stream);
 }
 
-void narrow_linear(const Matrix& out, const Matrix& x, const Matrix& weight, cudaStream_t stream) {
-  launch<true>(out, x, weight, nullptr, stream);
+void narrow_linear(const Result& out, const Matrix& x, const Weights& weights,
+                   cudaStream_t stream) {
+  launch(out, x, weights, nullptr, stream);
 }
 
 }  // namespace fp8lora::adapter

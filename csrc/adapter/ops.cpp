@@ -11,10 +11,16 @@ void to_ranks_op(Tensor x, Tensor factor, OptionalTensor signal, Tensor out) {
                     signal_of(call, signal), call.stream());
 }
 
-void narrow_linear_op(Tensor x, Tensor weight, Tensor out) {
+void narrow_linear_op(Tensor x, Tensor weight, OptionalTensor second, OptionalTensor addend,
+                      Tensor out) {
   const Call call(x);
-  adapter::narrow_linear(call.matrix(out, "out"), call.matrix(x, "x"),
-                         call.matrix(weight, "weight"), call.stream());
+  STD_TORCH_CHECK(out.is_contiguous(), "out must be contiguous");
+  const int outputs = Call::size(out, 1);
+  const Matrix below = second ? call.matrix(*second, "second") : Matrix{};
+  adapter::narrow_linear(
+      {fp32_or_bf16(call, out, "out"), outputs, outputs, call.optional(addend, "addend")},
+      call.matrix(x, "x"), {call.matrix(weight, "weight"), below, outputs, Call::size(x, 1)},
+      call.stream());
 }
 
 adapter::Groups groups_of(const Call& call, const Tensor& ends) {
@@ -136,7 +142,9 @@ void dropout_x_gradient_op(Tensor d_low, Tensor a_transposed, Tensor dx, DROPOUT
 
 STABLE_TORCH_LIBRARY_FRAGMENT(_fp8lora, m) {
   m.def("to_ranks(Tensor x, Tensor factor, Tensor(b!)? signal, Tensor(a!) out) -> ()");
-  m.def("narrow_linear(Tensor x, Tensor weight, Tensor(a!) out) -> ()");
+  m.def(
+      "narrow_linear(Tensor x, Tensor weight, Tensor? second, Tensor? addend, Tensor(a!) out) -> "
+      "()");
   m.def(
       "grouped_to_ranks(Tensor x, Tensor? tokens, Tensor factors, Tensor ends, Tensor(a!) out) -> "
       "()");

@@ -16,8 +16,22 @@ void to_ranks(const Matrix& out, const Matrix& x, const Matrix& factor, int* sig
               cudaStream_t stream);
 void to_ranks_for_few_tokens(const Matrix& out, const Matrix& x, const Matrix& factor, int* signal,
                              cudaStream_t stream);
-// The same bits for a few tokens, from a `weight` [ranks, features].
-void narrow_linear(const Matrix& out, const Matrix& x, const Matrix& weight, cudaStream_t stream);
+
+// Two linear layers' weights, as one matrix [rows, features]. The second may have no rows.
+struct Weights {
+  Matrix first, second;
+  int rows, columns;
+};
+
+struct Result {
+  Floats values;
+  int columns;
+  int64_t stride;
+  const bf16* addend = nullptr;  // laid out alike, and added in fp32 to the rounded product
+};
+
+// The bits of `to_ranks`, for a few tokens.
+void narrow_linear(const Result& out, const Matrix& x, const Weights& weights, cudaStream_t stream);
 
 // out [features, ranks] = x^T @ low [tokens, ranks]. With `up`, f(x) * up takes x's place.
 void over_tokens(const Matrix& out, const Matrix& x, const Matrix& up, Activation f,

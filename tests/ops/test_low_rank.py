@@ -63,3 +63,15 @@ def test_a_narrow_linear_gives_the_same_bits_in_any_batch(random, assert_accurat
     assert_accurate(whole, x.float() @ weight.float().t())
     for start, end in [(0, 1), (3, 20), (100, 356), (400, 657)]:
         assert torch.equal(narrow_linear(x[start:end], weight), whole[start:end])
+
+
+@gpu
+@pytest.mark.parametrize("in_fp32", [False, True])
+@pytest.mark.parametrize("outputs", [(1,), (32, 32), (3, 21)], ids=str)
+def test_two_weights_and_an_addend_give_the_bits_of_their_parts(random, outputs, in_fp32):
+    x, addend = random(700, 1136), random(700, sum(outputs))
+    weights = [random(rows, 1136) for rows in outputs]
+    wanted = torch.cat([narrow_linear(x, weight) for weight in weights], dim=1).float() + addend
+    for rows in (slice(None), slice(1), slice(3, 20), slice(100, 356)):
+        found = narrow_linear(x[rows], *weights, addend=addend[rows], in_fp32=in_fp32)
+        assert torch.equal(found, wanted[rows] if in_fp32 else wanted[rows].bfloat16())

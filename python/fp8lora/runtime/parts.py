@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fp8lora.ops.adapter.low_rank import narrow_linear
-from fp8lora.ops.backend import cast
+from fp8lora.ops.adapter.low_rank import joined, narrow_linear
 from fp8lora.ops.elementwise import stages
 from fp8lora.ops.elementwise.fused_reference import Activation
 from fp8lora.ops.gemm.quantize import Operand, Quantization
@@ -89,18 +88,13 @@ class NarrowLinear:
     index: int
     weights: tuple[Tensor, ...]
 
-    @property
-    def weight(self) -> Tensor:
-        """Copying their few rows costs less than a second pass over the tokens."""
-        return torch.cat(self.weights) if len(self.weights) > 1 else self.weights[0]
-
-    def forward(self, x: Tensor, tape: Tape) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, tape: Tape, in_fp32: bool = False) -> tuple[Tensor, Tensor | None]:
         """The output, and any adapter's `low`. fp32 keeps a small adapter's part in their sum."""
-        y, low = narrow_linear(x, self.weight), None
-        if adapter := tape.adapters[self.index]:
-            low = adapter.down(x)
-            y = y.float() + narrow_linear(low, adapter.b)
-        return y, low
+        y = narrow_linear(x, *self.weights)
+        if not (adapter := tape.adapters[self.index]):
+            return y, None
+        low = adapter.down(x)
+        return narrow_linear(low, adapter.b, addend=y, in_fp32=in_fp32), low
 
     def backward(
         self, dy: Tensor, x: Tensor, low: Tensor | None, dx: Tensor | None, tape: Tape
@@ -108,7 +102,7 @@ class NarrowLinear:
         """Adds the input's gradient to `dx`, if it needs one."""
         dy = dy.to(x.dtype)
         if dx is not None:
-            dx.addmm_(dy, self.weight)
+            dx.addmm_(dy, joined(self.weights))
         if adapter := tape.adapters[self.index]:
             found = tape.gradients[self.index] = adapter.gradients(dy, x, low)
             if dx is not None and adapter.dropout:
@@ -138,7 +132,7 @@ class AnyLinear:
             return self.inner.forward(x, tape)
         y, low = self.inner.forward(x.value, tape)
         tape.save(_Saved(low))
-        return cast(y, x.value.dtype)
+        return y
 
     def adapter_backward(self, dy: Operand, x: Tensor, tape: Tape) -> None:
         """In the place of `backward`, where the input needs no gradient."""

@@ -53,13 +53,14 @@ class SharedExpert:
     mlp: Gated
     gate: NarrowLinear
 
-    def forward(self, x: Operand, tape: Tape) -> Tensor:
+    def forward(self, x: Operand, tape: Tape) -> tuple[Tensor, Tensor]:
+        """The two factors, which the mixture multiplies as it adds them."""
         logit, low = self.gate.forward(x.value, tape)
-        share = logit.float().sigmoid().to(x.value.dtype)
+        share = logit.sigmoid()
         gates = self.mlp.gate_up.forward(x, tape)
         y = self.mlp.down.forward(self.mlp.activate(gates), tape)
         tape.save(_Shared(gates, y, share, low))
-        return y * share
+        return y, share
 
     def backward(self, d_out: Tensor, x: Tensor, dx: Tensor, tape: Tape) -> None:
         """Adds the input's gradient to `dx`."""
@@ -107,7 +108,7 @@ class Mixture:
             branch = (
                 Branch(stream, routed)
                 if shared is None
-                else Branch.of(stream, lambda: routed().add_(shared))
+                else Branch.of(stream, lambda: routed().addcmul_(*shared))
             )
         saved = _Saved(stream, normed.value if tape.is_replay else None)
         for record in (choice, routing, Kept(gates, gate_up_low, low), saved):

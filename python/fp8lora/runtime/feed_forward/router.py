@@ -33,7 +33,7 @@ class Router:
     ranks: Ranks | None = None  # which add up their gradients, though the balancing loss's is whole
 
     def forward(self, x: Tensor, tape: Tape) -> Choice:
-        logits, low = self.linear.forward(x, tape)
+        logits, low = self.linear.forward(x, tape, in_fp32=True)
         if self.logit_scale != 1:
             logits = logits.float() * self.logit_scale
         if self.record:
