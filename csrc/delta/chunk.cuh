@@ -34,14 +34,20 @@ struct Work : Sequence {
   int head, redone, end;
   int settled_chunks;  // No row of these can be taken back.
 
-  __device__ explicit Work(const Rule& rule)
-      : Sequence(rule.sequences[blockIdx.x]), head(blockIdx.y), redone(position % kChunk) {
+  __device__ Work(const Rule& rule, int head)
+      : Sequence(rule.sequences[blockIdx.x]), head(head), redone(position % kChunk) {
     if (rule.drafts > 0 && rows > 0 && position >= kChunk) {  // The state may be a chunk behind.
       const bool is_odd = float(open_rows(rule, source)->parity);
       if (is_odd != position / kChunk % 2) redone += kChunk;
     }
     end = redone + rows;
     settled_chunks = (end - min(rows - 1, rule.drafts)) / kChunk;
+  }
+
+  __device__ Work of_later_head(int distance) const {
+    Work other = *this;
+    other.head += distance;
+    return other;
   }
 
   __device__ int chunks() const { return ceil_div(end, kChunk); }
@@ -58,7 +64,7 @@ struct Work : Sequence {
     return in(rule.open_rows, page, kChunk + rule.drafts);
   }
 
-  // Where a chunk's first state is in `Rule::images`.
+  // Where a chunk's first state is in `Rule::images`, if each head has a thread block.
   __device__ int64_t image(int chunk) const {
     return ((first / kChunk + 2 * int64_t(index) + chunk) * gridDim.y + head) * kDim * kDim;
   }

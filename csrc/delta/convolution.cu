@@ -31,33 +31,51 @@ struct Taps {
 };
 
 struct Window {
-  Vector<bf16> x[kTaps], dy;
+  Vector<bf16> x[kTaps];
 };
 
-// With `dy`, it writes the gradient of the sums before SiLU instead.
-__global__ void __launch_bounds__(kMaxRowThreads, 3)
-    fp8lora_convolve(Rows rows, Convolution c, const bf16* dy, bf16* y, int y_pitch) {
+constexpr int kRunThreads = 128, kRun = 8;
+
+// A thread takes eight channels through a run of tokens, so that it loads each input once. With
+// `dy`, it writes the gradient of the sums before SiLU instead.
+template <bool has_dy>
+__global__ void __launch_bounds__(kRunThreads, 4)
+    fp8lora_convolve(Convolution c, const bf16* dy, Matrix y, Divisor column_blocks) {
   await_inputs();
-  const int4 found = reinterpret_cast<const int4*>(c.sources)[own_token()];
-  const int sources[kTaps] = {found.x, found.y, found.z, found.w};
-  auto fetch = [&](int column) {
-    Window window = {};
-    CUTE_UNROLL
-    for (int tap = 0; tap < kTaps; ++tap) {
-      if (sources[tap] >= 0) window.x[tap] = load(c.x + int64_t(sources[tap]) * c.pitch + column);
-    }
-    if (dy) window.dy = load(row_of(dy, c.channels) + column);
-    return window;
+  // Last to first: the GEMM before this kernel went first to last, so its last rows are in L2.
+  const uint32_t block = gridDim.x - 1 - blockIdx.x, run = block / column_blocks;
+  const int column = ((block - run * column_blocks.value) * kRunThreads + threadIdx.x) * kVector;
+  const int first = run * kRun;
+  if (column >= c.channels) return;
+  auto input = [&](int token) {
+    return token >= 0 ? load(c.x + int64_t(token) * c.pitch + column) : Vector<bf16>{};
   };
-  for_each_vector<2>(c.channels, fetch, [&](int column, const Window& window) {
-    if (column >= c.channels) return;
-    const Taps taps(c, column);
-    const auto result = generate<bf16>([&](int i) {
-      const float sum = taps.sum(window.x, i);
-      return dy ? window.dy[i] * slope(Activation{}, sum, sigmoid(sum)) : sum * sigmoid(sum);
-    });
-    store(row_of(y, y_pitch) + column, result);
-  });
+  Vector<bf16> near[kTaps - 1 + kRun], dys[kRun];
+  CUTE_UNROLL
+  for (int i = 0; i < kTaps - 1 + kRun; ++i)
+    near[i] = input(min(first + i - (kTaps - 1), y.rows - 1));
+  CUTE_UNROLL
+  for (int i = 0; has_dy && i < kRun; ++i) {
+    dys[i] = load(dy + int64_t(min(first + i, y.rows - 1)) * c.channels + column);
+  }
+  const Taps taps(c, column);
+  CUTE_UNROLL
+  for (int i = 0; i < kRun; ++i) {
+    const int token = first + i;
+    if (token >= y.rows) return;
+    const int4 found = __ldg(reinterpret_cast<const int4*>(c.sources) + token);
+    const int sources[kTaps] = {found.x, found.y, found.z, found.w};
+    Window window;
+    CUTE_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap) {  // Only a segment's first tokens read others.
+      const bool is_near = sources[tap] == token + tap - (kTaps - 1);
+      window.x[tap] = is_near ? near[i + tap] : input(sources[tap]);
+    }
+    store(reinterpret_cast<bf16*>(vector_at(y, token, column)), generate<bf16>([&](int j) {
+            const float sum = taps.sum(window.x, j);
+            return has_dy ? dys[i][j] * slope(Activation{}, sum, sigmoid(sum)) : sum * sigmoid(sum);
+          }));
+  }
 }
 
 constexpr int kPageThreads = 128, kSliceRows = 32;
@@ -137,8 +155,11 @@ __global__ void __launch_bounds__(kMaxRowThreads, 3)
 }  // namespace
 
 void convolve(const Convolution& c, const bf16* dy, const Matrix& y, cudaStream_t stream) {
-  launch_rows(fp8lora_convolve, Rows{y.rows, c.channels}, stream, c, dy, static_cast<bf16*>(y.data),
-              int(y.pitch / sizeof(bf16)));
+  if (y.rows == 0) return;
+  const unsigned across = ceil_div(c.channels, kRunThreads * kVector);
+  launch_early("launching a convolution", dy ? fp8lora_convolve<true> : fp8lora_convolve<false>,
+               Grid{dim3(ceil_div(y.rows, kRun) * across), kRunThreads}, stream, c, dy, y,
+               Divisor(across));
 }
 
 void convolve_pages(const Convolution& c, const Sequence* sequences, int count, int most_rows,

@@ -96,11 +96,11 @@ delta::Rule rule_of(const Call& call, RULE) {
           call.optional(images, "images")};
 }
 
-void delta_rule_op(RULE, int64_t most_rows, OptionalTensor out) {
+void delta_rule_op(RULE, int64_t most_rows, bool zeroes_padding, OptionalTensor out) {
   const Call call(q);
   STD_TORCH_CHECK(images.has_value() != out.has_value(), "it writes either images or out");
-  delta::forward(rule_of(call, RULE_NAMES),
-                 out ? strided<bf16>(call, *out, "out", Call::size(v, 1)) : Strided<bf16>{},
+  const auto rows = out ? strided<bf16>(call, *out, "out", Call::size(v, 1)) : Strided<bf16>{};
+  delta::forward(rule_of(call, RULE_NAMES), {rows, zeroes_padding ? Call::size(out.value(), 0) : 0},
                  most_rows, call.stream());
 }
 
@@ -132,7 +132,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_fp8lora, m) {
   m.def(
       "convolve_pages(Tensor x, Tensor weight, Tensor sequences, int most_rows, "
       "Tensor(a!) windows, Tensor(b!) y) -> ()");
-  m.def("delta_rule(" RULE_SCHEMA ", int most_rows, Tensor(d!)? out) -> ()");
+  m.def("delta_rule(" RULE_SCHEMA ", int most_rows, bool zeroes_padding, Tensor(d!)? out) -> ()");
   m.def("delta_rule_backward(" RULE_SCHEMA
         ", Tensor d_out, Tensor? d_ends, Tensor(d!) dq, "
         "Tensor(e!) dk, Tensor(f!) dv, Tensor(g!) d_log_decay, Tensor(h!) d_log_strength, "

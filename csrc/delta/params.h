@@ -89,8 +89,14 @@ struct Gradients {
   float* d_starts;      // of each sequence's first, if wanted
 };
 
+struct Output {
+  Strided<bf16> rows;
+  // If not 0, the sequences are in the order of their rows, and the other rows get zeros.
+  int padded_tokens;
+};
+
 // Given `images`, it writes each chunk's first state there for the backward, and no output.
-void forward(const Rule& rule, Strided<bf16> out, int most_rows, cudaStream_t stream);
+void forward(const Rule& rule, const Output& out, int most_rows, cudaStream_t stream);
 void backward(const Rule& rule, Strided<const bf16> d_out, const Gradients& gradients,
               cudaStream_t stream);
 

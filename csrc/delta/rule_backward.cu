@@ -223,7 +223,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                                 const __grid_constant__ Gradients gradients) {
   Storage& shared = shared_storage<Storage>();
   await_inputs();
-  const Work work(rule);
+  const Work work(rule, blockIdx.y);
   Backward backward(rule, gradients, work, shared);
   if (work.settled_chunks == work.chunks()) backward.add_children();
 

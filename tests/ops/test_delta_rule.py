@@ -138,11 +138,11 @@ def test_a_nan_stays_in_the_state(device):
 
 @pytest.mark.parametrize("drafts", [0, 4])
 @pytest.mark.parametrize("sizes", [[1], [1, 2, 5], [1, 15, 16, 17, 120]], ids=str)
-def test_steps_over_pages_have_the_trainers_bits(device, sizes, drafts):
+def test_steps_over_pages_have_the_trainers_bits(device, sizes, drafts, heads=2):
     """After its rows, a step may have drafts that turn out wrong: other tokens."""
-    lengths, widths, draw = [51, 3 * max(sizes), 19], [DIM, DIM, 2 * DIM], random.Random(0)
+    lengths, widths, draw = [51, 3 * max(sizes), 19], [DIM, DIM, heads * DIM], random.Random(0)
     segments = Segments(lengths, [None] * 3, torch.device(device))
-    gates = inputs(sum(lengths), device, key_heads=1, heads=2)
+    gates = inputs(sum(lengths), device, key_heads=1, heads=heads)
     projected = torch.randn(sum(lengths), sum(widths) + 64).to(gates.v)
     taps = torch.randn(sum(widths), 4).to(gates.v)
 
@@ -154,7 +154,7 @@ def test_steps_over_pages_have_the_trainers_bits(device, sizes, drafts):
     wanted = rule.mix(with_heads(qkv, slice(None)), segments)
 
     # As in vLLM, a page has its tensors side by side, and holds anything when it is handed out.
-    empty = paged.PageLayout.of(2, DIM, DIM, taps, drafts).unused(device)[:3]
+    empty = paged.PageLayout.of(heads, DIM, DIM, taps, drafts).unused(device)[:3]
     nbytes = [each.nbytes for each in empty] + [16]
     cells = torch.full((6, sum(nbytes)), 255, dtype=torch.uint8, device=device)
     parts = cells.split(nbytes, dim=1)
@@ -179,3 +179,11 @@ def test_steps_over_pages_have_the_trainers_bits(device, sizes, drafts):
         moved = 9 - pages[0]  # as a fork's is
         cells[moved], cells[pages[0]], pages[0] = cells[pages[0]], 255, moved
     assert (cells[[0, 3]] == 255).all() and (parts[-1] == 255).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafts", [0, 4])
+@pytest.mark.parametrize("heads", [96, 256, 360])
+def test_a_large_step_has_those_bits_too(heads, drafts):
+    """Its thread blocks take several heads each."""
+    test_steps_over_pages_have_the_trainers_bits("cuda", [1, 1, 2, 5], drafts, heads)

@@ -69,11 +69,12 @@ def convolve(x: Tensor, weight: Tensor, pages: Pages, widths: Sequence[int]) -> 
 
 def mix(x: Inputs, pages: Pages) -> Tensor:
     """The rule's output, `[tokens, heads * dim]`. Padding gets zeros."""
-    out = x.v.new_zeros(len(x.v), x.v[0].numel())
+    out = x.v.new_empty(len(x.v), x.v[0].numel())
     if rule.fits_kernel(x):
         arguments = rule.launch_arguments(x, pages.step.table, pages.states, pages.open_rows)
-        torch.ops._fp8lora.delta_rule.default(*arguments, None, pages.step.most_rows, out)
+        torch.ops._fp8lora.delta_rule.default(*arguments, None, pages.step.most_rows, True, out)
         return out
+    out.zero_()
     width, drafts = x.k.shape[2] + x.v.shape[2] + 2, pages.open_rows.shape[2] - CHUNK
     for rows, position, page in pages.step.sequences():
         state, cells = pages.states[page], pages.open_rows[page].transpose(0, 1)

@@ -136,7 +136,7 @@ def _forward(
         pages[0][0] = start
     for table, most_rows in schedule.generations:
         arguments = launch_arguments(x, table, *pages)
-        torch.ops._fp8lora.delta_rule.default(*arguments, images, most_rows, out)
+        torch.ops._fp8lora.delta_rule.default(*arguments, images, most_rows, False, out)
     return pages
 
 
