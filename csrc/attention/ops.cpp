@@ -194,6 +194,25 @@ void paged_attention_op(Tensor q, Tensor keys, Tensor values, OptionalTensor sca
                      call.stream());
 }
 
+void choose_blocks_op(Tensor queries, Tensor sequences, Tensor positions, Tensor keys,
+                      Tensor page_table, int64_t spacing, int64_t block, Tensor scores,
+                      Tensor places, Tensor counts) {
+  const Call call(queries);
+  const bf16* first_key = call.strided<bf16>(keys, "keys");
+  const auto offsets =
+      reinterpret_cast<uintptr_t>(first_key) | 2 * (keys.stride(0) | keys.stride(1));
+  STD_TORCH_CHECK(!first_key || (keys.stride(2) == 1 && offsets % 16 == 0), "keys must be aligned");
+  attention::choose_blocks(
+      {call.contiguous(queries, "queries"), call.contiguous<int64_t>(sequences, "sequences"),
+       call.contiguous<int64_t>(positions, "positions"), Call::size(queries, 1),
+       Call::size(queries, 2), first_key, call.strided<int>(page_table, "page_table"),
+       keys.stride(0), keys.stride(1), page_table.stride(0), Call::size(keys, 1), int(spacing),
+       Call::size(scores, 1), int(block), Call::size(places, 1) / int(block) - 1,
+       call.contiguous<float>(scores, "scores"), call.contiguous<int>(places, "places"),
+       call.contiguous<int>(counts, "counts")},
+      Call::size(queries, 0), call.stream());
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(_fp8lora, m) {
@@ -214,6 +233,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_fp8lora, m) {
       "paged_attention(Tensor q, Tensor keys, Tensor values, Tensor? scales, Tensor page_table, "
       "float scale, int window, Tensor counts, Tensor pieces, Tensor tiles, Tensor(a!) arrivals, "
       "Tensor(b!) sums, Tensor(c!) totals, Tensor(d!)? folded, Tensor(e!) out) -> ()");
+  m.def(
+      "choose_blocks(Tensor queries, Tensor sequences, Tensor positions, Tensor keys, "
+      "Tensor page_table, int spacing, int block, Tensor(a!) scores, Tensor(b!) places, "
+      "Tensor(c!) counts) -> ()");
   m.def("round_heads(Tensor k, Tensor v, int dim, Tensor(a!) out) -> ()");
   m.def(
       "store_heads(Tensor k, Tensor v, Tensor(a!) keys, Tensor(b!) values, Tensor(c!) scales, "
@@ -226,6 +249,7 @@ STABLE_TORCH_LIBRARY_IMPL(_fp8lora, CUDA, m) {
   m.impl("attention", TORCH_BOX(&attention_op));
   m.impl("plan_attention", TORCH_BOX(&plan_attention_op));
   m.impl("paged_attention", TORCH_BOX(&paged_attention_op));
+  m.impl("choose_blocks", TORCH_BOX(&choose_blocks_op));
   m.impl("round_heads", TORCH_BOX(&round_heads_op));
   m.impl("store_heads", TORCH_BOX(&store_heads_op));
 }

@@ -139,6 +139,21 @@ struct Rounding {
 
 void round_heads(const Rounding& params, cudaStream_t stream);
 
+// `ops/attention/choose_blocks.py` says what these are. Strides count elements.
+struct BlockChoice {
+  const bf16* queries;  // [queries, heads, dim]
+  const int64_t *sequences, *positions;
+  int heads, dim;
+  const bf16* keys;
+  const int* page_table;
+  int64_t page_stride, key_stride, table_stride;
+  int page_size, spacing, most_blocks, block, budget;
+  float* scores;  // scratch, [queries, most_blocks]
+  int *places, *counts;
+};
+
+void choose_blocks(const BlockChoice& params, int queries, cudaStream_t stream);
+
 // out[i] is the sum of x[rows[j]] for j from offsets[i] up to offsets[i + 1], in that order.
 // With no offsets, it is x[rows[i]].
 void sum_rows(const Matrix& x, const int* rows, const int* offsets, const Matrix& out,

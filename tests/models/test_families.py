@@ -276,9 +276,12 @@ def no_near_ties(twins, monkeypatch):
 
     queries = partial(only_last, values=torch.ones_like)
     keys, choose = partial(only_last, values=lambda block: 7 * block % 20 + 1), Indexer.choose
-    monkeypatch.setattr(
-        Indexer, "choose", lambda own, q, k, at: choose(own, queries(q), keys(k), at)
-    )
+
+    def scripted(own, q, sequences, positions, blocks):
+        blocks = blocks._replace(keys=keys(blocks.keys))
+        return choose(own, queries(q), sequences, positions, blocks)
+
+    monkeypatch.setattr(Indexer, "choose", scripted)
     for module in twins[1].modules():
         if hasattr(module, "index_qk_proj"):
             module.q_layernorm.register_forward_hook(lambda _, __, y: queries(y))

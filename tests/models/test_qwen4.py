@@ -10,7 +10,7 @@ import fp8lora
 from fp8lora.guards.device import place
 from fp8lora.models.targets import linear_layers
 from fp8lora.ops.attention import causal, indexed
-from fp8lora.ops.attention.segments import Segments
+from fp8lora.ops.attention.choose_blocks import Blocks
 from fp8lora.parallel.cuts import decoder_layers
 from fp8lora.rollout.vllm import support
 from fp8lora.runtime.scoring.batch import Sample
@@ -121,25 +121,6 @@ def test_a_plan_looks_up_the_stock_n_grams_around_ends(checkpoint, ours):
     assert torch.equal(found, layer.ple.ple_embedding(ids[None], None)[0])
 
 
-def test_ties_go_to_the_earlier_block(device):
-    queries, keys = torch.zeros(1, 2, 3, 8, device=device), torch.ones(1, 4, 8, device=device)
-    indexer = indexed.Indexer(None, None, 0.0, block=2, budget=2)
-    places, counts = indexer.choose(queries, keys, torch.tensor([[7, 8]], device=device))
-    seen = [own[:count].tolist() for own, count in zip(places, counts, strict=True)]
-    assert seen == [[0, 1, 2, 3], [0, 1, 2, 3, 8]]
-
-
-def test_a_score_does_not_depend_on_the_order_of_its_terms(device):
-    """Large terms cancel, and what is left of the small ones would decide."""
-    indexer = indexed.Indexer(*[torch.zeros(8, device=device)] * 2, 0.0, block=1, budget=1)
-    unturned = torch.zeros(2, 2, 0, device=device)
-    raw = torch.tensor([[1, -1, 1e-20], [1e-20, 1, -1]], device=device)
-    keys = indexer.keys(torch.nn.functional.pad(raw, (0, 5))[:, None], unturned)
-    queries, last = torch.ones(1, 1, 1, 8, device=device), torch.tensor([[1]], device=device)
-    for order in ([0, 1], [1, 0]):
-        assert indexer.choose(queries, keys[None, order], last).keys[0, 0] == 0
-
-
 @pytest.mark.parametrize("dim", [96, 256])
 def test_the_paged_kernel_attends_to_each_querys_own_blocks(device, dim, monkeypatch):
     """On a GPU the budget is over two spans, whose ends many queries will have in common."""
@@ -158,6 +139,10 @@ def test_the_paged_kernel_attends_to_each_querys_own_blocks(device, dim, monkeyp
     runs = run(torch.float32, False), found, run(torch.bfloat16, False)
     for wanted, ours, torchs in zip(*runs, strict=True):
         assert (ours - wanted).norm() < 2 * (torchs - wanted).norm()
-    if device == "cuda":  # Within its reach, the sampler may take the dense kernel.
-        dense = causal.attention(q, k, v, Segments.rows(1, length, q.device), dim**-0.5)
-        assert torch.equal(found[0][: indexer.reach], dense[: indexer.reach])
+    if (
+        device == "cuda"
+    ):  # Within its reach the trainer takes the dense kernel, and decoding does not.
+        near = torch.arange(indexer.reach, device=device)
+        choice = indexer.choose(index[0][near], 0 * near, near, Blocks.of_one_sequence(index[1]))
+        decoded = indexed.attend_to_rows(q[near], *map(causal.padded, (k, v)), choice, dim**-0.5)
+        assert torch.equal(found[0][near], decoded)

@@ -15,6 +15,7 @@ from fp8lora.ops.adapter.packing import Factors, Group, Packing
 from fp8lora.ops.adapter.stack_packing import StackPacking
 from fp8lora.ops.attention import fp8_cache, paged
 from fp8lora.ops.attention.causal import Attention, padded_dim
+from fp8lora.ops.attention.choose_blocks import Blocks, choose_blocks
 from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.delta import paged as delta_paged
 from fp8lora.ops.delta import rule
@@ -103,7 +104,7 @@ def adapters():
     for rank in (24, 56, 104):
         x, low = random(333, 1136), random(333, rank)
         to_ranks(x, random(1136, rank))
-        narrow_linear(x, random(rank, 1136))
+        narrow_linear(x[:77], random(rank, 1136), random(3, 1136), addend=random(77, rank + 3))
         for activation in (None, GELU_TANH):
             over_tokens(x, low, activation)
     dropout, a = Dropout([40, rank], [9000, 3000], torch.arange(2)), random(rank, 1136)
@@ -132,6 +133,8 @@ def attention():
             cache, (k, v) = fp8_cache.of_cells(cells, step), random(2, 1, 5, 2, dim - 8)
             fp8_cache.store(*fp8_cache.rounded(k, v), cache, torch.tensor([7, -1, 16, 0, 2687]))
             paged.attend(q, cache, 0.1, window)
+    blocks = Blocks(random(table.numel(), 16, 2, 40)[:, :, 1], table, 4, 168)
+    choose_blocks(random(4, 9, 40), torch.arange(4), counts, blocks, 4, 50)
 
 
 def rows():
@@ -192,6 +195,14 @@ def delta_rules():
         pages = delta_paged.Pages(*empty, rule.Step.of(*tables, rows))
         delta_paged.convolve(random(rows, 6 * dim), taps, pages, [dim, dim, 2 * dim])
         delta_paged.mix(x.of_tokens(slice(rows)), pages)
+
+    heads = 1024  # so many that a thread block takes several
+    shapes = [(7, 1, dim)] * 2 + [(7, heads, dim), (7, heads), (7, heads), (heads,), (heads,)]
+    empty = delta_paged.PageLayout.of(heads, dim, dim, taps, drafts=4).unused(taps.device)[:3]
+    for length in (5, 18):
+        tables = (torch.tensor(table, dtype=torch.int32) for table in ([0], [0, 5], [length]))
+        pages = delta_paged.Pages(*empty, rule.Step.of(*tables, 5))
+        delta_paged.mix(Inputs._make(random(*shape) for shape in shapes), pages)
 
 
 if __name__ == "__main__":

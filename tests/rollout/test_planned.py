@@ -13,7 +13,7 @@ from twins import calls
 import fp8lora
 from fp8lora.interop.experts import TARGET_PARAMETERS
 from fp8lora.nn.kv_cache import round_keys_and_values
-from fp8lora.ops.attention import fp8_cache, indexed
+from fp8lora.ops.attention import fp8_cache
 from fp8lora.ops.attention.paged import Paged, Step
 from fp8lora.ops.delta import paged as delta
 from fp8lora.ops.delta import rule
@@ -176,6 +176,12 @@ def trainer_states(model, ids=IDS):
     return spy.call_args.args[0][: len(ids) - 1]
 
 
+def attention_in_fp64(
+    q, k, v, *rest, stock=torch.nn.functional.scaled_dot_product_attention, **how
+):
+    return stock(q.double(), k.double(), v.double(), *rest, **how).to(q.dtype)
+
+
 @pytest.mark.parametrize(
     ("kv_cache", "kind"),
     [("bf16", kind) for kind in FAMILIES]
@@ -184,7 +190,8 @@ def trainer_states(model, ids=IDS):
 def test_a_whole_sequence_gets_the_trainers_bits_once_published(
     kind, kv_cache, device, monkeypatch
 ):
-    monkeypatch.setattr(indexed, "has_kernel", lambda *_: True)  # as on Hopper
+    if device == "cpu" and "qwen4" in kind:  # Torch's sums would follow the number of masked keys.
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention_in_fp64)
     model = policy(kind, device, kv_cache=kv_cache)
     if device == "cuda" and (reason := why_inexact(model)):
         pytest.skip(reason)

@@ -1,7 +1,7 @@
 """Attention over the blocks of keys that an indexer picks.
 
-A query's choice and its result depend on its own sequence alone: the indexer's scores are exact,
-and on Hopper each query is a sequence of the paged kernel, whose pages are the keys that it sees.
+A query's choice and its result depend on its own sequence alone. On Hopper each query is a sequence
+of the paged kernel, whose pages are the keys that it sees.
 """
 
 from collections.abc import Sequence
@@ -13,28 +13,17 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fp8lora.ops.attention import paged
-from fp8lora.ops.attention.causal import has_kernel, padded
+from fp8lora.ops.attention.causal import attention, has_kernel, padded
+from fp8lora.ops.attention.choose_blocks import Blocks, Choice, choose_blocks
+from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.backend import attention_of_any_shape
 from fp8lora.ops.elementwise.rotary import Rotary
 
 QUERIES = 512  # at a time: each has a score for every head and block, and a mask over the keys
-# Normed heads are rounded to multiples of its inverse. A score then fits in fp64's 53 bits, so its
-# terms add up alike in any order.
-_GRID = 2.0**16
-
-
-class Choice(NamedTuple):
-    """A query sees the first `counts` of its `keys`, which ascend. The rest repeat the first."""
-
-    keys: Tensor  # [queries, most]
-    counts: Tensor
 
 
 class Indexer(NamedTuple):
-    """A query sees its `budget` best among the whole blocks so far, and its own unfinished one.
-
-    `tables` are `[rows, 2, turned]`: each row's cosines and sines.
-    """
+    """`tables` are `[rows, 2, turned]`: each row's cosines and sines."""
 
     q_weight: Tensor
     k_weight: Tensor
@@ -57,29 +46,15 @@ class Indexer(NamedTuple):
         means = sum(others, first) / self.block  # `mean` may add in an order that follows the shape
         return self._turned(means.to(blocks.dtype), self.k_weight, tables)[:, 0]
 
-    def choose(self, queries: Tensor, keys: Tensor, positions: Tensor) -> Choice:
-        """For `queries [sequences, n, heads, dim]` at `positions [sequences, n]`, among `keys
-        [sequences, blocks, dim]`. Those of blocks that are not yet whole may hold anything."""
-        products = queries.flatten(1, 2).double() @ keys.double().mT
-        scores = products.relu_().unflatten(1, queries.shape[1:3]).sum(2).flatten(0, 1).float()
-        own, numbers = positions.reshape(-1, 1), torch.arange(keys.shape[1], device=keys.device)
-        whole = (own + 1) // self.block
-        # Ties go to the earlier block. So, while there is room, the unfinished one comes next.
-        ranked = scores.where(numbers < whole, -torch.inf).argsort(descending=True, stable=True)
-        blocks = torch.cat([ranked[:, : self.budget].sort().values, whole], dim=1)
-        places = blocks[..., None] * self.block + torch.arange(self.block, device=keys.device)
-        places, counts = (
-            places.flatten(1),
-            own + 1 - (whole - self.budget).clamp(min=0) * self.block,
-        )
-        is_seen = torch.arange(places.shape[1], device=keys.device) < counts
-        return Choice(places.where(is_seen, places[:, :1]).int(), counts[:, 0].int())
+    def choose(
+        self, queries: Tensor, sequences: Tensor, positions: Tensor, blocks: Blocks
+    ) -> Choice:
+        return choose_blocks(queries, sequences, positions, blocks, self.block, self.budget)
 
     def _turned(self, heads: Tensor, weight: Tensor, tables: Tensor) -> Tensor:
         cos, sin = tables.to(heads.dtype).transpose(0, 1).split(1)
         rotary = Rotary(heads.shape[1], cos, sin, weight.to(heads.dtype), eps=self.eps, offset=1.0)
-        turned = rotary.forward(heads[None])[0][0]
-        return ((turned.float() * _GRID).round() / _GRID).to(heads.dtype)
+        return rotary.forward(heads[None])[0][0]
 
 
 def attend_to_rows(q: Tensor, k: Tensor, v: Tensor, choice: Choice, scale: float) -> Tensor:
@@ -95,17 +70,28 @@ def sequence_attention(
     """`[tokens, heads, dim]` in and out. The queries are those of the last keys. `index` is the
     indexer's queries and keys."""
     attend = _OnKernel.apply if has_kernel(q, q.shape[2]) else _masked
-    pieces, end, (queries, keys) = [], len(k) - len(q), index
-    for own, asking in zip(q.split(QUERIES), queries.split(QUERIES), strict=True):
-        end += len(own)
-        positions = torch.arange(end - len(own), end, device=q.device)
-        choice = indexer.choose(asking[None], keys[None, : end // indexer.block], positions[None])
+    earlier, end = len(k) - len(q), min(len(k), indexer.reach)
+    queries, blocks, pieces = index[0], Blocks.of_one_sequence(index[1]), []
+    if earlier < end:  # These see every key. Zeros stand for the queries before them.
+        near, whole = (
+            F.pad(q[: end - earlier], (0, 0, 0, 0, earlier, 0)),
+            Segments.rows(1, end, q.device),
+        )
+        pieces.append(attention(near, k[:end], v[:end], whole, scale)[earlier:])
+    for start in range(max(earlier, end), len(k), QUERIES):
+        end = min(len(k), start + QUERIES)
+        own, asking = (x[start - earlier : end - earlier] for x in (q, queries))
+        positions = torch.arange(start, end, device=q.device)
+        so_far = blocks._replace(most=end // indexer.block)
+        choice = indexer.choose(asking, torch.zeros_like(positions), positions, so_far)
         pieces.append(attend(own, k[:end], v[:end], choice, scale))
     return torch.cat(pieces)
 
 
 def _masked(q: Tensor, k: Tensor, v: Tensor, choice: Choice, scale: float) -> Tensor:
-    sees = q.new_zeros(len(q), len(k), dtype=torch.bool).scatter_(1, choice.keys.long(), True)
+    is_seen = torch.arange(choice.keys.shape[1], device=q.device) < choice.counts[:, None]
+    seen = choice.keys.where(is_seen, choice.keys[:, :1]).long()
+    sees = q.new_zeros(len(q), len(k), dtype=torch.bool).scatter_(1, seen, True)
     # With a mask, torch's fused kernels take no grouped heads. So each key head is a batch.
     q = q.unflatten(1, (k.shape[1], -1)).movedim(0, 2)
     k, v = (x.transpose(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))

@@ -5,17 +5,14 @@ the indexer's key of the block that would end at it. So no token's cell is ever 
 """
 
 import math
-from collections.abc import Iterator
-from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fp8lora.ops.attention import paged
-from fp8lora.ops.attention.indexed import QUERIES, Choice, Indexer, attend_to_rows
-
-_KEYS = 2**18  # of the indexer's that are scored at a time, in fp64
+from fp8lora.ops.attention.choose_blocks import Blocks, Choice
+from fp8lora.ops.attention.indexed import QUERIES, Indexer, attend_to_rows
 
 
 class IndexedPages:
@@ -42,43 +39,36 @@ class IndexedPages:
 
     def attend(self, q: Tensor, heads: Tensor, scale: float) -> Tensor:
         """`heads` are the indexer's queries, as they were projected. Padding gets zeros."""
-        indexer, step, angles = self._indexer, self._cache.step, self._angles
-        keys, values = self._cache.keys[:, :, :-1], self._cache.values[:, :, :-1]
+        step, keys, values = self._cache.step, self._cache.keys, self._cache.values
+        own = paged.Paged(keys[:, :, :-1], values[:, :, :-1], step)
+        queries = self._indexer.queries(heads, self._angles[self._positions])
         if step.most_queries == 1 or (q.is_cuda and torch.cuda.is_current_stream_capturing()):
-            out = torch.empty_like(q)
-            longest = min(len(angles), step.page_table.shape[1] * self._size)
-            groups = _apart(torch.arange(len(q), device=q.device), longest // indexer.block)
-        else:  # Most of a prompt's tokens would pick every block, and can share their reading.
-            out = paged.attend(q, paged.Paged(keys, values, step), scale)
-            groups = self._out_of_reach()
-        queries, is_real = indexer.queries(heads, angles[self._positions]), self._slots >= 0
-        # Rows that are this far apart reach every token of every page.
-        unit = math.gcd(*keys.stride()[:2])
-        page_rows, token_rows = (stride // unit for stride in keys.stride()[:2])
-        shape = (len(keys) - 1) * page_rows + (self._size - 1) * token_rows + 1, *keys.shape[2:]
-        k, v = (x.as_strided(shape, (unit, *x.stride()[2:])) for x in (keys, values))
-        for tokens, blocks in groups:
-            ends = (torch.arange(blocks, device=q.device)[None] + 1) * indexer.block - 1
-            cells = self._cells(self._sequences[tokens[:, 0]], ends)
-            index_keys = self._cache.values[:, :, -1, : heads.shape[2]][cells]
-            places, counts = indexer.choose(queries[tokens], index_keys, self._positions[tokens])
-            pages, places = self._cells(self._sequences[own := tokens.flatten()], places)
-            choice = Choice(pages * page_rows + places * token_rows, counts * is_real[own])
-            out[own] = attend_to_rows(q[own], k, v, choice, scale)
+            return self._over_choice(q, queries, slice(None), own, scale)
+        # Most of a prompt's tokens would pick every block, and can share their reading.
+        out, beyond = paged.attend(q, own, scale), self._positions >= self._indexer.reach
+        for tokens in filter(len, beyond.nonzero()[:, 0].split(QUERIES)):
+            out[tokens] = self._over_choice(q, queries, tokens, own, scale)
         return out
 
-    def _out_of_reach(self) -> Iterator[tuple[Tensor, int]]:
-        """As `_apart`, for the sequences that need the indexer. It waits for the device."""
-        step, block, device = self._cache.step, self._indexer.block, self._slots.device
-        spans = zip(pairwise(step.query_starts.tolist()), step.key_counts.tolist(), strict=False)
-        long = [(start, end, count) for (start, end), count in spans if count > self._indexer.reach]
-        if alone := [start for start, end, _ in long if end - start == 1]:
-            longest = max(count for *_, count in long)
-            yield from _apart(torch.tensor(alone, device=device), longest // block)
-        for start, end, count in long:
-            if end - start > 1:
-                for tokens in torch.arange(start, end, device=device).split(QUERIES):
-                    yield tokens[None], count // block
+    def _over_choice(
+        self, q: Tensor, queries: Tensor, tokens: Tensor | slice, own: paged.Paged, scale: float
+    ) -> Tensor:
+        indexer, table, sequences = self._indexer, own.step.page_table, self._sequences[tokens]
+        most = min(len(self._angles), table.shape[1] * self._size) // indexer.block
+        blocks = Blocks(
+            self._cache.values[:, :, -1, : queries.shape[2]], table, indexer.block, most
+        )
+        places, counts = indexer.choose(queries[tokens], sequences, self._positions[tokens], blocks)
+        # Rows that are this far apart reach every token of every page.
+        unit = math.gcd(*own.keys.stride()[:2])
+        page_rows, token_rows = (stride // unit for stride in own.keys.stride()[:2])
+        rows = (len(own.keys) - 1) * page_rows + (self._size - 1) * token_rows + 1
+        k, v = (x.as_strided((rows, *x.shape[2:]), (unit, *x.stride()[2:])) for x in own[:2])
+        pages, places = self._cells(sequences, places)
+        choice = Choice(
+            pages * page_rows + places * token_rows, counts * (self._slots[tokens] >= 0)
+        )
+        return attend_to_rows(q[tokens], k, v, choice, scale)
 
     def _cells(self, sequences: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
         """The pages of `places [sequences, n]`, and where in those they are."""
@@ -88,8 +78,3 @@ class IndexedPages:
     def _store(self, cache: Tensor, heads: Tensor, own: Tensor) -> None:
         own = F.pad(own, (0, heads.shape[2] - own.shape[2]))
         paged.store_rows(cache, torch.cat([heads, own], dim=1)[None], self._slots)
-
-
-def _apart(tokens: Tensor, blocks: int) -> Iterator[tuple[Tensor, int]]:
-    """Groups of `[sequences, n]` tokens, here with n = 1, and how many blocks to score for them."""
-    return ((own, blocks) for own in tokens[:, None].split(max(1, _KEYS // blocks)))
