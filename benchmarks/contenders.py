@@ -25,8 +25,10 @@ from workloads import Lengths
 import fp8lora
 from fp8lora.models.selection import select_layers
 from fp8lora.nn.kv_cache import round_keys_and_values
+from fp8lora.ops.delta.paged import PageLayout
 from fp8lora.rollout import Completion, Sampling
 from fp8lora.rollout.vllm import VLLMRollout
+from fp8lora.rollout.vllm.engine.cache import Keys, State, cache_bytes
 from fp8lora.rollout.vllm.engine.process import isolated
 from fp8lora.runtime.feed_forward.router import Router
 
@@ -60,11 +62,27 @@ class Workload:
     def kv_cache_bytes(self, lengths: Lengths) -> int:
         """Room for one step, and no more: contenders share a GPU."""
         config, page = self.config, 128 if self.device.type == "cpu" else 64
+        if self.is_hybrid:
+            return self._hybrid_cache_bytes(lengths)
         tokens = lengths.most_cached(2 * page)  # its open page, and its copy of the prompt's last
         return tokens * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
 
-    def with_drafter(self, cache_bytes: int) -> int:
-        return cache_bytes + cache_bytes // self.config.num_hidden_layers
+    @property
+    def is_hybrid(self) -> bool:
+        return "linear_attention" in getattr(self.config, "layer_types", ())
+
+    def _hybrid_cache_bytes(self, lengths: Lengths) -> int:
+        """As if all had the longest length. Our page of a state is larger than vLLM's."""
+        c, heads = self.config, self.config.linear_num_value_heads
+        channels = (2 * c.linear_num_key_heads + heads) * c.linear_key_head_dim
+        taps = torch.empty(channels, c.linear_conv_kernel_dim, dtype=torch.bfloat16)
+        page = PageLayout.of(heads, c.linear_key_head_dim, c.linear_value_head_dim, taps, DRAFTS)
+        keys, state = Keys(4 * c.num_key_value_heads * c.head_dim), State(page.nbytes, True)
+        layers = [state if kind == "linear_attention" else keys for kind in c.layer_types]
+        return cache_bytes(layers, lengths.longest, len(lengths.completions), 0, 16)
+
+    def with_drafter(self, room: int) -> int:
+        return room + room // self.config.num_hidden_layers
 
     @property
     def engine(self) -> dict[str, Any]:
@@ -154,7 +172,7 @@ class Shared:
         if speculation == "auto":
             del arguments["compilation_config"]  # Its sizes count tokens, and allow for no drafts.
             arguments["kv_cache_memory_bytes"] = work.with_drafter(room)
-        if "linear_attention" in getattr(work.config, "layer_types", ()):
+        if work.is_hybrid:
             del arguments["kv_cache_memory_bytes"]  # the sampler knows the size of the states
         self.rollout = VLLMRollout(self.model, speculation=speculation, **arguments)
         if speculation == "auto":
