@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp8lora.ops.beside import beside
 from fp8lora.ops.experts.layer import Experts, Kept, Settings
 from fp8lora.ops.experts.routing import Routing
 from fp8lora.ops.gemm.quantize import Operand, Quantization
@@ -90,7 +91,8 @@ class Mixture:
         shared = None
         if self.shared:
             own = self.shared.mlp.gate_up.input_quantization
-            shared = self.shared.forward(normed if own == wanted else own.apply(normed.value), tape)
+            operand = normed if own == wanted else own.apply(normed.value)
+            shared = beside(stream, partial(self.shared.forward, operand, tape))
         if tape.is_replay and not self.is_normed_after:
             choice, routing = tape.recall(Choice), tape.recall(Routing)
             gate_up_low, low = tape.recall(_Lows)
@@ -105,11 +107,9 @@ class Mixture:
             routed = partial(experts.combine, activated, low, routing, weights)
             if not self.is_normed_after:
                 tape.keep(choice, routing, _Lows(gate_up_low, low))
-            branch = (
-                Branch(stream, routed)
-                if shared is None
-                else Branch.of(stream, lambda: routed().addcmul_(*shared))
-            )
+            branch = Branch(stream, routed)
+        if shared and (factors := shared()) and branch:
+            branch = Branch.of(stream, lambda: routed().addcmul_(*factors))
         saved = _Saved(stream, normed.value if tape.is_replay else None)
         for record in (choice, routing, Kept(gates, gate_up_low, low), saved):
             tape.save(record)

@@ -12,6 +12,7 @@ from fp8lora.interop.attention import PADDING, SEGMENTS, has_cache, rows_of
 from fp8lora.models import family as declared
 from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.backend import say_once
+from fp8lora.ops.beside import beside
 from fp8lora.ops.delta import paged
 from fp8lora.ops.delta.convolution import KERNEL_TAPS, convolve, convolve_backward
 from fp8lora.ops.elementwise.output_gate import OutputGate
@@ -143,17 +144,19 @@ class DeltaNetInput:
 
     def forward(self, inputs: tuple[Stream], tape: Tape) -> tuple[Tensor, ...]:
         stream, normed = self.norm.after(*inputs, self.qkv_gates.input_quantization)
-        small, low = normed.value, None
-        if self.small_gates:  # First, so that a sampler's GEMM loads its weight meanwhile.
-            small, low = self.small_gates.forward(normed.value, tape)
+        small_gates = beside(stream, partial(self._small, normed.value, tape))
         projected = self.qkv_gates.forward(normed, tape)
         if self.interleaving:
             projected = self.interleaving.apart(projected)
-        tape.save(_Saved(stream, normed.value, projected, low))
         over_past = paged.convolve if isinstance(self.past, paged.Pages) else convolve
         qkv = over_past(projected, self.taps[:, 0], self.past, self.widths)
+        small, low = small_gates()
+        tape.save(_Saved(stream, normed.value, projected, low))
         gates = projected[:, len(self.taps) :].unflatten(1, (-1, self.head_dim))
         return *qkv, small, stream, gates
+
+    def _small(self, normed: Tensor, tape: Tape) -> tuple[Tensor, Tensor | None]:
+        return self.small_gates.forward(normed, tape) if self.small_gates else (normed, None)
 
     def backward(
         self, gradient: tuple[Tensor, ...], tape: Tape, quantization: Quantization

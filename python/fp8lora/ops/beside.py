@@ -1,0 +1,34 @@
+"""A side branch in a CUDA graph. Kernels for a few tokens leave most of the GPU to it."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Result = TypeVar("Result")
+
+
+def beside(like: Tensor, work: Callable[[], Result]) -> Callable[[], Result]:
+    """Starts `work`, and returns what waits for its result. Outside a graph it just runs."""
+    if not (like.is_cuda and torch.cuda.is_current_stream_capturing()):
+        result = work()
+        return lambda: result
+    main, side = torch.cuda.current_stream(like.device), _side_stream(like.device)
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        result = work()
+
+    def join(
+        inputs: object = work,
+    ) -> Result:  # It holds them, or the main branch could reuse them.
+        main.wait_stream(side)
+        return result
+
+    return join
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
