@@ -252,6 +252,17 @@ KINDS = {
         ("0", "[0]", "[0x10]; [0b101]"),
         ("€5", "[5 euros]", "[5 dollars]"),
     ],
+    "scales in other languages, and fractions in words": [
+        ("5", r"Son 5 millas; [5\text{千米}]",
+         r"Ответ: 5 миллионов; Das sind 5 Tausend; 답은 5만; 答案是5億; 5兆; [5\text{万}]; 5 लाख"),
+        ("5000000", "Ответ: 5 млн; São 5 milhões; [5 juta]", "Das sind 5 Milliarden"),
+        ("1", "[1 cake]", r"It is 1 third; [1\text{ fifth}]"),
+        ("21", "There are 21 third graders", "It is 21 thirds"),
+    ],
+    "degrees under a sine": [
+        (r"\sin 20^\circ", r"[\sin(20°)]; [\cos 70^\circ]", r"[\sin 20]; [\sin 21^\circ]"),
+        (r"\frac12", "[0.5]", r"[\sin 30^\circ]"),
+    ],
     "thoughts and calls that are spelled out": [
         ("7", "<thinking>[9]</thinking>It is 7",
          "<thought>[7]</thought>It is 9; <thinking>[7]; <seed:tool_call>add 7; "

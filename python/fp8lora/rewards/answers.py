@@ -70,7 +70,7 @@ _SEPARATOR = re.compile(
     rf"|(?<=\d)-(?=(?:{quantities.MODIFIER})\b)"  # 5-million
     r"|(?<=\d)(?:-[a-z]{3,}|'s\b)|(?<=\w) ?/ ?(?!sqrt)[a-z]{3,}"  # 5-year-old, $5/day
     r"|[\u0400-\u1fff\u2018-\u2026→⇒≈]"
-    r"|(?![万亿千百负])[\u2600-\U0001faff]"  # But for the Chinese scales and sign.
+    rf"|(?![{quantities.ASIAN_SCALES}负])[\u2600-\U0001faff]"  # But for scales, and a minus.
 )
 _OPERATOR = (
     r"[-+*/^=<>±·\u00d7÷≠≤≥]|[<>!]=|\\(?:times|cdot|div|pm|[lgn]eq?)"
@@ -127,7 +127,7 @@ def uses_a_tool(text: str) -> bool:
 
 
 def final_answer(text: str) -> Answer:
-    text = normalize("NFC", _UNSEEN.sub("", without_thoughts(text)))
+    text = quantities.with_usual_scales(normalize("NFC", _UNSEEN.sub("", without_thoughts(text))))
     tags = sorted(_TAGGED.finditer(text), key=lambda tag: bool(tag[1].strip()))
     if tags and tags[-1][1].strip():  # It overrules the boxes before it.
         text = text[tags[-1].start() :]

@@ -56,9 +56,18 @@ _NEEDED_UNITS = ("am", "pm", "bce")  # Without them the answer is another.
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6}
 _SCALES |= {"crore": 10**7, "billion": 10**9, "bn": 10**9, "trillion": 10**12}
 _SCALE = f"(?i:{'|'.join(_SCALES)})"
+_FOREIGN_SCALES = {
+    "thousand": r"тыс(?:яч[аи]?)?|tausend|mille|mila|tysi\w+|ribu|nghìn|हज\u093c?ार|[أآ]لا?ف",
+    "million": r"миллион\w*|млн|mil[hijy][oõã]\w*|juta|triệu|مليون|ملايين",
+    "billion": r"миллиард\w*|млрд|mrd|mil[ijy]ar\w*|tỷ|مليار",
+    "lakh": "लाख",
+    "crore": "करोड\u093c",
+}
+ASIAN_SCALES = "万萬亿億兆千百백천만억"
+_PART = r"(?:third|(?:four|fif|six|\w+even|eigh|nin|ten|twelf|\w+teen|\w+tie|hundred|thousand)th)"
 _CHANGES_VALUE = (
-    r"(?i:half|halves|thirds|tens|squared|cubed|factorial|pi|\w+illi?(?:on|ard)\w*|below zero"
-    r"|(?:four|fif|six|\w+even|eigh|nin|ten|twelf|\w+teen|\w+tie|hundred|thousand)ths|per mille"
+    rf"(?i:{_PART}s|per mille|half|halves"
+    r"|tens|squared|cubed|factorial|pi|\w+illi?(?:on|ard)\w*|below zero"
     r"|and (?:a|one|two|three)[ -](?:half|third|quarter)s?|or (?:more|less|fewer)|at (?:least|most)"
     r"|grand(?! total)|mil|mio|mn)"
 )
@@ -70,6 +79,7 @@ CURRENCY = r"(?:\bUS)?\\?\$|[€£¥₹]|\b(?:USD|EUR|GBP|INR|JPY|CNY|CAD|AUD|CH
 _NO_UNIT = re.compile(
     rf"\b(?:{MODIFIER}|or|and|not|plus|minus|negative|below|zero|binary|octal"
     r"|sqrt|abcd|alpha|beta|gamma|delta|theta|lambda|sigma|omega|[eikxyzMB])\b"
+    f"|[{ASIAN_SCALES}](?![米克瓦])"  # Before these, it is the "kilo" of a unit.
 )
 
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf)|boxed) ?\{([^{}]*)\}"
@@ -92,6 +102,11 @@ def _repeating(match: re.Match[str]) -> str:
     return rf"\frac{{{int(f'{start}{period}') - start}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"
 
 
+def _in_radians(match: re.Match[str]) -> str:
+    degrees = r"([\d.]+) ?(?:\^ ?(?:\\circ|\{\\circ\})|\\degree|\\text\{ ?deg\w*\}|deg\w*)"
+    return re.sub(degrees, r"(\1*\\pi/180)", match[0])
+
+
 # Applied in order, these bring the spellings of one thing to one.
 _SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     # Unicode becomes LaTeX.
@@ -111,7 +126,8 @@ _SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(\\frac\{[^{}]*\}|\\overline|\\bar) ?(\d)", r"\1{\2}"),
     (r"(?<![\w.^/])(\d+) +(\d+)/(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),
     (r"(?<![\d.])(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}", _repeating),
-    # Degrees are a unit, and 5th is 5.
+    # Degrees are a unit, but for a sine's, and 5th is 5.
+    (r"(?<![a-z])(?:sin|cos|tan|cot|sec|csc)(?![a-z])[^=,]*", _in_radians),
     (r"\^ ?(?:\\circ|\{\\circ\})(?= ?(?:[CF]|\\\w+\{ ?[CF]\})? ?$)|\\degree", r"\\text{deg}"),
     (r"(?<=\d)(?:\^?\{?(?:\\\w+\{)?(?:st|nd|rd|th)\}*)$", ""),
     # Powers and products, as they are typed.
@@ -163,7 +179,9 @@ _UNDONE_SUM = re.compile(
     rf"|(?=.*(?:[\d)}}] ?[-+]|\}} ?(?:{_TIMES})))(?:[-+/\d.,(){{}} ]|{_TIMES}|\\frac)+"
 )
 # SymPy would carry these out for the model.
-_EXERCISE = re.compile(r"\\(?:int|lim|sum|prod|det|gcd|lcm|b?mod)(?![a-z])|\\frac\{d\}\{d[a-z]\}")
+_EXERCISE = re.compile(
+    r"\\(?:int|lim|sum|prod|det|gcd|lcm|b?mod)(?![a-z])|\\frac\{d\}\{d[a-z]\}|\*\\pi/180\)"
+)
 # What parts the equations of a list, other than a comma.
 _NEXT_EQUATION = re.compile(
     r"(?<=[\d})]) *(?:(?:[;\uff0c\uff1b]|(?:\\text\{ ?)?(?:and|or|或|和)(?: ?\})?"
@@ -194,6 +212,14 @@ def is_number(text: str) -> bool:
 def has_words(text: str) -> bool:
     """To a parser, any word is a product of variables, and equal to its anagrams."""
     return bool(_WORD.search(_NOT_WORDS.sub(" ", text)))
+
+
+def with_usual_scales(text: str) -> str:
+    """Any other word after a number would pass for its unit."""
+    for scale, words in _FOREIGN_SCALES.items():
+        text = re.sub(rf"(?i)(\d\}}?\s?(?:\\text\{{ ?)?)(?:{words})(?!\w)", rf"\1{scale}", text)
+    # "1 third" is a fraction, as "25 third graders" are not.
+    return re.sub(rf"(?<![\d.,])1\}}?[ -]?(?:\\text\{{ ?)?{_PART}\b(?!-)", r"\g<0>s", text)
 
 
 def as_plain_text(text: str) -> str:
