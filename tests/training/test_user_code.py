@@ -1,11 +1,13 @@
 """Whatever a user's function does, the call fails or returns, and the process carries on."""
 
 import asyncio
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -63,6 +65,19 @@ def test_a_file_that_exits_as_it_is_imported_is_an_error(tmp_path):
     (tmp_path / "script.py").write_text("import sys; sys.exit(0)")
     with pytest.raises(ValueError, match=r"importing .*script.py ended with SystemExit\(0\)"):
         ToolOptions(tools=[f"{tmp_path}/script.py:tool"]).load()
+
+
+def test_a_users_file_is_the_module_that_others_import(tmp_path, monkeypatch):
+    """Unless its name is taken. A pool of spawned processes finds its functions by that name."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    for name in ("own_tools", "json"):
+        (tmp_path / f"{name}.py").write_text("def tool(): return 7")
+    own, other = ToolOptions(
+        tools=[f"{tmp_path}/{name}.py:tool" for name in ("own_tools", "json")]
+    ).load()["tools"]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(own).result() == other() == 7
+    assert own is sys.modules.pop("own_tools").tool and hasattr(sys.modules["json"], "loads")
 
 
 @on_either_thread
@@ -148,6 +163,14 @@ def test_a_coroutine_that_blocks_its_loop_holds_no_later_one_up(clock):
     with pytest.raises(Overdue):
         Runner().start("it", block, timeout=1).wait()
     assert Runner().start("next", seven, timeout=1).wait() == 7 and not returned
+
+
+def test_coroutines_do_not_queue_for_threads():
+    async def meet():
+        barrier = threading.Barrier(40, timeout=30)  # asyncio's own limit is 32 at most.
+        return await asyncio.gather(*(asyncio.to_thread(barrier.wait) for _ in range(40)))
+
+    assert sorted(Runner().start("it", meet).wait()) == list(range(40))
 
 
 def test_a_call_that_is_answered_just_as_the_watchdog_looks_is_not_late(clock):

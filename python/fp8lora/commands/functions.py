@@ -82,6 +82,10 @@ def _import_file(path: Path) -> ModuleType:
     if not (path.is_file() and spec and spec.loader):
         raise FileNotFoundError(f"there is no file {path}")
     sys.path.append(str(path.parent))  # It may import its neighbours, as a script would.
+    # Under its own name, it is the module that its neighbours and any spawned process import.
+    is_name = path.stem.isidentifier() and path.stem != "__main__"
+    if is_name and getattr(importlib.util.find_spec(path.stem), "origin", None) == str(path):
+        return importlib.import_module(path.stem)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -1,8 +1,10 @@
 """Where users' coroutines run: on one loop, since clients bind to it, in a thread of its own."""
 
 import asyncio
+import sys
 import threading
 from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
@@ -18,6 +20,8 @@ def schedule(coroutine: Coroutine[Any, Any, None]) -> None:
         loop = next((loop for loop in _loops if asyncio.current_task(loop) not in _cancelled), None)
         if loop is None:
             _loops.append(loop := asyncio.new_event_loop())
+            # All rollouts share it. With a limit, slow `to_thread` calls would stall the others.
+            loop.set_default_executor(ThreadPoolExecutor(sys.maxsize))
             threading.Thread(target=_run, args=[loop], name="fp8lora-async", daemon=True).start()
     asyncio.run_coroutine_threadsafe(coroutine, loop)
 
