@@ -137,9 +137,9 @@ class ToolFormat:
         return control.encode(self._tokenizer, text)
 
 
-def is_left_thinking(tokenizer: Any, before: list[int], turn: list[int]) -> bool:
-    # Decoding keeps special tokens, which the tags around thoughts may be.
-    return is_still_thinking(tokenizer.decode(before[-_END_TOKENS:]), tokenizer.decode(turn))
+def is_left_thinking(tokenizer: Any, before: list[int], turn: str) -> bool:
+    """`turn` was decoded with its special tokens, which the tags around thoughts may be."""
+    return is_still_thinking(tokenizer.decode(before[-_END_TOKENS:]), turn)
 
 
 def _as_messages(results: Sequence[Result]) -> Messages:

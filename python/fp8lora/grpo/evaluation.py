@@ -131,7 +131,9 @@ class Judge:
         if (tokenizer := self._actor.encoder.tokenizer) is None:
             return False
         ids, start = episode.completion.token_ids, episode.last_turn_start
-        return is_left_thinking(tokenizer, episode.prompt + ids[:start], ids[start:])
+        return is_left_thinking(
+            tokenizer, episode.prompt + ids[:start], tokenizer.decode(ids[start:])
+        )
 
 
 def _entries(columns: dict[str, list[Any]], index: int) -> dict[str, Any]:

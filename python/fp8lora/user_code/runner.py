@@ -31,7 +31,7 @@ SLOW_SECONDS = 60.0
 
 # SIGALRM belongs to the call: math-verify and most sandboxes time themselves with it.
 _SIGNAL = getattr(signal, "SIGVTALRM", 0)
-_TICK_SECONDS = 0.02
+_TICK_SECONDS = 0.1  # Each look at every job takes the interpreter from the sampler.
 _REPEAT_SECONDS = 1.0  # Between interruptions of a call that swallows them.
 
 _Queue = SimpleQueue[Callable[[], None] | None]

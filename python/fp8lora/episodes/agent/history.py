@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,12 @@ class History:
         # Each branch, with its `order`. The last has the latest turn.
         self._strands: dict[Transcript, list[int]] = {}
         self._ends: dict[bytes, tuple[Transcript, int]] = {}  # Where each conversation ends.
+        self._digest = hashlib.sha256()  # Of the latest request.
 
     def resumed(self, messages: Messages, variables: Any) -> tuple[list[int], Messages] | None:
         """The tokens of the longest conversation that `messages` extend, and the other messages."""
-        for count, digest in reversed(list(enumerate(_digests(messages, variables), start=1))):
+        self._digest = hashlib.sha256(_in_order(variables).encode())
+        for count, digest in reversed(list(enumerate(map(self._extended, messages), start=1))):
             if digest in self._ends:
                 strand, end = self._ends[digest]
                 return strand.tokens[:end], messages[count:]
@@ -39,11 +40,10 @@ class History:
         strand.add(turn.token_ids, turn.logprobs)
         self.last_turn_start = len(prompt) - len(strand.prompt)
 
-    def name_latest(self, messages: Messages, variables: Any) -> None:
-        """Notes the conversation that the latest turn's tokens stand for."""
-        *_, digest = _digests(messages, variables)
+    def name_latest(self, reply: Message) -> None:
+        """Notes that the latest turn's tokens stand for the request last `resumed`, and `reply`."""
         *_, latest = self._strands
-        self._ends[digest] = latest, len(latest.tokens)
+        self._ends[self._extended(reply)] = latest, len(latest.tokens)
 
     def branches(self, truncated: bool) -> tuple[Branch, ...]:
         return tuple(
@@ -51,13 +51,9 @@ class History:
             for strand, order in self._strands.items()
         )
 
-
-def _digests(messages: Messages, variables: Any) -> Iterator[bytes]:
-    """One for each length of conversation."""
-    digest = hashlib.sha256(_in_order(variables).encode())
-    for message in messages:
-        digest.update(_in_order(_essence(message)).encode())
-        yield digest.digest()
+    def _extended(self, message: Message) -> bytes:
+        self._digest.update(_in_order(_essence(message)).encode())
+        return self._digest.digest()
 
 
 def _essence(message: Message) -> list[Any]:

@@ -134,7 +134,7 @@ class Session:
         message, calls = format_.read(prompt, ids, request.variables) if ids else ({}, [])
         # The API has no place for a broken call. The agent gets its text, and rewards do not.
         is_broken = bool(calls) and (turn.truncated or any(call.flaw for call in calls))
-        if is_left_thinking(tokenizer, prompt, ids):
+        if is_left_thinking(tokenizer, prompt, text):
             message, calls, is_broken = {"content": f"{text}</think>"}, [], False
         reply = _with_thoughts_apart({"content": text} if is_broken else message)
         if calls and not is_broken:
@@ -144,7 +144,7 @@ class Session:
         judged = reply | ({"content": "", "malformed_call": text} if is_broken else {})
         self.conversation = [*request.messages, judged]
         if not stop and calls == calls[: request.most_calls]:
-            self.history.name_latest([*request.messages, reply], request.variables)
+            self.history.name_latest(reply)
         return reply
 
     def _numbered(self, call: Call) -> Message:
