@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import resource
 import runpy
 import subprocess
 import sys
@@ -304,6 +305,7 @@ REFUSED = [
     {"guided_regex": "a"},
     {"messages": []},
     {"messages": [7]},
+    {"messages": [*ASKED, {"role": "assistant", "content": float("nan")}]},
     {"messages": [{"role": "tool", "content": "14"}]},
     {"messages": [{"role": "user", "content": "\ud800"}]},
     {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
@@ -348,6 +350,7 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_the_rest_is_said_once(ma
     assert batch.rewards.total == [200, 200], batch.episodes[0].agent.problem
     assert caplog.text.count("take the place of the agent's temperature.") == 1
     assert caplog.text.count("asked for another model") == 1
+    assert caplog.text.count("the agent went on after its request was refused") == 1
     (url, key), (_, other) = addresses
     assert url.startswith("http://127.0.0.1:") and key != other
     assert post(url, key, {})[1]["code"] == "invalid_api_key"
@@ -429,6 +432,21 @@ def keep_asking_wrongly(url, key, clock):
         clock.spend(0.3)
 
 
+def ask_elsewhere(url, key, clock):
+    return post(url, key, {}, "/responses")[1]["choices"]
+
+
+def fail_in_a_library(url, key, clock):
+    try:
+        json.loads("{")
+    except ValueError as error:
+        raise ExceptionGroup("tasks", [error]) from None
+
+
+def fail_for_a_cause(url, key, clock):
+    raise ConnectionError("no luck") from OSError("too many files")
+
+
 def fall_silent(url, key, clock):
     post(url, key, {})
     clock.hang(2)
@@ -441,9 +459,12 @@ def fall_silent(url, key, clock):
         (lambda url, key, _: post(url, key, {}) and sys.exit(0), "raised", "SystemExit"),
         (lambda url, key, _: post(url, key, {}) and key, "raised", "returned '[key]'"),
         (lambda url, key, _: post(url, key, {}) and 10**400, "raised", "returned 1000"),
+        (ask_elsewhere, "raised", "'choices', and its request was refused: fp8lora serves POST"),
+        (fail_in_a_library, "raised", f"JSONDecodeError at {__file__}:"),
+        (fail_for_a_cause, "raised", "no luck (from OSError('too many files'))"),
         (fall_silent, "timed_out", "agent_timeout = 1 s"),
         (keep_asking_wrongly, "timed_out", "agent_timeout"),
-        (lambda url, key, _: 1.0, "silent", "made no request"),
+        (lambda url, key, _: 1.0, "silent", "ended with no reply"),
         (ask_wrongly, "silent", "refused: fp8lora does not serve"),
     ],
 )
@@ -474,6 +495,17 @@ def test_an_agent_that_fails_costs_its_own_rollout(
     assert caplog.text.count("That rollout has no reward") == 1 and message in caplog.text
     written = caplog.text + (tmp_path / "completions.jsonl").read_text()
     assert written.count(message) == 3 and not any(key in written for key in keys)
+
+
+def test_a_steps_agents_may_open_more_files_than_the_soft_limit(make):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))
+
+    def body(chat):
+        chat()
+        return resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    assert seen_by(make, body)[0] == (limits[1], limits[1])
 
 
 def test_only_a_step_makes_a_model_one_that_was_trained_with_an_agent(make):

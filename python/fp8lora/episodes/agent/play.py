@@ -1,6 +1,7 @@
 """The script of an agent's episode: it runs the user's function, and serves its requests."""
 
 import importlib.util
+import inspect
 import json
 import sys
 import traceback
@@ -85,7 +86,8 @@ class AgentPlayer:
         if self._server is None:
             self._server = Server()
             self._close_server = weakref.finalize(self, self._server.close)
-        line, runner, refused, request = Line(), Runner(has_thread=True), "", None
+        runner = Runner(has_thread=not inspect.iscoroutinefunction(self._agent))
+        line, request = Line(), None
         with ExitStack() as stack:
             self._server.lines[line.key] = line
             stack.callback(self._server.lines.pop, line.key)
@@ -104,10 +106,10 @@ class AgentPlayer:
                     answer = yield from session.serve(request, lambda: line.is_open)
                     job.start_clock()
                 except Refusal as refusal:
-                    answer, refused = refusal.answer, str(refusal)
+                    answer = line.refuse(refusal)
                 line.answer(answer)
                 yield line.news()
-        return self._episode(prompt.row, session, job, refused, line.key)
+        return self._episode(prompt.row, session, job, line.refusal, line.key)
 
     def _arguments(self, prompt: Prompt, address: dict[str, str]) -> dict[str, Any]:
         row = prompt.row
@@ -132,38 +134,53 @@ class AgentPlayer:
             problem = "the agent asked for another model than it was given, and the policy answered"
             self._warn(row, problem)
 
-    def _episode(self, row: Row, session: Session, job: Job, refused: str, key: str) -> Episode:
-        history, (failure, problem) = session.history, self._failure(job, session, refused)
+    def _episode(
+        self, row: Row, session: Session, job: Job, refusal: Refusal | None, key: str
+    ) -> Episode:
+        history, (failure, problem) = session.history, self._failure(job, session)
+        refused = f"its request was refused: {refusal}"
         opening, rest = _divided(_without(key, session.conversation), len(session.first_request))
         seen = Row(row | {"prompt": opening or row.get("prompt")}, row.origin)
         episode = partial(Episode, seen, dialogue=Dialogue(rest))
         if failure:
+            problem += f", and {refused}" if refusal and str(refusal) not in problem else ""
             problem = printable(_without(key, problem)[:1000])
             self._warn(row, f"{problem}. That rollout has no reward, and is not trained", failure)
             run = AgentRun((), history.turns, None, failure, problem)
             return episode([], Completion([], [], truncated=False), agent=run)
         if job.exception():
             self._warn(row, _CUT_OFF)
+        if refusal and not refusal.code:  # An agent may well recover from a full context.
+            self._warn(row, printable(_without(key, f"the agent went on after {refused}")), "went")
         branches = history.branches(session.is_out_of_room)
         run = AgentRun(branches, history.turns, None if job.exception() else job.result())
         ids, completion, _ = branches[-1]
         return episode(ids, completion, last_turn_start=history.last_turn_start, agent=run)
 
-    def _failure(self, job: Job, session: Session, refused: str) -> tuple[str | None, str]:
+    def _failure(self, job: Job, session: Session) -> tuple[str | None, str]:
         if job.is_abandoned:
             return "timed_out", f"the agent was silent for agent_timeout = {self._timeout:g} s"
         if error := job.exception():
             if session.is_out_of_room and session.history.turns:  # It was cut off.
                 return None, ""
-            place = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1:]
-            where = "".join(f" at {frame.filename}:{frame.lineno}" for frame in place)
-            return "raised", f"the agent raised {type(error).__name__}{where}: {error}"
+            return "raised", f"the agent raised {_described(error)}"
         if not _is_reward(reward := job.result()):
             return "raised", f"the agent returned {reward!r}, and not a finite number or None"
         if not session.history.turns:
-            why = f"was refused: {refused}" if refused else "made no request to its base_url"
-            return "silent", f"the agent {why}"
+            return "silent", "the agent ended with no reply from its base_url"
         return None, ""
+
+
+def _described(error: BaseException) -> str:
+    """With its last line outside libraries, and the cause of such as "Connection error"."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    frames = traceback.extract_tb(error.__traceback__ or (error.__cause__ or error).__traceback__)
+    runner = inspect.getfile(Job)
+    own = [f for f in frames if "/lib/python" not in f.filename and f.filename != runner]
+    where = "".join(f" at {frame.filename}:{frame.lineno}" for frame in own[-1:])
+    cause = f" (from {error.__cause__!r})" if error.__cause__ and error.__traceback__ else ""
+    return f"{type(error).__name__}{where}: {error}{cause}"
 
 
 def _is_reward(value: Any) -> bool:

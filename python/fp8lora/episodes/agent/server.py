@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import logging
+import resource
 import secrets
 import socket
 import threading
@@ -41,6 +42,7 @@ class Line:
 
     def __init__(self) -> None:
         self.key, self.is_open = f"sk-{secrets.token_hex(24)}", True
+        self.refusal: Refusal | None = None  # The latest, which the agent may keep to itself.
         self._queue = deque[tuple[bytes, Exchange]]()
         self._by_body = defaultdict[bytes, list[Exchange]](list)
         self._lock, self._news = threading.RLock(), Future[None]()
@@ -76,6 +78,10 @@ class Line:
         with self._lock:
             self._queue.popleft()[1].settle(answer)
 
+    def refuse(self, refusal: Refusal) -> Answer:
+        self.refusal = refusal if self.is_open else self.refusal
+        return refusal.answer
+
     def close(self) -> None:
         with self._lock:
             self.is_open = False
@@ -93,6 +99,10 @@ class Server:
 
     def __init__(self) -> None:
         self.lines: dict[str, Line] = {}  # By key.
+        # A rollout takes two sockets, and the usual soft limit is 1024 files. macOS may refuse.
+        with suppress(ValueError):
+            _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         listener = socket.create_server(("127.0.0.1", 0), backlog=_CONNECTIONS)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         self._closing = Future[None]()
@@ -130,15 +140,15 @@ class Server:
         if route[0] == "GET" and route[1] in _LOOKUPS:
             return Answer(200, json.dumps(_LOOKUPS[route[1]]).encode())
         if route != ("POST", "/v1/chat/completions"):
-            return Refusal(
+            problem = (
                 f"fp8lora serves POST /v1/chat/completions, and not {' '.join(route):.80}. In the "
-                "Agents SDK, use OpenAIChatCompletionsModel",
-                status=404,
-            ).answer
+                "Agents SDK, use OpenAIChatCompletionsModel"
+            )
+            return line.refuse(Refusal(problem, status=404))
         try:
             body = await request.read()
         except web.HTTPRequestEntityTooLarge:
-            return Refusal(f"a request may have {MOST_BYTES} bytes", status=413).answer
+            return line.refuse(Refusal(f"a request may have {MOST_BYTES} bytes", status=413))
         exchange = line.ask(body, request.headers.get("X-Stainless-Retry-Count", "0") != "0")
         try:
             return await asyncio.shield(asyncio.wrap_future(exchange.answer))

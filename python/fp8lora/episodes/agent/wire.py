@@ -15,7 +15,7 @@ from fp8lora.data.chat.messages import (
     thought_of,
     tool_call,
 )
-from fp8lora.data.rows import MAX_NESTING, DataError, Row, RowWarnings
+from fp8lora.data.rows import MAX_NESTING, DataError, Row, RowWarnings, is_gap
 from fp8lora.episodes.format import whole_characters
 from fp8lora.guards.nesting import nests_deeper_than
 
@@ -54,6 +54,7 @@ class Refusal(Exception):
         self, message: str, param: str | None = None, code: str | None = None, status: int = 400
     ) -> None:
         super().__init__(message)
+        self.code = code
         error = {"message": message, "type": "invalid_request_error", "param": param, "code": code}
         self.answer = Answer(status, json.dumps({"error": error}).encode())
 
@@ -177,7 +178,7 @@ def _parsed(text: str | bytes) -> dict[str, Any]:
 def _messages(given: list[Any], last: Request | None) -> Messages:
     known = last.messages if last and given[: len(last.given)] == last.given else []
     blank = {"content": ""}  # A reply may have had none.
-    given = [m | blank if isinstance(m, dict) and m.get("content") is None else m for m in given]
+    given = [m | blank if isinstance(m, dict) and is_gap(m.get("content")) else m for m in given]
     try:
         new = read_messages(Row({"messages": given}, "request"), "messages", skip=len(known))
     except DataError as error:
