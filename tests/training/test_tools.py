@@ -311,8 +311,8 @@ def test_rows_choose_their_environments_which_rewards_can_read(make):
         trainer.score(batch)
     with pytest.raises(DataError, match=r"rows\[0\]: the environment 'maze' is none of"):
         trainer.generate([{"environment": "maze"}])
-    with pytest.raises(DataError, match=r"rows\[0\]: Quiz.reset, given \['prompt', 'answer'\]"):
-        trainer.generate([ROWS[0] | {"environment": "quiz"}])
+    with pytest.raises(DataError, match=r"rows\[0\]: Quiz.reset, given \['answer'\].*'prompt'"):
+        trainer.generate([{"environment": "quiz", "answer": "14"}])
 
 
 def test_an_environment_that_hung_is_not_used_again(make, clock, caplog):
@@ -410,7 +410,7 @@ def test_a_task_that_is_changed_in_place_is_compared_too(make, caplog):
 
 def test_reset_gets_the_groups_seed_unless_a_column_has_that_name(make):
     class Seeded(Lottery):
-        def reset(self, seed, **row):
+        def reset(self, seed):
             self.task = seed
 
     trainer = make(["."], environment=Seeded)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8lora.data.chat.messages import is_parts, text_of
 from fp8lora.data.rows import Row, RowWarnings
-from fp8lora.user_code.arguments import own_copy, seed_if_named
+from fp8lora.user_code.arguments import accepted, own_copy, seed_if_named
 from fp8lora.user_code.randomness import generators_kept, generators_position, seed_generators
 from fp8lora.user_code.runner import Runner, running_jobs
 
@@ -59,7 +59,7 @@ class Resets:
 
 def _reset(environment: Any, runner: Runner, row: Row, seed: int) -> str:
     name, columns = f"{type(environment).__name__}.reset", own_copy(dict(row))
-    columns = seed_if_named(environment.reset, seed) | columns
+    columns = accepted(environment.reset, seed_if_named(environment.reset, seed) | columns)
 
     def seeded() -> Any:
         seed_generators(seed)  # On its own thread, which leaves others the least time to draw.
