@@ -2,7 +2,8 @@
 
 An episode is a script: a generator that yields what it needs next, and returns its result. For a
 `Turn`, it is sent the model's `Completion`. For a `Future`, it is resumed once that is done. For a
-`Pause`, it is resumed between the sampler's steps, with only a few others.
+`Pause`, it is resumed between the sampler's steps, with only a few others. What that sets off on
+our event loops runs before the next step.
 """
 
 import itertools
@@ -17,8 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fp8lora.rollout.protocol import NOTHING_YET, Completion, Sampling, Stream, joined
 from fp8lora.rollout.seeds import mixed
-
-_IDLE_PAUSE_SECONDS = 0.005  # It stands for a step while nothing decodes.
+from fp8lora.user_code.idleness import wait_for_loops
 
 
 class Turn(NamedTuple):
@@ -109,8 +109,10 @@ class Driver:
             for key, piece in turns.items():
                 self._asking[key].extend(piece)
                 self._end_turn(self._asking[key])
+        if self._paused:
+            self._unpause()
+            wait_for_loops()  # The device has a step to work on meanwhile.
         self._wake()
-        self._unpause()
 
     def drop(self, play: Play) -> None:
         """Only between streams."""
@@ -122,10 +124,9 @@ class Driver:
     def _has_waited(self) -> bool:
         """Whether a play was woken, in as long as sampling should wait for one."""
         # Rounds are whole batches, whose members must not depend on how fast their tools are.
-        if not self._waiting or (self._asking and not self._is_in_rounds):
+        if self._paused or not self._waiting or (self._asking and not self._is_in_rounds):
             return False
-        idle = _IDLE_PAUSE_SECONDS if self._paused else math.inf
-        seconds = max(play.patience for play in self._waiting) if self._asking else idle
+        seconds = max(play.patience for play in self._waiting) if self._asking else math.inf
         try:
             self._woken.put(self._woken.get(timeout=None if seconds == math.inf else seconds))
         except Empty:
