@@ -179,13 +179,27 @@ def test_the_pages_of_our_delta_rule(checkpoint, own_rule):
     assert wanted and [layers[index].cache for index in nets] == wanted
 
 
-def test_the_drafter(checkpoint):
-    model, sketch = both(checkpoint("gemma3_text"))
+@pytest.mark.parametrize("length", [5, 6])
+def test_qwen4_keeps_n_grams_and_its_indexers_keys_and_has_no_drafter(checkpoint, own_rule, length):
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    model, sketch = both(checkpoint("qwen4_moe_text", **sizes))
+    weights = PlannedWeights(model.get_base_model(), length)
+    caches = [layer.cache for layer in layers_of(sketch, length)]
+    pages = [caches[index].sequence_bytes for index in weights.delta_nets]
+    assert weights.n_grams and pages == [own.nbytes for own in weights.page_layouts().values()]
+    keys = [own.token_bytes for own in caches if isinstance(own, Keys)]
+    assert keys == [4 * own.kv_heads * own.head_dim for own in weights.attentions]
+    assert not forecast(sketch, GRPOConfig(), 1, 80 * GIB).drafter
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text", "qwen3_next"])
+def test_the_drafter(checkpoint, kind):
+    model, sketch = both(checkpoint(kind))
     weights = PlannedWeights(model.get_base_model(), 8)
     weights.add_drafter(model.get_base_model())
     size, keys = drafter_like(layers_of(sketch), language_model(sketch.model), step_tokens=0)
-    matrices = stored_bytes(weights.drafter.parameters())  # Muon's momentum takes as much again.
-    assert size == 2 * matrices + weights.drafter.short_head.nbytes
+    matrices = stored_bytes(weights.drafter.parameters())  # Its optimizer takes twice that.
+    assert size == 3 * matrices + weights.drafter.short_head.nbytes
     assert keys.window == weights.attentions[-1].window
 
 

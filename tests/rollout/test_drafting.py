@@ -21,9 +21,11 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8lora
+from fp8lora.checkpoint.convert import quantize_checkpoint
 from fp8lora.grpo import GRPOConfig, GRPOTrainer, drafts
 from fp8lora.ops.attention import paged
-from fp8lora.rollout.drafting import budget, chain, drafter, pace, store, teacher
+from fp8lora.ops.elementwise import fused_reference
+from fp8lora.rollout.drafting import budget, chain, drafter, optimizer, pace, store, teacher
 from fp8lora.rollout.transformers import TransformersRollout
 from fp8lora.rollout.vllm import rollout as vllm_rollout
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
@@ -32,13 +34,23 @@ from fp8lora.runtime.scoring.batch import Sample, TokenBatch
 CPU = torch.device("cpu")
 
 
-def tiny_policy(device="cpu"):
+def tiny_base(family, **changes):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "vocab_size": 40}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=1, eos_token_id=None)
-    base = transformers.LlamaForCausalLM(config).to(device, torch.bfloat16)
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
+    if family != "llama":
+        sizes["layer_types"] = ["full_attention"] * 3
+    config = transformers.AutoConfig.for_model(family, **sizes | changes, eos_token_id=None)
+    return transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+
+
+def tiny_policy(device="cpu", family="llama"):
+    return with_adapter(fp8lora.quantize_model(tiny_base(family).to(device)))
+
+
+def with_adapter(base):
     lora = peft.LoraConfig(r=8, target_modules="all-linear")
-    return fp8lora.get_peft_model(fp8lora.quantize_model(base), lora)
+    return fp8lora.get_peft_model(base, lora)
 
 
 def drafter_of(model):
@@ -83,9 +95,10 @@ def scrambled(own):
 def start(made, count, device=CPU):
     generator, numbers = torch.Generator().manual_seed(0), torch.arange(4, device=device)
     features = torch.randn(4, 64, generator=generator).to(device, torch.bfloat16)
-    step, requests = chain.Tokens(features, 2 + 9 * numbers), (numbers, numbers, numbers / 2)
+    step = chain.Tokens(features, 2 + 9 * numbers, 2 + 41 * numbers)
     table, places = torch.arange(8, device=device).view(4, 2), numbers[:count]
-    made.start(step, places.int(), chain.Requests(*requests), places, table)
+    made.start(step, places.int(), numbers, places)
+    made.aim(chain.Requests(numbers, numbers / 2), places, table)
 
 
 def started_chain(own, count):
@@ -103,6 +116,16 @@ def test_padding_changes_no_draft_and_drafts_are_from_the_shortlist(device, prec
     made.write(padded[:, :3])
     assert torch.equal(bare[:3, :3], padded[:3, :3]) and not padded[:, 3].any()
     assert set(bare[:3].flatten().tolist()) <= set(range(20, 36))
+
+
+@pytest.mark.parametrize("depth", [0, 4])
+@torch.no_grad()
+def test_a_chain_writes_each_last_tokens_key_and_no_other(device, depth):
+    made = started_chain(drafter_of(tiny_policy(device)), 3)
+    before = made._cache.keys.clone()
+    made.write(torch.zeros(4, depth, dtype=torch.int64, device=device))
+    is_new = (made._cache.keys != before).flatten(0, 1).flatten(1).any(1)
+    assert is_new.nonzero().flatten().tolist() == [2, 43, 84]
 
 
 @pytest.mark.gpu
@@ -141,32 +164,51 @@ def test_drafts_read_nearly_the_matrices_that_lessons_change(device, precision):
     assert error == 0 if precision == "bf16" else 0 < error < 0.2
 
 
-def test_a_lesson_follows_the_gradient_of_the_cross_entropy(device, monkeypatch):
-    model = tiny_policy(device)
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_lesson_follows_the_gradient_of_its_loss(device, monkeypatch, family):
+    model = tiny_policy(device, family)
     own, found = scrambled(drafter_of(model)), []
     states, tokens, is_scored, lengths = lesson = lesson_on(own)
     teaching = teacher.Teacher(own, model.get_base_model(), 0.5)
     monkeypatch.setattr(
-        teaching._optimizer, "step", lambda: found.extend(w.grad for w in own.parameters())
+        optimizer.Optimizer, "step", lambda *_: found.extend(w.grad for w in own.parameters())
     )
     teaching._learn(*lesson)
     assert own.learned_tokens == 16 + is_scored.sum()
 
     def rotated(qkv, r):
-        return torch.ops.fp8lora.norm_rotary(qkv, r.q_weight, r.k_weight, r.cos, r.sin, 1, r.eps)
+        heads = qkv[:, :, :1], qkv[:, :, -2:-1]
+        return [
+            fused_reference.norm_rotary(x, r.q_weight, r.cos, r.sin, r.eps, 0).to(x) for x in heads
+        ]
 
     monkeypatch.setattr(drafter._Rotated, "apply", rotated)
+    monkeypatch.setattr(drafter._GatedHeads, "apply", lambda x, g: x * g.flatten(1).sigmoid())
     monkeypatch.setattr(drafter._Gated, "apply", lambda x: torch.ops.fp8lora.swiglu(x)[0])
     head, loss = own.short_head.float() / 0.5, 0
     policy = F.linear(states[-1].float(), head).softmax(-1)
+    pull = teacher._IMITATION * own.short_head.float().std() / states[-1].float().std()
     for depth, normed in enumerate(teacher.drafted_states(own, states, tokens, lengths), start=1):
         rows = [i for i in (*range(depth, 20), *range(20 + depth, 30)) if is_scored[i]]
-        logits = F.linear(normed[[row - depth for row in rows]].float(), head)
+        logits = F.linear(guessed := normed[[row - depth for row in rows]].float(), head)
+        loss += 0.5 * 0.8**depth * pull * (guessed - states[-1][rows]).square().sum()
         loss += 0.5 * 0.8**depth * F.cross_entropy(logits, policy[rows], reduction="sum")
     for own_gradient, wanted in zip(
         found, torch.autograd.grad(loss, [*own.parameters()]), strict=True
     ):
         assert (own_gradient - wanted).norm() < 0.05 * wanted.norm()
+
+
+def test_steps_too_fine_for_a_weight_add_up(device):
+    own = drafter_of(tiny_policy(device))
+    own.inherited = frozenset(["down"])
+    own.down.data.fill_(4)  # Its neighbours are five steps away.
+    learner = optimizer.Optimizer(own)
+    for _ in range(40):
+        for weight in own.parameters():
+            weight.grad = torch.eye(*weight.shape).to(weight)
+        learner.step(0)
+    assert 0.6 < (4 - own.down[0, 0]) / (40 * optimizer._INHERITED_RATE) < 1.3
 
 
 class Waits(TorchDispatchMode):
@@ -192,7 +234,7 @@ def test_nothing_around_the_kernels_waits_for_the_device(monkeypatch, precision)
     monkeypatch.setattr(chain, "draw", lambda logits, *_: (logits.argmax(-1), None))
     with Waits() as waits:
         features = own.features([own.head[:3]] * 3)
-        own.remember(features, own.rotary(rows), made._cache, rows)
+        own.remember(own.enter(features, rows), own.rotary(rows), made._cache, rows)
         start(made, 3)
         made.write(rows.new_zeros(4, 2))
         chain.verify(rows, rows, rows, 2)
@@ -312,7 +354,7 @@ def test_teaching_gives_way_when_memory_is_short(tmp_path, monkeypatch, caplog, 
     )
 
     def run_out(*_):
-        if trainer._drafts._teacher._optimizer:
+        if not trainer._drafts._teacher._has_given_way:
             raise torch.OutOfMemoryError
 
     if where == "lesson":
@@ -405,6 +447,57 @@ def test_a_saved_drafter_comes_back_or_starts_anew(tmp_path, caplog, damage):
     assert (drafter_of(second).down == (damage is None)).all()
     assert ("is unusable" in caplog.text) == (damage not in (None, "missing"))
     assert drafter_of(second) is drafter_of(second)
+
+
+WIDE = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 128}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+EXPERTS |= {"shared_expert_intermediate_size": 128}
+
+
+def loaded(folder):
+    return with_adapter(fp8lora.from_pretrained(folder, device_map="cpu"))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
+@pytest.mark.filterwarnings("ignore:on this model target_modules")
+def test_it_starts_from_a_checkpoints_draft_layer(tmp_path, save_with_draft_layer, family):
+    is_dense = family == "qwen3_5_text"
+    save_with_draft_layer(tiny_base(family, **WIDE | ({} if is_dense else EXPERTS)), tmp_path)
+    model, stored = loaded(tmp_path), load_file(tmp_path / "model.safetensors")
+    assert store.can_guess(model.get_base_model()) == is_dense
+    own = drafter_of(model)
+    assert torch.equal(own.output, stored["mtp.layers.0.self_attn.o_proj.weight"])
+    assert own.down.any() == ("down" in own.inherited) == is_dense
+
+    own.output.data.fill_(1)
+    own.counts.fill_(1)
+    store.save_drafter(model.get_base_model(), tmp_path)
+    store.take_drafter_from(tmp_path, (model := loaded(tmp_path)).get_base_model())
+    assert (drafter_of(model).output == 1).all() and drafter_of(model).inherited == own.inherited
+
+
+def test_a_draft_layer_may_be_stored_in_fp8(tmp_path, save_with_draft_layer):
+    save_with_draft_layer(tiny_base("qwen3_5_text", **WIDE), plain := tmp_path / "plain")
+    quantize_checkpoint(plain, fp8 := tmp_path / "fp8", scaling="block", device="cpu")
+    stored = load_file(path := fp8 / "model.safetensors")
+    for name in [name for name in stored if name.startswith("mtp.") and "_proj" in name]:
+        weight = fp8lora.quantize(stored[name], "block")
+        stored |= {name: weight.qdata, f"{name}_scale_inv": weight.scale}
+    save_file(stored, path, {"format": "pt"})
+    found, wanted = (drafter_of(loaded(folder)) for folder in (fp8, plain))
+    assert 0 < (found.qkv - wanted.qkv).norm() < 0.05 * wanted.qkv.norm()
+
+
+@pytest.mark.parametrize("name", ["pre_fc_norm_hidden", "layers.0.self_attn.o_proj"])
+@pytest.mark.parametrize("damage", ["missing", "cut", "not finite"])
+def test_a_damaged_draft_layer_is_left_out(tmp_path, save_with_draft_layer, caplog, name, damage):
+    save_with_draft_layer(tiny_base("qwen3_5_text"), tmp_path)
+    stored = load_file(path := tmp_path / "model.safetensors")
+    tensor = stored.pop(name := f"mtp.{name}.weight")
+    stored |= {"cut": {name: tensor[1:]}, "not finite": {name: tensor / 0}}.get(damage, {})
+    save_file(stored, path, {"format": "pt"})
+    own = drafter_of(loaded(tmp_path))
+    assert not own.inherited and not own.down.any() and "draft layer is unusable" in caplog.text
 
 
 def test_settings_that_cannot_draft_say_so(tmp_path, caplog):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp8lora.grpo.config import GRPOConfig
-from fp8lora.memory.layers import Layer, drafter_like, layers_of
+from fp8lora.memory.layers import Layer, drafter_like, layers_of, streams_of
 from fp8lora.memory.outline import Outline
 from fp8lora.memory.resident import resident
 from fp8lora.memory.update import Rows, Update
@@ -48,7 +48,8 @@ class Forecast:
 
 def forecast(outline: Outline, args: Any, gpus: int, capacity: int) -> Forecast:
     """`args` is a trainer's config."""
-    layers, rows = layers_of(outline), _rows(outline, args)
+    rows = _rows(outline, args)
+    layers = layers_of(outline, rows.length)
     weights, adapter, optimizer, gradients = resident(outline, args, gpus)
     slices = gpus if getattr(args, "fsdp", False) else 1
     drafter, cache, cached_rows, sampling = 0, 0, rows.sequences, 0
@@ -56,7 +57,8 @@ def forecast(outline: Outline, args: Any, gpus: int, capacity: int) -> Forecast:
     uses_vllm = isinstance(args, GRPOConfig) and args.use_vllm is not False
     if uses_vllm:
         adapter += sum(layer.packed_adapter for layer in layers) // outline.ranks
-        if args.speculation == "auto" and outline.ranks == 1 and not why_never_exact(model):
+        can_draft = outline.ranks == streams_of(model) == 1 and not why_never_exact(model)
+        if args.speculation == "auto" and can_draft:
             drafter, keys = drafter_like(
                 layers, model, kv.batched_tokens(rows.length, rows.sequences)
             )

@@ -8,8 +8,10 @@ from torch import nn
 
 from fp8lora.interop.delta_rule import why_borrowed
 from fp8lora.interop.experts import DOWN, holds_experts
+from fp8lora.interop.indexed_attention import indexer_of
 from fp8lora.memory.outline import Outline
 from fp8lora.models import text_family
+from fp8lora.models.family import modules_of
 from fp8lora.models.selection import layers_in
 from fp8lora.nn.decoder import FusedLayer
 from fp8lora.nn.kv_cache import kv_cache_of
@@ -17,6 +19,7 @@ from fp8lora.ops.attention import causal, fp8_cache
 from fp8lora.ops.delta.paged import PageLayout
 from fp8lora.parallel.cuts import COLUMNS, ROWS
 from fp8lora.rollout.drafting.drafter import FP8_WIDTH, SHORTLIST
+from fp8lora.rollout.drafting.shape import Heads, shape_of
 from fp8lora.rollout.vllm.engine.cache import Keys, State
 from fp8lora.runtime.adapters import PackedAdapters
 from fp8lora.runtime.plan import Plan
@@ -37,11 +40,12 @@ class Layer(NamedTuple):
     cache: Keys | State | None
 
 
-def layers_of(outline: Outline) -> list[Layer]:
+def layers_of(outline: Outline, length: int = 0) -> list[Layer]:
+    """`length` is that of the sampler's longest sequence."""
     model = language_model(outline.model)
     if not (layers := layers_in(model.get_decoder()).values()):
         raise ValueError(f"a {type(model).__name__} has no decoder layers whose memory is known")
-    sizer = _Sizer(outline, model)
+    sizer = _Sizer(outline, model, length)
     return [sizer.of(layer, index) for index, layer in enumerate(layers)]
 
 
@@ -56,15 +60,18 @@ def drafter_like(layers: list[Layer], model: Any, step_tokens: int) -> tuple[int
     module, keys = max(owners, key=lambda owner: owner[1].window or math.inf)
     mixer, head = module.plan().mixer, model.get_output_embeddings().weight
     vocabulary, hidden = head.shape
-    matrix_rows = 11 * hidden + 2 * (mixer.q_heads + mixer.kv_heads) * mixer.head_dim
-    read_rows = matrix_rows + min(SHORTLIST, vocabulary)
-    rows = matrix_rows + read_rows + step_tokens
-    return (rows * head.itemsize + read_rows * (hidden >= FP8_WIDTH)) * hidden, keys
+    heads = Heads(mixer.q_heads, mixer.kv_heads, mixer.head_dim, keys.window)
+    matrices = sum(map(math.prod, shape_of(model, heads).matrices.values()))
+    read = matrices + min(SHORTLIST, vocabulary) * hidden
+    # The optimizer has a momentum and a remainder for each weight.
+    values = 2 * matrices + read + step_tokens * hidden
+    return values * head.itemsize + read * (hidden >= FP8_WIDTH), keys
 
 
 class _Sizer:
-    def __init__(self, outline: Outline, model: Any) -> None:
-        self._outline, self._family = outline, text_family(model)
+    def __init__(self, outline: Outline, model: Any, length: int) -> None:
+        self._outline, self._family, self._length = outline, text_family(model), length
+        self._n_grams = modules_of(self._family.n_grams, model) if self._family else []
         self._config = model.config.get_text_config()
         self._streams = streams_of(model)
         self._has_fp8_cache = kv_cache_of(model) == "fp8"
@@ -141,7 +148,9 @@ class _Sizer:
         if why_borrowed(net) is None:
             taps = torch.empty(channels, net.conv_kernel_size, dtype=self._dtype, device="meta")
             page = PageLayout.of(heads, net.head_k_dim, net.head_v_dim, taps)
-            return saved, State(page.nbytes, is_cached=True)
+            # With n-grams anywhere, every page has room for their convolution's last inputs.
+            rings = (own.short_conv_state_len * own.conv1d.in_channels for own in self._n_grams)
+            return saved, State(page.nbytes + next(rings, 0) * size, is_cached=True)
         is_precise = getattr(self._config, "mamba_ssm_dtype", None) == "float32"
         state = heads * net.head_k_dim * net.head_v_dim * (_FP32 if is_precise else size)
         return saved, State(state + channels * (net.conv_kernel_size - 1) * size)
@@ -158,6 +167,8 @@ class _Sizer:
             if part.borrows_keys(module):
                 return saved, None
             window, dim = part.window(module) if part.window else None, causal.padded_dim(dim)
+            if self._family.indexed_attention and self._length > indexer_of(module).reach:
+                heads += 1  # for the indexer's keys
         else:
             kinds = getattr(config, "layer_types", None)
             window = config.sliding_window if kinds and "sliding" in kinds[index] else None

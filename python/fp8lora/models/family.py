@@ -211,6 +211,7 @@ class Family:
     embedding: str | None = None  # its class, if that is not `nn.Embedding`
     embedding_multiplier: str | None = None  # an attribute of the decoder
     position_axes: int = 1  # of its rotary embedding; on text, they all have the same position
+    has_draft_layer: bool = False  # Its checkpoints may: `rollout/drafting/mtp.py` has the names.
     dense_sibling: str | None = None  # the family that has MLPs for experts, and is otherwise alike
     package: str | None = None  # in transformers.models, if it is not named `model_type`
     # Given the config, why what is said above does not hold for it.

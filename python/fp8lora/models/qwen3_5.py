@@ -26,6 +26,7 @@ FAMILY = Family(
     DeltaNet("Qwen3_5GatedDeltaNet"),
     decoder="TextModel",
     position_axes=3,
+    has_draft_layer=True,
     package="qwen3_5",
 )
 WITH_EXPERTS = replace(

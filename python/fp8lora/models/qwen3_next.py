@@ -17,5 +17,6 @@ FAMILY = Family(
     "Qwen3Next",
     Layer(GATED_ATTENTION, _MIXTURE),
     DeltaNet("Qwen3NextGatedDeltaNet", qkv_gates=("in_proj_qkvz",)),
+    has_draft_layer=True,
     dense_sibling="qwen3_next",
 )

@@ -8,11 +8,13 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
 from fp8lora.checkpoint.origin import origin_of
 from fp8lora.guards.terminal import printable
-from fp8lora.rollout.drafting.drafter import Drafter, Heads
+from fp8lora.rollout.drafting import mtp
+from fp8lora.rollout.drafting.drafter import Drafter
+from fp8lora.rollout.drafting.shape import Heads, shape_of
 from fp8lora.runtime.model import Model
 from fp8lora.runtime.scoring.logits import Head
 
@@ -35,14 +37,15 @@ def can_guess(model: Any) -> bool:
     if model in _pupils or (model in _drafters and _drafters[model].learned_tokens):
         return True
     folder = origin_of(model).adapter_folder
-    return folder is not None and (folder / DRAFTER_FILE).exists()
+    return (folder is not None and (folder / DRAFTER_FILE).exists()) or mtp.has_whole_layer(model)
 
 
 def drafter_for(model: Any, policy: Model, heads: Heads, after_head: Head) -> Drafter:
-    """The one that the model has had, or else that beside its adapter, or else a new one."""
+    """The one that the model has had, that beside its adapter, its checkpoint's, or a new one."""
     drafter = _drafters.get(model)
     if drafter is None or drafter.head.data_ptr() != policy.head.data_ptr():
-        drafter = _drafters[model] = Drafter(policy, heads, after_head)
+        drafter = _drafters[model] = Drafter(policy, shape_of(model, heads), after_head)
+        _inherit(drafter, model)
         if folder := origin_of(model).adapter_folder:
             _load(drafter, folder / DRAFTER_FILE)
     return drafter
@@ -68,21 +71,36 @@ def save_drafter(model: Any, folder: Path) -> None:
         logger.warning("The drafter was not saved, which costs only speed: %s.", printable(error))
 
 
+def _inherit(drafter: Drafter, model: Any) -> None:
+    try:
+        if tensors := mtp.read_layer(model):
+            _take(drafter, drafter.state_dict() | tensors)
+            drafter.inherited = frozenset(tensors)
+    except (OSError, ValueError, SafetensorError) as error:
+        _warn("The checkpoint's draft layer", error)
+
+
 def _load(drafter: Drafter, path: Path) -> None:
     if not path.exists():
         return
     try:
-        tensors = load_file(path)
-        if _shapes(tensors) != _shapes(drafter.state_dict()):
-            raise ValueError("it is another model's")
-        if not all(tensor.float().isfinite().all() for tensor in tensors.values()):
-            raise ValueError("it has values that are not finite")
+        _take(drafter, load_file(path))
     except (OSError, ValueError, SafetensorError) as error:
-        problem = printable(f"{path} is unusable ({error})")
-        logger.warning("%s. The drafter starts anew, which costs only speed.", problem)
-        return
+        _warn(str(path), error)
+
+
+def _take(drafter: Drafter, tensors: dict[str, Tensor]) -> None:
+    if _shapes(tensors) != _shapes(drafter.state_dict()):
+        raise ValueError("it is another model's")
+    if not all(tensor.float().isfinite().all() for tensor in tensors.values()):
+        raise ValueError("it has values that are not finite")
     drafter.load_state_dict(tensors)
     drafter.refresh()
+
+
+def _warn(source: str, error: Exception) -> None:
+    problem = printable(f"{source} is unusable ({error})")
+    logger.warning("%s. The drafter starts without it, which costs only speed.", problem)
 
 
 def _shapes(tensors: dict[str, Any]) -> dict[str, tuple[int, ...]]:

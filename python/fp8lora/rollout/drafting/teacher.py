@@ -16,6 +16,7 @@ from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.transfer import to_device
 from fp8lora.rollout.drafting.budget import Budget
 from fp8lora.rollout.drafting.drafter import Drafter
+from fp8lora.rollout.drafting.optimizer import Optimizer
 from fp8lora.rollout.drafting.pace import DRAFTS
 from fp8lora.runtime.scoring.batch import TokenBatch
 
@@ -24,7 +25,8 @@ logger = logging.getLogger(__name__)
 LESSON_TOKENS = 2560  # for one step of the optimizer
 _LESSON_VOCABULARY = 16384  # The commonest tokens pin a state down well enough.
 _PROMPT_TOKENS = 256  # that a completion keeps of its prompt
-_LEARNING_RATE, _DEPTH_WEIGHT = 2e-3, 0.8
+_DEPTH_WEIGHT = 0.8
+_IMITATION = 0.3  # the weight of the distance to the policy's state, beside the cross-entropy
 
 
 class Lesson(NamedTuple):
@@ -50,14 +52,12 @@ def drafted_states(
     segments = Segments(lengths, [None] * len(lengths), tokens.device)
     rotary = drafter.rotary(to_device(segments.positions(), tokens.device))
     state = drafter.features(states)
-    _, k, v = drafter.project(state, rotary)
-
-    def attend(q: Tensor) -> Tensor:
-        return attention(q, k, v, segments, drafter.scale, drafter.window)
-
     for depth in range(1, 1 + max(DRAFTS)):
-        state = drafter(state, tokens.roll(-depth), rotary, attend)
-        yield drafter.final_norm(state)
+        q, *own = drafter.split(entry := drafter.enter(state, tokens.roll(-depth)), rotary)
+        if depth == 1:
+            k, v = own
+        state = drafter.leave(entry, attention(q, k, v, segments, drafter.scale, drafter.window))
+        yield state
 
 
 class Teacher:
@@ -72,9 +72,8 @@ class Teacher:
     ) -> None:
         self.drafter, self._decoder, self._clock = drafter, model.get_decoder(), clock
         self._temperature = temperature * drafter.logit_divisor
-        self._optimizer: torch.optim.Muon | None = torch.optim.Muon(
-            drafter.parameters(), _LEARNING_RATE, weight_decay=0.0, adjust_lr_fn="match_rms_adamw"
-        )
+        self._optimizer: Optimizer | None = None  # until the first lesson
+        self._has_given_way = False
         self.budget = Budget()
 
     @contextmanager
@@ -88,7 +87,7 @@ class Teacher:
 
         layers = [self._decoder.layers[index] for index in self.drafter.tapped_layers]
         with ExitStack() as hooks:
-            if self._optimizer and self.budget.left > 0:
+            if not self._has_given_way and self.budget.left > 0:
                 for index, module in enumerate([*layers, self._decoder]):
                     hooks.enter_context(module.register_forward_hook(partial(keep, index)))
             yield watched
@@ -115,10 +114,10 @@ class Teacher:
 
     def give_way(self) -> bool:
         """Frees all that learning takes, for good. False if there was nothing to free."""
-        if self._optimizer is None:
+        if self._has_given_way:
             return False
         logger.warning("Memory is short, so the drafter learns no more. It goes on drafting.")
-        self._optimizer = None
+        self._optimizer, self._has_given_way = None, True
         self.drafter.zero_grad()
         return True
 
@@ -131,7 +130,11 @@ class Teacher:
     def _learn(
         self, states: Sequence[Tensor], tokens: Tensor, is_scored: Tensor, lengths: list[int]
     ) -> None:
-        """One step on the cross-entropy. Its gradient needs no logits kept, and none in fp32."""
+        """One step. The cross-entropy's gradient needs no logits kept, and none in fp32.
+
+        That teaches a few directions for each token. The policy's state teaches all, so the squared
+        distance to it counts too, scaled so that neither the head's size nor the state's matters.
+        """
         drafter, following = self.drafter, np.concatenate([np.arange(n)[::-1] for n in lengths])
         head, room = drafter.short_head[:_LESSON_VOCABULARY], to_device(following, tokens.device)
 
@@ -140,16 +143,20 @@ class Teacher:
 
         with torch.enable_grad():
             drafted = list(drafted_states(drafter, states, tokens, lengths))
-        policy, gradients = chances(states[-1]), []
+        policy, gradients = chances(last := states[-1]), []
+        # A checkpoint's layer has learned states of its own, which need not be like the policy's.
+        pull = (0 if drafter.inherited else _IMITATION) * _size(head) / _size(last)
         for depth, normed in enumerate(drafted, start=1):
-            errors = chances(normed.roll(depth, 0)).sub_(policy)
+            errors = chances(own := normed.roll(depth, 0)).sub_(policy)
+            gradient = (errors @ head).addcmul_(own.sub_(last), pull)
             weights = _DEPTH_WEIGHT**depth * ((room >= depth) & is_scored.roll(-depth))
-            gradients.append((errors @ head).roll(-depth, 0).mul_(weights[:, None]))
+            gradients.append(gradient.roll(-depth, 0).mul_(weights[:, None]))
         torch.autograd.backward(drafted, gradients)
-        for weight in drafter.parameters():
-            if weight.grad is not None:  # A policy that has diverged must not spoil it.
-                weight.grad.nan_to_num_(0, 0, 0)
-        assert self._optimizer is not None
-        self._optimizer.step()
-        drafter.zero_grad()
+        self._optimizer = self._optimizer or Optimizer(drafter)
+        self._optimizer.step(drafter.learned_tokens)
         drafter.counts.index_add_(0, tokens, is_scored.long())
+
+
+def _size(matrix: Tensor) -> Tensor:
+    """The root of a row's mean squared length."""
+    return matrix.norm() * len(matrix) ** -0.5

@@ -122,6 +122,34 @@ def test_the_sampler_drafts_what_the_teacher_trains(lab, plain, drafting, monkey
             assert each[len(prompt) - 1].max() - each[len(prompt) - 1, draft] < 0.05
 
 
+@pytest.mark.parametrize("drafts", [0, 4])
+def test_each_key_joins_a_token_with_the_next(lab, plain, drafting, monkeypatch, drafts):
+    """That is not known in the policy's own step, for a sequence's last token that stands."""
+    (model, requests, expected), drafter, slots = plain, drafting.drafter, {}
+    from fp8lora.rollout.vllm.planned.speculator import Speculator
+
+    def propose(own, batch, tables, mappings, *others, stock=Speculator.propose, **options):
+        slots["cache"], rows = own._chain._cache, batch.num_tokens
+        found = batch.positions[:rows].tolist(), mappings[own._layer][:rows].tolist()
+        slots.update(zip(*found, strict=True))
+        return stock(own, batch, tables, mappings, *others, **options)
+
+    monkeypatch.setattr(Speculator, "propose", propose)
+    monkeypatch.setattr(pace.Pace, "choose", lambda *_: drafts)
+    drafting.publish()
+    with guessing(requests, expected, 0.6):
+        [completion] = play(drafting, requests[:1])
+    tokens = torch.tensor(requests[0][0] + completion.token_ids, device=lab.device)
+    (watcher := teacher.Teacher(drafter, model.get_base_model(), 1.0)).budget.left = 1
+    with watcher.watching() as watched, torch.no_grad():
+        model(input_ids=tokens[None, :-1], use_cache=False)
+        entry = drafter.enter(drafter.features([watched[n] for n in range(3)]), tokens[1:])
+        positions = torch.arange(len(tokens) - 1, device=lab.device)
+        wanted = drafter.split(entry, drafter.rotary(positions))[1].float()
+    found = slots["cache"].keys.flatten(0, 1)[[slots[at] for at in positions.tolist()]]
+    assert ((found - wanted).norm(dim=(1, 2)) < 0.2 * wanted.norm(dim=(1, 2))).all()
+
+
 def test_steps_are_scheduled_ahead_and_each_number_of_drafts_has_graphs(drafting):
     config = drafting.llm.llm_engine.vllm_config
     largest_batches = config.get_decode_cudagraph_query_lens(1 + max(pace.DRAFTS))

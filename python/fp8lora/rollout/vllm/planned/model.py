@@ -61,7 +61,9 @@ class PlannedModel(nn.Module):
         tapped: dict[int, Any] = dict.fromkeys(drafter.tapped_layers)
         last = self.weights.model.hidden_states(input_ids, positions, past_of, tapped)
         features = drafter.features([*map(tapped.__getitem__, drafter.tapped_layers), last])
-        drafter.remember(features, drafter.rotary(positions), *pages)
+        # `Chain` mends the key of each sequence's last token, whose follower is not known yet.
+        entry = drafter.enter(features, input_ids.roll(-1))
+        drafter.remember(entry, drafter.rotary(positions), *pages)
         self._features[: len(features)] = features
         return last
 

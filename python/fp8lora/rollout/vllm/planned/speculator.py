@@ -1,6 +1,6 @@
 """Our drafter as one of vLLM's speculative methods. `sampler.py` verifies its drafts."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -56,16 +56,15 @@ def drafting_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 class Speculator(BaseSpeculator):
-    """One graph makes all of a step's drafts. vLLM's "query length" stands for their number."""
+    """One graph makes all of a step's drafts. vLLM's "query length" is one more than those."""
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         weights = shared_weights()
         assert isinstance(weights, PlannedWeights)
         self._config, self._device, self._weights = vllm_config, device, weights
         self._layer = layer_name(len(weights.attentions) - 1)
-        sequences = vllm_config.scheduler_config.max_num_seqs
-        self._rows = min(sequences, largest_batch(min(filter(None, DRAFTS))))
-        self._drafts = torch.zeros(sequences, max(DRAFTS), dtype=torch.int64, device=device)
+        self._rows = vllm_config.scheduler_config.max_num_seqs
+        self._drafts = torch.zeros(self._rows, max(DRAFTS), dtype=torch.int64, device=device)
 
     @cached_property
     def _chain(self) -> Chain:
@@ -80,7 +79,7 @@ class Speculator(BaseSpeculator):
         is_whole = cudagraph_mode.decode_mode() == CUDAGraphMode.FULL
         mode = CUDAGraphMode.FULL_DECODE_ONLY if is_whole else CUDAGraphMode.NONE
         sizes = [2**power for power in range(1 + self._rows.bit_length())]
-        batches = {drafts: largest_batch(drafts) for drafts in DRAFTS if drafts}
+        batches = {1 + drafts: largest_batch(drafts) for drafts in DRAFTS}
         self._graphs = CudaGraphManager(
             self._config, self._device, mode, batches, decode_request_sizes=sizes
         )
@@ -88,11 +87,11 @@ class Speculator(BaseSpeculator):
     def capture(self) -> None:
         if self._weights.has_own_sampler:
             chain, drafts = self._chain, self._drafts
-            self._graphs.capture(
-                lambda graph: (
-                    lambda mode: chain.write(drafts[: graph.num_reqs, : graph.uniform_token_count])
-                )
-            )
+
+            def write(graph: Any, mode: CUDAGraphMode) -> None:
+                chain.write(drafts[: graph.num_reqs, : graph.uniform_token_count - 1])
+
+            self._graphs.capture(lambda graph: partial(write, graph))
 
     def propose(
         self,
@@ -114,18 +113,17 @@ class Speculator(BaseSpeculator):
     ) -> Tensor:
         count, depth = input_batch.num_reqs, num_speculative_tokens
         drafts = self._drafts[:count]
-        if dummy_run or not depth:
+        if dummy_run:
             return drafts
-        if count > self._rows or not self._weights.has_own_sampler:  # Only vLLM's warm-up asks.
+        if not self._weights.has_own_sampler:  # Only vLLM's warm-up asks.
             return drafts.zero_()
-        self._chain.start(
-            Tokens(last_hidden_states, input_batch.positions),
-            input_batch.query_start_loc[1 : count + 1] - 1 - num_rejected,
-            Requests(last_sampled[:, 0], seeds, temperature),
-            input_batch.idx_mapping,
-            attn_metadata[self._layer].block_table_tensor,
-        )
-        graph = self._graphs.dispatch(count, count * depth, depth, num_active_loras=0)
+        step = Tokens(last_hidden_states, input_batch.positions, slot_mappings[self._layer])
+        last = input_batch.query_start_loc[1 : count + 1] - 1 - num_rejected
+        self._chain.start(step, last, last_sampled[:, 0], input_batch.idx_mapping)
+        if depth:
+            page_table = attn_metadata[self._layer].block_table_tensor
+            self._chain.aim(Requests(seeds, temperature), input_batch.idx_mapping, page_table)
+        graph = self._graphs.dispatch(count, count * (1 + depth), 1 + depth, num_active_loras=0)
         if graph.cg_mode == CUDAGraphMode.FULL:
             self._graphs.run_fullgraph(graph)
         else:

@@ -13,8 +13,9 @@ from fp8lora.ops.attention import causal, fp8_cache
 from fp8lora.ops.backend import say_once
 from fp8lora.ops.delta.paged import PageLayout
 from fp8lora.ops.experts.layer import waits_for_device
-from fp8lora.rollout.drafting.drafter import Drafter, Heads
+from fp8lora.rollout.drafting.drafter import Drafter
 from fp8lora.rollout.drafting.pace import OVERSHOOT
+from fp8lora.rollout.drafting.shape import Heads
 from fp8lora.rollout.drafting.store import drafter_for
 from fp8lora.rollout.vllm.adapter import AdapterBuffers
 from fp8lora.rollout.vllm.engine.cache import AttentionShape
