@@ -300,7 +300,7 @@ def test_lessons_have_every_completion_once_and_the_end_of_its_prompt(monkeypatc
         found = [ids[places].split(lengths) for places, lengths in lessons]
         assert [[p.tolist() for p in own] for own in found] == [
             [[2, 3, 4, 5, 6]],
-            [[2, 3, 7], [8, 9]],
+            [[8, 9], [2, 3, 7]],
         ]
 
 

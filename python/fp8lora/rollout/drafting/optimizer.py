@@ -1,16 +1,14 @@
 """Muon for the drafter's matrices, with steps that may be too fine for their dtype."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from fp8lora.rollout.drafting.drafter import Drafter
 
 # A step's spectral norm. A matrix's own is about 1 at any width, so these suit any model.
-_FIRST_RATE, _LAST_RATE, _INHERITED_RATE = 0.045, 0.005, 0.003
-_EARLY_TOKENS = 3000  # After these, the rate falls as the cube root of the tokens.
-_MOMENTUM = 0.9
+_FIRST_RATE, _LAST_RATE, _INHERITED_RATE = 0.033, 0.005, 0.003
+_EARLY_TOKENS = 3000  # After these, the rate falls as the fourth root of the tokens.
+_REMEMBERED = 0.12  # A gradient counts for the steps that move a matrix this far.
 
 
 class Optimizer:
@@ -23,12 +21,12 @@ class Optimizer:
             name: torch.zeros_like(weight) for name, weight in self._weights.items()
         }
         groups = [{"params": [own]} for own in self._remainders.values()]
-        self._muon = torch.optim.Muon(groups, weight_decay=0.0, momentum=_MOMENTUM)
+        self._muon = torch.optim.Muon(groups, weight_decay=0.0)
 
     @torch.no_grad()
     def step(self, learned_tokens: int) -> None:
         """It takes the weights' gradients away."""
-        rate = max(_LAST_RATE, _FIRST_RATE / math.cbrt(1 + learned_tokens / _EARLY_TOKENS))
+        rate = max(_LAST_RATE, _FIRST_RATE * (1 + learned_tokens / _EARLY_TOKENS) ** -0.25)
         for (name, weight), group in zip(
             self._weights.items(), self._muon.param_groups, strict=True
         ):
@@ -36,6 +34,7 @@ class Optimizer:
             # A policy that has diverged must not spoil it.
             self._remainders[name].grad, weight.grad = weight.grad.nan_to_num_(0, 0, 0), None
             group["lr"] = _INHERITED_RATE if name in self._inherited else rate
+            group["momentum"] = 1 - max(group["lr"], _LAST_RATE) / _REMEMBERED
         self._muon.step()
         self._muon.zero_grad()
         for weight, remainder in zip(

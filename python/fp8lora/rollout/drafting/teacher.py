@@ -37,11 +37,16 @@ class Lesson(NamedTuple):
 
 
 def lessons_of(batch: TokenBatch) -> Iterator[Lesson]:
-    """All of a pass's completions, in lessons of about one size."""
+    """All of a pass's completions, in lessons of about one size.
+
+    They are dealt out like cards, since a lesson on one prompt's group teaches much less.
+    """
     pieces = [own[max(0, prompt - _PROMPT_TOKENS) :] for own, prompt in batch.sequences]
+    count = -(-sum(map(len, pieces)) // LESSON_TOKENS)
+    pieces = [piece for first in range(count) for piece in pieces[first::count]]
     places = np.concatenate(pieces)
     owners = np.repeat(np.arange(len(pieces)), list(map(len, pieces)))
-    for rows in np.array_split(np.arange(len(places)), -(-len(places) // LESSON_TOKENS)):
+    for rows in np.array_split(np.arange(len(places)), count):
         yield Lesson(places[rows], np.unique(owners[rows], return_counts=True)[1].tolist())
 
 
