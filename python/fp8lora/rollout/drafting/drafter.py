@@ -34,6 +34,7 @@ SHORTLIST = 32768  # commonest tokens that it guesses among: the whole head woul
 FP8_WIDTH = 1024  # From this hidden size on, a draft's time goes to reading its matrices.
 
 _EPS = 1e-6
+_FEW_ROWS = 32  # More are multiplied in FP8, which repays the launch that quantizes them.
 _GEMM_ROWS = 16  # The FP8 kernel takes whole multiples.
 
 
@@ -157,7 +158,8 @@ class Drafter(nn.Module):
     def _times(self, x: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
         """`onto + x @ weight.T`, which may overwrite `onto`."""
         if weight in self._copies and not torch.is_grad_enabled():
-            return self._copies[weight].forward(Operand(x), onto=onto)[0]
+            operand = Quantization(x.shape[1]).apply(x) if len(x) > _FEW_ROWS else Operand(x)
+            return self._copies[weight].forward(operand, onto=onto)[0]
         return F.linear(x, weight) if onto is None else F.linear(x, weight) + onto
 
     def _side_by_side(self, parts: Sequence[Tensor]) -> Tensor:
