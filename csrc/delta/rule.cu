@@ -14,7 +14,6 @@ namespace fp8lora::delta {
 namespace {
 
 constexpr int kChunksOfTwo = 6;  // in a round, if two thread blocks are to share a multiprocessor
-constexpr int kStatesAhead = 2;  // of a block's heads, that are on their way into L2
 
 // A page holds the fp32 state as two planes of 16 bits: its nearest bf16, which is all that the
 // tensor cores read, and the rest. So a step that closes no chunk reads one, and writes neither.
@@ -132,7 +131,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (!has_past || work.head + later >= end_head) return;
     State::prefetch(past() + later * kDim * kDim, needs_rest);
   };
-  for (int later = 0; later < (has_several_heads ? kStatesAhead : 1); ++later) prefetch_past(later);
+  prefetch_past(0);  // With more of them in flight, the chunks' own loads would wait.
 
   const int total = heads * work.chunks();
   for (int first = 0, index = 0; first < total; first += plan.round) {
@@ -148,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     for (const Chunk* next = chunks; next < chunks + count; ++next) {
       const Chunk& chunk = *next;
       const int start = index * kChunk;
-      if (has_several_heads && index == 0) prefetch_past(kStatesAhead);
+      if (has_several_heads && index == 0) prefetch_past(1);
       if (index == settled) keep_state();
       if (index >= settled && keeps) {
         OpenRow* open = work.open_rows(rule, work.destination) + (index - settled) * kChunk;
