@@ -81,43 +81,72 @@ __device__ __forceinline__ uint32_t* pairs_of_result(const Decode& p, int head_r
   return static_cast<uint32_t*>(p.out.data) + int64_t(head_row) * (dim / 2);
 }
 
-// A warp folds one row's spans, in order. It loads several at once: each comes from L2.
-// Past the last it folds empty ones, since a branch would put each load off until its turn.
-template <int dim>
-__device__ __forceinline__ void fold_row(const Decode& p, int head_row, int slot, int spans) {
-  constexpr int kPairs = dim / 64, kAtOnce = dim > 128 ? 8 : 16;
-  const int lane = threadIdx.x % 32;
-  const auto* totals = reinterpret_cast<const float2*>(p.totals) + int64_t(slot) * p.spans;
-  const auto* sums = reinterpret_cast<const float2*>(p.sums) + int64_t(slot) * p.spans * (dim / 2);
-  Total total;
-  float2 folded[kPairs] = {};
-  CUTE_NO_UNROLL
-  for (int first = 0; first < spans; first += kAtOnce) {
-    float2 of_total[kAtOnce], of_sums[kAtOnce][kPairs];
-    CUTE_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int span = first + i;
-      of_total[i] = span < spans ? __ldcg(totals + span) : float2{kNothing, 0.f};
+// So many `lanes` fold one row's spans, in order. They load several at once: each comes from L2.
+// Past the last they fold empty ones, since a branch would put each load off until its turn.
+template <int dim, int lanes>
+struct Folding {
+  static constexpr int kRowsAtOnce = 32 / lanes, kPairs = dim / 2 / lanes;
+  static constexpr int kAtOnce = lanes < 32 ? 64 / kPairs : dim > 128 ? 8 : 16;
+
+  __device__ __forceinline__ static int round_trips(int rows, int spans) {
+    return ceil_div(rows, kRowsAtOnce) * ceil_div(spans, kAtOnce);
+  }
+
+  // A warp's `rows` are those of the lanes whose bits are set.
+  __device__ __forceinline__ static void fold(const Decode& p, uint32_t rows, int head_row,
+                                              int slot, int spans) {
+    CUTE_NO_UNROLL
+    while (rows) {
+      int source = -1;
       CUTE_UNROLL
-      for (int j = 0; j < kPairs; ++j)
-        of_sums[i][j] = span < spans ? __ldcg(sums + span * (dim / 2) + 32 * j + lane) : float2{};
+      for (int i = 0; i < kRowsAtOnce; ++i, rows &= rows - 1) {
+        if (i == threadIdx.x % 32 / lanes) source = __ffs(rows) - 1;
+      }
+      auto of_row = [&](int value) { return __shfl_sync(~0u, value, max(source, 0)); };
+      const int own_row = of_row(head_row), own_slot = of_row(slot), own_spans = of_row(spans);
+      if (source >= 0) fold_row(p, own_row, own_slot, own_spans);
     }
-    CUTE_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) {
-      const Weights weights = total.fold({of_total[i].x, of_total[i].y});
+  }
+
+ private:
+  __device__ __forceinline__ static void fold_row(const Decode& p, int head_row, int slot,
+                                                  int spans) {
+    const int lane = threadIdx.x % lanes;
+    const auto* totals = reinterpret_cast<const float2*>(p.totals) + int64_t(slot) * p.spans;
+    const auto* sums =
+        reinterpret_cast<const float2*>(p.sums) + int64_t(slot) * p.spans * (dim / 2);
+    Total total;
+    float2 folded[kPairs] = {};
+    CUTE_NO_UNROLL
+    for (int first = 0; first < spans; first += kAtOnce) {
+      float2 of_total[kAtOnce], of_sums[kAtOnce][kPairs];
       CUTE_UNROLL
-      for (int j = 0; j < kPairs; ++j) {
-        folded[j] = {weights(folded[j].x, of_sums[i][j].x), weights(folded[j].y, of_sums[i][j].y)};
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int span = first + i;
+        of_total[i] = span < spans ? __ldcg(totals + span) : float2{kNothing, 0.f};
+        CUTE_UNROLL
+        for (int j = 0; j < kPairs; ++j)
+          of_sums[i][j] =
+              span < spans ? __ldcg(sums + span * (dim / 2) + lanes * j + lane) : float2{};
+      }
+      CUTE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Weights weights = total.fold({of_total[i].x, of_total[i].y});
+        CUTE_UNROLL
+        for (int j = 0; j < kPairs; ++j) {
+          folded[j] = {weights(folded[j].x, of_sums[i][j].x),
+                       weights(folded[j].y, of_sums[i][j].y)};
+        }
       }
     }
+    const float inverse = total.inverse();
+    CUTE_UNROLL
+    for (int j = 0; j < kPairs; ++j) {
+      pairs_of_result<dim>(p, head_row)[lanes * j + lane] =
+          to_bf16x2(folded[j].x * inverse, folded[j].y * inverse);
+    }
   }
-  const float inverse = total.inverse();
-  CUTE_UNROLL
-  for (int j = 0; j < kPairs; ++j) {
-    pairs_of_result<dim>(p, head_row)[32 * j + lane] =
-        to_bf16x2(folded[j].x * inverse, folded[j].y * inverse);
-  }
-}
+};
 
 // Where a thread's two rows go, span by span.
 template <int dim>
@@ -151,13 +180,18 @@ class Results {
     const int slot = lane ? rows[1].slot : rows[0].slot;
     const int spans = lane ? rows[1].spans(p_) : rows[0].spans(p_);
     __syncwarp();
-    uint32_t complete =
+    const uint32_t complete =
         __ballot_sync(~0u, waits && (is_whole_ || is_last(p_.arrivals + slot, spans)));
     __syncwarp();
-    CUTE_NO_UNROLL
-    for (; complete; complete &= complete - 1) {
-      auto of_row = [&](int value) { return __shfl_sync(~0u, value, __ffs(complete) - 1); };
-      fold_row<dim>(p_, of_row(head_row), of_row(slot), of_row(spans));
+    if (!complete) return;
+    // Drafts and shared prompts give a warp many rows, and a long sequence gives it many spans.
+    using InTurn = Folding<dim, 32>;
+    using Together = Folding < dim, dim<128 ? 4 : dim / 32>;
+    const int count = __popc(complete), most = __reduce_max_sync(~0u, waits ? spans : 0);
+    if (Together::round_trips(count, most) < InTurn::round_trips(count, most)) {
+      Together::fold(p_, complete, head_row, slot, spans);
+    } else {
+      InTurn::fold(p_, complete, head_row, slot, spans);
     }
   }
 
