@@ -115,7 +115,7 @@ def test_a_step_matches_fp32(random, assert_accurate, most_queries, window, fp8)
 def test_any_step_gives_the_trainers_bits(random, heads, kv_heads, dim, page_size, window, fp8):
     sequences = Sequences(random, heads, kv_heads, dim, page_size, fp8=fp8)
     trainers = sequences.trainers(window)
-    for most_queries, seed in [(1, 0), (1, 1), (3, 0), (3, 2), (700, 0), (700, 3)]:
+    for most_queries, seed in [(1, 0), (1, 1), (3, 0), (3, 2), (5, 0), (700, 0), (700, 3)]:
         asked, cache = sequences.step(sequences.requests(most_queries, seed), window)
         for _ in range(2):  # as two layers would, on one plan
             found = paged.attend(sequences.q[asked], cache, SCALE, window)

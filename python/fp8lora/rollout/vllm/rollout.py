@@ -115,7 +115,8 @@ class VLLMRollout:
             never takes more than the sequences can fill. By default, 60% of what is free.
         max_lora_rank: Refuses a larger rank. Buffers are sized by the adapter's actual ranks.
         speculation: "auto" drafts tokens if the sampler is exact, which changes none of them.
-            Unless it is given, that takes a drafter that has learned, or that a run will teach.
+            Unless it is given, that takes a drafter that has learned, is in the checkpoint,
+            or that a run will teach.
         engine_kwargs: Passed on to `vllm.LLM`.
 
     Attributes:

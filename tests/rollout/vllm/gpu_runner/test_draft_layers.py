@@ -31,7 +31,8 @@ def test_the_first_draft_has_the_logits_of_vllms_predictor(lab, tmp_path, save_w
 
     with mock.patch.object(Theirs, "forward", watch):
         drafts = {"method": "mtp", "num_speculative_tokens": 1}
-        lab.sample_with_stock_vllm(tmp_path, prompt, speculative_config=drafts)
+        whole = {"enable_prefix_caching": False}  # or a sibling with a cached start may come first
+        lab.sample_with_stock_vllm(tmp_path, prompt, speculative_config=drafts, **whole)
     rows = len(prompt) - 1
     theirs = next(states[:rows] for tokens, states in calls if tokens[:rows] == prompt[1:])
 
