@@ -1,12 +1,7 @@
 """Which groups a round takes, whatever their lengths. tests/rollout/vllm runs it on the engine."""
 
-import asyncio
-import socket
-import threading
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
 from itertools import islice
-from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -18,7 +13,6 @@ from fp8lora.grpo import GRPOConfig
 from fp8lora.grpo.backlog import Backlog, postponed_after, upcoming_places
 from fp8lora.rollout import Completion, Sampling
 from fp8lora.rollout.driver import Driver, Pause, Turn
-from fp8lora.user_code import idleness
 
 LONGEST = 30
 
@@ -110,18 +104,6 @@ def test_a_slow_group_is_overtaken_until_it_is_due():
     assert set(rounds[0][1].sizes) == {4}
 
 
-@contextmanager
-def running_loop():
-    with closing(idleness.new_loop()) as loop:
-        (thread := threading.Thread(target=loop.run_forever)).start()
-        try:
-            yield loop
-        finally:
-            idleness.wait_for_loops()
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
-
-
 def play_out(scripts, stream):
     with (driver := Driver()).on(stream, seed=0):
         for script in scripts:
@@ -142,54 +124,6 @@ def test_plays_that_pause_together_go_on_a_few_at_each_step(length, most):
 
     play_out((script() for _ in range(40)), stream)
     assert steps == [length + number // most for number in range(40)]
-
-
-def test_what_a_pause_sets_off_on_our_loops_ends_before_the_next_step(monkeypatch):
-    """As an agent's reply and its next request do, the work passes between two loops."""
-    monkeypatch.setattr(idleness, "_PATIENCE_SECONDS", 60)
-    monkeypatch.setattr(idleness, "_selectors", set())
-    stream, steps_waited = Ticks(0), []
-
-    async def echo(line):
-        while byte := await asyncio.get_running_loop().sock_recv(line, 1):
-            line.send(byte)
-
-    async def ask(loop):
-        for _ in range(20):
-            near.send(b"?")
-            await loop.sock_recv(near, 1)
-        near.close()
-
-    def script():
-        yield Turn([3], Sampling(LONGEST))
-        yield Pause(3)
-        before = len(stream.sizes)
-        asyncio.run_coroutine_threadsafe(echo(far), server)
-        yield asyncio.run_coroutine_threadsafe(ask(client), client)
-        steps_waited.append(len(stream.sizes) - before)
-
-    def other():
-        yield Turn([LONGEST], Sampling(LONGEST))
-
-    near, far = socket.socketpair()
-    for end in near, far:
-        end.setblocking(False)
-    with far, running_loop() as server, running_loop() as client:
-        play_out([script(), other()], stream)
-    assert steps_waited == [0]
-
-
-def test_a_loop_that_stays_blocked_is_not_waited_for_again(monkeypatch):
-    monkeypatch.setattr(idleness, "_selectors", set())
-    has_begun, may_end = threading.Event(), threading.Event()
-    with running_loop() as loop:
-        loop.call_soon_threadsafe(lambda: has_begun.set() or may_end.wait(60))
-        has_begun.wait(60)
-        idleness.wait_for_loops()
-        with mock.patch.object(idleness._idle, "wait", return_value=False) as wait:
-            idleness.wait_for_loops()
-        may_end.set()
-    wait.assert_not_called()
 
 
 def test_a_pause_ends_though_nothing_decodes_and_all_others_wait():

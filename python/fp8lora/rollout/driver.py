@@ -2,8 +2,7 @@
 
 An episode is a script: a generator that yields what it needs next, and returns its result. For a
 `Turn`, it is sent the model's `Completion`. For a `Future`, it is resumed once that is done. For a
-`Pause`, it is resumed between the sampler's steps, with only a few others. What that sets off on
-our event loops runs before the next step.
+`Pause`, it is resumed between the sampler's steps, with only a few others.
 """
 
 import itertools
@@ -18,7 +17,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from fp8lora.rollout.protocol import NOTHING_YET, Completion, Sampling, Stream, joined
 from fp8lora.rollout.seeds import mixed
-from fp8lora.user_code.idleness import wait_for_loops
 
 
 class Turn(NamedTuple):
@@ -109,9 +107,7 @@ class Driver:
             for key, piece in turns.items():
                 self._asking[key].extend(piece)
                 self._end_turn(self._asking[key])
-        if self._paused:
-            self._unpause()
-            wait_for_loops()  # The device has a step to work on meanwhile.
+        self._unpause()
         self._wake()
 
     def drop(self, play: Play) -> None:

@@ -9,8 +9,6 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
-from fp8lora.user_code.idleness import new_loop
-
 _lock = threading.Lock()
 _loops: list[asyncio.AbstractEventLoop] = []
 _cancelled: WeakSet[asyncio.Task[None]] = WeakSet()
@@ -21,7 +19,7 @@ def schedule(coroutine: Coroutine[Any, Any, None]) -> None:
     with _lock:
         loop = next((loop for loop in _loops if asyncio.current_task(loop) not in _cancelled), None)
         if loop is None:
-            _loops.append(loop := new_loop())
+            _loops.append(loop := asyncio.new_event_loop())
             # All rollouts share it. With a limit, slow `to_thread` calls would stall the others.
             loop.set_default_executor(ThreadPoolExecutor(sys.maxsize))
             threading.Thread(target=_run, args=[loop], name="fp8lora-async", daemon=True).start()

@@ -16,7 +16,6 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from fp8lora.episodes.agent.wire import MODEL, Answer, Refusal
-from fp8lora.user_code.idleness import new_loop
 
 MOST_BYTES = 8 * 2**20
 
@@ -107,7 +106,8 @@ class Server:
         listener = socket.create_server(("127.0.0.1", 0), backlog=_CONNECTIONS)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         self._closing = Future[None]()
-        self._thread = threading.Thread(target=self._run, args=[listener], daemon=True)
+        serving = self._serve(listener)
+        self._thread = threading.Thread(target=asyncio.run, args=[serving], daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -116,10 +116,6 @@ class Server:
         self._closing.set_result(None)
         if self._thread is not threading.current_thread():  # A finalizer runs on any.
             self._thread.join()
-
-    def _run(self, listener: socket.socket) -> None:
-        with asyncio.Runner(loop_factory=new_loop) as runner:
-            runner.run(self._serve(listener))
 
     async def _serve(self, listener: socket.socket) -> None:
         app = web.Application(client_max_size=MOST_BYTES)
