@@ -1,5 +1,6 @@
 """A drafter that starts from a checkpoint's `mtp.*` tensors, against vLLM's class for them."""
 
+import inspect
 from contextlib import closing
 from unittest import mock
 
@@ -23,13 +24,14 @@ def test_the_first_draft_has_the_logits_of_vllms_predictor(lab, tmp_path, save_w
     prompt, calls = lab.prompt(40), []
 
     with isolated(torch.empty(0, device=lab.device).device):
-        from vllm.model_executor.models.qwen3_5_mtp import Qwen3_5MultiTokenPredictor as Theirs
+        from vllm.models.qwen3_5 import Qwen3_5MTP  # Each platform has its own.
+    predictor = inspect.getmodule(Qwen3_5MTP).Qwen3_5MultiTokenPredictor
 
-    def watch(module, tokens, *others, stock=Theirs.forward):
+    def watch(module, tokens, *others, stock=predictor.forward):
         calls.append((tokens.tolist(), (states := stock(module, tokens, *others)).clone()))
         return states
 
-    with mock.patch.object(Theirs, "forward", watch):
+    with mock.patch.object(predictor, "forward", watch):
         drafts = {"method": "mtp", "num_speculative_tokens": 1}
         whole = {"enable_prefix_caching": False}  # or a sibling with a cached start may come first
         lab.sample_with_stock_vllm(tmp_path, prompt, speculative_config=drafts, **whole)
