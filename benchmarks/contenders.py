@@ -61,9 +61,9 @@ class Workload:
 
     def kv_cache_bytes(self, lengths: Lengths) -> int:
         """Room for one step, and no more: contenders share a GPU."""
-        config, page = self.config, 128 if self.device.type == "cpu" else 64
         if self.is_hybrid:
             return self._hybrid_cache_bytes(lengths)
+        config, page = self.config, 128 if self.device.type == "cpu" else 64
         tokens = lengths.most_cached(2 * page)  # its open page, and its copy of the prompt's last
         return tokens * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
 

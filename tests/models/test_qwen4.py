@@ -139,9 +139,8 @@ def test_the_paged_kernel_attends_to_each_querys_own_blocks(device, dim, monkeyp
     runs = run(torch.float32, False), found, run(torch.bfloat16, False)
     for wanted, ours, torchs in zip(*runs, strict=True):
         assert (ours - wanted).norm() < 2 * (torchs - wanted).norm()
-    if (
-        device == "cuda"
-    ):  # Within its reach the trainer takes the dense kernel, and decoding does not.
+    if device == "cuda":
+        # Within its reach the trainer takes the dense kernel, and decoding does not.
         near = torch.arange(indexer.reach, device=device)
         choice = indexer.choose(index[0][near], 0 * near, near, Blocks.of_one_sequence(index[1]))
         decoded = indexed.attend_to_rows(q[near], *map(causal.padded, (k, v)), choice, dim**-0.5)

@@ -186,7 +186,7 @@ class Results {
     if (!complete) return;
     // Drafts and shared prompts give a warp many rows, and a long sequence gives it many spans.
     using InTurn = Folding<dim, 32>;
-    using Together = Folding < dim, dim<128 ? 4 : dim / 32>;
+    using Together = Folding<dim, std::max(4, dim / 32)>;
     const int count = __popc(complete), most = __reduce_max_sync(~0u, waits ? spans : 0);
     if (Together::round_trips(count, most) < InTurn::round_trips(count, most)) {
       Together::fold(p_, complete, head_row, slot, spans);

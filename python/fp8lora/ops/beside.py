@@ -20,9 +20,8 @@ def beside(like: Tensor, work: Callable[[], Result]) -> Callable[[], Result]:
     with torch.cuda.stream(side):
         result = work()
 
-    def join(
-        inputs: object = work,
-    ) -> Result:  # It holds them, or the main branch could reuse them.
+    # It holds the inputs, or the main branch could reuse their memory.
+    def join(inputs: object = work) -> Result:
         main.wait_stream(side)
         return result
 

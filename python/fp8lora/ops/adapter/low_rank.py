@@ -48,7 +48,8 @@ def narrow_linear(
     outputs, dtype = sum(map(len, weights)), torch.float32 if in_fp32 else x.dtype
     fits = (fits_kernel(x, each.t(), rank_multiple=1) and is_aligned(each) for each in weights)
     if len(x) <= _FEW_TOKENS and all(fits):
-        out, (first, second, *_) = x.new_empty(len(x), outputs, dtype=dtype), (*weights, None)
+        first, second = weights if len(weights) > 1 else (weights[0], None)
+        out = x.new_empty(len(x), outputs, dtype=dtype)
         addend = None if addend is None else packed(addend)
         torch.ops._fp8lora.narrow_linear.default(aligned(x), first, second, addend, out)
         return out

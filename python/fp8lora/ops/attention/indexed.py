@@ -19,7 +19,7 @@ from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.backend import attention_of_any_shape
 from fp8lora.ops.elementwise.rotary import Rotary
 
-QUERIES = 512  # at a time: each has a score for every head and block, and a mask over the keys
+QUERIES = 512  # at a time: each has a score for every block, and a mask over the keys
 
 
 class Indexer(NamedTuple):
@@ -70,15 +70,13 @@ def sequence_attention(
     """`[tokens, heads, dim]` in and out. The queries are those of the last keys. `index` is the
     indexer's queries and keys."""
     attend = _OnKernel.apply if has_kernel(q, q.shape[2]) else _masked
-    earlier, end = len(k) - len(q), min(len(k), indexer.reach)
+    earlier, near = len(k) - len(q), min(len(k), indexer.reach)
     queries, blocks, pieces = index[0], Blocks.of_one_sequence(index[1]), []
-    if earlier < end:  # These see every key. Zeros stand for the queries before them.
-        near, whole = (
-            F.pad(q[: end - earlier], (0, 0, 0, 0, earlier, 0)),
-            Segments.rows(1, end, q.device),
-        )
-        pieces.append(attention(near, k[:end], v[:end], whole, scale)[earlier:])
-    for start in range(max(earlier, end), len(k), QUERIES):
+    if earlier < near:  # These see every key. Zeros stand for the queries before them.
+        filled = F.pad(q[: near - earlier], (0, 0, 0, 0, earlier, 0))
+        segments = Segments.rows(1, near, q.device)
+        pieces.append(attention(filled, k[:near], v[:near], segments, scale)[earlier:])
+    for start in range(max(earlier, near), len(k), QUERIES):
         end = min(len(k), start + QUERIES)
         own, asking = (x[start - earlier : end - earlier] for x in (q, queries))
         positions = torch.arange(start, end, device=q.device)

@@ -108,7 +108,8 @@ class Mixture:
             if not self.is_normed_after:
                 tape.keep(choice, routing, _Lows(gate_up_low, low))
             branch = Branch(stream, routed)
-        if shared and (factors := shared()) and branch:
+        factors = shared() if shared else None  # A replay joins the side branch too.
+        if factors and branch:
             branch = Branch.of(stream, lambda: routed().addcmul_(*factors))
         saved = _Saved(stream, normed.value if tape.is_replay else None)
         for record in (choice, routing, Kept(gates, gate_up_low, low), saved):
