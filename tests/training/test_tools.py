@@ -453,6 +453,17 @@ def test_the_example_of_a_user(make):
     assert sorted(scored(make(*rollouts, **options)).rewards.total) == [0, 0.5, 1]
 
 
+@pytest.mark.parametrize("name", ["on_reply", "get_reward"])
+def test_a_method_may_be_set_to_none_and_to_nothing_else(make, name):
+    def without(value):
+        kind = type("Odd", (Haggler,), {"on_reply": None, name: value})
+        return make(["13"], environment=kind, tools=[double])
+
+    assert scored(without(None)).metrics["tools/turns"] == 1
+    with pytest.raises(ValueError, match=f"Odd.{name} must be a method or None, not 3"):
+        without(3)
+
+
 def test_a_user_who_never_stops_is_cut_off(make):
     batch = scored(make(["1"] * 9, environment=Haggler, max_completion_length=70))
     assert batch.completions[0].truncated and batch.texts[0][-1]["role"] == "assistant"

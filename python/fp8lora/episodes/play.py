@@ -160,7 +160,7 @@ class Player:
 
 def _users_answer(row: Row, seat: Seat, reply: Message) -> Generator[Job, Any, str | None]:
     """What the environment says next, if it plays the user. It is not shown the thoughts."""
-    if not hasattr(seat.environment, "on_reply"):
+    if getattr(seat.environment, "on_reply", None) is None:
         return None
     name, text = f"{type(seat.environment).__name__}.on_reply", without_thoughts(reply["content"])
     with seat.runner.start(name, partial(seat.environment.on_reply, text.strip())) as job:

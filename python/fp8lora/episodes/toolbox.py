@@ -92,7 +92,7 @@ class Toolbox:
     @property
     def has_user(self) -> bool:
         """Whether an environment answers the model as its user."""
-        return any(hasattr(kind, "on_reply") for kind in self._classes.values())
+        return any(_has_method(kind, "on_reply") for kind in self._classes.values())
 
     def reward_functions(self) -> list[Tool]:
         """One for each class of environment that has `get_reward`, under the class's name."""
@@ -100,13 +100,13 @@ class Toolbox:
         return [
             _OwnReward(kind, self._pools, self._timeout)
             for kind in classes
-            if hasattr(kind, "get_reward")
+            if _has_method(kind, "get_reward")
         ]
 
     def shown(self, row: Row, observation: str = "") -> Row:
         """The row as the model sees it: with its tools' schemas, and what `reset` returned."""
         schemas = self._schemas[name := self._route(row)]
-        has_turns = schemas or hasattr(self._classes[name], "on_reply")
+        has_turns = schemas or _has_method(self._classes[name], "on_reply")
         shown = Row(row | ({"tools": schemas} if schemas else {}), row.origin)
         if self.has_environments and row.get("prompt") is None:
             shown["prompt"] = EMPTY_PROMPT
@@ -215,6 +215,14 @@ def _schema(tool: Tool) -> dict[str, Any]:
             f"the tool {tool.__name__} needs type hints and a docstring with an Args: section, "
             f"from which the model learns of it. A method that starts with _ is no tool. {error}"
         ) from error
+
+
+def _has_method(kind: type, name: str) -> bool:
+    """A subclass may set one to None, to do without it."""
+    method = getattr(kind, name, None)
+    if not (method is None or callable(method)):
+        raise SettingError(f"{kind.__name__}.{name} must be a method or None, not {method!r:.60}")
+    return method is not None
 
 
 def _stop(pools: Mapping[Any, list[Seat]]) -> None:
