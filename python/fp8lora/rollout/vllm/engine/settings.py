@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import tempfile
 from bisect import bisect
@@ -34,6 +35,8 @@ from fp8lora.rollout.vllm.mirror.weights import SharedWeights
 from fp8lora.rollout.vllm.planned import hybrid
 from fp8lora.rollout.vllm.planned.model import ARCHITECTURE
 from fp8lora.rollout.vllm.planned.weights import PlannedWeights
+
+logger = logging.getLogger(__name__)
 
 
 def engine_arguments(
@@ -92,11 +95,16 @@ def _most_running(weights: PlannedWeights, arguments: dict[str, Any]) -> int:
     cells = (2 * own.kv_heads * own.head_dim * weights.dtype.itemsize for own in weights.attentions)
     states = (State(layout.nbytes) for layout in weights.page_layouts().values())
     layers: list[Keys | State] = [*map(Keys, cells), *states]
-    return 1 + bisect(
-        range(2, arguments["max_num_seqs"] + 1),
-        arguments["kv_cache_memory_bytes"],
-        key=lambda count: cache_bytes(layers, 1, count, 0, CHUNK),
-    )
+    asked, room = arguments["max_num_seqs"], arguments["kv_cache_memory_bytes"]
+    most = 1 + bisect(range(2, asked + 1), room, key=lambda n: cache_bytes(layers, 1, n, 0, CHUNK))
+    if most < asked:
+        logger.warning(
+            "The sampler's cache has room for the states of %d sequences, so %d run in waves. "
+            "A higher gpu_memory_utilization gives it more.",
+            most,
+            asked,
+        )
+    return most
 
 
 def _uncompiled(overrides: dict[str, Any]) -> dict[str, Any]:
