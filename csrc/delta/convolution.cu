@@ -40,7 +40,7 @@ constexpr int kRunThreads = 128, kRun = 8;
 // `dy`, it writes the gradient of the sums before SiLU instead.
 template <bool has_dy>
 __global__ void __launch_bounds__(kRunThreads, 4)
-    fp8lora_convolve(Convolution c, const bf16* dy, Matrix y, Divisor column_blocks) {
+    fp8lora_convolve(Convolution c, Terms dy, Matrix y, Divisor column_blocks) {
   await_inputs();
   // Last to first: the GEMM before this kernel went first to last, so its last rows are in L2.
   const uint32_t block = gridDim.x - 1 - blockIdx.x, run = block / column_blocks;
@@ -54,9 +54,18 @@ __global__ void __launch_bounds__(kRunThreads, 4)
   CUTE_UNROLL
   for (int i = 0; i < kTaps - 1 + kRun; ++i)
     near[i] = input(min(first + i - (kTaps - 1), y.rows - 1));
+  auto term_of = [&](int i, int term) {
+    const int64_t row = int64_t(min(first + i, y.rows - 1)) * dy.count + term;
+    return load(dy.data + row * c.channels + column);
+  };
   CUTE_UNROLL
-  for (int i = 0; has_dy && i < kRun; ++i) {
-    dys[i] = load(dy + int64_t(min(first + i, y.rows - 1)) * c.channels + column);
+  for (int i = 0; has_dy && i < kRun; ++i) dys[i] = term_of(i, 0);
+  for (int term = 1; has_dy && term < dy.count; ++term) {
+    CUTE_UNROLL
+    for (int i = 0; i < kRun; ++i) {
+      const Vector<bf16> more = term_of(i, term);
+      dys[i] = generate<bf16>([&](int j) { return dys[i][j] + more[j]; });
+    }
   }
   const Taps taps(c, column);
   CUTE_UNROLL
@@ -154,12 +163,12 @@ __global__ void __launch_bounds__(kMaxRowThreads, 3)
 
 }  // namespace
 
-void convolve(const Convolution& c, const bf16* dy, const Matrix& y, cudaStream_t stream) {
+void convolve(const Convolution& c, Terms dy, const Matrix& y, cudaStream_t stream) {
   if (y.rows == 0) return;
   const unsigned across = ceil_div(c.channels, kRunThreads * kVector);
-  launch_early("launching a convolution", dy ? fp8lora_convolve<true> : fp8lora_convolve<false>,
-               Grid{dim3(ceil_div(y.rows, kRun) * across), kRunThreads}, stream, c, dy, y,
-               Divisor(across));
+  launch_early(
+      "launching a convolution", dy.data ? fp8lora_convolve<true> : fp8lora_convolve<false>,
+      Grid{dim3(ceil_div(y.rows, kRun) * across), kRunThreads}, stream, c, dy, y, Divisor(across));
 }
 
 void convolve_pages(const Convolution& c, const Sequence* sequences, int count, int most_rows,

@@ -18,8 +18,8 @@ Convolution convolution_of(const Call& call, Tensor x, Tensor weight, OptionalTe
 
 void convolve_op(CONVOLUTION, OptionalTensor dy, Tensor y) {
   const Call call(x);
-  convolve(convolution_of(call, x, weight, sources), call.optional(dy, "dy"), call.matrix(y, "y"),
-           call.stream());
+  const Terms terms{call.optional(dy, "dy"), dy ? Call::size(*dy, 1) : 0};
+  convolve(convolution_of(call, x, weight, sources), terms, call.matrix(y, "y"), call.stream());
 }
 
 void convolve_backward_op(CONVOLUTION, Tensor readers, Tensor offsets, Tensor d_sums, Tensor d_rest,
@@ -98,7 +98,7 @@ delta::Rule rule_of(const Call& call, RULE) {
 
 void delta_rule_op(RULE, int64_t most_rows, bool zeroes_padding, OptionalTensor out) {
   const Call call(q);
-  STD_TORCH_CHECK(images.has_value() != out.has_value(), "it writes either images or out");
+  STD_TORCH_CHECK(images || out, "it writes images, out or both");
   const auto rows = out ? strided<bf16>(call, *out, "out", Call::size(v, 1)) : Strided<bf16>{};
   delta::forward(rule_of(call, RULE_NAMES), {rows, zeroes_padding ? Call::size(out.value(), 0) : 0},
                  most_rows, call.stream());

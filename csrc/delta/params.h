@@ -42,8 +42,14 @@ struct Readers {
   const int *tokens, *offsets;
 };
 
+// A gradient that is the sum of a few terms, [tokens, terms, channels].
+struct Terms {
+  const bf16* data;
+  int count;
+};
+
 // The result; or with its gradient `dy`, the `d_sums` that the backward needs.
-void convolve(const Convolution& c, const bf16* dy, const Matrix& y, cudaStream_t stream);
+void convolve(const Convolution& c, Terms dy, const Matrix& y, cudaStream_t stream);
 // With no `sources`: a sequence's page of `windows` is a ring of its last `ring_rows` inputs.
 void convolve_pages(const Convolution& c, const Sequence* sequences, int count, int most_rows,
                     Strided<bf16> windows, int ring_rows, bf16* y, cudaStream_t stream);
@@ -80,7 +86,7 @@ struct Rule {
 };
 
 // Each has a row for a token, with all the value heads. After those, each sequence has kChunk spare
-// rows, for the tokens of others that it redoes.
+// rows, for the tokens of others that it redoes. A row of dq or dk is [heads_per_key, key heads].
 struct Gradients {
   bf16 *dq, *dk, *dv;
   float *d_log_decay, *d_log_strength;
@@ -95,7 +101,8 @@ struct Output {
   int padded_tokens;
 };
 
-// Given `images`, it writes each chunk's first state there for the backward, and no output.
+// Given `images`, it writes each chunk's first state there for the backward. `out` may then be
+// null.
 void forward(const Rule& rule, const Output& out, int most_rows, cudaStream_t stream);
 void backward(const Rule& rule, Strided<const bf16> d_out, const Gradients& gradients,
               cudaStream_t stream);

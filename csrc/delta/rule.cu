@@ -158,7 +158,8 @@ __global__ void __launch_bounds__(kThreads, 2)
         auto* images = reinterpret_cast<Square*>(rule.images + work.image(index));
         CUTE_UNROLL
         for (int j = 0; j < kSquares; ++j) own_share(images, j) = image(j);
-      } else {
+      }
+      if (!writes_images || out.rows.data) {
         Sums output = scaled_columns(chunk.read(image, chunk.q), chunk.asks);
         output.add(rounded(errors), chunk.scores.at(0));
         store_rows(flipped(rounded(output)), [&](int row) -> bf16* {

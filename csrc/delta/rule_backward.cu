@@ -89,7 +89,7 @@ class Backward {
     const Sums d_values = Sums().add(rounded(d_errors), chunk.inverse.flipped_at(0));
     const Square dv = flipped(rounded(d_values));
     shared_.d_values.put(warp(), dv);
-    store(dv, to_.dv);
+    store(dv, to_.dv, work_.head);
 
     const Square asked = rounded(scaled_columns(d_outputs, chunk.asks));
     const Square recalled =
@@ -157,8 +157,10 @@ class Backward {
       along_k[half] = (slopes.recalling + slopes.writing) * chunk.k_norm[row] * chunk.k_norm[row];
     }
     const Square q = chunk.q.at(warp()), k = chunk.k.at(warp());
-    store(rounded(sums_of([&](int i) { return dq[i] - q[i] * along_q[i / 2 % 2]; })), to_.dq);
-    store(rounded(sums_of([&](int i) { return dk[i] - k[i] * along_k[i / 2 % 2]; })), to_.dk);
+    store(rounded(sums_of([&](int i) { return dq[i] - q[i] * along_q[i / 2 % 2]; })), to_.dq,
+          term_);
+    store(rounded(sums_of([&](int i) { return dk[i] - k[i] * along_k[i / 2 % 2]; })), to_.dk,
+          term_);
   }
 
   // A token's decay is in every later y, and in the next state.
@@ -173,7 +175,7 @@ class Backward {
     }
     CUTE_UNROLL
     for (int w = 0; w < kSquares; ++w) sum += shared_.end_slopes[w];
-    if (const int64_t at = head_at(row); at >= 0 && lane() < kChunk) {
+    if (const int64_t at = head_at(row, work_.head); at >= 0 && lane() < kChunk) {
       to_.d_log_decay[at] = sum;
       to_.d_log_strength[at] = slopes.writing;
     }
@@ -191,16 +193,16 @@ class Backward {
   }
 
   // Where a row's gradients go, counted in heads. It is negative past the sequence's end.
-  __device__ __forceinline__ int64_t head_at(int row) const {
+  __device__ __forceinline__ int64_t head_at(int row, int head) const {
     const int place = index_ * kChunk + row;
     if (place >= work_.end) return -1;
     const int64_t spare = to_.tokens + int64_t(work_.index) * kChunk + row;
-    return (place < work_.redone ? spare : work_.token(place)) * rule_.heads + work_.head;
+    return (place < work_.redone ? spare : work_.token(place)) * rule_.heads + head;
   }
 
-  __device__ __forceinline__ void store(const Square& gradient, bf16* all) const {
+  __device__ __forceinline__ void store(const Square& gradient, bf16* all, int head) const {
     store_rows(gradient, [&](int row) {
-      const int64_t at = head_at(row);
+      const int64_t at = head_at(row, head);
       return at < 0 ? nullptr : all + at * kDim + kSide * warp();
     });
   }
@@ -214,6 +216,9 @@ class Backward {
   const Gradients& to_;
   const Work& work_;
   Storage& shared_;
+  // This head's place in a row of dq or dk.
+  const int term_ = work_.head % rule_.heads_per_key * (rule_.heads / rule_.heads_per_key) +
+                    work_.head / rule_.heads_per_key;
   int index_ = 0;
   Sums d_state_[kSquares];
 };

@@ -132,7 +132,7 @@ def test_a_packed_row_against_each_sequence_alone(twins):
 
 @pytest.mark.parametrize("twins", TEXT_HYBRIDS, indirect=True)
 def test_a_packed_row_on_our_delta_rule(twins, own_rule):
-    assert calls(rule, "mix", lambda: test_a_packed_row_against_each_sequence_alone(twins))
+    assert calls(rule, "backward", lambda: test_a_packed_row_against_each_sequence_alone(twins))
 
 
 @pytest.mark.parametrize("recomputes", [False, True])

@@ -101,6 +101,20 @@ def test_both_directions_are_as_accurate_as_pytorch(device, assert_accurate, for
 
 
 @pytest.mark.parametrize("forest", FORESTS)
+@pytest.mark.parametrize("keeps_states", [False, True])
+def test_the_two_directions_by_hand_give_autograds_bits(device, forest, keeps_states):
+    segments, tokens = Segments(*FORESTS[forest], torch.device(device)), sum(FORESTS[forest][0])
+    x = inputs(tokens, device)
+    d_out = torch.randn_like(x.v).flatten(1)
+    out, states = rule.forward(x, segments, keeps_states)
+    assert (states is not None) == (keeps_states and device == "cuda")
+    found = out, *rule.backward(x, segments, states, d_out)
+    wanted = with_gradients(rule.mix, x, segments, d_out, torch.bfloat16)
+    for ours, autograds in zip(found, wanted[:6], strict=True):
+        assert torch.equal(ours.sum(1) if ours.dim() == 3 else ours, autograds.flatten(1))
+
+
+@pytest.mark.parametrize("forest", FORESTS)
 def test_a_token_has_the_bits_of_its_sequence_alone(device, forest):
     segments = Segments(*FORESTS[forest], torch.device(device))
     x = inputs(sum(segments.query_counts), device)

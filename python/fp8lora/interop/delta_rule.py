@@ -80,9 +80,18 @@ def inputs_of(net: Any, qkv: Sequence[Tensor], logits: Tensor) -> Inputs:
     return Inputs(q, k, v, decay, strength, net.A_log, net.dt_bias)
 
 
+def as_logits(net: Any, decay: Tensor, strength: Tensor) -> Tensor:
+    """Undoes what `inputs_of` does to them."""
+    if runs := interleaving_of(net):
+        return runs._replace(widths=[net.num_v_heads] * 2).together(torch.cat([strength, decay], 1))
+    return torch.cat([decay, strength], dim=1)
+
+
 def why_borrowed(net: Any) -> str | None:
     """Why another library's rule runs, which the sampler could not repeat bit for bit."""
-    if own_rule.has_kernel(net.A_log, net.head_k_dim, net.head_v_dim):
+    if all(
+        own_rule.has_kernel(w, net.head_k_dim, net.head_v_dim) for w in (net.A_log, net.dt_bias)
+    ):
         return None
     return f"our delta rule needs Hopper, bf16 and heads of {own_rule.KERNEL_DIM}"
 

@@ -49,14 +49,15 @@ def convolve_backward(
     segments: Segments,
     quantization: Quantization,
 ) -> Operand:
-    """The gradient of all of `x`, given `d_rest` for the columns after the channels."""
-    widths = [dy.shape[1] for dy in dys]
+    """The gradient of all of `x`, given `d_rest` for the columns after the channels. Each of `dys`
+    may be the terms of a sum, `[tokens, terms, width]`."""
+    widths = [dy.shape[-1] for dy in dys]
+    dys = [dy.reshape(len(dy), -1, dy.shape[-1]) for dy in dys]
     if not has_kernel(x, weight, widths, quantization):
         with torch.enable_grad():
             channels = x[:, : len(weight)].detach().float().requires_grad_()
-            (found,) = torch.autograd.grad(
-                reference(channels, weight, segments), channels, torch.cat(list(dys), 1).float()
-            )
+            dy = torch.cat([terms.sum(1) for terms in dys], 1).float()
+            (found,) = torch.autograd.grad(reference(channels, weight, segments), channels, dy)
         return quantization.apply(torch.cat([found.to(x.dtype), d_rest], dim=1))
     x, weight, d_sums = packed(x), packed(weight), x.new_empty(len(x), len(weight))
     _launch(x, weight, segments, [packed(dy) for dy in dys], d_sums.split(widths, 1))

@@ -4,7 +4,7 @@ A segment goes on from its parent as a sampler's sequence does from its last ste
 """
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -22,6 +22,7 @@ from fp8lora.ops.transfer import to_device
 KERNEL_DIM = 128  # as `kDim` in `csrc/delta/params.h`
 _SOURCE = 3  # among the fields of a `Sequence` there
 _ROW_TAIL = 8  # of an `OpenRow` there, after its k and v
+_MOST_KEPT_BYTES = 2**30  # of a layer's states, from its replay to its backward
 
 
 class Step(NamedTuple):
@@ -123,36 +124,51 @@ def _schedule(segments: Segments) -> _Schedule:
     return _Schedule(generations, len(counts), len(pages), *tables)
 
 
+class States(NamedTuple):
+    """What a forward leaves: the parents' pages, and for a backward each chunk's first state."""
+
+    ends: Tensor
+    open_rows: Tensor
+    images: Tensor | None
+
+
 def _forward(
-    x: Inputs, schedule: _Schedule, start: Tensor | None, images: Tensor | None, out: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Returns the pages."""
-    state, rows = page_shapes(x.v.shape[1], KERNEL_DIM, KERNEL_DIM)
-    pages = (
+    x: Inputs, schedule: _Schedule, start: Tensor | None, out: Tensor | None, has_images: bool
+) -> States:
+    tokens, heads, dim = x.v.shape
+    state, rows = page_shapes(heads, dim, dim)
+    states = States(
         x.v.new_empty(schedule.pages, *state, dtype=torch.float32),
         x.v.new_empty(schedule.pages, *rows),
+        x.v.new_empty(tokens // CHUNK + 2 * schedule.segments, *state) if has_images else None,
     )
     if start is not None:
-        pages[0][0] = start
+        states.ends[0] = start
     for table, most_rows in schedule.generations:
-        arguments = launch_arguments(x, table, *pages)
-        torch.ops._fp8lora.delta_rule.default(*arguments, images, most_rows, False, out)
-    return pages
+        arguments = launch_arguments(x, table, *states[:2])
+        torch.ops._fp8lora.delta_rule.default(*arguments, states.images, most_rows, False, out)
+    return states
 
 
 def _backward(
-    x: Inputs, schedule: _Schedule, start: Tensor | None, d_out: Tensor, d_ends: Any
+    x: Inputs,
+    schedule: _Schedule,
+    start: Tensor | None,
+    states: States | None,
+    d_out: Tensor,
+    d_ends: Any,
 ) -> tuple[Any, ...]:
-    """The gradients of `start`, of each value head's q, k and v, and of the gates' logarithms."""
+    """The gradients of `start`, of q and k in terms, of v, and of the gates' logarithms."""
     tokens, heads, dim = x.v.shape
-    images = x.v.new_empty(tokens // CHUNK + 2 * schedule.segments, heads, dim, dim)
-    pages, rows = _forward(x, schedule, start, images, None), tokens + CHUNK * schedule.segments
-    found = [x.v.new_empty(rows, heads, dim) for _ in range(3)]
+    states = states or _forward(x, schedule, start, None, has_images=True)
+    rows, width = tokens + CHUNK * schedule.segments, x.k[0].numel()
+    found = [x.v.new_empty(rows, heads * dim // width, width) for _ in range(2)]
+    found.append(x.v.new_empty(rows, heads * dim))
     found += [x.v.new_empty(rows, heads, dtype=torch.float32) for _ in range(2)]
     for depth, (table, _) in reversed(list(enumerate(schedule.generations))):
         has_sources = depth > 0 or start is not None
-        d_starts = pages[0].new_empty(len(table), heads, dim, dim) if has_sources else None
-        arguments = *launch_arguments(x, table, *pages), images, d_out, d_ends
+        d_starts = states.ends.new_empty(len(table), heads, dim, dim) if has_sources else None
+        arguments = *launch_arguments(x, table, *states[:2]), states.images, aligned(d_out), d_ends
         torch.ops._fp8lora.delta_rule_backward.default(*arguments, *found, d_starts)
         if d_starts is not None:
             d_ends = sum_by_owner(d_starts, table[:, _SOURCE].long(), schedule.pages)
@@ -161,6 +177,14 @@ def _backward(
             others = sum_by_owner(gradient[schedule.spare_rows].float(), schedule.owners, count)
             gradient[schedule.redone] = (gradient[schedule.redone] + others).to(gradient.dtype)
     return None if start is None else d_ends[0], *(gradient[:tokens] for gradient in found)
+
+
+@torch.enable_grad()
+def _through_gates(x: Inputs, d_logs: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
+    """The gradients of the first `count` of the logits, the rates and the biases."""
+    wanted = [each.detach().requires_grad_() for each in x[3 : 3 + count]]
+    x = Inputs._make([*x[:3], *wanted, *x[3 + count :]])
+    return torch.autograd.grad([x.log_decay(), x.log_strength()], wanted, d_logs)
 
 
 class _Rule(torch.autograd.Function):
@@ -172,16 +196,41 @@ class _Rule(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(start, *x)
         out = x.v.new_empty(len(x.v), x.v[0].numel())
-        return out, _forward(x, schedule, start, None, out)[0]
+        return out, _forward(x, schedule, start, out, has_images=False).ends
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor, d_states: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_out: Tensor, d_ends: Tensor | None) -> tuple[Tensor | None, ...]:
         start, *inputs = ctx.saved_tensors
-        x = Inputs(*(each.detach() for each in inputs))
-        d_start, dq, dk, dv, *d_logs = _backward(x, ctx.schedule, start, aligned(d_out), d_states)
-        dq, dk = (each.unflatten(1, (x.k.shape[1], -1)).sum(2) for each in (dq, dk))
-        with torch.enable_grad():
-            of_gates = [each.requires_grad_() for each in x[3:]]
-            d_gates = torch.autograd.grad([x.log_decay(), x.log_strength()], of_gates, d_logs)
-        return None, d_start, dq, dk, dv, *d_gates
+        x = Inputs(*inputs)
+        d_start, dq, dk, dv, *d_logs = _backward(x, ctx.schedule, start, None, d_out, d_ends)
+        dq, dk = (terms.sum(1).view(x.k.shape) for terms in (dq, dk))
+        return None, d_start, dq, dk, dv.view(x.v.shape), *_through_gates(x, d_logs, 4)
+
+
+def forward(x: Inputs, segments: Segments, keeps_states: bool) -> tuple[Tensor, States | None]:
+    """`mix` without autograd, for a row that neither makes nor follows a prefix.
+
+    The states spare `backward` a forward of its own. They are kept only while they are small.
+    """
+    if not fits_kernel(x):
+        return reference(x, segments, None)[0], None
+    out = x.v.new_empty(len(x.v), x.v[0].numel())
+    keeps_states = keeps_states and out.nbytes * KERNEL_DIM // CHUNK <= _MOST_KEPT_BYTES
+    states = _forward(x, segments.once(_schedule), None, out, keeps_states)
+    return out, states if keeps_states else None
+
+
+def backward(
+    x: Inputs, segments: Segments, states: States | None, d_out: Tensor
+) -> Sequence[Tensor]:
+    """The gradients of q, k and v, as `convolve_backward` takes them, and of the two logits."""
+    if fits_kernel(x):
+        _, *d_qkv, d_log_decay, d_log_strength = _backward(
+            x, segments.once(_schedule), None, states, d_out, None
+        )
+        return *d_qkv, *_through_gates(x, [d_log_decay, d_log_strength], 2)
+    with torch.enable_grad():
+        wanted = [each.detach().requires_grad_() for each in x[:5]]
+        out, _ = reference(Inputs._make([*wanted, *x[5:]]), segments, None)
+    return [gradient.flatten(1) for gradient in torch.autograd.grad(out, wanted, d_out)]

@@ -1,4 +1,8 @@
-"""A gated delta net. In the trainer its rule runs under autograd, between two runs."""
+"""A gated delta net. Its sublayers are `DeltaNetInput`, a middle, and `MixerOutput`.
+
+On our own rule the middle is `_OverSegments`, and the whole layer is one run. A prefix, a borrowed
+rule or trained gates put the rule under autograd, between two runs.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +17,7 @@ from fp8lora.models import family as declared
 from fp8lora.ops.attention.segments import Segments
 from fp8lora.ops.backend import say_once
 from fp8lora.ops.beside import beside
-from fp8lora.ops.delta import paged
+from fp8lora.ops.delta import paged, rule
 from fp8lora.ops.delta.convolution import KERNEL_TAPS, convolve, convolve_backward
 from fp8lora.ops.elementwise.output_gate import OutputGate
 from fp8lora.ops.gemm.quantize import Quantization
@@ -67,6 +71,7 @@ class DeltaNetMixer:
         gate = OutputGate(weight, eps, part.gates_by_silu(net))
         output = MixerOutput(bypass.linear(part.attribute, [part.output]), gate)
         self.after = bypass.stretch(output, *following)
+        self._adapters = bypass.stretch(self.entry, *self.after.sublayers).adapters
         self._before_stock = bypass.stretch(_StockInput(norm))
         self._after_stock = bypass.stretch(_StockOutput(), *following)
 
@@ -89,8 +94,16 @@ class DeltaNetMixer:
             if PADDING in (options := context.options):
                 options["attention_mask"] = options.pop(PADDING)
             return context.checkpointed(self._around_stock_net, stream)
-        recomputes = context.checkpoint is not None
-        return context.checkpointed(partial(self._around_rule, segments, recomputes), stream)
+        if self._needs_autograd(segments):
+            recomputes = context.checkpoint is not None
+            return context.checkpointed(partial(self._around_rule, segments, recomputes), stream)
+        first = replace(self.entry, past=segments), _OverSegments(self.module, segments)
+        return context.run(Stretch([*first, *self.after.sublayers], self._adapters), stream)
+
+    def _needs_autograd(self, segments: Segments) -> bool:
+        net, has_prefix = self.module, segments.makes or segments.after
+        is_trained = self.shortfall or net.A_log.requires_grad or net.dt_bias.requires_grad
+        return bool(has_prefix or is_trained or delta_rule.why_borrowed(net))
 
     def _enter(self, context: Context, stream: Stream, past: Any) -> Sequence[Tensor]:
         return context.run(Stretch([replace(self.entry, past=past)], self._entry_adapters), stream)
@@ -181,6 +194,40 @@ class DeltaNetInput:
         if not self.small_gates:
             d_normed += d_small
         return (self.norm.backward(d_normed, stream, d_stream, quantization).value,)
+
+
+class _Mixed(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    logits: Tensor
+
+
+@dataclass(frozen=True)
+class _OverSegments:
+    """The rule: from what `DeltaNetInput` gives to `(mixed, stream, gates)`."""
+
+    net: Any
+    segments: Segments
+    gradient_quantization = Quantization()
+
+    def forward(self, inputs: tuple[Tensor, ...], tape: Tape) -> tuple[Tensor, ...]:
+        q, k, v, logits, stream, gates = inputs
+        x = delta_rule.inputs_of(self.net, (q, k, v), logits)
+        mixed, states = rule.forward(x, self.segments, keeps_states=tape.is_replay)
+        tape.save(_Mixed(q, k, v, logits))
+        if states:
+            tape.save(states)
+        return mixed, stream, gates
+
+    def backward(
+        self, gradient: tuple[Tensor, ...], tape: Tape, quantization: Quantization
+    ) -> tuple[Tensor, ...]:
+        states = tape.take(rule.States) if isinstance(tape.records[-1], rule.States) else None
+        (d_mixed, *passed), (q, k, v, logits) = gradient, tape.take(_Mixed)
+        x = delta_rule.inputs_of(self.net, (q, k, v), logits)
+        *d_qkv, d_decay, d_strength = rule.backward(x, self.segments, states, d_mixed)
+        return *d_qkv, delta_rule.as_logits(self.net, d_decay, d_strength), *passed
 
 
 class _Stream(NamedTuple):
