@@ -25,6 +25,7 @@ using OptionalTensor = std::optional<Tensor>;
 template <class T>
 constexpr ScalarType kScalarType = std::is_same_v<T, bf16>      ? ScalarType::BFloat16
                                    : std::is_same_v<T, float>   ? ScalarType::Float
+                                   : std::is_same_v<T, bool>    ? ScalarType::Bool
                                    : std::is_same_v<T, int>     ? ScalarType::Int
                                    : std::is_same_v<T, int64_t> ? ScalarType::Long
                                                                 : ScalarType::Float8_e4m3fn;

@@ -29,8 +29,11 @@ attention::Tiles tiles_of(const Call& call, const Tensor& table, const char* nam
 // Heads lie side by side in the rows of each matrix.
 void attention_backward_op(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse,
                            Tensor query_tiles, Tensor key_tiles, double scale, int64_t window,
-                           Tensor delta, Tensor dq, Tensor dk, Tensor dv) {
+                           OptionalTensor mask, Tensor delta, Tensor dq, Tensor dk, Tensor dv) {
   const Call call(q);
+  STD_TORCH_CHECK(!mask || (mask->size(0) >= q.size(0) + attention::kTileRows &&
+                            mask->size(1) >= k.size(0) + attention::kTileRows),
+                  "mask has no rows or columns to spare");
   const int heads = Call::size(lse, 0), dim = Call::size(q, 1) / heads;
   attention::backward(
       {call.matrix(q, "q"), call.matrix(k, "k"), call.matrix(v, "v"), call.matrix(out, "out"),
@@ -38,7 +41,7 @@ void attention_backward_op(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor ou
        call.matrix(dv, "dv"), call.contiguous<float>(lse, "lse"),
        call.contiguous<float>(delta, "delta"), tiles_of(call, query_tiles, "query_tiles"),
        tiles_of(call, key_tiles, "key_tiles"), heads, Call::size(k, 1) / dim, dim, int(window),
-       float(scale)},
+       float(scale), call.optional<bool>(mask, "mask"), mask ? mask->size(1) : 0},
       call.stream());
 }
 
@@ -143,6 +146,8 @@ attention::Fp8Pages fp8_pages_of(const Call& call, const Tensor& keys, const Ten
 attention::Keys fp8_cache_of(const Call& call, const Tensor& keys, const Tensor& values,
                              const Tensor& scales, const Tensor& page_table) {
   const auto pages = fp8_pages_of(call, keys, values, scales);
+  STD_TORCH_CHECK(pages.page_size % attention::kFp8Run == 0 && pages.token_bytes == 2 * pages.dim,
+                  "an FP8 page must be runs of 16 tokens, with each one's key and value together");
   const int64_t unit = std::max<int64_t>(1, std::gcd(pages.page_bytes, pages.token_bytes));
   STD_TORCH_CHECK(keys.size(0) * (pages.page_bytes / unit) <= INT_MAX, "the cache is too large");
   return {{pages.data[0], 0, 0, unit},
@@ -175,8 +180,9 @@ void store_heads_op(Tensor k, Tensor v, Tensor keys, Tensor values, Tensor scale
 void paged_attention_op(Tensor q, Tensor keys, Tensor values, OptionalTensor scales,
                         Tensor page_table, double scale, int64_t window, Tensor counts,
                         Tensor pieces, Tensor tiles, Tensor arrivals, Tensor sums, Tensor totals,
-                        OptionalTensor folded, Tensor out) {
+                        OptionalTensor folded, Tensor out, OptionalTensor lse) {
   const Call call(q);
+  STD_TORCH_CHECK(!lse || tiles.size(0) == 0, "only a step that decodes gives lse");
   STD_TORCH_CHECK(q.is_contiguous() && out.is_contiguous(), "q and out must be contiguous");
   const auto cache = scales ? fp8_cache_of(call, keys, values, *scales, page_table)
                             : cache_of(call, keys, values, page_table);
@@ -186,7 +192,8 @@ void paged_attention_op(Tensor q, Tensor keys, Tensor values, OptionalTensor sca
   attention::decode(
       {shared, found, records<attention::Piece>(call, pieces, "pieces"), Call::size(pieces, 0),
        Call::size(sums, 2), call.contiguous<int>(arrivals, "arrivals"),
-       call.contiguous<float>(sums, "sums"), call.contiguous<float>(totals, "totals")},
+       call.contiguous<float>(sums, "sums"), call.contiguous<float>(totals, "totals"),
+       call.optional<float>(lse, "lse")},
       call.stream());
   if (tiles.size(0) == 0) return;
   attention::prefill({shared, tiles_of(call, tiles, "tiles"), &found->tiles, nullptr,
@@ -219,8 +226,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_fp8lora, m) {
   m.def("sum_rows(Tensor x, Tensor rows, Tensor? offsets, Tensor(a!) out) -> ()");
   m.def(
       "attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
-      "Tensor query_tiles, Tensor key_tiles, float scale, int window, Tensor(a!) delta, "
-      "Tensor(b!) dq, Tensor(c!) dk, Tensor(d!) dv) -> ()");
+      "Tensor query_tiles, Tensor key_tiles, float scale, int window, Tensor? mask, "
+      "Tensor(a!) delta, Tensor(b!) dq, Tensor(c!) dk, Tensor(d!) dv) -> ()");
   m.def(
       "attention(Tensor q, Tensor k, Tensor v, Tensor? key_rows, Tensor query_tiles, float scale, "
       "int window, Tensor(a!)? folded, Tensor(b!) out, Tensor(c!) lse) -> ()");
@@ -232,7 +239,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_fp8lora, m) {
   m.def(
       "paged_attention(Tensor q, Tensor keys, Tensor values, Tensor? scales, Tensor page_table, "
       "float scale, int window, Tensor counts, Tensor pieces, Tensor tiles, Tensor(a!) arrivals, "
-      "Tensor(b!) sums, Tensor(c!) totals, Tensor(d!)? folded, Tensor(e!) out) -> ()");
+      "Tensor(b!) sums, Tensor(c!) totals, Tensor(d!)? folded, Tensor(e!) out, "
+      "Tensor(f!)? lse) -> ()");
   m.def(
       "choose_blocks(Tensor queries, Tensor sequences, Tensor positions, Tensor keys, "
       "Tensor page_table, int spacing, int block, Tensor(a!) scores, Tensor(b!) places, "

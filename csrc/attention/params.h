@@ -31,6 +31,9 @@ struct Backward {
   int heads, kv_heads, dim;
   int window;  // the keys that a query sees, at most
   float scale;
+  // Null, or [queries, keys]: false hides a further key. Both sizes have `kTileRows` to spare.
+  const bool* mask;
+  int64_t mask_pitch;
 };
 
 void backward(const Backward& params, cudaStream_t stream);
@@ -106,8 +109,8 @@ struct Plan {
 void plan(const Plan& params, cudaStream_t stream);
 
 // For sequences with few queries. A block takes a piece, and a query's last block folds its spans.
-// The page table and the plan are read before the previous kernel has ended. In the scratch, a head
-// of 512 counts as two of 256.
+// The page table and the plan are read before the previous kernel has ended. In the scratch and in
+// `lse`, a head of 512 counts as two of 256.
 struct Decode : Forward {
   const Counts* counts;
   const Piece* pieces;
@@ -116,12 +119,15 @@ struct Decode : Forward {
   int* arrivals;  // [slots, heads]: zeros, before and after
   float* sums;    // scratch, [slots, heads, spans, dim]
   float* totals;  // scratch, [slots, heads, spans, 2]
+  float* lse;     // null, or [tokens, heads]: the log of each softmax's sum
 };
 
 void decode(const Decode& params, cudaStream_t stream);
 
 // A page's head has each token's key and value, and then each token's two scales. So a key starts
-// where a line of L2 does.
+// where a line of L2 does. A page is whole runs of this many tokens.
+constexpr int kFp8Run = 16;
+
 struct Fp8Pages {
   uint8_t* data[2];  // the first key and value
   float* scales;

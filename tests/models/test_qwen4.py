@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import fp8lora
 from fp8lora.guards.device import place
 from fp8lora.models.targets import linear_layers
-from fp8lora.ops.attention import causal, indexed
+from fp8lora.ops.attention import causal, indexed, paged
 from fp8lora.ops.attention.choose_blocks import Blocks
 from fp8lora.parallel.cuts import decoder_layers
 from fp8lora.rollout.vllm import support
@@ -121,12 +121,16 @@ def test_a_plan_looks_up_the_stock_n_grams_around_ends(checkpoint, ours):
     assert torch.equal(found, layer.ple.ple_embedding(ids[None], None)[0])
 
 
-@pytest.mark.parametrize("dim", [96, 256])
-def test_the_paged_kernel_attends_to_each_querys_own_blocks(device, dim, monkeypatch):
-    """On a GPU the budget is over two spans, whose ends many queries will have in common."""
-    length, budget = (1700, 300) if device == "cuda" else (45, 5)
-    q, k, v = (torch.randn(length, n, dim, device=device).bfloat16() for n in (8, 2, 2))
-    index = [torch.randn(*shape, 16, device=device) for shape in ((length, 2), (length // 4,))]
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 96, 256, 512])
+@pytest.mark.parametrize(("queries", "budget"), [(1901, 300), (1901, 20), (333, 300)])
+def test_the_kernels_attend_to_each_querys_own_blocks(dim, queries, budget, monkeypatch):
+    """The larger budget is over two spans, whose ends many queries will have in common."""
+    length, device = 1901, "cuda"
+    monkeypatch.setattr(indexed, "_MASKED_QUERIES", 600)
+    shapes = (queries, 8), (length, 2), (length, 2)
+    q, k, v = (torch.randn(*shape, dim, device=device).bfloat16() for shape in shapes)
+    index = [torch.randn(*shape, 16, device=device) for shape in ((queries, 2), (length // 4,))]
     indexer, d_out = indexed.Indexer(None, None, 0.0, 4, budget), torch.randn_like(q)
 
     def run(dtype, on_kernel):
@@ -139,9 +143,9 @@ def test_the_paged_kernel_attends_to_each_querys_own_blocks(device, dim, monkeyp
     runs = run(torch.float32, False), found, run(torch.bfloat16, False)
     for wanted, ours, torchs in zip(*runs, strict=True):
         assert (ours - wanted).norm() < 2 * (torchs - wanted).norm()
-    if device == "cuda":
+    if queries == length:
         # Within its reach the trainer takes the dense kernel, and decoding does not.
         near = torch.arange(indexer.reach, device=device)
         choice = indexer.choose(index[0][near], 0 * near, near, Blocks.of_one_sequence(index[1]))
-        decoded = indexed.attend_to_rows(q[near], *map(causal.padded, (k, v)), choice, dim**-0.5)
-        assert torch.equal(found[0][near], decoded)
+        pages = indexed.as_pages(*map(causal.padded, (k, v)), choice)
+        assert torch.equal(found[0][near], paged.attend(q[near], pages, dim**-0.5))

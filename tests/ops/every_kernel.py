@@ -13,7 +13,7 @@ from fp8lora.ops.adapter.dropout import Dropout
 from fp8lora.ops.adapter.low_rank import narrow_linear, over_tokens, to_ranks
 from fp8lora.ops.adapter.packing import Factors, Group, Packing
 from fp8lora.ops.adapter.stack_packing import StackPacking
-from fp8lora.ops.attention import fp8_cache, paged
+from fp8lora.ops.attention import fp8_cache, indexed, paged
 from fp8lora.ops.attention.causal import Attention, padded_dim
 from fp8lora.ops.attention.choose_blocks import Blocks, choose_blocks
 from fp8lora.ops.attention.segments import Segments
@@ -133,6 +133,13 @@ def attention():
             cache, (k, v) = fp8_cache.of_cells(cells, step), random(2, 1, 5, 2, dim - 8)
             fp8_cache.store(*fp8_cache.rounded(k, v), cache, torch.tensor([7, -1, 16, 0, 2687]))
             paged.attend(q, cache, 0.1, window)
+    for dim in (64, 128, 256, 512):
+        qkv = [random(n, heads, dim).requires_grad_() for n, heads in ((70, 2), (601, 1), (601, 1))]
+        index, indexer = (
+            (random(70, 2, 16), random(150, 16)),
+            indexed.Indexer(None, None, 0, 4, 130),
+        )
+        indexed.sequence_attention(*qkv, indexer, index, 0.1).sum().backward()
     blocks = Blocks(random(table.numel(), 16, 2, 40)[:, :, 1], table, 4, 168)
     choose_blocks(random(4, 9, 40), torch.arange(4), counts, blocks, 4, 50)
 
@@ -177,9 +184,8 @@ def heads():
 def convolutions():
     segments = Segments([100, 1, 40], [None, 0, 0], torch.device("cuda"))
     inputs = random(TOKENS, 576), random(408, 4), segments
-    convolve_backward(
-        convolve(*inputs, [72, 72, 264]), random(TOKENS, 168), *inputs, Quantization(576)
-    )
+    dys = random(TOKENS, 3, 72), *convolve(*inputs, [72, 72, 264])[1:]
+    convolve_backward(dys, random(TOKENS, 168), *inputs, Quantization(576))
 
 
 def delta_rules():
@@ -187,6 +193,7 @@ def delta_rules():
     shapes = [(TOKENS, 1, dim)] * 2 + [(TOKENS, 2, dim), (TOKENS, 2), (TOKENS, 2), (2,), (2,)]
     x = Inputs._make(random(*shape).requires_grad_() for shape in shapes)
     rule.mix(x, segments).sum().backward()
+    rule.forward(x, segments, keeps_states=True)
 
     taps = random(4 * dim, 4)
     empty = delta_paged.PageLayout.of(2, dim, dim, taps, drafts=4).unused(taps.device)[:3]

@@ -54,7 +54,7 @@ class Sequences:
         heads = (x.to(dtype).flatten(0, -3) for x in (self.q, k, v))
         return attention(*heads, self.segments, SCALE, window)
 
-    def step(self, requests, window):
+    def step(self, requests, window, drafts=0):
         """Of `(sequence, keys, queries)`: the queries' tokens, and the cache. Pages are shuffled,
         shared where their keys are, and hold NaN wherever no query looks."""
         size, pages, rows, stored = self.page_size, {}, [], {}
@@ -73,7 +73,9 @@ class Sequences:
         asked = np.concatenate([self.tokens[s][k - q : k] for s, k, q in requests])
         page, slot = np.array(list(stored)).T
         held = order[page], slot, np.array(list(stored.values()))
-        return asked, self._cache(len(pages), *held, paged.Step(*tables, max(queries)))
+        return asked, self._cache(
+            len(pages), *held, paged.Step(*tables, max(queries), drafts=drafts)
+        )
 
     def _cache(self, pages, page, slot, tokens, step):
         heads = torch.cat([padded(self.k), padded(self.v)], dim=2)
@@ -129,6 +131,16 @@ def test_a_group_reads_its_prompts_spans_once(random):
     paged.attend(sequences.q[asked], cache, SCALE)
     [plan] = cache.step._plans.values()
     assert plan.counts[:2].tolist() == [2, 8]
+
+
+@on_the_gpu
+def test_drafts_beside_a_prompt_are_decoded(random):
+    sequences = Sequences(random, 8, 2, 64, 16, [1100, 700, 300], [None] * 3)
+    asked, cache = sequences.step([(0, 1100, 5), (1, 700, 2), (2, 300, 200)], None, drafts=4)
+    found = paged.attend(sequences.q[asked], cache, SCALE)
+    assert torch.equal(found, sequences.trainers(None)[asked])
+    [plan] = cache.step._plans.values()
+    assert plan.counts[:3].tolist() == [3, 2, 2]  # whole spans, short ones, and the prompt's tiles
 
 
 def test_padding_gets_zeros(random):

@@ -14,9 +14,9 @@ constexpr int kThreads = 32 * kConsumerWarps + 128;
 
 enum class Holds { kQueries, kKeys };
 
-template <Holds holds, int dim>
+template <Holds holds, int dim, bool has_mask>
 struct Config {
-  static constexpr bool kHoldsKeys = holds == Holds::kKeys;
+  static constexpr bool kHoldsKeys = holds == Holds::kKeys, kHasMask = has_mask;
   static constexpr int kDim = dim, kBoxes = dim / kBoxColumns;
   // A wide head's two gradients do not fit in one warpgroup, so both take the same rows. Of a head
   // of 512 not even one fits, so each part of its columns is a work of its own.

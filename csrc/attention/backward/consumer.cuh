@@ -39,6 +39,18 @@ class Consumer {
     return first_row(work) + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half;
   }
 
+  // The mask's share of the blocks that meet these streamed rows, for `softmax`.
+  __device__ __forceinline__ void read_mask(const Work<C>& work, int streamed) {
+    if constexpr (!C::kHasMask) return;
+    const int64_t down = C::kHoldsKeys ? 1 : p.mask_pitch;
+    const int64_t across = C::kHoldsKeys ? p.mask_pitch : 1;
+    const bool* own = p.mask + row(work, 0) * down + (streamed + threadIdx.x % 4 * 2) * across;
+    shown_ = 0;
+    CUTE_UNROLL
+    for (int i = 0; i < C::kStreamed / 2; ++i)
+      shown_ |= uint64_t(own[8 * half_of(i) * down + column_of(i) * across]) << i;
+  }
+
   // Turns scores into probabilities. `log2_sum(i)` belongs to the query of element i.
   template <class Log2Sum>
   __device__ __forceinline__ void softmax(Block<C>& block, const Work<C>& work, int streamed,
@@ -47,6 +59,7 @@ class Consumer {
     CUTE_UNROLL
     for (int i = 0; i < C::kStreamed / 2; ++i) {
       block[i] = fast_exp2(block[i] * scale - log2_sum(i));
+      if (C::kHasMask && !(shown_ >> i & 1)) block[i] = 0.f;
     }
     if (work.meets_all(first_row(work), streamed)) return;
     const int first_column = streamed + threadIdx.x % 4 * 2;
@@ -98,6 +111,7 @@ class Consumer {
  private:
   Cursor<C> at_;
   uint32_t held_phase_ = 0, passed_phase_ = 0;
+  uint64_t shown_;  // a bit for each of this thread's scores
 };
 
 }  // namespace fp8lora::attention

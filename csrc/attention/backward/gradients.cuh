@@ -73,6 +73,7 @@ __device__ __forceinline__ void query_gradient(Consumer<C>& c, const Work<C>& wo
     Block<C> p, ds;
     start_scores<C::kDim, C::kStreamed>(p, q, k);
     start_scores<C::kDim, C::kStreamed>(ds, d_out, v);
+    c.read_mask(work, streamed);
     cute::warpgroup_wait<1>();
     pin(p);
     c.softmax(p, work, streamed, [&](int i) { return own.log2_sum[half_of(i)]; });
@@ -104,6 +105,7 @@ __device__ __forceinline__ void key_gradients(Consumer<C>& c, const Work<C>& wor
   for (int step = 0; step < work.steps; ++step) {
     const int streamed = work.streamed_row(step);
     const bool meets = work.meets_any(c.first_row(work), streamed);
+    c.read_mask(work, streamed);
     CUTE_NO_UNROLL
     for (int head = 0; head < group; ++head, c.release_stage()) {
       const int stage = c.acquire_stage();
@@ -155,6 +157,7 @@ __device__ __forceinline__ void half_of_wide(Consumer<C>& c, const Work<C>& work
       Block<C> block;
       start_scores<C::kDim, C::kStreamed>(block, c.smem.held[0][warpgroup_anew()],
                                           streamed[!is_first]);
+      if (is_first && head == 0) c.read_mask(work, work.streamed_row(step));
       cute::warpgroup_wait<0>();
       pin(block);
       if constexpr (is_first) {

@@ -95,9 +95,12 @@ void launch(const Backward& p, cudaStream_t stream) {
 }  // namespace
 
 void backward(const Backward& p, cudaStream_t stream) {
+  auto launch_both = [&](auto dim, auto has_mask) {
+    launch<Config<Holds::kQueries, dim, has_mask>>(p, stream);
+    launch<Config<Holds::kKeys, dim, has_mask>>(p, stream);
+  };
   with_head_dim<512>(p.dim, [&](auto dim) {
-    launch<Config<Holds::kQueries, dim>>(p, stream);
-    launch<Config<Holds::kKeys, dim>>(p, stream);
+    p.mask ? launch_both(dim, std::true_type()) : launch_both(dim, std::false_type());
   });
 }
 

@@ -139,6 +139,7 @@ struct Folding {
         }
       }
     }
+    if (p.lse && lane == 0) p.lse[head_row] = total.log_sum();
     const float inverse = total.inverse();
     CUTE_UNROLL
     for (int j = 0; j < kPairs; ++j) {
@@ -214,6 +215,7 @@ class Results {
     const int own_span = span_ - row.first_span(p_), pair = threadIdx.x % 4;
     if (!row.is_real || own_span < 0 || own_span >= row.spans(p_)) return false;
     if (row.spans(p_) == 1) {
+      if (p_.lse && pair == 0) p_.lse[row.head_row] = totals_[half].log_sum();
       const float inverse = totals_[half].inverse();
       CUTE_UNROLL
       for (int i = 2 * half; i < dim / 2; i += 4) {

@@ -15,6 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from fp8lora.ops.attention import fp8_cache
 from fp8lora.ops.attention.causal import attention, has_kernel
 from fp8lora.ops.attention.segments import Segments
+from fp8lora.ops.backend import is_capturing
 
 SEGMENTS = "fp8lora_segments"  # the keyword under which a model hands them down to its layers
 ROUNDS_KEYS = "fp8lora_rounds_keys"  # marks a stock attention module whose cache is FP8
@@ -117,9 +118,7 @@ def _is_window_alone(mask: Any, window: int | None, length: int) -> bool:
     """transformers spells a sliding window out as a mask, even where there is no padding."""
     if not window or type(mask) is not Tensor or mask.dtype != torch.bool:
         return False
-    if mask.shape[2:] != (length, length) or (
-        mask.is_cuda and torch.cuda.is_current_stream_capturing()
-    ):
+    if mask.shape[2:] != (length, length) or is_capturing(mask):
         return False
     question = window, None if mask.is_inference() else mask._version
     verdicts = _verdicts.setdefault(mask, {})

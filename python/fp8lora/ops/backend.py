@@ -86,6 +86,11 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def is_capturing(like: torch.Tensor) -> bool:
+    """Whether work on its device goes into a CUDA graph."""
+    return like.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def autocast(x: torch.Tensor) -> torch.Tensor:
     """`x` in the dtype that autocast would give a matmul, which it does not do for our ops."""
     device = x.device.type

@@ -7,12 +7,14 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from fp8lora.ops.backend import is_capturing
+
 Result = TypeVar("Result")
 
 
 def beside(like: Tensor, work: Callable[[], Result]) -> Callable[[], Result]:
     """Starts `work`, and returns what waits for its result. Outside a graph it just runs."""
-    if not (like.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not is_capturing(like):
         result = work()
         return lambda: result
     main, side = torch.cuda.current_stream(like.device), _side_stream(like.device)

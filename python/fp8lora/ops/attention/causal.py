@@ -125,7 +125,8 @@ class Attention:
                 out = reference(q, k, v, segments, scale, window)
             dq, dk, dv = torch.autograd.grad(out, (q, k, v), d_out)
         elif has_kernel(saved.q, dim):
-            dq, dk, dv = self._launch_backward(d_out, inputs, saved.out, saved.lse)
+            gathered = Attended(*inputs, saved.out, saved.lse)
+            dq, dk, dv = launch_backward(d_out, gathered, segments, scale, window)
         else:
             dq, dk, dv = flash.backward(
                 d_out, *inputs, saved.out, saved.lse, segments=segments, scale=scale, window=window
@@ -167,21 +168,30 @@ class Attention:
         )
         return Attended(q, k, v, out, lse)
 
-    def _launch_backward(
-        self, d_out: Tensor, inputs: tuple[Tensor, ...], out: Tensor, lse: Tensor
-    ) -> list[Tensor]:
-        gradients = [x.new_empty(x.shape) for x in inputs]
-        torch.ops._fp8lora.attention_backward.default(
-            *(aligned(x.flatten(1)) for x in (d_out, *inputs, out)),
-            lse,
-            self.segments.query_tiles,
-            self.segments.key_tiles,
-            self._scale,
-            self._window or NO_WINDOW,
-            torch.empty_like(lse),
-            *(gradient.flatten(1) for gradient in gradients),
-        )
-        return gradients
+
+def launch_backward(
+    d_out: Tensor,
+    saved: Attended,
+    segments: Segments,
+    scale: float,
+    window: int | None = None,
+    mask: Tensor | None = None,
+) -> list[Tensor]:
+    """With each segment's keys gathered. `mask` is as in `csrc/attention/params.h`."""
+    assert saved.lse is not None
+    gradients = [x.new_empty(x.shape) for x in saved[:3]]
+    torch.ops._fp8lora.attention_backward.default(
+        *(aligned(x.flatten(1)) for x in (d_out, *saved[:4])),
+        saved.lse,
+        segments.query_tiles,
+        segments.key_tiles,
+        scale,
+        window or NO_WINDOW,
+        mask,
+        torch.empty_like(saved.lse),
+        *(gradient.flatten(1) for gradient in gradients),
+    )
+    return gradients
 
 
 class _Function(torch.autograd.Function):

@@ -36,6 +36,9 @@ class Choice(NamedTuple):
     keys: Tensor  # [queries, (budget + 1) * block]
     counts: Tensor
 
+    def of_queries(self, queries: slice) -> "Choice":
+        return Choice(self.keys[queries], self.counts[queries])
+
 
 def choose_blocks(
     queries: Tensor, sequences: Tensor, positions: Tensor, blocks: Blocks, block: int, budget: int

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from fp8lora.ops.attention import paged
 from fp8lora.ops.attention.choose_blocks import Blocks, Choice
-from fp8lora.ops.attention.indexed import QUERIES, Indexer, attend_to_rows
+from fp8lora.ops.attention.indexed import QUERIES, Indexer, as_pages
+from fp8lora.ops.backend import is_capturing
 
 
 class IndexedPages:
@@ -42,7 +43,7 @@ class IndexedPages:
         step, keys, values = self._cache.step, self._cache.keys, self._cache.values
         own = paged.Paged(keys[:, :, :-1], values[:, :, :-1], step)
         queries = self._indexer.queries(heads, self._angles[self._positions])
-        if step.most_queries == 1 or (q.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if step.most_queries == 1 or is_capturing(q):
             return self._over_choice(q, queries, slice(None), own, scale)
         # Most of a prompt's tokens would pick every block, and can share their reading.
         out, beyond = paged.attend(q, own, scale), self._positions >= self._indexer.reach
@@ -68,7 +69,7 @@ class IndexedPages:
         choice = Choice(
             pages * page_rows + places * token_rows, counts * (self._slots[tokens] >= 0)
         )
-        return attend_to_rows(q[tokens], k, v, choice, scale)
+        return paged.attend(q[tokens], as_pages(k, v, choice), scale)
 
     def _cells(self, sequences: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
         """The pages of `places [sequences, n]`, and where in those they are."""

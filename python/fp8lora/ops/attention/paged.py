@@ -44,7 +44,7 @@ class Step:
 
     A sequence's queries are those of its last keys. One with no keys is padding, as are the tokens
     after the last sequence. Sequences that have a page in common must agree on all earlier keys,
-    unless `shares_spans` is off.
+    unless `shares_spans` is off. Beside a prompt, those with up to `drafts + 1` queries decode.
     """
 
     def __init__(
@@ -54,11 +54,12 @@ class Step:
         key_counts: Tensor,
         most_queries: int,
         shares_spans: bool = True,
+        drafts: int = 0,
     ) -> None:
         self.page_table = page_table  # [sequences, pages]
         self.query_starts = query_starts  # [sequences + 1]
         self.key_counts = key_counts  # [sequences]
-        self.most_queries, self._shares_spans = most_queries, shares_spans
+        self.most_queries, self._shares_spans, self._drafts = most_queries, shares_spans, drafts
         self._plans: dict[_Shape, _Plan] = {}
 
     def plan(self, q: Tensor, shape: _Shape) -> _Plan:
@@ -71,7 +72,7 @@ class Step:
         sequences, table = len(self.key_counts), self.page_table
         piece_queries = min(_PIECE_QUERIES, _BLOCK_ROWS * shape.kv_heads // shape.heads)
         all_decode = self.most_queries <= piece_queries
-        few = self.most_queries if all_decode else min(1, piece_queries)
+        few = self.most_queries if all_decode else min(1 + self._drafts, piece_queries)
         piece_queries = piece_queries if self._shares_spans else few  # room for one sequence
         longest = min(table.shape[1] * shape.page_size, shape.window + few + SPAN)
         spans, slots = -(-longest // SPAN), sequences * few
@@ -124,15 +125,27 @@ def attend(q: Tensor, cache: Paged, scale: float, window: int | None = None) -> 
     """
     if not causal.has_kernel(q, dim := q.shape[2]):
         return reference(q, cache, scale, window)
-    (keys, values, step, scales), q = cache, packed(causal.padded(q))
+    out = torch.empty_like(q := packed(causal.padded(q)))
+    launch(q, cache, scale, window, out)
+    return causal.unpadded(out, dim)
+
+
+def launch(
+    q: Tensor,
+    cache: Paged,
+    scale: float,
+    window: int | None,
+    out: Tensor,
+    lse: Tensor | None = None,
+) -> None:
+    """On padded heads. `lse` is as for `Decode` in `csrc/attention/params.h`."""
+    keys, values, step, scales = cache
     _, page_size, kv_heads, _ = keys.shape
     shape = _Shape(q.shape[1], kv_heads, q.shape[2], page_size, window or causal.NO_WINDOW)
-    plan, out = step.plan(q, shape), torch.empty_like(q)
-    pages = keys, values, scales, step.page_table
+    plan, pages = step.plan(q, shape), (keys, values, scales, step.page_table)
     torch.ops._fp8lora.paged_attention.default(
-        q.flatten(1), *pages, scale, shape.window, *plan, out.flatten(1)
+        q.flatten(1), *pages, scale, shape.window, *plan, out.flatten(1), lse
     )
-    return causal.unpadded(out, dim)
 
 
 def reference(q: Tensor, cache: Paged, scale: float, window: int | None = None) -> Tensor:
