@@ -29,21 +29,27 @@ class Producer {
   }
 
   // `load_queries(barrier)` goes second, since it has to wait for the last work's last scores.
+  // `fill` is called in one place, or its copies would overflow the instruction cache.
   template <class LoadQueries>
   __device__ __forceinline__ void load(const Band& band, int head, LoadQueries&& load_queries) {
-    int position = band.first_tile<C>();
-    Place place = look_up(band, position), next = look_up(band, position + C::kKeys);
-    fill(kKey, place, head);
-    ring_.queries_empty.wait(queries_phase_ ^= 1);
-    load_queries(ring_.queries_full);
+    const int first = band.first_tile<C>();
+    Place values{}, keys = look_up(band, first);
     CUTE_NO_UNROLL
-    while ((position += C::kKeys) < band.end) {
+    for (int position = first;; position += C::kKeys) {
       const Place later = look_up(band, position + C::kKeys);
-      fill(kKey, next, head);
-      fill(kValue, place, head);
-      place = next, next = later;
+      const bool has_values = position > first, has_keys = !has_values || position < band.end;
+      CUTE_NO_UNROLL
+      for (int role = has_keys ? kKey : kValue; role <= (has_values ? kValue : kKey); ++role) {
+        const Place place{role ? values.page : keys.page, role ? values.token : keys.token};
+        fill(Role(role), place, head, reaches(band, position - role * C::kKeys, 1));
+      }
+      if (!has_keys) return;
+      if (!has_values) {
+        ring_.queries_empty.wait(queries_phase_ ^= 1);
+        load_queries(ring_.queries_full);
+      }
+      values = keys, keys = later;
     }
-    fill(kValue, place, head);
   }
 
   // Into L2.
@@ -125,10 +131,10 @@ class Producer {
   // Of a whole tile's first key, or else of this lane's for `gather`. It is looked up a tile ahead,
   // and nothing is computed from it until then, so the table's latency is hidden.
   struct Place {
-    int page;  // negative for zeros
-    int token;
-    bool is_whole;
+    int page;   // negative for zeros
+    int token;  // or `kWhole`
   };
+  static constexpr int kWhole = -1;
 
   __device__ __forceinline__ Place place_of(uint32_t key) const {
     if (!keys_.table) return {int(key)};
@@ -140,11 +146,19 @@ class Producer {
     return place.page < 0 ? -1 : place.page * keys_.page_step + place.token * keys_.token_step;
   }
 
-  __device__ __forceinline__ Place own_place(const Band& band, int tile) const {
+  __device__ __forceinline__ static int own_position(int tile) {
     constexpr int kQuarter = C::kKeys / 4;
-    const int position = tile + threadIdx.x / 32 % 4 * kQuarter + threadIdx.x % kQuarter;
-    const bool is_seen = position >= band.first && position < band.end;
-    return is_seen ? place_of(band.key_zero + position) : Place{-1};
+    return tile + threadIdx.x / 32 % 4 * kQuarter + threadIdx.x % kQuarter;
+  }
+
+  // Whether the band has any of the `run` keys around this lane's.
+  __device__ __forceinline__ static bool reaches(const Band& band, int tile, int run) {
+    return (own_position(tile) | (run - 1)) >= band.first && (own_position(tile) & -run) < band.end;
+  }
+
+  __device__ __forceinline__ Place own_place(const Band& band, int tile) const {
+    if (!reaches(band, tile, C::kFp8 ? kFp8Run : 1)) return {-1};
+    return place_of(band.key_zero + own_position(tile));
   }
 
   __device__ __forceinline__ Place look_up(const Band& band, int tile) const {
@@ -152,7 +166,7 @@ class Producer {
       // A parent comes before its child, so rows only ever jump forward.
       const int others = min(C::kKeys, band.end - tile) - 1, key = band.key_zero + tile;
       const int first = place_of(key).page;
-      if (__all_sync(~0u, place_of(key + others).page == first + others)) return {first, 0, true};
+      if (__all_sync(~0u, place_of(key + others).page == first + others)) return {first, kWhole};
     }
     return own_place(band, tile);
   }
@@ -167,14 +181,15 @@ class Producer {
     return static_cast<const uint8_t*>(matrix.data) + head * keys_.head_bytes;
   }
 
-  __device__ __forceinline__ void fill(Role role, const Place& place, int head) {
+  __device__ __forceinline__ void fill(Role role, Place place, int head, bool is_seen) {
     const Matrix& from = role == kKey ? keys_.k : keys_.v;
     uint8_t* tile = ring_.stages[at_.stage];
     ring_.empty[at_.stage].wait(at_.phase ^ 1);
     if constexpr (C::kFp8) {
       const float* scale = scales_of(place, head) + role;
-      NarrowTile<C>(tile).gather(start_of(from, head), from.pitch, row_of(place), scale, kPolicy);
-    } else if (place.is_whole) {
+      NarrowTile<C>(tile).gather(start_of(from, head), from.pitch, row_of(place), scale, is_seen,
+                                 kPolicy);
+    } else if (!C::kDecodes && place.token == kWhole) {
       copy<C::kKeys>(tile, ring_.full[at_.stage], maps_[role], place.page, head);
     } else {
       gather<C::kKeys>(tile, ring_.full[at_.stage], start_of(from, head), from.pitch,

@@ -88,8 +88,9 @@ __device__ __forceinline__ uint32_t copy_target(const uint8_t* to) {
 __device__ __forceinline__ void copy_or_clear(uint32_t to, const uint8_t* from, bool copies,
                                               cute::TMA::CacheHintSm90 policy) {
   asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
-      "l"(from), "r"(copies ? 16 : 0), "l"(uint64_t(policy)));
+      "{ .reg .pred clears; setp.eq.s32 clears, %2, 0;"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, clears, %3; }" ::"r"(to),
+      "l"(from), "r"(int(copies)), "l"(uint64_t(policy)));
 }
 
 }  // namespace fp8lora::attention::forward

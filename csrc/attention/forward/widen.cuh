@@ -18,22 +18,28 @@ class NarrowTile {
   __device__ __forceinline__ explicit NarrowTile(uint8_t* tile)
       : quarter_(tile + thread_ / 32 % 4 * kQuarter * kRowBytes) {}
 
-  // `row` is as for `Producer::gather`.
+  // `row` is as for `Producer::gather`. An unseen one's bytes may be anything: its scale is zero.
   __device__ __forceinline__ void gather(const uint8_t* from, uint32_t pitch, int row,
-                                         const float* scale,
+                                         const float* scale, bool is_seen,
                                          cute::TMA::CacheHintSm90 policy) const {
     constexpr int kLanes = kBoxes > 1 ? 8 : 4, kAtOnce = 32 / kLanes;
+    constexpr int kRun = cute::min(kFp8Run, kQuarter), kTokenBytes = 2 * C::kDim;
     using CopyScale = cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>;
-    if (lane_ < kQuarter) CopyScale::copy(*scale, own_scale(), row >= 0);
+    if (lane_ < kQuarter) CopyScale::copy(*scale, own_scale(), is_seen);
     const uint32_t own = lane_ / kLanes, chunk = lane_ % kLanes;
     const uint32_t to = copy_target(quarter_ + landing(own, chunk));
-#pragma unroll(kHurries ? kQuarter : 1)
-    for (int first = 0; first < kQuarter; first += kAtOnce) {
-      const int source = __shfl_sync(~0u, row, first + own);
-      const uint8_t* start = from + uint64_t(uint32_t(max(source, 0))) * pitch + 16 * chunk;
+    from += own * kTokenBytes + 16 * chunk;
+    CUTE_UNROLL
+    for (int run = 0; run < kQuarter; run += kRun) {
+      const int source = __shfl_sync(~0u, row, run);
+      const uint8_t* start = from + uint64_t(uint32_t(max(source, 0))) * pitch;
       CUTE_UNROLL
-      for (int box = 0; box < kBoxes; box += 2) {
-        copy_or_clear(to + distance(first, box), start + box * kBoxColumns, source >= 0, policy);
+      for (int first = 0; first < kRun; first += kAtOnce) {
+        CUTE_UNROLL
+        for (int box = 0; box < kBoxes; box += 2) {
+          copy_or_clear(to + distance(run + first, box),
+                        start + first * kTokenBytes + box * kBoxColumns, source >= 0, policy);
+        }
       }
     }
     cute::cp_async_fence();
