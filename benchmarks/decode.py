@@ -65,9 +65,9 @@ def time_context(contender: Contender, work: Workload, name: str, repeats: int) 
 
 def count_experts(contender: Contender, work: Workload) -> turns.Result:
     """A decode step is a CUDA graph, which hides its routers. As many tokens stand in for it, from
-    the end of a prompt, whose prefill is too large for a graph."""
+    the end of a step of prompts, which is too large for a graph."""
     with contender.watch_routers() as choices:
-        prompts = random_prompts(work, 1, work.prompt_tokens)
+        prompts = random_prompts(work, work.prompts, work.prompt_tokens)
         contender.rollout.generate(prompts, 1, Sampling(1), 0)
     last = [chosen[-work.batch :] for chosen in choices[: work.config.num_hidden_layers]]
     return spread(last, work.config.num_experts) if last else {}

@@ -194,6 +194,23 @@ def test_requests_with_different_settings_decode_together(lab, exact):
     assert sample(*requests) == {request: sample(request)[request] for request in requests}
 
 
+@pytest.mark.gpu
+def test_a_short_prompt_joins_a_step_in_a_cuda_graph(lab, exact):
+    (model, rollout), sampling, finished = exact, Sampling(20), {}
+    prompts = [lab.prompt(length) for length in (5, 70, 2, 33)]
+    launched = mock.patch.object(sampler_side.Model, "hidden_states", side_effect=AssertionError)
+    with launched, rollout.stream() as stream:
+        for key, prompt in enumerate(prompts):
+            stream.add(key, prompt, sampling, seed=key)
+            for _ in range(5):
+                finished |= stream.step()
+        while len(stream):
+            finished |= stream.step()
+    completions = [finished[key] for key in range(len(prompts))]
+    sampled = torch.tensor([completion.logprobs for completion in completions]).flatten()
+    assert (scores(model, prompts, completions, sampling) - sampled).abs().max() < 1e-5
+
+
 def test_vllms_own_interface_still_serves_what_only_it_has(lab, started):
     from vllm import SamplingParams
 

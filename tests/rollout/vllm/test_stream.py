@@ -59,14 +59,14 @@ def test_late_requests_join_together_and_can_be_interrupted_before_that(lab, rol
     engine = rollout.llm.llm_engine
     with rollout.stream() as stream:
         counts = []
-        for key in range(20):
+        for key in range(8):
             stream.add(key, lab.prompt(2), Sampling(60), seed=key)
             stream.step()
             counts.append(engine.get_num_unfinished_requests())
         pieces = stream.interrupt()
-    assert counts == [1] * 16 + [17] * 4
-    assert sorted(pieces) == list(range(20)) and len(stream) == 0
-    assert pieces[0].token_ids and not pieces[19].token_ids
+    assert counts == [1] * 4 + [5] * 4
+    assert sorted(pieces) == list(range(8)) and len(stream) == 0
+    assert pieces[0].token_ids and not pieces[7].token_ids
 
 
 def test_a_stream_checks_its_requests_and_leaves_none_behind(lab, rollout):

@@ -12,7 +12,6 @@ from fp8lora.grpo import GRPOConfig, GRPOTrainer
 from fp8lora.nn.kv_cache import round_keys_and_values
 from fp8lora.rollout import Sampling
 from fp8lora.rollout.vllm.engine.limits import EXACT_GAP
-from fp8lora.runtime.model import Model
 from fp8lora.runtime.scoring.batch import Sample
 from fp8lora.runtime.scoring.scorer import Scorer
 
@@ -49,15 +48,17 @@ def assert_exact(model, prompts, completions):
 
 
 @contextmanager
-def prefills():
-    """How many tokens each step takes. A CUDA graph's steps are left out."""
-    counts, stock = [], Model.hidden_states
+def prefills(rollout):
+    """How many tokens each step takes."""
+    scheduler = rollout.llm.llm_engine.engine_core.engine_core.scheduler
+    counts, stock = [], scheduler.schedule
 
-    def count(self, token_ids, *rest):
-        counts.append(len(token_ids))
-        return stock(self, token_ids, *rest)
+    def count(*arguments):
+        step = stock(*arguments)
+        counts.extend(filter(None, [step.total_num_scheduled_tokens]))
+        return step
 
-    with mock.patch.object(Model, "hidden_states", count):
+    with mock.patch.object(scheduler, "schedule", count):
         yield counts
 
 
@@ -76,7 +77,7 @@ class TestOneEngine:
     def test_a_group_computes_its_prompt_once(self, lab, started):
         model, rollout = started
         prompts = [lab.prompt(length) for length in (70, 71, 131)]
-        with prefills() as counts:
+        with prefills(rollout) as counts:
             completions = rollout.generate(prompts, 4, Sampling(3), seed=0)
         assert_exact(model, prompts, completions)
         assert len(counts) <= 6  # The groups do not wait for each other.
@@ -92,7 +93,7 @@ class TestOneEngine:
         model, rollout = started
         [first] = rollout.generate([prompt := lab.prompt(90)], 1, Sampling(4), seed=0)
         prompts = [prompt + first.token_ids + lab.prompt(9)]
-        with prefills() as counts:
+        with prefills(rollout) as counts:
             completions = rollout.generate(prompts, 1, Sampling(2), seed=0)
         assert_exact(model, prompts, completions)
         assert sum(counts) <= len(prompts[0]) - 80 + 1
@@ -121,11 +122,12 @@ def test_short_steps_and_preemption(lab, policy=policy):
     assert_exact(model, prompts, completions)
 
 
-def test_sequences_that_the_cache_cannot_hold_wait(lab):
+def test_sequences_that_the_cache_cannot_hold_wait(lab, caplog):
     model, prompts = policy(lab), [lab.prompt(2)]
     with closing(lab.start(model, max_num_seqs=64, kv_cache_memory_bytes=2**22)) as rollout:
         config = rollout.llm.llm_engine.vllm_config
         assert config.scheduler_config.max_num_seqs < config.cache_config.num_gpu_blocks < 64
+        assert "so 64 run in waves" in caplog.text
         assert_exact(model, prompts, rollout.generate(prompts, 12, Sampling(1), seed=0))
 
 
@@ -165,7 +167,7 @@ def test_drafts_are_taken_back_across_chunks_and_pages(lab):
 
         # A next turn goes on from a page that was copied while it still held drafts.
         prompts = [requests[2][0] + expected[2].token_ids]
-        with prefills() as counts:
+        with prefills(rollout) as counts:
             completions = rollout.generate(prompts, 1, Sampling(1), seed=0)
         assert_exact(model, prompts, completions)
         assert sum(counts) == len(prompts[0]) - page

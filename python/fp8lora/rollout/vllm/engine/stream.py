@@ -15,9 +15,9 @@ PromptCheck = Callable[[Hashable, list[int], Sampling], None]
 
 OWN_REQUEST = {"fp8lora": True}  # It asks for nothing but a `Sampling` and one log-prob a token.
 
-# A step that prefills has no CUDA graph, and takes as long as several that decode. So requests that
-# come while others are decoding join together, at most this often.
-STEPS_BETWEEN_PREFILLS = 16
+# A step that reads a prompt is padded to whole tiles, and costs the host more than one that only
+# decodes. So requests that come while others are decoding join together, at most this often.
+STEPS_BETWEEN_PREFILLS = 4
 
 _request_numbers = itertools.count()
 

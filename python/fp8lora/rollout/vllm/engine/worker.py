@@ -1,10 +1,12 @@
 """vLLM's GPU worker, for an engine that is a guest in its process and on its device."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from vllm.v1.worker.gpu_worker import Worker
+
+from fp8lora.rollout.vllm.planned.graphs import add_prompt_graphs
 
 
 class GuestWorker(Worker):
@@ -32,6 +34,11 @@ class GuestWorker(Worker):
                 f"vLLM's KV cache would take {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB "
                 "are free. Lower gpu_memory_utilization or kv_cache_memory_bytes, or set neither."
             )
+
+    def compile_or_warm_up_model(self) -> Any:
+        if getattr(self.get_model(), "reads_pages", False):
+            add_prompt_graphs(self.model_runner)
+        return super().compile_or_warm_up_model()
 
     def sleep(self, level: int = 1) -> None:
         try:

@@ -33,18 +33,18 @@ class PlannedModel(nn.Module):
         super().__init__()
         weights = shared_weights()
         assert isinstance(weights, PlannedWeights)
-        self.weights = weights
-        self._reads_pages = has_own_attention(weights, vllm_config.cache_config)
-        if weights.needs_index and not self._reads_pages:
+        self.weights, self._drafts = weights, vllm_config.num_spec_tokens_for_verification
+        self.reads_pages = has_own_attention(weights, vllm_config.cache_config)
+        if weights.needs_index and not self.reads_pages:
             raise CannotServe(
                 "its sequences can outgrow its indexer's budget. That takes our own attention, "
                 "which needs Hopper, bfloat16 and no kv_cache_dtype"
             )
         # With no Triton, vLLM's CPU build has a runner of its own, which takes no sampler of ours.
-        if self._reads_pages and not current_platform.uses_standalone_cpu_model_runner():
+        if self.reads_pages and not current_platform.uses_standalone_cpu_model_runner():
             self.get_model_state_cls = self._state_class
         backend = FP8Pages if weights.attentions[0].cell_bytes else OwnPages
-        options = {"attn_backend": backend} if self._reads_pages else {}
+        options = {"attn_backend": backend} if self.reads_pages else {}
         self.caches = nn.ModuleList(attention_layers(weights.attentions, vllm_config, **options))
         if weights.drafter is not None:
             most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
@@ -79,14 +79,14 @@ class PlannedModel(nn.Module):
     def _past_of(self, steps: dict[int, paged.Step], index: int) -> Past:
         """vLLM gives each group of like layers a page table. `steps` has this forward's so far."""
         layer: Any = self.caches[index]
-        if not self._reads_pages:
+        if not self.reads_pages:
             return partial(_attend_as_vllm, layer)
         group, _, _, slots = get_attention_context(layer.layer_name)
         if group is None:  # a trial run, before there is a cache
             return lambda q, k, v: q
         if id(group) not in steps:
             sequences = group.block_table_tensor, group.query_start_loc, group.seq_lens
-            steps[id(group)] = paged.Step(*sequences, group.max_query_len)
+            steps[id(group)] = paged.Step(*sequences, group.max_query_len, drafts=self._drafts)
         return Pages(pages_of(layer, steps[id(group)]), slots)
 
 
