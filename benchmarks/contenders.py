@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 import peft
 import torch
+import transformers
 from grouped_peer import with_grouped_adapters
 from routing import make_uneven, watched_choices
 from safetensors.torch import save_file
@@ -191,7 +192,13 @@ class Shared:
 
 def stock_engine(work: Workload, folder: str, options: dict[str, Any]) -> Any:
     """vLLM's own model, with random weights of its own."""
-    work.config.save_pretrained(folder)
+    config: Any = work.config
+    if config.model_type == "qwen4_moe_text":  # vLLM knows its text model by an earlier name.
+        sizes = {name: value for name, value in config.to_dict().items() if name != "model_type"}
+        config = transformers.Qwen4ExpTextConfig(
+            **sizes | {"architectures": ["Qwen4ExpForCausalLM"]}
+        )
+    config.save_pretrained(folder)
     model = {"model": folder, "dtype": "bfloat16", "load_format": "dummy"}
     arguments = work.engine | model | options | {"gpu_memory_utilization": 0.001}
     with isolated(work.device):
