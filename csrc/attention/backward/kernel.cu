@@ -16,6 +16,7 @@
 //   held_full, held_empty   do the same for each part of `held`
 //   passed_full, passed_empty   do the same for `passed`, between the two warpgroups
 //   staged_output[w]        belongs to warp w
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for stages of 80 rows
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <algorithm>
