@@ -29,27 +29,26 @@ class Producer {
   }
 
   // `load_queries(barrier)` goes second, since it has to wait for the last work's last scores.
-  // `fill` is called in one place, or its copies would overflow the instruction cache.
   template <class LoadQueries>
   __device__ __forceinline__ void load(const Band& band, int head, LoadQueries&& load_queries) {
-    const int first = band.first_tile<C>();
-    Place values{}, keys = look_up(band, first);
+    int position = band.first_tile<C>();
+    Place values = look_up(band, position), keys = look_up(band, position + C::kKeys);
+    fill(kKey, values, head, reaches(band, position, 1));
+    ring_.queries_empty.wait(queries_phase_ ^= 1);
+    load_queries(ring_.queries_full);
     CUTE_NO_UNROLL
-    for (int position = first;; position += C::kKeys) {
+    do {
+      position += C::kKeys;
       const Place later = look_up(band, position + C::kKeys);
-      const bool has_values = position > first, has_keys = !has_values || position < band.end;
-      CUTE_NO_UNROLL
-      for (int role = has_keys ? kKey : kValue; role <= (has_values ? kValue : kKey); ++role) {
+      // Copies of the widening would crowd the instruction cache.
+#pragma unroll(C::kFp8 ? 1 : 2)
+      for (int role = kKey; role <= kValue; ++role) {
+        if (role == kKey && position >= band.end) continue;
         const Place place{role ? values.page : keys.page, role ? values.token : keys.token};
         fill(Role(role), place, head, reaches(band, position - role * C::kKeys, 1));
       }
-      if (!has_keys) return;
-      if (!has_values) {
-        ring_.queries_empty.wait(queries_phase_ ^= 1);
-        load_queries(ring_.queries_full);
-      }
       values = keys, keys = later;
-    }
+    } while (position < band.end);
   }
 
   // Into L2.
