@@ -51,9 +51,6 @@ __global__ void __launch_bounds__(kRunThreads, 4)
     return token >= 0 ? load(c.x + int64_t(token) * c.pitch + column) : Vector<bf16>{};
   };
   Vector<bf16> near[kTaps - 1 + kRun], dys[kRun];
-  CUTE_UNROLL
-  for (int i = 0; i < kTaps - 1 + kRun; ++i)
-    near[i] = input(min(first + i - (kTaps - 1), y.rows - 1));
   auto term_of = [&](int i, int term) {
     const int64_t row = int64_t(min(first + i, y.rows - 1)) * dy.count + term;
     return load(dy.data + row * c.channels + column);
@@ -67,6 +64,9 @@ __global__ void __launch_bounds__(kRunThreads, 4)
       dys[i] = generate<bf16>([&](int j) { return dys[i][j] + more[j]; });
     }
   }
+  CUTE_UNROLL
+  for (int i = 0; i < kTaps - 1 + kRun; ++i)
+    near[i] = input(min(first + i - (kTaps - 1), y.rows - 1));
   const Taps taps(c, column);
   CUTE_UNROLL
   for (int i = 0; i < kRun; ++i) {

@@ -25,10 +25,11 @@ struct Config {
   static constexpr int kParts = dim > 256 ? 2 : 1, kColumns = dim / kParts;
   // Rows in a stage: as many as the sums leave registers for, or the held rows leave memory for.
   static constexpr int kSums = dim * (1 + kHoldsKeys);
-  static constexpr int kStreamed = dim > 256             ? 16
-                                   : kSums <= 128        ? 128
-                                   : kIsWide || has_mask ? 64
-                                                         : 80;
+  static constexpr int kStreamed = dim > 256      ? 16
+                                   : kIsWide      ? 64
+                                   : has_mask     ? 48
+                                   : kSums <= 128 ? 128
+                                                  : 80;
   static constexpr int kStages = dim > 256 ? 2 : 32768 / (kStreamed * dim);
 };
 

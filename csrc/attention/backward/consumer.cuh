@@ -41,6 +41,7 @@ class Consumer {
 
   // The mask's share of the blocks that meet these streamed rows, for `softmax`.
   __device__ __forceinline__ void read_mask(const Work<C>& work, int streamed) {
+    static_assert(!C::kHasMask || C::kStreamed <= 64);
     if constexpr (!C::kHasMask) return;
     const int64_t down = C::kHoldsKeys ? 1 : p.mask_pitch;
     const int64_t across = C::kHoldsKeys ? p.mask_pitch : 1;
@@ -48,7 +49,7 @@ class Consumer {
     shown_ = 0;
     CUTE_UNROLL
     for (int i = 0; i < C::kStreamed / 2; ++i)
-      shown_ |= uint64_t(own[8 * half_of(i) * down + column_of(i) * across]) << i;
+      shown_ |= uint32_t(own[8 * half_of(i) * down + column_of(i) * across]) << i;
   }
 
   // Turns scores into probabilities. `log2_sum(i)` belongs to the query of element i.
@@ -111,7 +112,7 @@ class Consumer {
  private:
   Cursor<C> at_;
   uint32_t held_phase_ = 0, passed_phase_ = 0;
-  uint64_t shown_;  // a bit for each of this thread's scores
+  uint32_t shown_;  // a bit for each of this thread's scores
 };
 
 }  // namespace fp8lora::attention
