@@ -1,6 +1,5 @@
 """Which groups a round takes, whatever their lengths. tests/rollout/vllm runs it on the engine."""
 
-import threading
 from concurrent.futures import Future
 from itertools import islice
 
@@ -125,21 +124,6 @@ def test_plays_that_pause_together_go_on_a_few_at_each_step(length, most):
 
     play_out((script() for _ in range(40)), stream)
     assert steps == [length + number // most for number in range(40)]
-
-
-def test_the_first_turn_decodes_before_the_last_pause_has_ended(monkeypatch):
-    monkeypatch.setattr("fp8lora.rollout.driver._IDLE_STEP_SECONDS", 60)
-    stream, steps = Ticks(0), []
-
-    def script():
-        yield Pause(LONGEST)
-        steps.append(len(stream.sizes))
-        threading.Timer(0.01, (request := Future()).set_result, [None]).start()
-        yield request
-        yield Turn([LONGEST], Sampling(LONGEST))
-
-    play_out((script() for _ in range(20)), stream)
-    assert steps[-1] > 0
 
 
 def test_a_pause_ends_though_nothing_decodes_and_all_others_wait():

@@ -18,8 +18,6 @@ from typing import Any, NamedTuple, TypeVar
 from fp8lora.rollout.protocol import NOTHING_YET, Completion, Sampling, Stream, joined
 from fp8lora.rollout.seeds import mixed
 
-_IDLE_STEP_SECONDS = 0.005  # While nothing decodes, this stands for a step between pauses.
-
 
 class Turn(NamedTuple):
     prompt: list[int]  # All that the model has read and written so far.
@@ -122,11 +120,9 @@ class Driver:
     def _has_waited(self) -> bool:
         """Whether a play was woken, in as long as sampling should wait for one."""
         # Rounds are whole batches, whose members must not depend on how fast their tools are.
-        if not self._waiting or (self._asking and not self._is_in_rounds):
+        if self._paused or not self._waiting or (self._asking and not self._is_in_rounds):
             return False
         seconds = max(play.patience for play in self._waiting) if self._asking else math.inf
-        if self._paused:  # Or all would go on at once, and their work hold up the first step.
-            seconds = _IDLE_STEP_SECONDS
         try:
             self._woken.put(self._woken.get(timeout=None if seconds == math.inf else seconds))
         except Empty:

@@ -7,7 +7,6 @@ import gc
 import math
 import os
 import random
-import sys
 
 import numpy
 import psutil
@@ -33,7 +32,6 @@ def process_state():
         "dtype": torch.get_default_dtype(),
         "set_num_threads": torch.set_num_threads,
         "threads": torch.get_num_threads(),
-        "interpreter": (round(sys.getswitchinterval(), 5), gc.get_threshold()),
     }
 
 

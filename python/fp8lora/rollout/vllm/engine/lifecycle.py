@@ -16,12 +16,7 @@ from fp8lora.rollout.drafting.pace import Pace
 from fp8lora.rollout.driver import generate
 from fp8lora.rollout.protocol import Completion, Sampling
 from fp8lora.rollout.vllm.engine.pages import MidPageShortcut
-from fp8lora.rollout.vllm.engine.process import (
-    is_only_process,
-    own_generators,
-    short_stalls,
-    world_of_one,
-)
+from fp8lora.rollout.vllm.engine.process import is_only_process, own_generators, world_of_one
 from fp8lora.rollout.vllm.engine.stream import EngineStream, PromptCheck
 
 
@@ -81,8 +76,7 @@ class Engine:
         """Requests that are unfinished when it ends are dropped. `options` go with each one."""
         self._wake()
         try:
-            # vLLM draws noise before it applies the seeds.
-            with own_generators(self._device), short_stalls():
+            with own_generators(self._device):  # vLLM draws noise before it applies the seeds
                 yield EngineStream(self.llm.llm_engine, check, options, self.pace)
         finally:
             if self.pace:

@@ -1,6 +1,5 @@
-"""Keeps what vLLM does to its process, and what it needs of it, from reaching the trainer."""
+"""Keeps what vLLM does to its process from reaching the trainer."""
 
-import gc
 import itertools
 import os
 import random
@@ -22,28 +21,10 @@ REQUIRED_ENVIRONMENT = {
 DEFAULT_ENVIRONMENT = {"VLLM_LOGGING_LEVEL": "ERROR"}  # its warnings are of what is undone here
 
 _FIRST_GROUP_NUMBERS = itertools.count(2**20, 2**10)  # of each engine, far from the ranks' own
-_SWITCH_SECONDS, _COLLECTIONS_BEFORE_FULL = 0.0005, 200
 
 
 def own_generators(device: torch.device) -> AbstractContextManager:
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
-
-
-@contextmanager
-def short_stalls() -> Iterator[None]:
-    """The device has one step queued, and idles whenever this thread is held up for longer.
-
-    Each call into torch hands the interpreter to any busy agent or tool, for a switch interval. A
-    full collection walks every rollout's tokens, and comes often since older objects are frozen.
-    """
-    interval, (young, middle, full) = sys.getswitchinterval(), gc.get_threshold()
-    sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
-    gc.set_threshold(young, middle, max(full, _COLLECTIONS_BEFORE_FULL))
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(interval)
-        gc.set_threshold(young, middle, full)
 
 
 @contextmanager
